@@ -1,0 +1,78 @@
+"""A tensor as a GGUF stores it: rows of quantized blocks."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Quant
+
+FLOATS = frozenset({Quant.F32, Quant.F16, Quant.BF16})
+DECODABLE = FLOATS | frozenset(gguf.quants._type_traits)
+SLICE_WEIGHTS = 1 << 21  # 8 MB as float32
+
+
+def row_bytes(quant: Quant, columns: int) -> int:
+    weights, size = gguf.GGML_QUANT_SIZES[quant]
+    return columns // weights * size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Blocks:
+    """Bytes, and how to read them. `shape` is in PyTorch's order; blocks run along its last axis."""
+
+    quant: Quant
+    shape: tuple[int, ...]
+    data: np.ndarray  # uint8 [rows, bytes in a row]
+    mapping: mmap.mmap | None = None  # the mapped file that `data` is a view of,
+    offset: int = 0  # and where in it
+
+    @classmethod
+    def of(cls, values: np.ndarray, quant: Quant = Quant.F32) -> Blocks:
+        rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
+        return cls(quant, values.shape, gguf.quantize(rows, quant).view(np.uint8))
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    def values(self) -> np.ndarray:
+        """The weights as float32. Change a copy: an F32 tensor in memory gives its own bytes."""
+        with np.errstate(all="ignore"):  # a damaged file decodes to NaN
+            return np.require(gguf.dequantize(self.data, self.quant), np.float32, "WC").reshape(self.shape)
+
+    def take(self, rows: np.ndarray) -> Blocks:
+        """A copy of these rows, still quantized."""
+        return Blocks(self.quant, (len(rows), self.columns), self.data[rows])
+
+    def view(self, start: int, stop: int) -> Blocks:
+        data = self.data[start:stop]
+        return Blocks(self.quant, (len(data), self.columns), data, self.mapping, self.offset + start * data.shape[1])
+
+    def slices(self, rows: int | None = None) -> Iterator[Blocks]:
+        """Views of a few rows each, for work that should never hold the whole tensor as floats."""
+        rows = rows or max(1, SLICE_WEIGHTS // max(1, self.columns))
+        return (self.view(start, start + rows) for start in range(0, self.rows, rows))
+
+    @cached_property
+    def matrices(self) -> list[Blocks]:
+        """The matrices in a stack of experts."""
+        return list(self.slices(self.shape[-2]))
+
+    def release(self) -> None:
+        """Let the mapped pages leave this process's memory. They come back if they are read again."""
+        if self.mapping is not None and self.data.size:
+            start = self.offset - self.offset % mmap.PAGESIZE
+            self.mapping.madvise(mmap.MADV_DONTNEED, start, self.offset + self.data.nbytes - start)
+
+    def __repr__(self) -> str:
+        return f"Blocks({self.quant.name}, {list(self.shape)})"

@@ -1,0 +1,110 @@
+"""The `cpu` back end: integer dot products on quantized blocks, in C. The kernels are in native/."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, from_numpy
+
+from workbench.kernels.blocks import Blocks, Quant
+from workbench.kernels.cpu import _native
+from workbench.kernels.reference import Activation, Backend, LayerCache, Matrix, Scoring, Turns
+
+SLAB_BYTES = 64 << 20
+PACK_BYTES = 16 << 20  # how much of the file is resident at once while packing
+
+
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    tuned = frozenset(Quant[name] for name in _native.TYPES)
+
+    def __init__(self, device: torch.device, threads: int, instruction_set: str | None = None) -> None:
+        super().__init__(device, threads)
+        self.isa = _native.INSTRUCTION_SETS.index(instruction_set) if instruction_set else 0
+        self._slab = np.empty(0, np.uint8)
+
+    def describe(self) -> str:
+        return f"cpu ({_native.INSTRUCTION_SETS[self.isa]}, {self.threads} threads)"
+
+    def _allocate(self, size: int) -> np.ndarray:
+        """Bytes on a cache line's boundary. NumPy asks for huge pages for a slab, as it would not for a small matrix."""
+        if size > len(self._slab):
+            slab = np.empty(max(size, SLAB_BYTES) + 64, np.uint8)
+            self._slab = slab[-slab.ctypes.data % 64 :]
+        taken, self._slab = self._slab[:size], self._slab[round_up(size, 64) :]
+        return taken
+
+    def pack(self, blocks: Blocks) -> tuple[np.ndarray, int, int, int]:
+        kind, stride = _native.TYPES.index(blocks.quant.name), blocks.data.shape[1]
+        panels = self._allocate(round_up(blocks.rows, _native.ROW_MULTIPLE) * stride)
+        rows = round_up(1 + PACK_BYTES // stride, _native.ROW_MULTIPLE)
+        for index, part in enumerate(blocks.slices(rows)):
+            target = panels[index * rows * stride : (index + 1) * rows * stride]
+            _native.pack(self.isa, self.threads, part.data, (target, kind, part.rows, part.columns))
+            part.release()
+        return panels, kind, blocks.rows, blocks.columns
+
+    def new_cache(self, kv_heads: int, slots: int, head_size: int, *, exact: bool) -> LayerCache:
+        shape = (2, kv_heads, slots, round_up(head_size, _native.CACHE_MULTIPLE))
+        return LayerCache(*from_numpy(np.zeros(shape, np.float32 if exact else np.float16)))
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        if table.packed is None:
+            return super().embed(table, ids)
+        out = np.empty((len(ids), table.blocks.columns), np.float32)
+        _native.read_rows(self.isa, self.threads, table.packed, ids.numpy(), out)
+        return from_numpy(out)
+
+    def _multiply(self, x: np.ndarray, packed: list[tuple[np.ndarray, int, int, int]]) -> list[np.ndarray]:
+        outs = [np.empty((len(x), rows), np.float32) for _, _, rows, _ in packed]
+        _native.multiply(self.isa, self.threads, x, len(x), packed, outs)
+        return outs
+
+    def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
+        packed = [matrix.packed for matrix in matrices]
+        if None not in packed:
+            return [from_numpy(out) for out in self._multiply(x.numpy(), packed)]
+        return [(self.linear if matrix.packed else super().linear)(x, matrix)[0] for matrix in matrices]
+
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, activation: Activation) -> Tensor:
+        if gate.packed is None or up.packed is None:
+            return super().gated_linear(x, gate, up, activation)
+        gates, ups = self._multiply(x.numpy(), [gate.packed, up.packed])
+        _native.gate(self.isa, self.threads, gates, ups, gates, activation == "gelu")
+        return from_numpy(gates)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+        out = np.empty(x.shape, np.float32)
+        _native.add_norm(self.isa, self.threads, x.numpy(), (weight + offset if offset else weight).numpy(), eps, out)
+        return from_numpy(out)
+
+    def add_norm(
+        self, x: Tensor, branch: Tensor, branch_weight: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        residual = x.numpy()
+        total, out = np.empty_like(residual), np.empty_like(residual)
+        post = None if branch_weight is None else branch_weight.numpy()
+        _native.add_norm(self.isa, self.threads, residual, weight.numpy(), eps, out, branch.numpy(), total, post)
+        return from_numpy(total), from_numpy(out)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, turns: Turns | None, cache: LayerCache, start: Tensor, scoring: Scoring
+    ) -> Tensor:
+        queries, keys = q.numpy(), cache.keys.numpy()
+        out = np.empty_like(queries)
+        table, interleaved = (b"", False) if turns is None else (turns.table.numpy(), turns.interleaved)
+        _native.attend(
+            self.isa, self.threads, queries, k.numpy(), v.numpy(), out, table, interleaved,
+            keys, cache.values.numpy(), keys.shape, keys.itemsize == 2,
+            len(queries), scoring.head_size, int(start), scoring.window or 0, scoring.scale, scoring.softcap or 0.0,
+        )  # fmt: skip
+        return from_numpy(out)
+
+    def read_through(self, data: Tensor) -> None:
+        _native.sweep(self.isa, self.threads, data.numpy())

@@ -1,0 +1,41 @@
+/* Compiles the kernels as NAME_kernels, for vectors of LANES lanes and the processor features in TARGET. */
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#else
+#define omp_get_thread_num() 0
+#endif
+
+#include "kernels.h"
+
+#define PRAGMA(...) _Pragma(#__VA_ARGS__)
+#ifdef __clang__
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC target features)
+#endif
+
+#ifdef TARGET
+#include <immintrin.h>
+BEGIN_TARGET(TARGET)
+#endif
+
+#include "simd.h"
+
+#include "panels.h"
+
+#include "attention.h"
+#include "multiply.h"
+#include "pointwise.h"
+
+#if defined(TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+#define EXPORT_AS(name) const Kernels name##_kernels = {#name, pack, read_row, multiply, attend, add_norm, gate, sweep}
+#define EXPORT(name) EXPORT_AS(name)
+EXPORT(NAME);

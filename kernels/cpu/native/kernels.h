@@ -1,0 +1,78 @@
+/* What the bindings and the kernels share. The kernels are compiled once for each instruction set. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* name, weights in a block, bytes in a block, offset of the float16 that has no partner (or -1) */
+#define QUANTIZED_TYPES(X)   \
+    X(Q4_0, 32, 18, 0)       \
+    X(Q4_1, 32, 20, -1)      \
+    X(Q5_0, 32, 22, 0)       \
+    X(Q5_1, 32, 24, -1)      \
+    X(Q8_0, 32, 34, 0)       \
+    X(Q2_K, 256, 84, -1)     \
+    X(Q3_K, 256, 110, 108)   \
+    X(Q4_K, 256, 144, -1)    \
+    X(Q5_K, 256, 176, -1)    \
+    X(Q6_K, 256, 210, 208)   \
+    X(IQ4_NL, 32, 18, 0)     \
+    X(IQ4_XS, 256, 136, -1)
+#define FLOAT_TYPES(X) X(F32, 1, 4, -1) X(F16, 1, 2, 0) X(BF16, 1, 2, 0)
+#define TYPES(X) QUANTIZED_TYPES(X) FLOAT_TYPES(X)
+
+#define AS_ENUM(name, ...) name,
+typedef enum { TYPES(AS_ENUM) TYPE_COUNT } Type;
+
+typedef struct {
+    const char *name;
+    int weights, bytes, lone_half;
+} Layout;
+
+#define AS_LAYOUT(name, ...) {#name, __VA_ARGS__},
+static const Layout LAYOUTS[] = {TYPES(AS_LAYOUT)};
+
+enum {
+    ROW_MULTIPLE = 32,  /* a packed matrix is padded to this many rows */
+    CACHE_MULTIPLE = 32 /* a cache's slots and head size are multiples of this */
+};
+
+/* A matrix in panels (see panels.h), and where its product goes. */
+typedef struct {
+    const uint8_t *panels;
+    Type type;
+    ptrdiff_t rows, columns;
+    float *out; /* [tokens, rows] */
+} Matrix;
+
+/* New tokens of one sequence, and that sequence's cache for one layer. */
+typedef struct {
+    float *q, *k, *v, *out; /* [tokens, heads or kv_heads, head_size] */
+    const float *turns;     /* [tokens, 2, pairs]: cosines, then sines; pairs is 0 if q and k are rotated already */
+    void *keys, *values;    /* [kv_heads, slots, padded_size]; position p is in slot p % slots */
+    ptrdiff_t tokens, heads, kv_heads, head_size, pairs, slots, padded_size, start, window;
+    float scale, softcap;
+    int interleaved, half; /* half: the cache holds float16 */
+} Attention;
+
+/* Functions that return a bool return false when memory runs out. */
+typedef struct {
+    const char *name;
+    void (*pack)(Type, const uint8_t *blocks, ptrdiff_t rows, ptrdiff_t columns, uint8_t *panels, int threads);
+    void (*read_row)(const Matrix *, ptrdiff_t row, float *out);
+    bool (*multiply)(const Matrix *, int count, const float *x, ptrdiff_t tokens, int threads);
+    bool (*attend)(const Attention *, int threads);
+    void (*add_norm)(const float *x, const float *branch, const float *branch_weight, const float *weight, float *sum,
+                     float *out, ptrdiff_t rows, ptrdiff_t width, float eps, int threads);
+    void (*gate)(const float *gate, const float *up, float *out, ptrdiff_t count, bool gelu, int threads);
+    uint32_t (*sweep)(const uint8_t *bytes, ptrdiff_t count, int threads);
+} Kernels;
+
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, vnni_kernels;
+
+static inline ptrdiff_t round_up(ptrdiff_t n, ptrdiff_t step) { return (n + step - 1) / step * step; }
+static inline ptrdiff_t least(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
+static inline ptrdiff_t row_bytes(Type type, ptrdiff_t columns) {
+    return columns / LAYOUTS[type].weights * LAYOUTS[type].bytes;
+}

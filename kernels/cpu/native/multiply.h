@@ -1,0 +1,223 @@
+/* out = x @ matrix.T, for several matrices that share x.
+
+   One token is limited by memory: each block is unpacked in registers as it streams past.
+   Several tokens are limited by arithmetic: a strip of blocks is unpacked once into the first-level cache,
+   and tiles of TILE_PANELS panels by TILE_TOKENS tokens pass over it. */
+
+enum {
+    TILE_PANELS = LANES == 16 ? 2 : 1, /* a tile's sums must stay in registers: 32 with AVX-512, otherwise 16 */
+    TILE_TOKENS = 4,
+    STRIP_GROUPS = 16,                 /* a multiple of the 8 groups in a K block */
+    STRIP_COLUMNS = 256,               /* for float types */
+    TASK_ROWS = 64,                    /* rows that reuse a strip of activations from the second-level cache */
+    TASK_TOKENS = 256,
+    LOOKAHEAD = 4096,                  /* bytes */
+};
+
+/* 32 activations as scale * q. The sums meet the weights' `min`. */
+typedef struct {
+    int32_t q[8];
+    float scale, sum, half_sums[2];
+} Packet;
+
+INLINE void quantize_packet(const float *x, Packet *out) {
+    float largest = 0, poison = 0; /* poison is 0, or NaN if any activation is not finite */
+#pragma omp simd reduction(max : largest) reduction(+ : poison)
+    for (int i = 0; i < 32; i++) largest = fabsf(x[i]) > largest ? fabsf(x[i]) : largest, poison += x[i] * 0;
+    float inverse = largest > 1e-30f ? 127 / largest : 0;
+    out->scale = largest / 127 + poison;
+    typedef int8_t Bytes VECTOR(LANES);
+    EACH_HALF {
+        f32v sums = {0};
+        for (int i = 16 * h; i < 16 * h + 16; i += LANES) {
+            i32v q = nearest(*(const f32v *)(x + i) * inverse);
+            *(Bytes *)((int8_t *)out->q + i) = __builtin_convertvector(q, Bytes);
+            sums += to_float(q);
+        }
+        out->half_sums[h] = out->scale * sum_lanes(sums);
+    }
+    out->sum = out->half_sums[0] + out->half_sums[1];
+}
+
+/* The inner loop of every quantized type: sums[t][p] += group[p] . packet[t] */
+INLINE void add_products(Type type, int panels, int tokens, const Group *group, const Packet *packet, f32v *sums) {
+#define EACH_SUM UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int p = 0, i = t * panels; p < panels; p++, i++)
+    int bits = bits_of(type), halves = has_two_scales(type) ? 2 : 1, words = 8 / halves;
+    int run = least(run_length(bits), words);
+    UNROLL for (int h = 0; h < halves; h++) {
+        i32v dots[TILE_TOKENS * TILE_PANELS] = {0};
+        UNROLL for (int first = h * words; first < (h + 1) * words; first += run) {
+            i32v partial[TILE_TOKENS * TILE_PANELS] = {0};
+            UNROLL for (int j = first; j < first + run; j++) EACH_SUM {
+                partial[i] = accumulate(partial[i], group[p].q[j], packet[t].q[j], bits);
+                IN_REGISTER(partial[i]);
+            }
+            EACH_SUM dots[i] += widen(partial[i], bits);
+        }
+        EACH_SUM {
+            sums[i] += to_float(dots[i]) * (group[p].scale[h] * packet[t].scale);
+            if (bits < 8 || SIGNED_BIAS) sums[i] -= group[p].min[h] * (halves == 2 ? packet[t].half_sums[h] : packet[t].sum);
+        }
+    }
+}
+
+typedef struct {
+    const float *x;  /* [tokens, columns] */
+    Packet *packets; /* [tiles, groups, TILE_TOKENS], or [groups] for one token */
+    ptrdiff_t tokens;
+} Input;
+
+/* One token, ROW_MULTIPLE rows. */
+INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t first_row, const Input *in) {
+    Layout layout = LAYOUTS[type];
+    const uint8_t *block = m->panels + first_row * row_bytes(type, m->columns);
+    for (ptrdiff_t row = first_row; row < least(first_row + ROW_MULTIPLE, m->rows); row += LANES) {
+        f32v sums[2] = {0};
+        if (is_float(type)) {
+            for (ptrdiff_t column = 0; column < m->columns; column++) {
+                prefetch(block + column * LANES * layout.bytes + LOOKAHEAD, 1);
+                f32v next = sums[0] + float_column(type, block, column) * in->x[column];
+                sums[0] = sums[1], sums[1] = next; /* two chains of additions, in turn */
+            }
+            block += m->columns * LANES * layout.bytes;
+        } else {
+            int groups = layout.weights / 32, group_bytes = LANES * layout.bytes / groups;
+            for (const Packet *packet = in->packets; packet < in->packets + m->columns / 32; block += LANES * layout.bytes)
+                UNROLL for (int g = 0; g < groups; g++, packet++) {
+                    Group group;
+                    prefetch(block + g * group_bytes + LOOKAHEAD, group_bytes);
+                    unpack(type, block, g, &group);
+                    add_products(type, 1, 1, &group, packet, sums);
+                }
+        }
+        sums[0] += sums[1];
+        memcpy(m->out + row, sums, least(LANES, m->rows - row) * sizeof(float));
+    }
+}
+
+typedef f32v Tile[TILE_TOKENS * TILE_PANELS];
+
+/* Adds one strip of TILE_PANELS panels to the tiles of tokens from `first` up to `last`. */
+INLINE void add_quantized_strip(Type type, const Matrix *m, ptrdiff_t row, ptrdiff_t column, const Input *in,
+                                ptrdiff_t first, ptrdiff_t last, Tile *tiles) {
+    Layout layout = LAYOUTS[type];
+    _Alignas(64) Group strip[STRIP_GROUPS][TILE_PANELS];
+    int count = least(STRIP_GROUPS, (m->columns - column) / 32), groups = layout.weights / 32;
+    int group_bytes = LANES * layout.bytes / groups;
+    const uint8_t *ahead[TILE_PANELS];
+    for (int p = 0; p < TILE_PANELS; p++) {
+        const uint8_t *block = m->panels + (row + p * LANES) * row_bytes(type, m->columns) + LANES * row_bytes(type, column);
+        for (int at = 0; at < count; at += groups, block += LANES * layout.bytes)
+            UNROLL for (int g = 0; g < groups; g++) unpack(type, block, g, &strip[at + g][p]);
+        /* This panel's next strip; after the last one, the first strip of the next task. */
+        ahead[p] = block + (column + 32 * count < m->columns ? 0 : (TASK_ROWS - LANES) * row_bytes(type, m->columns));
+    }
+    for (ptrdiff_t token = first; token < last; token += TILE_TOKENS, tiles++) {
+        const Packet *packets = in->packets + token * (m->columns / 32) + column / 32 * TILE_TOKENS;
+        Tile sums;
+        UNROLL for (int i = 0; i < TILE_TOKENS * TILE_PANELS; i++) sums[i] = (*tiles)[i];
+        for (int g = 0; g < count; g++) {
+            if (token == first) UNROLL for (int p = 0; p < TILE_PANELS; p++) prefetch(ahead[p] + g * group_bytes, group_bytes);
+            add_products(type, TILE_PANELS, TILE_TOKENS, strip[g], packets + g * TILE_TOKENS, sums);
+        }
+        UNROLL for (int i = 0; i < TILE_TOKENS * TILE_PANELS; i++) (*tiles)[i] = sums[i];
+    }
+}
+
+INLINE void add_float_strip(Type type, const Matrix *m, ptrdiff_t row, ptrdiff_t column, const Input *in,
+                            ptrdiff_t first, ptrdiff_t last, Tile *tiles) {
+    const int tokens = TILE_TOKENS, panels = TILE_PANELS;
+    _Alignas(64) f32v strip[STRIP_COLUMNS][TILE_PANELS];
+    int count = least(STRIP_COLUMNS, m->columns - column);
+    for (int p = 0; p < panels; p++) {
+        const uint8_t *panel = m->panels + (row + p * LANES) * row_bytes(type, m->columns);
+        for (int c = 0; c < count; c++) strip[c][p] = float_column(type, panel, column + c);
+    }
+    for (ptrdiff_t token = first; token < last; token += tokens, tiles++) {
+        const float *x[TILE_TOKENS];
+        for (int t = 0; t < tokens; t++) x[t] = in->x + least(token + t, last - 1) * m->columns + column;
+        Tile sums;
+        EACH_SUM sums[i] = (*tiles)[i];
+        for (int c = 0; c < count; c++) EACH_SUM sums[i] += strip[c][p] * x[t][c];
+        EACH_SUM (*tiles)[i] = sums[i];
+    }
+}
+
+/* Several tokens, TASK_ROWS rows. */
+INLINE void tile_rows(Type type, const Matrix *m, ptrdiff_t first_row, const Input *in) {
+    enum { TILE_ROWS = TILE_PANELS * LANES };
+    _Alignas(64) Tile tiles[TASK_ROWS / TILE_ROWS][TASK_TOKENS / TILE_TOKENS];
+    ptrdiff_t rows = least(TASK_ROWS, m->rows - first_row);
+    for (ptrdiff_t first = 0; first < in->tokens; first += TASK_TOKENS) {
+        ptrdiff_t last = least(first + TASK_TOKENS, in->tokens);
+        for (int row = 0; row < rows; row += TILE_ROWS)
+            memset(tiles[row / TILE_ROWS], 0, round_up(last - first, TILE_TOKENS) * TILE_ROWS * sizeof(float));
+        for (ptrdiff_t column = 0; column < m->columns; column += is_float(type) ? STRIP_COLUMNS : 32 * STRIP_GROUPS)
+            for (int row = 0; row < rows; row += TILE_ROWS) {
+                if (is_float(type)) add_float_strip(type, m, first_row + row, column, in, first, last, tiles[row / TILE_ROWS]);
+                else add_quantized_strip(type, m, first_row + row, column, in, first, last, tiles[row / TILE_ROWS]);
+            }
+        for (ptrdiff_t token = first; token < last; token++)
+            for (int row = 0; row < rows; row += TILE_ROWS) {
+                float *out = m->out + token * m->rows + first_row + row;
+                const float *sums = (const float *)tiles[row / TILE_ROWS] + (token - first) * TILE_ROWS;
+                if (row + TILE_ROWS <= rows) memcpy(out, sums, TILE_ROWS * sizeof(float));
+                else memcpy(out, sums, (rows - row) * sizeof(float));
+            }
+    }
+}
+
+typedef void Task(const Matrix *, ptrdiff_t first_row, const Input *);
+#define DEFINE_TASKS(name, ...)                                                                                     \
+    static void stream_##name(const Matrix *m, ptrdiff_t row, const Input *in) { stream_rows(name, m, row, in); } \
+    static void tile_##name(const Matrix *m, ptrdiff_t row, const Input *in) { tile_rows(name, m, row, in); }
+TYPES(DEFINE_TASKS)
+#define LIST_TASKS(name, ...) {stream_##name, tile_##name},
+static Task *const TASKS[][2] = {TYPES(LIST_TASKS)};
+
+static void quantize_token(const Input *in, ptrdiff_t token, ptrdiff_t groups, int tile) {
+    Packet *packets = in->packets + token / tile * groups * tile + token % tile;
+    const float *x = in->x + least(token, in->tokens - 1) * groups * 32; /* the last tile is filled with copies */
+    for (ptrdiff_t g = 0; g < groups; g++) quantize_packet(x + 32 * g, packets + g * tile);
+}
+
+static bool multiply(const Matrix *matrices, int count, const float *x, ptrdiff_t tokens, int threads) {
+    bool several = tokens > 1, quantized = false;
+    int tile = several ? TILE_TOKENS : 1, task_rows = several ? TASK_ROWS : ROW_MULTIPLE;
+    ptrdiff_t groups = matrices->columns / 32, padded = round_up(tokens, tile), rows = 0;
+    for (int i = 0; i < count; i++) {
+        quantized |= !is_float(matrices[i].type);
+        rows += round_up(matrices[i].rows, task_rows);
+    }
+    Input in = {x, quantized ? malloc(padded * groups * sizeof(Packet)) : NULL, tokens};
+    if (quantized && !in.packets) return false;
+    if (quantized) {
+#pragma omp parallel for num_threads(threads) if (several)
+        for (ptrdiff_t token = 0; token < padded; token++) quantize_token(&in, token, groups, tile);
+    }
+#pragma omp parallel for num_threads(threads) schedule(guided) if (rows * matrices->columns * tokens > 1 << 16)
+    for (ptrdiff_t task = 0; task < rows; task += task_rows) {
+        const Matrix *m = matrices;
+        ptrdiff_t row = task;
+        for (; row >= m->rows; m++) row -= round_up(m->rows, task_rows);
+        TASKS[m->type][several](m, row, &in);
+    }
+    free(in.packets);
+    return true;
+}
+
+/* Reads memory as the one-token path does, with no arithmetic to speak of: the ceiling for decoding. */
+static uint32_t sweep(const uint8_t *bytes, ptrdiff_t count, int threads) {
+    enum { STRETCH = 1 << 16 };
+    uint32_t seen = 0;
+#pragma omp parallel for num_threads(threads) schedule(guided) reduction(| : seen)
+    for (ptrdiff_t start = 0; start < count / STRETCH * STRETCH; start += STRETCH) {
+        u32v bits = {0};
+        for (const uint8_t *line = bytes + start; line < bytes + start + STRETCH; line += 64) {
+            prefetch(line + LOOKAHEAD, 1);
+            bits |= *(const u32v *)line;
+        }
+        seen |= bits[0];
+    }
+    return seen;
+}

@@ -1,0 +1,183 @@
+/* Panels: LANES rows of a matrix, interleaved so that one vector holds the same field of each row's block.
+
+   A block of the file is cut into 32-bit words, plus one float16 if its size calls for it. In a panel, word w
+   of all the rows lies in vector w, and the lone float16s follow the last word. Nothing is decoded or rounded,
+   so a packed matrix is as large as it was in the file, and a lane computes one row with no horizontal sum. */
+
+INLINE void pack_panel(Layout layout, const uint8_t *rows, ptrdiff_t count, ptrdiff_t stride, uint8_t *panel) {
+    int words = layout.bytes / 4, first_word = layout.lone_half == 0 ? 2 : 0;
+    if (count < LANES) memset(panel, 0, LANES * stride);
+    for (ptrdiff_t at = 0; at < stride; at += layout.bytes, panel += LANES * layout.bytes)
+        for (int row = 0; row < count; row++) {
+            const uint8_t *block = rows + row * stride + at;
+            UNROLL for (int w = 0; w < words; w++) memcpy(panel + 4 * (w * LANES + row), block + first_word + 4 * w, 4);
+            if (layout.lone_half >= 0) memcpy(panel + 4 * words * LANES + 2 * row, block + layout.lone_half, 2);
+        }
+}
+
+static void pack(Type type, const uint8_t *blocks, ptrdiff_t rows, ptrdiff_t columns, uint8_t *panels, int threads) {
+    ptrdiff_t stride = row_bytes(type, columns);
+#pragma omp parallel for num_threads(threads)
+    for (ptrdiff_t row = 0; row < round_up(rows, ROW_MULTIPLE); row += LANES) switch (type) {
+#define PACK(name, ...)                                                                                        \
+    case name:                                                                                                 \
+        pack_panel(LAYOUTS[name], blocks + row * stride, least(rows - row, LANES), stride, panels + row * stride); \
+        break;
+            TYPES(PACK)
+        default:;
+        }
+}
+
+/* 32 consecutive weights of each row of a panel. Weight i is scale * (byte i % 4 of q[i / 4]) - min. */
+typedef struct {
+    u32v q[8];
+    f32v scale[2], min[2]; /* the second of each serves weights 16 to 31, where a type has a scale for every 16 */
+} Group;
+
+INLINE bool is_float(Type type) { return LAYOUTS[type].weights == 1; }
+INLINE bool has_two_scales(Type type) { return type == Q2_K || type == Q3_K || type == Q6_K; }
+INLINE int bits_of(Type type) {
+    if (type == Q8_0 || type == IQ4_NL || type == IQ4_XS) return 8;
+    return type == Q6_K ? 6 : type == Q5_0 || type == Q5_1 || type == Q5_K ? 5 : 4;
+}
+
+/* Fields of a block `b`, for all rows at once. */
+INLINE u32v bits_in_bytes(u32v word, int shift, int bits) { return word >> shift & 0x01010101 * ((1 << bits) - 1); }
+INLINE i32v byte_at(const u32v *words, int i) { return (i32v)(words[i / 4] >> 8 * (i % 4) & 255); }
+INLINE f32v half_in(u32v word, int which) { return from_half(__builtin_convertvector(word >> 16 * which, f16v)); }
+INLINE f32v lone_half(const u32v *b, Type type) { return from_half(*(const f16v *)(b + LAYOUTS[type].bytes / 4)); }
+/* 16 bytes hold weights 0 to 15 in their low nibbles, and 16 to 31 in their high ones. */
+INLINE u32v nibbles(const u32v *qs, int j) { return bits_in_bytes(qs[j % 4], j / 4 * 4, 4); }
+/* Bits 4j to 4j + 3 of qh, each moved to bit 4 of its own byte. */
+INLINE u32v fifth_bits(u32v qh, int j) {
+    u32v four = qh >> 4 * j & 15, two = four | four << 14;
+    return (two << 4 | two << 11) & 0x10101010;
+}
+
+INLINE void set_scale(Group *out, int half, f32v scale, float zero_point) {
+    out->scale[half] = scale;
+    out->min[half] = scale * zero_point;
+}
+INLINE u32v biased(u32v signed_bytes) { return signed_bytes ^ 0x01010101u * SIGNED_BIAS; }
+
+#define EACH_WORD UNROLL for (int j = 0; j < 8; j++)
+#define EACH_HALF UNROLL for (int h = 0; h < 2; h++)
+
+/* One function a type unpacks group g of a block. The comments give the words of a block. */
+
+INLINE void unpack_Q4_0(const u32v *b, int g, Group *out) { /* qs[4] */
+    EACH_WORD out->q[j] = nibbles(b, j);
+    set_scale(out, 0, lone_half(b, Q4_0), 8);
+}
+
+INLINE void unpack_Q4_1(const u32v *b, int g, Group *out) { /* d and m, qs[4] */
+    EACH_WORD out->q[j] = nibbles(b + 1, j);
+    out->scale[0] = half_in(b[0], 0), out->min[0] = -half_in(b[0], 1);
+}
+
+INLINE void unpack_Q5_0(const u32v *b, int g, Group *out) { /* qh, qs[4] */
+    EACH_WORD out->q[j] = nibbles(b + 1, j) | fifth_bits(b[0], j);
+    set_scale(out, 0, lone_half(b, Q5_0), 16);
+}
+
+INLINE void unpack_Q5_1(const u32v *b, int g, Group *out) { /* d and m, qh, qs[4] */
+    EACH_WORD out->q[j] = nibbles(b + 2, j) | fifth_bits(b[1], j);
+    out->scale[0] = half_in(b[0], 0), out->min[0] = -half_in(b[0], 1);
+}
+
+INLINE void unpack_Q8_0(const u32v *b, int g, Group *out) { /* qs[8] */
+    EACH_WORD out->q[j] = biased(b[j]);
+    set_scale(out, 0, lone_half(b, Q8_0), SIGNED_BIAS);
+}
+
+INLINE void unpack_Q2_K(const u32v *b, int g, Group *out) { /* scales[4], qs[16], d and dmin */
+    EACH_WORD out->q[j] = bits_in_bytes(b[4 + g / 4 * 8 + j], g % 4 * 2, 2);
+    EACH_HALF {
+        i32v both = byte_at(b, 2 * g + h);
+        out->scale[h] = half_in(b[20], 0) * to_float(both & 15), out->min[h] = half_in(b[20], 1) * to_float(both >> 4);
+    }
+}
+
+INLINE void unpack_Q3_K(const u32v *b, int g, Group *out) { /* hmask[8], qs[16], scales[3] */
+    EACH_WORD out->q[j] = bits_in_bytes(b[8 + g / 4 * 8 + j], g % 4 * 2, 2) | bits_in_bytes(b[j], g, 1) << 2;
+    EACH_HALF {
+        int i = 2 * g + h;
+        i32v low = byte_at(b + 24, i % 8) >> i / 8 * 4 & 15, high = byte_at(b + 26, i % 4) >> i / 4 * 2 & 3;
+        set_scale(out, h, lone_half(b, Q3_K) * to_float((low | high << 4) - 32), 4);
+    }
+}
+
+/* Q4_K and Q5_K begin with d and dmin, then eight 6-bit scales and mins in three words. */
+INLINE void six_bit_scales(const u32v *b, int g, Group *out) {
+    u32v scales = bits_in_bytes(b[1], 0, 6), mins = bits_in_bytes(b[2], 0, 6);
+    if (g >= 4) {
+        scales = bits_in_bytes(b[3], 0, 4) | bits_in_bytes(b[1], 6, 2) << 4;
+        mins = bits_in_bytes(b[3], 4, 4) | bits_in_bytes(b[2], 6, 2) << 4;
+    }
+    out->scale[0] = half_in(b[0], 0) * to_float(byte_at(&scales, g % 4));
+    out->min[0] = half_in(b[0], 1) * to_float(byte_at(&mins, g % 4));
+}
+
+INLINE void unpack_Q4_K(const u32v *b, int g, Group *out) { /* scales[4], qs[32] */
+    EACH_WORD out->q[j] = bits_in_bytes(b[4 + g / 2 * 8 + j], g % 2 * 4, 4);
+    six_bit_scales(b, g, out);
+}
+
+INLINE void unpack_Q5_K(const u32v *b, int g, Group *out) { /* scales[4], qh[8], qs[32] */
+    EACH_WORD out->q[j] = bits_in_bytes(b[12 + g / 2 * 8 + j], g % 2 * 4, 4) | bits_in_bytes(b[4 + j], g, 1) << 4;
+    six_bit_scales(b, g, out);
+}
+
+INLINE void unpack_Q6_K(const u32v *b, int g, Group *out) { /* ql[32], qh[16], signed scales[4] */
+    const u32v *low = b + g / 4 * 16 + g % 2 * 8, *high = b + 32 + g / 4 * 8;
+    EACH_WORD out->q[j] = bits_in_bytes(low[j], g / 2 % 2 * 4, 4) | bits_in_bytes(high[j], g % 4 * 2, 2) << 4;
+    EACH_HALF set_scale(out, h, lone_half(b, Q6_K) * to_float((byte_at(b + 48, 2 * g + h) ^ 128) - 128), 32);
+}
+
+static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+INLINE void unpack_IQ4_NL(const u32v *b, int g, Group *out) { /* qs[4] */
+    EACH_WORD out->q[j] = biased(look_up(IQ4_LEVELS, nibbles(b, j)));
+    set_scale(out, 0, lone_half(b, IQ4_NL), SIGNED_BIAS);
+}
+
+INLINE void unpack_IQ4_XS(const u32v *b, int g, Group *out) { /* d and high scale bits, low scale bits, qs[32] */
+    EACH_WORD out->q[j] = biased(look_up(IQ4_LEVELS, nibbles(b + 2 + 4 * g, j)));
+    i32v scale = (i32v)((b[1] >> 4 * g & 15) | (b[0] >> (16 + 2 * g) & 3) << 4) - 32;
+    set_scale(out, 0, half_in(b[0], 0) * to_float(scale), SIGNED_BIAS);
+}
+
+/* Callers pass a constant type, so only one case of each switch is compiled. */
+INLINE void unpack(Type type, const uint8_t *block, int g, Group *out) {
+    switch (type) {
+#define UNPACK(name, ...) \
+    case name: return unpack_##name((const u32v *)block, g, out);
+        QUANTIZED_TYPES(UNPACK)
+    default: __builtin_unreachable();
+    }
+}
+
+INLINE f32v float_column(Type type, const uint8_t *panel, ptrdiff_t column) {
+    if (type == F32) return ((const f32v *)panel)[column];
+    f16v halves = ((const f16v *)panel)[column];
+    return type == F16 ? from_half(halves) : (f32v)(__builtin_convertvector(halves, u32v) << 16);
+}
+
+static void read_row(const Matrix *m, ptrdiff_t row, float *out) {
+    Layout layout = LAYOUTS[m->type];
+    int lane = row % LANES;
+    const uint8_t *panel = m->panels + (row - lane) * row_bytes(m->type, m->columns);
+    if (is_float(m->type)) {
+        for (ptrdiff_t column = 0; column < m->columns; column++) out[column] = float_column(m->type, panel, column)[lane];
+        return;
+    }
+    for (ptrdiff_t column = 0; column < m->columns; column += 32) {
+        Group group;
+        unpack(m->type, panel + column / layout.weights * layout.bytes * LANES, column % layout.weights / 32, &group);
+        for (int i = 0; i < 32; i++) {
+            int half = has_two_scales(m->type) && i >= 16;
+            uint8_t byte = group.q[i / 4][lane] >> 8 * (i % 4);
+            out[column + i] = group.scale[half][lane] * (SIGNED_BIAS ? byte : (int8_t)byte) - group.min[half][lane];
+        }
+    }
+}

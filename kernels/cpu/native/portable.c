@@ -1,0 +1,3 @@
+#define NAME portable
+#define LANES 4
+#include "instantiate.h"

@@ -1,0 +1,142 @@
+/* Vectors of LANES 32-bit lanes, and the few operations that differ between instruction sets. */
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+/* aligned(1): any of these may be loaded from any address. */
+#define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(1), may_alias))
+typedef float f32v VECTOR(4 * LANES);
+typedef int32_t i32v VECTOR(4 * LANES);
+typedef uint32_t u32v VECTOR(4 * LANES);
+typedef int16_t i16v VECTOR(4 * LANES);
+typedef int8_t i8v VECTOR(4 * LANES);
+typedef uint16_t f16v VECTOR(2 * LANES);
+
+INLINE f32v splat(float x) { return x - (f32v){0}; }
+INLINE f32v to_float(i32v x) { return __builtin_convertvector(x, f32v); }
+INLINE f32v choose(i32v mask, f32v yes, f32v no) { return (f32v)((mask & (i32v)yes) | (~mask & (i32v)no)); }
+INLINE f32v clamp(f32v x, float low, float high) { /* NaN passes through */
+    return choose(x < low, splat(low), choose(x > high, splat(high), x));
+}
+
+#if LANES == 16
+#define X86(name) _mm512_##name
+typedef __m512i Native;
+#elif LANES == 8
+#define X86(name) _mm256_##name
+typedef __m256i Native;
+#endif
+
+#ifdef X86
+
+#if LANES == 16
+INLINE f32v from_half(f16v x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE Native repeat(__m128i x) { return _mm512_broadcast_i32x4(x); }
+INLINE Native with_sign_of(Native x, Native sign) {
+    return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(sign), (Native){0}, x);
+}
+#else
+INLINE f32v from_half(f16v x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE Native repeat(__m128i x) { return _mm256_broadcastsi128_si256(x); }
+INLINE Native with_sign_of(Native x, Native sign) { return _mm256_sign_epi8(x, sign); }
+#endif
+
+INLINE f16v to_half(f32v x) { return (f16v)X86(cvtps_ph)(clamp(x, -65504, 65504), _MM_FROUND_TO_NEAREST_INT); }
+
+INLINE u32v look_up(const int8_t table[16], u32v bytes) {
+    return (u32v)X86(shuffle_epi8)(repeat(_mm_loadu_si128((const __m128i *)table)), (Native)bytes);
+}
+
+#else
+
+/* Shifted into a float32's fields, a float16 is too small by 2^112: the difference of the exponent biases. */
+INLINE f32v from_half(f16v x) {
+    u32v bits = __builtin_convertvector(x, u32v);
+    u32v magnitude = (u32v)((f32v)((bits & 0x7fff) << 13) * 0x1p112f);
+    return (f32v)(magnitude | ((u32v)((bits & 0x7c00) == 0x7c00) & 0x7f800000) | (bits & 0x8000) << 16);
+}
+
+INLINE f16v to_half(f32v x) {
+    u32v bits = (u32v)(clamp(x, -65504, 65504) * 0x1p-112f);
+    return __builtin_convertvector(((bits + 0x1000) >> 13 & 0x7fff) | (bits >> 16 & 0x8000), f16v);
+}
+
+INLINE u32v look_up(const int8_t table[16], u32v bytes) {
+    i8v found = (i8v)bytes;
+    for (int i = 0; i < 4 * LANES; i++) found[i] = table[found[i]];
+    return (u32v)found;
+}
+
+#endif
+
+/* Integer dot products. In each lane, four bytes of weights meet the same four signed bytes of activations.
+   Weights of fewer than 8 bits are unsigned; those of 8 bits are signed, plus SIGNED_BIAS.
+   `accumulate` may be called run_length(bits) times before `widen` must turn its sum into int32. */
+#if defined(VNNI)
+
+enum { SIGNED_BIAS = 128 };
+INLINE int run_length(int bits) { return 8; }
+INLINE i32v widen(i32v sum, int bits) { return sum; }
+INLINE i32v accumulate(i32v sum, u32v weights, int32_t x, int bits) {
+    return (i32v)X86(dpbusd_epi32)((Native)sum, (Native)weights, X86(set1_epi32)(x));
+}
+
+#elif defined(X86)
+
+/* maddubs leaves sums of two products in int16, which has room for 32767 / (2 * 127 * largest weight) of them. */
+enum { SIGNED_BIAS = 0 };
+INLINE int run_length(int bits) { return bits == 5 ? 4 : bits == 6 ? 2 : 8; }
+INLINE i32v add_pairs(Native pairs) { return (i32v)X86(madd_epi16)(pairs, X86(set1_epi16)(1)); }
+INLINE i32v widen(i32v sum, int bits) { return bits == 8 ? sum : add_pairs((Native)sum); }
+INLINE i32v accumulate(i32v sum, u32v weights, int32_t x, int bits) {
+    Native w = (Native)weights, xs = X86(set1_epi32)(x);
+    if (bits == 8) return sum + add_pairs(X86(maddubs_epi16)(X86(abs_epi8)(w), with_sign_of(xs, w)));
+    return (i32v)((i16v)sum + (i16v)X86(maddubs_epi16)(w, xs));
+}
+
+#else
+
+/* Even and odd bytes are multiplied as int16, which every vector unit can do. Two products just fit. */
+enum { SIGNED_BIAS = 0 };
+INLINE int run_length(int bits) { return 8; }
+INLINE i32v widen(i32v sum, int bits) { return sum; }
+INLINE i32v accumulate(i32v sum, u32v weights, int32_t x, int bits) {
+    u32v xs = (u32v){0} + (uint32_t)x;
+    i16v even = ((i16v)(weights << 8 & 0xff00ff00) >> 8) * ((i16v)(xs << 8 & 0xff00ff00) >> 8);
+    u32v pairs = (u32v)(even + ((i16v)weights >> 8) * ((i16v)xs >> 8));
+    return sum + ((i32v)(pairs << 16) >> 16) + ((i32v)pairs >> 16);
+}
+
+#endif
+
+/* Adding 1.5 * 2^23 pushes the fraction out of a float32, and leaves the nearest integer in its low bits. */
+INLINE i32v nearest(f32v x) { return (i32v)((u32v)(x + 0x1.8p23f) - 0x4b400000); }
+
+/* e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r from its series: relative error under 3e-7. */
+INLINE f32v exponential(f32v x) {
+    x = clamp(x, -87, 87);
+    i32v n = nearest(x * 1.44269504f);
+    f32v r = x - to_float(n) * 0.693359375f + to_float(n) * 2.12194440e-4f;
+    f32v series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    return series * (f32v)((u32v)(n + 127) << 23);
+}
+
+INLINE f32v sigmoid(f32v x) { return 1 / (1 + exponential(-x)); }
+
+INLINE float sum_lanes(f32v x) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < LANES; i++) sum += x[i];
+    return sum;
+}
+
+INLINE void prefetch(const void *start, int bytes) {
+    for (int i = 0; i < bytes; i += 64) __builtin_prefetch((const char *)start + i, 0, 2);
+}
+
+/* Stops the compiler from regrouping a chain of integer additions, which makes it spill the tile. */
+#ifdef X86
+#define IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define IN_REGISTER(vector)
+#endif

@@ -1,0 +1,170 @@
+"""The back-end interface, and its exact float32 implementation in PyTorch.
+
+The other back ends subclass this one and override what they do faster, so each kernel has its plain twin here.
+Activations are contiguous float32 [tokens, features], with heads side by side.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from workbench.kernels.blocks import Blocks, Quant
+
+Activation = Literal["gelu", "silu"]
+CACHE_MULTIPLE = 32  # a cache's slot count is a multiple of this
+
+
+class Matrix(NamedTuple):
+    """A weight matrix, ready for one back end. `packed` is None where that back end has no kernel for its type."""
+
+    blocks: Blocks
+    packed: Any = None
+
+
+class Turns(NamedTuple):
+    """The RoPE rotation of each token in a step."""
+
+    table: Tensor  # [tokens, 2, pairs]: cosines, then sines. Features past 2 * pairs in a head do not turn.
+    interleaved: bool  # pair j is (2j, 2j + 1), and otherwise (j, j + pairs)
+
+    def of(self, rows: slice) -> Turns:
+        return Turns(self.table[rows], self.interleaved)
+
+
+class Scoring(NamedTuple):
+    """How one layer turns queries and keys into attention scores."""
+
+    head_size: int
+    scale: float
+    softcap: float | None
+    window: int | None  # a query sees this many positions, its own included
+
+
+@dataclass
+class LayerCache:
+    """Keys and values as [kv_heads, slots, features]. Position p lives in slot p % slots.
+
+    A back end may pad the features, and may order each run of CACHE_MULTIPLE slots as it likes.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+
+class Backend:
+    name = "reference"
+    tuned: frozenset[Quant] = frozenset()  # the types that `pack` takes
+
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device, self.threads = device, threads
+        self._packed: WeakKeyDictionary[Blocks, Any] = WeakKeyDictionary()
+
+    def describe(self) -> str:
+        return f"{self.name} on {self.device}"
+
+    def matrix(self, blocks: Blocks) -> Matrix:
+        """Packs a tensor once, however many models share it."""
+        if blocks.quant in self.tuned and blocks not in self._packed:
+            self._packed[blocks] = self.pack(blocks)
+        return Matrix(blocks, self._packed.get(blocks))
+
+    def pack(self, blocks: Blocks) -> Any:
+        return None
+
+    def floats(self, blocks: Blocks) -> Tensor:
+        return torch.from_numpy(blocks.values()).to(self.device)
+
+    def new_cache(self, kv_heads: int, slots: int, head_size: int, *, exact: bool) -> LayerCache:
+        """An empty cache. Unless it must be `exact`, a back end may keep it in 16 bits."""
+        return LayerCache(*torch.zeros(2, kv_heads, slots, head_size, device=self.device))
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        return self.floats(table.blocks.take(ids.cpu().numpy()))
+
+    def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
+        """x @ matrix.T for up to three matrices."""
+        return [torch.cat([x @ self.floats(part).T for part in matrix.blocks.slices()], dim=1) for matrix in matrices]
+
+    def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return (functional.gelu(gate, approximate="tanh") if activation == "gelu" else functional.silu(gate)) * up
+
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, activation: Activation) -> Tensor:
+        gates, ups = self.linear(x, gate, up)
+        return self.gate(gates, ups, activation)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+        """x / rms(x) * (weight + offset), over each run of len(weight) features: a whole row, or each head."""
+        runs = x.view(-1, len(weight))
+        return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * (weight + offset)).view_as(x)
+
+    def add_norm(
+        self, x: Tensor, branch: Tensor, branch_weight: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Adds a branch to the residual stream, after its post-norm if any. Returns the sum and its norm."""
+        x = x + (branch if branch_weight is None else self.rms_norm(branch, branch_weight, eps))
+        return x, self.rms_norm(x, weight, eps)
+
+    def rotate(self, x: Tensor, turns: Turns, head_size: int) -> Tensor:
+        cos, sin = turns.table[:, None].unbind(2)
+        pairs = cos.shape[-1]
+        first, second = (slice(0, pairs), slice(pairs, 2 * pairs))
+        if turns.interleaved:
+            first, second = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+        heads = x.view(len(x), -1, head_size)
+        rotated = heads.clone()
+        rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
+        rotated[..., second] = heads[..., first] * sin + heads[..., second] * cos
+        return rotated.view_as(x)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, turns: Turns | None, cache: LayerCache, start: Tensor, scoring: Scoring
+    ) -> Tensor:
+        """Causal attention for the tokens of one sequence from position `start`, an int64 tensor of one element.
+
+        Rotates q and k if there are `turns`, in which case it may overwrite them, and adds k and v to the cache.
+        """
+        size, (kv_heads, slots, _), tokens = scoring.head_size, cache.keys.shape, len(q)
+        if turns is not None:
+            q, k = self.rotate(q, turns, size), self.rotate(k, turns, size)
+        end = int(start) + tokens
+        new = torch.arange(end - tokens, end, device=q.device)
+        seen = torch.arange(max(0, end - tokens + 1 - (scoring.window or end)), end, device=q.device)
+        cache.keys[:, new % slots] = k.view(tokens, kv_heads, size).transpose(0, 1)
+        cache.values[:, new % slots] = v.view(tokens, kv_heads, size).transpose(0, 1)
+
+        scores = torch.einsum("tkgd,ksd->kgts", q.view(tokens, kv_heads, -1, size), cache.keys[:, seen % slots])
+        scores = scores * scoring.scale
+        if scoring.softcap:
+            scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+        age = new[:, None] - seen
+        weights = scores.masked_fill((age < 0) | (age >= (scoring.window or end)), -torch.inf).softmax(-1)
+        return torch.einsum("kgts,ksd->tkgd", weights, cache.values[:, seen % slots]).reshape(tokens, -1).contiguous()
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A faster way to repeat `step`, whose inputs are tensors that change in place. It may run `step` twice."""
+        return step
+
+    def synchronize(self) -> None:
+        """Waits until the device has done all that it was given."""
+
+    def read_through(self, data: Tensor) -> None:
+        data.sum()
+
+    def bandwidth(self) -> float:
+        """The best read rate, in bytes a second, of a few passes over an array far larger than any cache."""
+        data = torch.ones(1 << 27, device=self.device)
+        seconds = []
+        for _ in range(6):
+            began = time.perf_counter()
+            self.read_through(data)
+            self.synchronize()
+            seconds.append(time.perf_counter() - began)
+        return data.nbytes / min(seconds)

@@ -1,0 +1,50 @@
+"""Find out why a GGUF language model prints gibberish, and show a reviewer."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from workbench.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    from workbench.diagnose.blame import blame
+    from workbench.diagnose.compare import compare
+    from workbench.diagnose.doctor import doctor
+    from workbench.diagnose.inspection import inspect
+    from workbench.diagnose.judge import judge
+    from workbench.engine.catalogue import FAULTS
+    from workbench.engine.fault import Fault
+    from workbench.engine.model import load
+    from workbench.measure.perplexity import perplexity
+    from workbench.measure.throughput import benchmark
+    from workbench.text.tokenizer import load_tokenizer
+
+__version__ = "0.1.0"
+__all__ = [
+    "FAULTS", "Fault", "WorkbenchError", "benchmark", "blame", "compare", "doctor", "inspect", "judge", "load",
+    "load_tokenizer", "perplexity",
+]  # fmt: skip
+
+# Each name is imported on first use, so that reading a header does not wait for PyTorch.
+_HOMES = {
+    "FAULTS": "engine.catalogue",
+    "Fault": "engine.fault",
+    "benchmark": "measure.throughput",
+    "blame": "diagnose.blame",
+    "compare": "diagnose.compare",
+    "doctor": "diagnose.doctor",
+    "inspect": "diagnose.inspection",
+    "judge": "diagnose.judge",
+    "load": "engine.model",
+    "load_tokenizer": "text.tokenizer",
+    "perplexity": "measure.perplexity",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"workbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

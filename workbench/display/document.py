@@ -1,0 +1,151 @@
+"""What a result shows, and its three renderings. Every string is treated as untrusted text."""
+
+import html
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+Row = Mapping[str, Any]
+
+
+class Table(NamedTuple):
+    caption: str
+    rows: Sequence[Row]
+    folded: bool = False  # long: behind a click on a page, and cut short in a terminal
+
+
+class Span(NamedTuple):
+    text: str
+    colour: str | None = None
+    marked: bool = False
+    note: str = ""
+
+
+class Passage(NamedTuple):
+    """A model's text, with its line breaks."""
+
+    caption: str
+    spans: Sequence[Span]
+
+
+class Columns(NamedTuple):
+    """Passages that stand side by side where the medium allows."""
+
+    passages: Sequence[Passage]
+
+
+Part = str | Table | Passage | Columns
+FOLDED_ROWS = 12
+BORDER = "border:1px solid #8884;border-radius:6px;padding:.5em .7em"
+# Control characters other than newline and tab, direction overrides, and the surrogates that stand for bad bytes.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:.4g}"
+    return one_line(str(value))
+
+
+def escape_html(text: str) -> str:
+    # A dollar in an element of its own cannot pair up with another, so MathJax leaves the text alone.
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(printable(text)))
+
+
+def escape_markdown(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|$&#~@!]|(?<!\w)_|_(?!\w)|:(?=//)", r"\\\g<0>", one_line(text))
+
+
+def _grid(table: Table, rows: Sequence[Row]) -> list[list[str]]:
+    names = list(dict.fromkeys(name for row in table.rows for name in row))
+    return [[cell(name) for name in names], *([cell(row.get(name)) for name in names] for row in rows)]
+
+
+def _plain(passage: Passage) -> str:
+    return printable("".join(f"⟦{span.text}⟧" if span.marked else span.text for span in passage.spans))
+
+
+def _stacked(parts: Iterable[Part]) -> list[str | Table | Passage]:
+    return [each for part in parts for each in (part.passages if isinstance(part, Columns) else [part])]
+
+
+def _shown(parts: Iterable[Part]) -> list[Part]:
+    return [part for part in parts if (part.rows if isinstance(part, Table) else part)]
+
+
+def to_text(verdict: str, parts: Iterable[Part]) -> str:
+    def render(part: str | Table | Passage) -> str:
+        if isinstance(part, str):
+            return one_line(part)
+        if isinstance(part, Passage):
+            return "\n  ".join([one_line(part.caption), *_plain(part).split("\n")])
+        rows = part.rows[:FOLDED_ROWS] if part.folded else part.rows
+        grid = _grid(part, rows)
+        widths = [min(48, max(map(len, column))) for column in zip(*grid, strict=True)]
+        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in grid]
+        more = [f"... and {len(part.rows) - len(rows)} more"] if len(rows) < len(part.rows) else []
+        return "\n  ".join([one_line(part.caption), *lines, *more])
+
+    return "\n\n".join(map(render, _stacked(_shown([verdict, *parts]))))
+
+
+def to_markdown(verdict: str, parts: Iterable[Part]) -> str:
+    def render(part: str | Table | Passage) -> str:
+        if isinstance(part, str):
+            return escape_markdown(part)
+        if isinstance(part, Passage):
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", _plain(part)))])
+            return f"{escape_markdown(part.caption)}\n\n{fence}text\n{_plain(part)}\n{fence}"
+        head, *body = ([escape_markdown(text) for text in line] for line in _grid(part, part.rows))
+        lines = "\n".join(f"| {' | '.join(line)} |" for line in [head, ["---"] * len(head), *body])
+        if part.folded:
+            return f"<details><summary>{html.escape(one_line(part.caption))}</summary>\n\n{lines}\n\n</details>"
+        return f"{escape_markdown(part.caption)}\n\n{lines}"
+
+    return "\n\n".join([f"**{escape_markdown(verdict)}**", *map(render, _stacked(_shown(parts)))]) + "\n"
+
+
+def _span_html(span: Span) -> str:
+    if span.marked:
+        return f'<mark title="{html.escape(one_line(span.note))}">{escape_html(span.text)}</mark>'
+    if span.colour:
+        title = html.escape(one_line(span.note))
+        return f'<span style="color:{span.colour}" title="{title}">{escape_html(span.text)}</span>'
+    return escape_html(span.text)
+
+
+def _part_html(part: Part) -> str:
+    if isinstance(part, str):
+        return f"<p>{escape_html(part)}</p>"
+    if isinstance(part, Columns):
+        columns = "".join(f'<div style="flex:1 1 0;min-width:16em">{_part_html(one)}</div>' for one in part.passages)
+        return f'<div style="display:flex;flex-wrap:wrap;gap:0 1em">{columns}</div>'
+    caption = escape_html(part.caption)
+    if isinstance(part, Passage):
+        style = f"white-space:pre-wrap;overflow-wrap:anywhere;margin:.2em 0 .8em;{BORDER}"
+        return f'<small>{caption}</small><div style="{style}">{"".join(map(_span_html, part.spans))}</div>'
+    lines = [
+        "".join(f'<{tag} style="text-align:left">{escape_html(text)}</{tag}>' for text in line)
+        for index, line in enumerate(_grid(part, part.rows))
+        for tag in ["td" if index else "th"]
+    ]
+    body = "".join(f"<tr>{line}</tr>" for line in lines[1:])
+    table = f'<table style="table-layout:auto;margin-left:0"><thead><tr>{lines[0]}</tr></thead><tbody>{body}</tbody></table>'
+    return f"<details{'' if part.folded else ' open'}><summary>{caption}</summary>{table}</details>"
+
+
+def to_html(verdict: str, parts: Iterable[Part]) -> str:
+    body = "".join(map(_part_html, _shown(parts)))
+    return f'<div class="mathjax_ignore tex2jax_ignore"><p><strong>{escape_html(verdict)}</strong></p>{body}</div>'

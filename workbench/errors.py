@@ -1,0 +1,27 @@
+"""The errors that a user can cause."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class WorkbenchError(Exception):
+    """Bad input. The message names the cause and, where there is one, the next step."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> WorkbenchError:
+    choices = list(choices)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f"Did you mean {close[0]}? " if close else ""
+    return WorkbenchError(f"Unknown {kind} {name!r}. {hint}The choices are {', '.join(choices)}.")
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turns a failure to read or write a file into "Cannot <action>: <cause>"."""
+    try:
+        yield
+    except OSError as error:
+        raise WorkbenchError(f"Cannot {action}: {error.strerror or error}.") from error
+    except UnicodeDecodeError as error:
+        raise WorkbenchError(f"Cannot {action}: it is not UTF-8 text. Save it as UTF-8.") from error
