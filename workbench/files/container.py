@@ -1,0 +1,121 @@
+"""An open GGUF: its keys, and its tensors as views of the mapped file or of the parts of a split."""
+
+import hashlib
+import itertools
+import math
+import mmap
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError, explained
+from workbench.files.header import AGAIN, parse_header
+from workbench.files.source import Source, resolve
+from workbench.kernels.blocks import Blocks, row_bytes
+
+SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-\d{5}(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True, repr=False)
+class GGUFFile:
+    paths: tuple[Path, ...]
+    version: int
+    metadata: dict[str, Any]
+    encoded: dict[str, memoryview]
+    tensors: dict[str, Blocks]
+
+    @property
+    def name(self) -> str:
+        return self.paths[0].name
+
+    @property
+    def architecture(self) -> str:
+        architecture = self.metadata.get("general.architecture")
+        return architecture if isinstance(architecture, str) else ""
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
+    def sha256(self) -> str:
+        """Of the file, or of a split's parts one after another."""
+        digest = hashlib.sha256()
+        for path in self.paths:
+            with path.open("rb") as stream:
+                hashlib.file_digest(stream, lambda: digest)
+        return digest.hexdigest()
+
+    def overlaps(self) -> list[tuple[str, str]]:
+        placed = sorted((id(t.mapping), t.offset, t.data.size, name) for name, t in self.tensors.items() if t.data.size)
+        return [
+            (first, second)
+            for (part, start, size, first), (next_part, next_start, _, second) in itertools.pairwise(placed)
+            if part == next_part and start + size > next_start
+        ]
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Puts the file's path before the message of an error about its contents."""
+    try:
+        yield
+    except WorkbenchError as error:
+        raise WorkbenchError(f"{path}: {error}") from None
+
+
+def open_part(path: Path) -> GGUFFile:
+    with explained(f"read {path}"), path.open("rb") as stream, naming(path):
+        if path.stat().st_size == 0:
+            raise WorkbenchError(f"The file is empty (0 bytes). {AGAIN}")
+        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        header = parse_header(mapping)
+        end = max((header.data_start + info.offset + info.size for info in header.tensors.values()), default=0)
+        if end > len(mapping):
+            raise WorkbenchError(
+                f"The file is cut off: it is {end - len(mapping):,} bytes short of the {end:,} that its tensors need. "
+                "Resume or repeat the download."
+            )
+    tensors = {}
+    for name, info in header.tensors.items():
+        offset = header.data_start + info.offset
+        data = np.frombuffer(mapping, np.uint8, info.size, offset)
+        rows = data.reshape(math.prod(info.shape[:-1]), row_bytes(info.quant, info.shape[-1]))
+        tensors[name] = Blocks(info.quant, info.shape, rows, mapping, offset)
+    return GGUFFile((path,), header.version, header.metadata, header.encoded, tensors)
+
+
+def join_parts(path: Path, count: int) -> GGUFFile:
+    name = SPLIT_NAME.fullmatch(path.name)
+    if name is None:
+        raise WorkbenchError(
+            f"{path}: This is one of {count} parts of a split model, and its name does not lead to the others. "
+            f"Name the parts NAME-00001-of-{count:05}.gguf and so on."
+        )
+    parts, tensors = [], dict[str, Blocks]()
+    for index in range(count):
+        sibling = path.with_name(f"{name['stem']}-{index + 1:05}-of-{count:05}{name['suffix']}")
+        if not sibling.exists():
+            raise WorkbenchError(f"Part {index + 1} of {count} of this split model is missing. Download {sibling}.")
+        part = open_part(sibling)
+        if not np.array_equal(part.metadata.get("split.no", index), index):
+            raise WorkbenchError(f"{sibling}: Its split.no says that it is another part of the split. {AGAIN}")
+        if repeated := tensors.keys() & part.tensors.keys():
+            raise WorkbenchError(f"{sibling}: {min(repeated)!r} is a duplicate of a tensor in an earlier part. {AGAIN}")
+        parts.append(part)
+        tensors |= part.tensors
+    expected = parts[0].metadata.get("split.tensors.count", len(tensors))
+    if not np.array_equal(expected, len(tensors)):
+        raise WorkbenchError(f"{path}: The parts of the split hold {len(tensors)} tensors, not {expected}. {AGAIN}")
+    return replace(parts[0], paths=tuple(part.paths[0] for part in parts), tensors=tensors)
+
+
+def open_gguf(source: Source) -> GGUFFile:
+    path = resolve(source)
+    file = open_part(path)
+    count = file.metadata.get("split.count")
+    return join_parts(path, count) if isinstance(count, int) and count > 1 else file

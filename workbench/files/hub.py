@@ -1,0 +1,94 @@
+"""GGUF files on the Hugging Face Hub. Cache, token, progress and offline mode are huggingface_hub's."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from workbench.errors import WorkbenchError, explained
+
+PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
+QUANT = re.compile(
+    r"(?:^|[-_.])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|MXFP4\w*))(?=[-_.])", re.IGNORECASE
+)
+
+
+def quant_of(name: str) -> str:
+    """The quantization that a file's name gives, or the whole name if it gives none."""
+    found = QUANT.findall(PurePosixPath(name).name)
+    return found[-1].upper() if found else name
+
+
+def choose(repo: str, names: list[str], quant: str | None, file: str | None) -> list[str]:
+    """The files of the one model that is asked for: several, if it is split."""
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if name.lower().endswith(".gguf") and (name == file or "mmproj" not in name.lower()):
+            models.setdefault(PART.sub("", name), []).append(name)
+    if not models:
+        raise WorkbenchError(f"The repository {repo} holds no GGUF model. Look for one whose name ends in -GGUF.")
+    if file:
+        matches = [model for model in models if model == PART.sub("", file)]
+    elif quant:
+        exact = [model for model in models if quant_of(model) == quant.upper()]
+        matches = exact or [model for model in models if quant_of(model) == f"UD-{quant.upper()}"]
+    else:
+        matches = list(models)
+    if len(matches) == 1:
+        return models[matches[0]]
+    if matches and quant:
+        offer = ", ".join(f"{repo}/{models[model][0]}" for model in matches)
+        raise WorkbenchError(f"{repo}:{quant} is ambiguous. Name one file: {offer}.")
+    problem = f"{repo} has no {file or quant}" if file or quant else f"{repo} holds several models; add :QUANT"
+    raise WorkbenchError(f"{problem}. On offer: {', '.join(sorted({quant_of(model) for model in models}))}.")
+
+
+@contextmanager
+def hub_errors(repo: str) -> Iterator[None]:
+    with explained(f"download from {repo}"):
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise WorkbenchError(
+                f"The repository {repo} is gated. Accept its terms at huggingface.co/{repo}, then run `hf auth login`."
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise WorkbenchError(
+                f"No such file, and the repository {repo} was not found on the Hub. "
+                "Check the name; if it is private, run `hf auth login`."
+            ) from error
+        except errors.LocalEntryNotFoundError as error:
+            raise unreachable(repo) from error
+
+
+def unreachable(repo: str) -> WorkbenchError:
+    why = "HF_HUB_OFFLINE is set" if hub.constants.HF_HUB_OFFLINE else "the Hub cannot be reached"
+    return WorkbenchError(f"No such file here or in the cache of {repo}, and {why}. Go online, or give a path.")
+
+
+def cached_files(repo: str) -> dict[str, Path]:
+    snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    paths = sorted(snapshots.glob("*/**/*.gguf"), key=lambda path: path.lstat().st_mtime)  # the newest wins
+    return {"/".join(path.relative_to(snapshots).parts[1:]): path for path in paths}
+
+
+def download(repo: str, quant: str | None, file: str | None) -> Path:
+    with hub_errors(repo):
+        try:
+            names = [sibling.rfilename for sibling in hub.model_info(repo, timeout=20).siblings or []]
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise
+        except Exception as error:  # offline, a server error, or a transport error of whichever HTTP client it uses
+            cached = cached_files(repo)
+            try:
+                return cached[choose(repo, list(cached), quant, file)[0]]
+            except WorkbenchError:
+                if isinstance(error, errors.HfHubHTTPError):
+                    status = error.response.status_code
+                    raise WorkbenchError(f"The Hub answered HTTP {status} for {repo}. Try again later.") from error
+                raise unreachable(repo) from error
+        first, *_ = [hub.hf_hub_download(repo, name) for name in choose(repo, names, quant, file)]
+        return Path(first)

@@ -1,0 +1,41 @@
+"""From what a user types for a model to a path on disk."""
+
+import os
+import re
+from importlib.resources import files
+from pathlib import Path
+
+from workbench.errors import WorkbenchError, explained, unknown
+
+Source = str | os.PathLike[str]
+DEFAULT_SOURCE = "specimen:gemma2"
+SPECIMENS = ("gemma2", "gemma3")
+HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?", re.IGNORECASE)
+
+
+def packaged(name: str) -> Path:
+    """A file or folder that is installed with the library, such as data/udhr."""
+    return Path(str(files("workbench"))) / name
+
+
+def resolve(source: Source) -> Path:
+    text = os.fspath(source)
+    if text.startswith("specimen:"):
+        if (name := text.removeprefix("specimen:")) not in SPECIMENS:
+            raise unknown("specimen", name, SPECIMENS)
+        return packaged(f"data/{name}.gguf")
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    with explained(f"read {path}"):
+        if path.is_file():
+            return path
+        if path.exists():
+            found = ", ".join(sorted(file.name for file in path.glob("*.gguf"))) or "none"
+            kind = f"a folder (GGUF files in it: {found})" if path.is_dir() else "a pipe or a device"
+            raise WorkbenchError(f"{path} is {kind}. Give the path of a GGUF file.")
+        hub = HUB_SOURCE.fullmatch(source) if isinstance(source, str) else None
+        # models/x.gguf, or a name under a folder that exists here, is a mistyped path and no repository.
+        if hub and (hub["quant"] or not (hub["repo"].lower().endswith(".gguf") or Path(path.parts[0]).exists())):
+            from workbench.files.hub import download
+
+            return download(hub["repo"], hub["quant"], hub["file"])
+    raise WorkbenchError(f"No such file: {path}. A source is a path, owner/repo:QUANT on the Hub, or specimen:gemma2.")

@@ -1,0 +1,63 @@
+"""Chat templates. A template is a program from an untrusted file, so it runs in a child process with limits."""
+
+import atexit
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError
+
+SECONDS = 2
+GEMMA_TEMPLATE = (
+    "{{ bos_token }}{% set system = messages[0].content ~ '\n\n' if messages[0].role == 'system' else '' %}"
+    "{% for turn in messages if turn.role != 'system' %}"
+    "<start_of_turn>{{ 'model' if turn.role == 'assistant' else turn.role }}\n"
+    "{{ system if loop.first }}{{ turn.content | trim }}<end_of_turn>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
+
+
+class Sandbox:
+    """Starts template_sandbox.py when it is first needed, and again after it has been stopped."""
+
+    def __init__(self) -> None:
+        self.process: subprocess.Popen[str] | None = None
+        self.lock = threading.Lock()
+        atexit.register(self.stop)
+
+    def stop(self) -> None:
+        if self.process:
+            with self.process:
+                self.process.kill()
+        self.process = None
+
+    def ask(self, request: str) -> str:
+        """The reply to one line, or "" if the child ran out of time."""
+        with self.lock:
+            if self.process is None or self.process.poll() is not None:
+                command = [sys.executable, "-P", str(Path(__file__).with_name("template_sandbox.py")), str(SECONDS)]
+                pipe = subprocess.PIPE
+                self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+            assert self.process.stdin and self.process.stdout
+            reply = ""
+            try:
+                print(request, file=self.process.stdin, flush=True)
+                reply = self.process.stdout.readline()
+            finally:
+                if not reply:  # after an interrupt too, or the next request would get this one's reply
+                    self.stop()
+            return reply
+
+
+_sandbox = Sandbox()
+
+
+def render_template(template: str, variables: dict[str, Any]) -> str:
+    line = _sandbox.ask(json.dumps({"template": template, "variables": variables}))
+    reply = json.loads(line) if line else {"error": f"it ran past the time limit of {SECONDS} s"}
+    if "error" in reply:
+        raise WorkbenchError(f"The file's chat template failed: {reply['error']}. Try a raw prompt, without chat.")
+    return reply["text"]

@@ -1,0 +1,53 @@
+"""A program that renders chat templates: one JSON request a line in, one reply a line out.
+
+Jinja's sandbox keeps a template from Python's internals. It does not bound time or memory; this process does.
+"""
+
+import faulthandler
+import functools
+import json
+import resource
+import sys
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+MEMORY = 512 << 20
+ADDED_CHARACTERS = 1 << 20  # the most that the output may exceed the request by
+
+
+def raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own escapes HTML, and templates are not written for that."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def serve(seconds: float) -> None:
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.globals.update(raise_exception=raise_exception, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    jinja.filters["tojson"] = tojson
+    compiled = functools.lru_cache(jinja.from_string)
+    for line in sys.stdin:
+        request = json.loads(line)
+        faulthandler.dump_traceback_later(seconds, exit=True)  # a watchdog that works inside C calls too
+        try:
+            reply = {"text": compiled(request["template"]).render(request["variables"])}
+            if len(reply["text"]) > len(line) + ADDED_CHARACTERS:
+                reply = {"error": f"its output is over the limit of {ADDED_CHARACTERS:,} added characters"}
+        except MemoryError:
+            reply = {"error": f"it ran past the memory limit of {MEMORY >> 20} MB"}
+        except Exception as error:
+            reply = {"error": f"{type(error).__name__}: {str(error)[:300]}"}
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    serve(float(sys.argv[1]))

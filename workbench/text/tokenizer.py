@@ -1,0 +1,150 @@
+"""The tokenizer that a GGUF describes."""
+
+import operator
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.errors import WorkbenchError, unknown
+from workbench.files.config import GEMMAS
+from workbench.files.container import GGUFFile, naming, open_gguf
+from workbench.files.settings import Setting, Settings
+from workbench.files.source import DEFAULT_SOURCE, Source
+from workbench.text.chat import GEMMA_TEMPLATE, render_template
+from workbench.text.merging import LLAMA3_NAMES, PRE_TOKENIZERS, bpe_ids, sentencepiece_ids
+from workbench.text.vocabulary import END_MARKERS, GEMMA_MARKERS, Vocabulary, read_vocabulary
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, repr=False)
+class Tokenizer:
+    vocabulary: Vocabulary
+    bos_id: int | None
+    eos_id: int | None
+    unknown_id: int | None
+    stop_ids: frozenset[int]
+    leading_bos: int  # how many BOS tokens begin a prompt
+    space_prefix: bool
+    pre_tokenizer: str | None
+    chat_template: str | None
+    nfc: bool = False
+    match_specials: bool = True
+
+    def __len__(self) -> int:
+        return len(self.vocabulary.tokens)
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({'BPE' if self.vocabulary.bpe else 'SentencePiece'}, {len(self):,} tokens)"
+
+    def encode(self, text: str, add_bos: bool | None = None, special: bool = True) -> list[int]:
+        """Token ids. A BOS is added if the file asks for one, or if `add_bos` does, unless the text begins with it.
+
+        With `special`, the text of a control token such as <end_of_turn> becomes that token.
+        """
+        ids: list[int] = []
+        for part in self._cut_specials(text, special):
+            if isinstance(part, int):
+                ids.append(part)
+                continue
+            part = unicodedata.normalize("NFC", part) if self.nfc else part
+            if self.pre_tokenizer:
+                ids += bpe_ids(part, self.vocabulary, self.pre_tokenizer)
+            else:
+                ids += sentencepiece_ids(" " * self.space_prefix + part, self.vocabulary, self.unknown_id)
+        count = self.leading_bos if add_bos is None else int(add_bos)
+        if not count or self.bos_id is None:
+            return ids
+        return [self.bos_id] * count + ids[ids[:1] == [self.bos_id] :]
+
+    def _cut_specials(self, text: str, control: bool) -> list[str | int]:
+        parts: list[str | int] = [text] if text else []
+        for special, id in self.vocabulary.specials if self.match_specials else ():
+            if special in text and (control or not self.vocabulary.is_control(id)):
+                parts = [piece for part in parts for piece in _cut(part, special, id)]
+        return parts
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The inverse of `encode`. Control tokens are left out unless `special` is set."""
+        pieces, opens_text = [], True
+        whole = {id for _, id in self.vocabulary.specials} if self.space_prefix else set()
+        for id in self.checked(ids):
+            piece = self.vocabulary.piece(id) if special or not self.vocabulary.is_control(id) else b""
+            pieces.append(piece.removeprefix(b" ") if self.space_prefix and opens_text and id not in whole else piece)
+            opens_text = id in whole
+        return b"".join(pieces).decode("utf-8", "replace")
+
+    def checked(self, ids: Iterable[int]) -> list[int]:
+        try:
+            ids = [operator.index(id) for id in ids]
+        except TypeError as error:
+            raise WorkbenchError(f"Token ids must be a flat sequence of integers: {error}.") from None
+        for id in ids:
+            if not 0 <= id < len(self):
+                raise WorkbenchError(f"Token id {id} is out of range: the vocabulary has ids 0 to {len(self) - 1}.")
+        return ids
+
+    def render_chat(self, messages: str | Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """The chat template's text for these messages, or for one user turn. Its BOS is left to `encode`."""
+        if self.chat_template is None:
+            raise WorkbenchError("This file has no chat template. Give it a raw prompt, without chat.")
+        bos, eos = ("" if id is None else self.vocabulary.tokens[id] for id in (self.bos_id, self.eos_id))
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(map(dict, messages))
+        variables |= dict(messages=turns, add_generation_prompt=add_generation_prompt, bos_token=bos, eos_token=eos)
+        text = render_template(self.chat_template, variables)
+        return text.removeprefix(bos) if self.leading_bos else text
+
+
+def _cut(part: str | int, special: str, id: int) -> list[str | int]:
+    if isinstance(part, int):
+        return [part]
+    pieces: list[str | int] = [piece for text in part.split(special) for piece in (id, text)]
+    return [piece for piece in pieces[1:] if piece != ""]
+
+
+def read_tokenizer(file: GGUFFile) -> tuple[Tokenizer, list[Setting]]:
+    keys = Settings(file.metadata, "tokenizer.ggml.")
+    vocabulary = read_vocabulary(file, keys)
+    gemma, bpe = file.architecture in GEMMAS, vocabulary.bpe
+
+    def token_id(role: str, default: int | None = None) -> int | None:
+        id = keys.get(f"{role}_token_id", (int,), "an integer", None if bpe else default)
+        if id is None or 0 <= id < len(vocabulary.tokens):
+            return id
+        return keys.repair(f"{role} token", None, f"id {id} is outside the vocabulary")
+
+    pre = keys.text("pre", "default", "not in the file; digits and punctuation may split wrongly") if bpe else None
+    if pre is not None and pre not in PRE_TOKENIZERS:
+        raise unknown("pre-tokenizer", pre, PRE_TOKENIZERS)
+    bos, eos = token_id("bos", 2 if gemma else 1), token_id("eos", 1 if gemma else 2)
+    stops = [eos, *(token_id(role) for role in ("eot", "eom") if f"{role}_token_id" in keys)]
+    stop_ids = frozenset(id for id in [*stops, *map(vocabulary.ids.get, END_MARKERS)] if id is not None)
+    keys.assume(
+        "stop tokens", " ".join(vocabulary.tokens[id] for id in sorted(stop_ids)), "eos, and end markers by name"
+    )
+    template = file.metadata.get("tokenizer.chat_template")
+    if not isinstance(template, str):
+        usable = gemma and all(marker in vocabulary.ids for marker in GEMMA_MARKERS)
+        template = GEMMA_TEMPLATE if usable else None
+        keys.assume("tokenizer.chat_template", "Gemma's" if usable else None, "not in the file")
+    tokenizer = Tokenizer(
+        vocabulary,
+        bos_id=bos,
+        eos_id=eos,
+        unknown_id=None if bpe else token_id("unknown", 3 if gemma else 0),
+        stop_ids=stop_ids,
+        leading_bos=int(keys.flag("add_bos_token", not bpe or pre in LLAMA3_NAMES)),
+        space_prefix=not bpe and keys.flag("add_space_prefix", not gemma, "as in every Gemma" * gemma),
+        pre_tokenizer=pre,
+        chat_template=template,
+        nfc=pre in ("qwen2", "deepseek-r1-qwen") and keys.flag("normalizer.nfc", True, "as Qwen's own tokenizer does"),
+    )
+    return tokenizer, keys.log
+
+
+def load_tokenizer(source: Source = DEFAULT_SOURCE) -> Tokenizer:
+    """The tokenizer of a GGUF, which need not hold a model."""
+    file = open_gguf(source)
+    with naming(file.paths[0]):
+        return read_tokenizer(file)[0]
