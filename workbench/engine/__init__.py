@@ -1,0 +1,1 @@
+"""Weights, one decoder, the cache, generation, taps and faults."""

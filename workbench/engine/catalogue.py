@@ -1,0 +1,249 @@
+"""The known porting faults."""
+
+from dataclasses import replace
+
+from workbench.engine import mistakes
+from workbench.engine.fault import Fault
+from workbench.errors import WorkbenchError, unknown
+from workbench.files.config import GEMMAS
+from workbench.kernels.blocks import FLOATS
+
+VLLM = "https://github.com/vllm-project/vllm/issues/"
+LLAMA_CPP = "https://github.com/ggml-org/llama.cpp/issues/"
+TRANSFORMERS = "https://github.com/huggingface/transformers/issues/"
+GITHUB = "https://github.com/"
+LONG = "a prompt of several hundred tokens"
+LOGPROBS = "a sample with log-probabilities"
+
+# fmt: off
+KNOWN = (
+    Fault(
+        "norm_plus_one", "Adds 1 to norm weights that are already complete as stored.",
+        lambda parts: parts.map_values("*norm.weight", lambda weight: weight + 1),
+        fix="Use a plain RMSNorm, x * w; or keep x * (1 + w) and subtract 1 from each norm weight at load.",
+        first_visible_at="attn_norm", report=VLLM + "31464",
+    ),
+    Fault(
+        "norm_minus_one", "Subtracts 1 from the norm weights, or never adds it, and uses a plain norm.",
+        lambda parts: parts.map_values("*norm.weight", lambda weight: weight - 1),
+        fix="Multiply by the norm weights as the GGUF stores them.",
+        first_visible_at="attn_norm", report=LLAMA_CPP + "5631",
+    ),
+    Fault(
+        "output_norm_minus_one", "Subtracts 1 from the final norm's weights alone.",
+        lambda parts: parts.map_values("output_norm.weight", lambda weight: weight - 1),
+        fix="Treat output_norm as every other norm: multiply by its weights as stored.",
+        first_visible_at="output_norm", report=GITHUB + "kekzl/imp/issues/1289",
+    ),
+    Fault(
+        "embedding_bytes_as_floats", "Takes the embedding's quantized bytes for its values.",
+        mistakes.embedding_bytes_as_floats,
+        needs=("a quantized embedding", lambda parts: parts.tensors[mistakes.EMBEDDING].quant not in FLOATS),
+        fix="Dequantize the rows that are looked up, by the type of token_embd.weight.",
+        first_visible_at="embed", report=VLLM + "30424",
+    ),
+    Fault(
+        "embedding_not_loaded", "Silences a load error, so the embedding keeps its initial values.",
+        mistakes.embedding_not_loaded,
+        fix="Load token_embd.weight, and make a tensor that fails to load an error.",
+        first_visible_at="embed", report=VLLM + "30421",
+    ),
+    Fault(
+        "embedding_scale_missing", "Does not multiply the embeddings by sqrt(width).",
+        lambda parts: parts.with_config(embedding_scale=parts.config.embedding_scale / parts.config.width**0.5),
+        fix="Multiply the looked-up rows by sqrt(width), on the input side only.",
+        first_visible_at="embed", families=GEMMAS, report=VLLM + "48010",
+    ),
+    Fault(
+        "embedding_scale_twice", "Multiplies the embeddings by sqrt(width) twice.",
+        lambda parts: parts.with_config(embedding_scale=parts.config.embedding_scale * parts.config.width**0.5),
+        fix="Scale in the embedding module or in the model, not in both.",
+        first_visible_at="embed", families=GEMMAS, report=GITHUB + "TensorAuto/OpenTau/issues/179",
+    ),
+    Fault(
+        "attention_scale", "Scales the attention scores wrongly, by the given factor.",
+        lambda parts, factor: parts.with_config(attention_scale=parts.config.attention_scale * factor),
+        default=mistakes.other_attention_scale,
+        fix="Use 1/sqrt(head size); for the 27B Gemmas alone, 1/sqrt(width / heads).",
+        first_visible_at="attn_heads", shown_by=LOGPROBS, report=LLAMA_CPP + "8444",
+    ),
+    Fault(
+        "attention_softcap_missing", "Leaves out the soft cap on attention scores.",
+        lambda parts: parts.with_config(attention_softcap=None),
+        needs=("a soft cap on attention", lambda parts: parts.config.attention_softcap),
+        fix="Apply c * tanh(score / c) after scaling and before the mask. Fused attention kernels often drop it.",
+        first_visible_at="attn_heads", families=("gemma2",), shown_by=LOGPROBS, report=LLAMA_CPP + "8156",
+    ),
+    Fault(
+        "final_softcap_missing", "Leaves out the soft cap on the logits.",
+        lambda parts: parts.with_config(final_softcap=None),
+        needs=("a soft cap on the logits", lambda parts: parts.config.final_softcap),
+        fix="Apply c * tanh(logit / c) before sampling.",
+        first_visible_at="logits", families=("gemma2", "gemma3"), shown_by=LOGPROBS, report=LLAMA_CPP + "8156",
+    ),
+    Fault(
+        "sliding_window_ignored", "Lets local layers see the whole context.",
+        lambda parts: parts.with_config(sliding_window=None),
+        needs=("a sliding window", lambda parts: parts.config.sliding_window),
+        fix="In local layers, mask the keys that are `window` or more positions back.",
+        first_visible_at="attn_heads", families=("gemma2", "gemma3"),
+        shown_by="a sample longer than the sliding window", report=GITHUB + "sgl-project/sglang/issues/4823",
+    ),
+    Fault(
+        "rope_pairing", "Mixes up interleaved and half-split RoPE pairs.",
+        lambda parts: parts.with_ropes(interleaved=not parts.config.rope.interleaved),
+        fix="A llama GGUF pairs features (2j, 2j + 1); Gemma and Qwen pair (j, j + head size / 2).",
+        first_visible_at="q", report=LLAMA_CPP + "22611",
+    ),
+    Fault(
+        "rope_base", "Uses a default RoPE base in place of the file's.",
+        mistakes.rope_base, default=lambda parts: 10000.0,
+        needs=("a base other than 10000, or a value after a colon", lambda parts: parts.config.rope.base != 10000),
+        fix="Read the base from rope.freq_base.",
+        first_visible_at="q", shown_by=LONG, report=LLAMA_CPP + "3401",
+    ),
+    Fault(
+        "rope_local_base_ignored", "Gives local layers the global RoPE base.",
+        lambda parts: parts.with_config(local_rope=replace(parts.config.local_rope, base=parts.config.rope.base)),
+        needs=("a local base of its own", lambda parts: parts.config.local_layers and parts.config.local_rope.base != parts.config.rope.base),
+        fix="Use rope.freq_base_swa, or 10000 if it is absent, in local layers.",
+        first_visible_at="q", families=("gemma3",), shown_by=LONG, report=GITHUB + "huggingface/candle/issues/2891",
+    ),
+    Fault(
+        "rope_scaling_ignored", "Drops the linear RoPE factor, YaRN or rope_freqs.",
+        lambda parts: parts.with_ropes(factor=1.0, yarn_context=None, magnitude=1.0).without("rope_freqs.weight"),
+        needs=("RoPE scaling", lambda parts: parts.config.rope.factor != 1 or "rope_freqs.weight" in parts.tensors),
+        fix="Apply the rope.scaling keys, and divide the frequencies by rope_freqs.weight if the file has it.",
+        first_visible_at="q", shown_by="a prompt of a few thousand tokens", report=LLAMA_CPP + "8676",
+    ),
+    Fault(
+        "rope_scaling_everywhere", "Applies the global layers' RoPE factor to local layers too.",
+        lambda parts: parts.with_ropes(factor=parts.config.rope.factor),
+        needs=("a RoPE factor and local layers", lambda parts: parts.config.local_layers and parts.config.rope.factor != 1),
+        fix="Scale positions in global layers only.",
+        first_visible_at="q", families=("gemma3",), report=GITHUB + "antonellof/ferrox/issues/39",
+    ),
+    Fault(
+        "activation_swapped", "Uses SiLU for GELU, or GELU for SiLU.",
+        lambda parts: parts.with_config(activation="silu" if parts.config.activation == "gelu" else "gelu"),
+        fix="Gemma gates with GELU in its tanh form; Llama and Qwen gate with SiLU.",
+        first_visible_at="ffn_act", report=GITHUB + "huggingface/candle/issues/3745",
+    ),
+    Fault(
+        "qk_norm_skipped", "Leaves out the norms on queries and keys.",
+        lambda parts: parts.without("*.attn_[qk]_norm.weight"),
+        fix="Apply attn_q_norm and attn_k_norm to each head, before RoPE.",
+        first_visible_at="q", families=("gemma3", "qwen3", "qwen3moe"), report=GITHUB + "paiml/aprender/issues/2085",
+    ),
+    Fault(
+        "qkv_bias_dropped", "Does not load the biases of Q, K and V.",
+        lambda parts: parts.without("*.attn_[qkv].bias"),
+        needs=("biases on Q, K and V", lambda parts: parts.matching("*.attn_[qkv].bias")),
+        fix="Add attn_q.bias, attn_k.bias and attn_v.bias, before RoPE.",
+        first_visible_at="q", report=GITHUB + "onnxruntime/mobius/issues/396",
+    ),
+    Fault(
+        "kv_heads_tiled", "Gives query head h the KV head h % kv_heads.",
+        mistakes.kv_heads_tiled,
+        needs=("several KV heads, each shared by several query heads", lambda parts: 1 < parts.config.kv_heads < parts.config.heads),
+        fix="Use KV head h // (heads / kv_heads): repeat_interleave, not repeat.",
+        first_visible_at="attn_heads",
+    ),
+    Fault(
+        "output_tied", "Uses the embedding in place of a separate output matrix.",
+        lambda parts: parts.without("output.weight"),
+        needs=("an output matrix of its own", lambda parts: "output.weight" in parts.tensors),
+        fix="Tie the two only when the file has no output.weight.",
+        first_visible_at="logits", report=GITHUB + "1bit-MONSTER/1bit-MONSTER/issues/319",
+    ),
+    Fault(
+        "norm_epsilon", "Uses a constant epsilon in place of the file's.",
+        lambda parts, eps: parts.with_config(norm_eps=eps),
+        default=lambda parts: 1e-5 if parts.config.norm_eps < 3e-6 else 1e-6,
+        fix="Read it from attention.layer_norm_rms_epsilon.",
+        first_visible_at="attn_norm", shown_by=LOGPROBS, report=LLAMA_CPP + "2373",
+    ),
+    Fault(
+        "moe_not_renormalized", "Does not make the chosen experts' weights sum to 1.",
+        lambda parts: parts.with_config(renormalize_experts=False),
+        needs=("experts", lambda parts: parts.config.experts),
+        fix="Divide the top-k weights by their sum (norm_topk_prob).",
+        first_visible_at="ffn_out", families=("qwen3moe", "llama"), report=TRANSFORMERS + "41151",
+    ),
+    Fault(
+        "float16_activations", "Keeps the residual stream in float16, which overflows at 65504.",
+        lambda parts: parts.at("blk.*.out", lambda x: x.half()),
+        fix="Keep activations in bfloat16 or float32.",
+        first_visible_at="out", shown_by="a sample on which the residual stream passes 65504", report=VLLM + "17364",
+    ),
+    Fault(
+        "kv_cache_4bit", "Caches keys and values in 4 bits.",
+        mistakes.kv_cache_4bit,
+        fix="Cache in 8 bits or more, above all where the keys have large biases.",
+        first_visible_at="k", shown_by=LONG, report=TRANSFORMERS + "35185",
+    ),
+    Fault(
+        "nibble_order", "Reads a block's nibbles alternating, low then high.",
+        mistakes.nibble_order,
+        needs=("tensors of a 4-bit or 5-bit type", lambda parts: any(t.quant in mistakes.NIBBLES for t in parts.tensors.values())),
+        fix="A run of bytes holds its first weights in all the low nibbles, and the rest in the high ones.",
+        first_visible_at="q", report=GITHUB + "kekzl/imp/issues/567",
+    ),
+    Fault(
+        "bos_missing", "Begins the prompt without BOS.",
+        lambda parts: parts.with_tokenizer(bos_id=None),
+        needs=("a BOS before each prompt", lambda parts: parts.tokenizer.leading_bos),
+        fix="Begin with exactly one BOS.",
+        shown_by="a very short prompt", report=GITHUB + "EleutherAI/lm-evaluation-harness/issues/2049",
+    ),
+    Fault(
+        "bos_doubled", "Begins the prompt with two BOS tokens.",
+        lambda parts: parts.with_tokenizer(leading_bos=2),
+        needs=("a BOS before each prompt", lambda parts: parts.tokenizer.leading_bos),
+        fix="The chat template already writes BOS, so tokenize its text without adding another.",
+        shown_by="a very short prompt", report=GITHUB + "abetlen/llama-cpp-python/issues/1501",
+    ),
+    Fault(
+        "space_prefix", "Puts a space before the text, and after each special token.",
+        lambda parts: parts.with_tokenizer(space_prefix=True),
+        needs=("a SentencePiece tokenizer with no space prefix", lambda parts: not (parts.tokenizer.space_prefix or parts.tokenizer.pre_tokenizer)),
+        fix="Obey add_space_prefix, and take it as false for Gemma.",
+        shown_by="a very short prompt", report=LLAMA_CPP + "8248",
+    ),
+    Fault(
+        "special_tokens_split", "Spells turn markers and other special tokens out in pieces.",
+        lambda parts: parts.with_tokenizer(match_specials=False),
+        fix="Cut control and user-defined tokens out of the text before merging.",
+        shown_by="a chat prompt, or one with indentation", report=GITHUB + "sgl-project/sglang/issues/3427",
+    ),
+    Fault(
+        "pre_tokenizer", "Splits words by the default pattern, not the model's.",
+        lambda parts: parts.with_tokenizer(pre_tokenizer="default"),
+        needs=("a BPE pre-tokenizer of its own", lambda parts: parts.tokenizer.pre_tokenizer not in (None, "default")),
+        fix="Choose the pattern by tokenizer.ggml.pre.",
+        shown_by="a prompt with digits, contractions and punctuation", report=LLAMA_CPP + "6914",
+    ),
+    Fault(
+        "stop_token_missing", "Does not stop at the end-of-turn token.",
+        mistakes.stop_token_missing,
+        needs=("an end-of-turn token", lambda parts: mistakes.stop_token_missing(parts).tokenizer.stop_ids != parts.tokenizer.stop_ids),
+        fix="Stop at the template's end-of-turn token as well as at EOS.",
+        shown_by="a chat prompt with a short answer", report=GITHUB + "ollama/ollama/issues/3759",
+    ),
+)
+# fmt: on
+
+FAULTS: dict[str, Fault] = {fault.name: fault for fault in KNOWN}
+
+
+def find_fault(given: str | Fault) -> tuple[Fault, float | None]:
+    """The fault and the value in "name" or "name:value"."""
+    if isinstance(given, Fault):
+        return given, None
+    name, colon, value = str(given).partition(":")
+    if name not in FAULTS:
+        raise unknown("fault", name, FAULTS)
+    try:
+        return FAULTS[name], float(value) if colon else None
+    except ValueError:
+        raise WorkbenchError(f"The value of {name} must be a number, not {value!r}.") from None

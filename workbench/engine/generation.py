@@ -1,0 +1,112 @@
+"""The inference loop."""
+
+import codecs
+import time
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from workbench.display.document import Part, Passage, Row, Span
+from workbench.engine.cache import Cache
+from workbench.engine.decoder import Decoder
+from workbench.engine.sampling import Sampler
+from workbench.result import Result, result
+from workbench.text.reasoning import Piece, ReasoningSplitter, undecided_tail
+from workbench.text.tokenizer import Tokenizer
+
+BATCH = 16  # sequences that decode together
+
+
+@result
+class Generation(Result):
+    text: str
+    reasoning: str
+    ids: list[int]  # without the stop token
+    prompt_ids: list[int]
+    stop_reason: str  # "stop", "length" or "context"
+    tokens_per_second: float  # while decoding, or of the prefill if that gave the only token
+
+    @property
+    def summary(self) -> str:
+        why = {"stop": "a stop", "length": "max_tokens", "context": "the end of the context"}[self.stop_reason]
+        return f"{len(self.ids)} tokens at {self.tokens_per_second:.1f} a second, up to {why}"
+
+    def _rows(self) -> Sequence[Row]:
+        return [{"position": position, "id": id} for position, id in enumerate(self.ids, len(self.prompt_ids))]
+
+    def _parts(self) -> Sequence[Part]:
+        thinking = [Passage("Reasoning", [Span(self.reasoning)])] if self.reasoning else []
+        return [*thinking, Passage("Text", [Span(self.text)])]
+
+
+class Continuation:
+    """One sequence on its way from a prompt to a Generation."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], max_tokens: int, context: int,
+        sampler: Sampler, splitter: ReasoningSplitter, stop: Sequence[str],
+    ) -> None:  # fmt: skip
+        self.tokenizer, self.prompt, self.max_tokens, self.context = tokenizer, prompt, max_tokens, context
+        self.sampler, self.splitter, self.stop = sampler, splitter, [text for text in stop if text]
+        self.ids: list[int] = []
+        self.pieces: list[Piece] = []
+        self.times: list[float] = []  # of the start, and of each token
+        self.stop_reason = None if max_tokens else "length"
+        self.characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self.held = ""  # text that may turn out to be the start of a stop string
+
+    def advance(self, logits: torch.Tensor) -> Piece:
+        token = self.sampler(logits)
+        self.times.append(time.perf_counter())
+        if token in self.tokenizer.stop_ids:
+            self.stop_reason = "stop"
+        else:
+            self.ids.append(token)
+            self.held += self.characters.decode(self.tokenizer.vocabulary.piece(token))
+            if len(self.ids) == self.max_tokens:
+                self.stop_reason = "length"
+            elif len(self.prompt) + len(self.ids) >= self.context:
+                self.stop_reason = "context"
+        if found := [self.held.index(text) for text in self.stop if text in self.held]:
+            self.stop_reason, self.held = "stop", self.held[: min(found)]
+        elif self.stop_reason:
+            self.held += self.characters.decode(b"", final=True)
+        undecided = 0 if self.stop_reason else max((undecided_tail(self.held, text) for text in self.stop), default=0)
+        text, self.held = self.held[: len(self.held) - undecided], self.held[len(self.held) - undecided :]
+        self.pieces.append(self.splitter.feed(text, last=self.stop_reason is not None))
+        return self.pieces[-1]
+
+    def result(self) -> Generation:
+        times = self.times[1:] if len(self.times) > 2 else self.times
+        rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
+        text, reasoning = "".join(self.pieces), "".join(piece.reasoning for piece in self.pieces)
+        return Generation(text, reasoning, self.ids, self.prompt, self.stop_reason or "length", rate)
+
+
+def decode_one(decoder: Decoder, sequence: Continuation) -> Iterator[Piece]:
+    if sequence.stop_reason:
+        return
+    sequence.times.append(time.perf_counter())
+    cache = decoder.new_cache()
+    (states,) = decoder.extend([(cache, sequence.prompt)])
+    yield sequence.advance(decoder.logits(states[-1:])[0])
+    step = decoder.stepper(cache)
+    while not sequence.stop_reason:
+        yield sequence.advance(step(sequence.ids[-1])[0])
+
+
+def decode_many(decoder: Decoder, sequences: Sequence[Continuation]) -> Iterator[Continuation]:
+    """Yields each sequence as it ends, and gives its place in the batch to one that is waiting."""
+    yield from (sequence for sequence in sequences if sequence.stop_reason)
+    waiting = [sequence for sequence in reversed(sequences) if not sequence.stop_reason]
+    running: dict[Continuation, Cache] = {}
+    while waiting or running:
+        while waiting and len(running) < BATCH:
+            waiting[-1].times.append(time.perf_counter())
+            running[waiting.pop()] = decoder.new_cache()
+        states = decoder.extend([(cache, sequence.ids[-1:] or sequence.prompt) for sequence, cache in running.items()])
+        for sequence, logits in zip(list(running), decoder.logits(torch.stack([s[-1] for s in states])), strict=True):
+            sequence.advance(logits)
+            if sequence.stop_reason:
+                del running[sequence]
+                yield sequence

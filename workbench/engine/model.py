@@ -1,0 +1,180 @@
+"""A loaded model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.engine.cache import CHUNK, check_fits
+from workbench.engine.catalogue import find_fault
+from workbench.engine.decoder import Decoder
+from workbench.engine.fault import Fault
+from workbench.engine.generation import Continuation, Generation, decode_many, decode_one
+from workbench.engine.load_report import LoadReport, report_load
+from workbench.engine.parts import Parts
+from workbench.engine.sampling import Sampler
+from workbench.engine.taps import Taps, Trace
+from workbench.errors import WorkbenchError
+from workbench.files.config import Config, read_config
+from workbench.files.container import GGUFFile, naming, open_gguf
+from workbench.files.source import DEFAULT_SOURCE, Source
+from workbench.files.tensors import select_tensors
+from workbench.kernels.reference import Backend
+from workbench.kernels.select import make_backend
+from workbench.text.reasoning import Piece, ReasoningSplitter
+from workbench.text.tokenizer import Messages, Tokenizer, read_tokenizer
+
+Prompt = str | Sequence[int] | Messages
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Model:
+    """Made by `load`. It keeps no state between calls, so an interrupted call leaves it as it was."""
+
+    file: GGUFFile
+    parts: Parts
+    backend: Backend
+    load_report: LoadReport
+    faults: tuple[str, ...] = ()
+    decoder: Decoder = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "decoder", Decoder(self.parts, self.backend))
+
+    @property
+    def config(self) -> Config:
+        return self.parts.config
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.parts.tokenizer
+
+    @property
+    def name(self) -> str:
+        return " + ".join([self.file.name, *self.faults])
+
+    def __repr__(self) -> str:
+        return (
+            f"Model({self.name!r}: {self.config.architecture}, {self.config.layers} layers, {self.backend.describe()})"
+        )
+
+    def with_fault(self, *faults: str | Fault) -> Model:
+        """A second model that makes these mistakes, and shares every tensor that they leave alone."""
+        parts, names = self.parts, []
+        for given in faults:
+            fault, value = find_fault(given)
+            parts = fault.inject(parts, value)
+            names.append(given if isinstance(given, str) else given.name)
+        return replace(self, parts=parts, faults=(*self.faults, *names))
+
+    def on(self, backend: str) -> Model:
+        """The same model on another back end."""
+        return self if backend == self.backend.name else replace(self, backend=make_backend(backend))
+
+    def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
+        """The ids that the model is given for a text, a list of ids, or a list of chat messages."""
+        given: Any = prompt
+        messages = isinstance(given, list | tuple) and given and all(isinstance(turn, Mapping) for turn in given)
+        if messages or (chat and isinstance(given, str)):
+            given = self.tokenizer.render_chat(given)
+        ids = self.tokenizer.encode(given) if isinstance(given, str) else self.tokenizer.checked(given)
+        if not ids:
+            raise WorkbenchError("The input is empty. The model needs at least one token.")
+        check_fits(len(ids), self.config)
+        return ids
+
+    def states(self, text_or_ids: Prompt) -> Tensor:
+        return self.decoder.extend([(self.decoder.new_cache(), self.encode(text_or_ids))])[0]
+
+    def logits(self, ids: Prompt) -> Tensor:
+        """float32 [len(ids), vocabulary], on the CPU."""
+        states = self.states(ids)
+        logits = torch.empty(len(states), self.config.vocabulary)
+        for out, chunk in zip(logits.split(CHUNK), states.split(CHUNK), strict=True):
+            out.copy_(self.decoder.logits(chunk))
+        return logits
+
+    def trace(self, text_or_ids: Prompt) -> Trace:
+        """The activations at every tap."""
+        ids, taps = self.encode(text_or_ids), Taps(self.parts.hooks, recording=True)
+        (states,) = self.decoder.extend([(self.decoder.new_cache(), ids)], taps)
+        self.decoder.logits(states, taps)
+        return taps.trace(ids)
+
+    def generate(
+        self, prompt: Prompt, max_tokens: int = 64, temperature: float = 0.0, chat: bool = False, **options: Any
+    ) -> Generation:
+        """Continues a prompt. The options are top_k, top_p, seed, stop (strings) and reasoning_format."""
+        sequence = self.begin(prompt, max_tokens, temperature, chat, **options)
+        for _ in decode_one(self.decoder, sequence):
+            pass
+        return sequence.result()
+
+    def stream(
+        self, prompt: Prompt, max_tokens: int = 64, temperature: float = 0.0, chat: bool = False, **options: Any
+    ) -> Iterator[Piece]:
+        """As `generate`, but yields strings of whole characters as they come, with any thinking in `.reasoning`."""
+        sequence = self.begin(prompt, max_tokens, temperature, chat, streaming=True, **options)
+        return (piece for piece in decode_one(self.decoder, sequence) if piece or piece.reasoning)
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        chat: bool = False,
+        **options: Any,
+    ) -> list[Generation]:
+        """As `generate` for each prompt, but decoded together, which is several times faster."""
+        if isinstance(prompts, str):
+            raise WorkbenchError("generate_many takes a list of prompts. For one, use generate.")
+        sequences = list(
+            map(partial(self.begin, max_tokens=max_tokens, temperature=temperature, chat=chat, **options), prompts)
+        )
+        for _ in decode_many(self.decoder, sequences):
+            pass
+        return [sequence.result() for sequence in sequences]
+
+    def begin(
+        self, prompt: Prompt, max_tokens: int, temperature: float = 0.0, chat: bool = False, *,
+        top_k: int | None = None, top_p: float | None = None, seed: int | None = None, stop: Sequence[str] = (),
+        reasoning_format: str = "auto", streaming: bool = False,
+    ) -> Continuation:  # fmt: skip
+        if not isinstance(max_tokens, int) or max_tokens < 0:
+            raise WorkbenchError(f"max_tokens must be a whole number, 0 or more, not {max_tokens!r}.")
+        ids = self.encode(prompt, chat)
+        sampler = Sampler(temperature, top_k, top_p, seed, self.backend.device)
+        ending = self.tokenizer.decode(ids[-16:], special=True)
+        splitter = ReasoningSplitter(reasoning_format, prompt=ending, streaming=streaming)
+        stops = [stop] if isinstance(stop, str) else stop
+        return Continuation(self.tokenizer, ids, max_tokens, self.config.context_length, sampler, splitter, stops)
+
+
+def build(file: GGUFFile, backend: Backend) -> Model:
+    with naming(file.paths[0]):
+        config, settings = read_config(file)
+        used, unused = select_tensors(file, config)
+        tokenizer, more_settings = read_tokenizer(file)
+    report = report_load(backend, used, unused, settings + more_settings)
+    return Model(file, Parts(config, used, tokenizer), backend, report)
+
+
+def load(
+    source: Source = DEFAULT_SOURCE,
+    backend: str = "auto",
+    *,
+    device: str | torch.device | None = None,
+    threads: int | None = None,
+) -> Model:
+    """Opens a GGUF as a model. `backend` is "auto", "reference", "cpu" or "triton"."""
+    chosen = make_backend(backend, device, threads)
+    return build(open_gguf(source), chosen)
+
+
+def as_model(model: Model | Source) -> Model:
+    return model if isinstance(model, Model) else load(model)

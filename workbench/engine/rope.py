@@ -1,0 +1,30 @@
+"""Rotary position embedding: how far each pair of features turns at each position."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from workbench.files.config import Rope
+from workbench.kernels.reference import Turns
+
+
+def frequencies(rope: Rope, divisors: Tensor | None) -> Tensor:
+    """Radians per position for each pair. `divisors` is the file's rope_freqs."""
+    pair = torch.arange(rope.pairs, dtype=torch.float64)
+    plain = rope.base ** (-pair / rope.pairs) / (1 if divisors is None else divisors.cpu())
+    if (context := rope.yarn_context) is None:
+        return (plain / rope.factor).float()
+
+    def pair_that_turns(times: int) -> float:
+        return rope.pairs * math.log(context / (2 * math.pi * times)) / math.log(rope.base)
+
+    # YaRN stretches the pairs that turned less than once in the original context, spares those that turned
+    # more than 32 times, and blends between.
+    low, high = max(0, math.floor(pair_that_turns(32))), min(2 * rope.pairs - 1, math.ceil(pair_that_turns(1)))
+    return torch.lerp(plain, plain / rope.factor, ((pair - low) / max(1e-3, high - low)).clamp(0, 1)).float()
+
+
+def turns_at(positions: Tensor, rope: Rope, radians: Tensor) -> Turns:
+    angles = positions[:, None] * radians
+    return Turns(torch.stack([angles.cos(), angles.sin()], dim=1) * rope.magnitude, rope.interleaved)

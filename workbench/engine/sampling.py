@@ -1,0 +1,40 @@
+"""Choosing the next token, on the device that holds the logits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from workbench.errors import WorkbenchError
+
+
+class Sampler:
+    def __init__(
+        self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None, device: torch.device
+    ) -> None:
+        if not 0 <= temperature < math.inf:
+            raise WorkbenchError(f"temperature must be 0 (greedy) or more, not {temperature}.")
+        if top_k is not None and top_k < 0:
+            raise WorkbenchError(f"top_k must be 0 (no limit) or more, not {top_k}.")
+        if top_p is not None and not 0 <= top_p <= 1:
+            raise WorkbenchError(f"top_p must lie between 0 and 1, not {top_p}.")
+        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
+        self.generator = torch.Generator(device)
+        self.generator.manual_seed(self.generator.seed() if seed is None else seed % 2**64)
+
+    def __call__(self, logits: Tensor) -> int:
+        if self.temperature == 0:
+            return int(logits.argmax())
+        logits = logits.nan_to_num()  # a broken model must still print something to be diagnosed by
+        scores = (logits - logits.max()) / max(self.temperature, 1e-30)
+        nucleus = self.top_p is not None and self.top_p < 1
+        if not (self.top_k or nucleus):
+            return self._draw(scores.softmax(-1))
+        scores, tokens = scores.topk(min(self.top_k or len(scores), len(scores)))
+        chances = scores.softmax(-1)
+        if nucleus:
+            chances[1:] *= chances.cumsum(-1)[:-1] < (self.top_p or 0)
+        return int(tokens[self._draw(chances)])
+
+    def _draw(self, chances: Tensor) -> int:
+        return int(torch.multinomial(chances, 1, generator=self.generator))
