@@ -45,6 +45,10 @@ class Blocks:
     def columns(self) -> int:
         return self.shape[-1]
 
+    @property
+    def block_weights(self) -> int:
+        return gguf.GGML_QUANT_SIZES[self.quant][0]
+
     def values(self) -> np.ndarray:
         """The weights as float32. Change a copy: an F32 tensor in memory gives its own bytes."""
         with np.errstate(all="ignore"):  # a damaged file decodes to NaN

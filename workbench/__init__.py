@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
-    from workbench.diagnose.blame import blame
-    from workbench.diagnose.compare import compare
-    from workbench.diagnose.doctor import doctor
+    from workbench.diagnose.blame.verdict import blame
+    from workbench.diagnose.compare.comparison import compare
+    from workbench.diagnose.doctor.examination import doctor
     from workbench.diagnose.inspection import inspect
     from workbench.diagnose.judge import judge
     from workbench.engine.catalogue import FAULTS
@@ -29,9 +29,9 @@ _HOMES = {
     "FAULTS": "engine.catalogue",
     "Fault": "engine.fault",
     "benchmark": "measure.throughput",
-    "blame": "diagnose.blame",
-    "compare": "diagnose.compare",
-    "doctor": "diagnose.doctor",
+    "blame": "diagnose.blame.verdict",
+    "compare": "diagnose.compare.comparison",
+    "doctor": "diagnose.doctor.examination",
     "inspect": "diagnose.inspection",
     "judge": "diagnose.judge",
     "load": "engine.model",

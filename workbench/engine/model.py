@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from workbench.engine.cache import CHUNK, check_fits
 from workbench.engine.catalogue import find_fault
@@ -30,6 +32,7 @@ from workbench.text.reasoning import Piece, ReasoningSplitter
 from workbench.text.tokenizer import Messages, Tokenizer, read_tokenizer
 
 Prompt = str | Sequence[int] | Messages
+LOGIT_ROWS = 64  # how many positions' logits to hold at once, where they are only a step to something smaller
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -98,6 +101,12 @@ class Model:
         for out, chunk in zip(logits.split(CHUNK), states.split(CHUNK), strict=True):
             out.copy_(self.decoder.logits(chunk))
         return logits
+
+    def losses(self, ids: Sequence[int], first: int = 1) -> np.ndarray:
+        """-log p of each token from `first` on, given those before it."""
+        states, targets = self.states(ids[:-1])[first - 1 :], torch.tensor(ids[first:], device=self.backend.device)
+        chunks = zip(states.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
+        return torch.cat([cross_entropy(self.decoder.logits(x), y, reduction="none") for x, y in chunks]).cpu().numpy()
 
     def trace(self, text_or_ids: Prompt) -> Trace:
         """The activations at every tap."""

@@ -1,0 +1,58 @@
+"""Writes a copy of a file with the doctor's edits."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench.diagnose.doctor.finding import Finding
+from workbench.display.document import Part, Row
+from workbench.errors import WorkbenchError
+from workbench.files.container import GGUFFile
+from workbench.files.header import alignment_of
+from workbench.files.writer import write_gguf
+from workbench.result import Result, result
+
+FORMAT_KEY, FORMAT_VERSION = "workbench.repair.version", 1
+CHANGES_KEY = "workbench.repair.changes"
+
+
+@result
+class Repair(Result):
+    path: Path
+    changes: list[str]
+    unrepaired: list[Finding]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def summary(self) -> str:
+        return f"Wrote {self.path}: {len(self.changes)} changes made, {len(self.unrepaired)} faults left"
+
+    def _rows(self) -> Sequence[Row]:
+        left = [{"repaired": False, "what": str(finding)} for finding in self.unrepaired]
+        return [*({"repaired": True, "what": change} for change in self.changes), *left]
+
+    def _parts(self) -> Sequence[Part]:
+        return [*self.changes, *(f"Cannot be repaired. {finding}" for finding in self.unrepaired)]
+
+
+def write_repaired(file: GGUFFile, findings: Sequence[Finding], path: Path) -> Repair:
+    if path.exists() and any(map(path.samefile, file.paths)):
+        raise WorkbenchError(f"{path} is the input file, and a repair never writes over that. Give a new path.")
+    edits = [finding._edit for finding in findings if finding._edit]
+    keys: dict[str, Any] = {key: value for key, value in file.encoded.items() if not key.startswith("split.")}
+    tensors: dict[str, Any] = dict(file.tensors)
+    for edit in edits:
+        keys |= edit.keys
+        tensors |= edit.tensors
+    changes = [edit.description for edit in edits]
+    earlier = file.metadata.get(CHANGES_KEY)
+    keys |= {FORMAT_KEY: FORMAT_VERSION, CHANGES_KEY: [*map(str, earlier if isinstance(earlier, list) else []), *changes]}
+    write_gguf(
+        path,
+        {key: value for key, value in keys.items() if value is not None},
+        {name: tensor for name, tensor in tensors.items() if tensor is not None},
+        alignment_of(file.metadata),
+    )
+    return Repair(path, changes, [finding for finding in findings if finding.severity != "note" and not finding._edit])

@@ -1,0 +1,85 @@
+"""One streaming pass over every tensor's values."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.diagnose.doctor.finding import Finding, some
+from workbench.kernels.blocks import FLOATS, Blocks
+
+TOKEN_TABLES = ("token_embd.weight", "output.weight")
+# How many times the typical peak a value must be to count as wild with no run of the model. Norms and biases range
+# far more widely than matrices do.
+WILD_IN_MATRIX, WILD_IN_VECTOR = 2e3, 1e5
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    name: str
+    tensor: Blocks
+    peaks: np.ndarray  # [rows, groups]: the largest magnitude in each group of up to 32 weights; NaN if one is NaN
+
+    @property
+    def group(self) -> int:
+        return self.tensor.columns // self.peaks.shape[1]
+
+    @property
+    def typical_peak(self) -> float:
+        sample = self.peaks.ravel()[:: 1 + self.peaks.size // 100_000]
+        sample = sample[(sample > 0) & np.isfinite(sample)]
+        return float(np.median(sample)) if len(sample) else math.inf
+
+    def where(self, rows: np.ndarray) -> str:
+        if len(self.tensor.shape) == 1:
+            return ""
+        if len(self.tensor.shape) == 3 and "exps" in self.name:
+            return f" in expert {some([str(expert) for expert in np.unique(rows // self.tensor.shape[1])])}"
+        return f" in row {rows[0]:,}" if rows[0] == rows[-1] else f" between rows {rows[0]:,} and {rows[-1]:,}"
+
+
+def scan(name: str, tensor: Blocks) -> Scan:
+    group = math.gcd(tensor.columns, 32)
+    peaks = []
+    for part in tensor.slices():
+        peaks.append(np.abs(part.values()).reshape(part.rows, -1, group).max(-1))
+        part.release()
+    return Scan(name, tensor, np.concatenate(peaks))
+
+
+def check_zeros(found: Scan, spare_rows: np.ndarray) -> Iterator[Finding]:
+    """A stretch of zeros longer than rounding or a few dead rows would leave."""
+    zero = found.peaks == 0
+    if zero.all():
+        if not found.name.endswith(".bias"):
+            yield Finding("error", found.name, "Every value is zero.")
+        return
+    if found.name in TOKEN_TABLES:
+        zero[spare_rows[spare_rows < len(zero)]] = False
+    starts, stops = np.flatnonzero(np.diff(zero.ravel(), prepend=False, append=False)).reshape(-1, 2).T
+    per_row, lengths = zero.shape[1], (stops - starts) * found.group
+    dead_rows = (starts % per_row == 0) & (stops % per_row == 0) & (stops - starts < 4 * per_row)
+    holes = np.flatnonzero((lengths >= (128 if found.tensor.quant in FLOATS else 512)) & ~dead_rows)
+    if len(holes) and not found.name.endswith(".bias"):
+        where = found.where(np.r_[starts[holes], stops[holes] - 1] // per_row)
+        message = f"A stretch of {lengths[holes].sum():,} values{where} is zero, as an unfinished download leaves it."
+        yield Finding("error", found.name, message)
+
+
+def check_values(found: Scan, spare_rows: np.ndarray) -> Iterator[Finding]:
+    """`spare_rows` are the tokens that text never becomes. Their rows of the embedding may well be zero."""
+    if not (finite := np.isfinite(found.peaks)).all():
+        where = found.where(np.flatnonzero(~finite.all(1)))
+        kind = "NaN" if np.isnan(found.peaks).any() else "infinite"
+        yield Finding("error", found.name, f"Values or block scales{where} are {kind}, in {(~finite).sum():,} places.")
+        return
+    yield from check_zeros(found, spare_rows)
+    limit = found.typical_peak * (WILD_IN_MATRIX if len(found.tensor.shape) > 1 else WILD_IN_VECTOR)
+    if found.peaks.max() > limit and not found.name.startswith("rope_"):
+        yield Finding("error", found.name, describe_wild(found, limit))
+
+
+def describe_wild(found: Scan, limit: float) -> str:
+    where = found.where(np.flatnonzero((found.peaks > limit).any(1)))
+    return f"Wild values{where} reach {found.peaks.max():.3g}, where the typical block peaks at {found.typical_peak:.3g}."

@@ -1,0 +1,98 @@
+"""Puts suspects on trial: undo the supposed damage, run a probe, and see whether the model gets clearly better."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.diagnose.doctor.finding import Edit, Finding
+from workbench.diagnose.doctor.suspects import Change, Suspect
+from workbench.diagnose.probes import probe
+from workbench.display.progress import progress
+from workbench.engine.model import Model
+
+PASSAGES = ("facts", "story", "rights")
+PASSAGE_TOKENS, GLANCE_TOKENS = 96, 32
+LEAST_GAIN = 0.1  # nats a token: perplexity must fall by a tenth,
+LEAST_SCORE = 3.0  # and by this many standard errors of the paired differences
+MOST_CONVICTIONS = 4
+
+
+def perplexity(losses: np.ndarray) -> float:
+    return math.exp(min(700.0, losses.mean()))
+
+
+def clearly_better(before: np.ndarray, after: np.ndarray) -> bool:
+    gain = before - after
+    return bool(gain.mean() > max(LEAST_GAIN, LEAST_SCORE * gain.std() / math.sqrt(len(gain))))
+
+
+class Trial:
+    """A model is scored only on text that it knows. On other text, damage that makes it less sure would look good."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.convicted = model, list[Suspect]()
+        length = min(PASSAGE_TOKENS, model.config.context_length)
+        self.passages = [ids for name in PASSAGES if len(ids := model.tokenizer.encode(probe(name))[:length]) > 2]
+        self.understood = 0.6 * math.log(model.config.vocabulary)  # the loss of blind guessing, times 0.6
+
+    def changed(self, changes: Sequence[Change]) -> Model:
+        parts = self.model.parts
+        for change in changes:
+            parts = parts.with_tensors(change(parts.tensors))
+        return replace(self.model, parts=parts)
+
+    def losses(self, changes: Sequence[Change], passages: Sequence[list[int]]) -> list[np.ndarray]:
+        model = self.changed(changes)
+        return [np.nan_to_num(model.losses(ids), nan=100.0, posinf=100.0) for ids in passages]
+
+    def known(self, changes: Sequence[Change]) -> list[list[int]]:
+        """The passages that the changed model understands, best first."""
+        means = [losses.mean() for losses in self.losses(changes, self.passages)]
+        return [self.passages[index] for index in np.argsort(means) if means[index] < self.understood]
+
+    def score(self, changes: Sequence[Change], passages: Sequence[list[int]]) -> np.ndarray:
+        return np.concatenate(self.losses(changes, passages))
+
+    @property
+    def undone(self) -> list[Change]:
+        return [suspect.undo for suspect in self.convicted]
+
+    def hear(self, suspects: Sequence[Suspect]) -> None:
+        """Convicts, one at a time, whichever suspect's undoing helps most, for as long as that clearly helps."""
+        while suspects and len(self.convicted) < MOST_CONVICTIONS:
+            glance = [ids[:GLANCE_TOKENS] for ids in self.known(self.undone)[:1] or self.passages]
+            before = self.score(self.undone, glance).mean()
+            gains = {s: before - self.score([*self.undone, s.undo], glance).mean() for s in progress(suspects, "Probing")}
+            hopeful = sorted((s for s in suspects if gains[s] > LEAST_GAIN / 2), key=lambda s: -gains[s])
+            guilty = next((suspect for suspect in hopeful[:3] if self.stands(suspect)), None)
+            if guilty is None:
+                return
+            self.convicted.append(guilty)
+            suspects = [suspect for suspect in hopeful if suspect is not guilty] if self.known(self.undone) else [
+                suspect for suspect in suspects if suspect is not guilty
+            ]  # fmt: skip
+
+    def stands(self, suspect: Suspect) -> bool:
+        others = [other.undo for other in self.convicted if other is not suspect]
+        passages = self.known([*others, suspect.undo]) or self.passages
+        after = self.score([*others, suspect.undo], passages)
+        return clearly_better(self.score(others, passages), after) and all(
+            after.mean() < self.score([*others, rival], passages).mean() for rival in suspect.rivals
+        )
+
+    def findings(self) -> Iterator[Finding]:
+        """A conviction counts only if the model ends up understanding the probe, and still needs it then."""
+        for suspect in self.convicted[:-1]:
+            if not self.stands(suspect):
+                self.convicted.remove(suspect)
+        if not (passages := self.known(self.undone)):
+            self.convicted.clear()
+            return
+        mended, after = self.changed(self.undone).parts.tensors, perplexity(self.score(self.undone, passages))
+        for suspect in self.convicted:
+            before = perplexity(self.score([other.undo for other in self.convicted if other is not suspect], passages))
+            evidence = f"With that undone, the probe's perplexity falls from {before:.4g} to {after:.4g}."
+            edit = Edit(suspect.repair, tensors={name: mended[name] for name in suspect.undo(mended)}) if suspect.repair else None  # fmt: skip
+            yield Finding("error", suspect.subject, f"{suspect.damage} {evidence}", edit, before, after)

@@ -1,0 +1,95 @@
+"""What a GGUF holds. No model is built, so any architecture will do."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from workbench.diagnose.norms import NormWeights, find_norms
+from workbench.display.document import Part, Row, Table
+from workbench.errors import WorkbenchError
+from workbench.files.config import GEMMAS, read_config
+from workbench.files.container import open_gguf
+from workbench.files.settings import Setting
+from workbench.files.source import DEFAULT_SOURCE, Source
+from workbench.files.tensors import select_tensors
+from workbench.result import Result, result
+from workbench.text.tokenizer import read_tokenizer
+
+
+def abridged(value: Any) -> Any:
+    """A key's value, with a long array cut down to its length and first items."""
+    if not isinstance(value, list | np.ndarray):
+        return value
+    first = [abridged(item) for item in value[:8]] if isinstance(value, list) else value[:8].tolist()
+    return first if len(value) <= 8 else f"{len(value):,} items: {str(first)[:-1]}, ...]"
+
+
+@result
+class Inspection(Result):
+    file: str
+    architecture: str
+    version: int
+    size: int  # bytes
+    parameters: int
+    problem: str | None  # why `load` would refuse the file
+    metadata: dict[str, Any]
+    settings: list[Setting]
+    tensors: list[Row]
+    norms: NormWeights
+
+    @property
+    def summary(self) -> str:
+        types = Counter(tensor["type"] for tensor in self.tensors)
+        counts = ", ".join(f"{count} {name}" for name, count in types.most_common())
+        return (
+            f"{self.file}: {self.architecture or 'no architecture'}, {self.parameters:,} weights in "
+            f"{len(self.tensors)} tensors{f' ({counts})' if counts else ''}, {self.size / 1e6:,.1f} MB, GGUF version {self.version}"
+        )
+
+    def plot(self, layer: int | None = None) -> Any:
+        return self.norms.plot(layer)
+
+    def _rows(self) -> Sequence[Row]:
+        return self.tensors
+
+    def _parts(self) -> Sequence[Part]:
+        keys = [{"key": key, "value": f"{value:.6g}" if type(value) is float else f"{value!s:.100}"} for key, value in self.metadata.items()]  # fmt: skip
+        return [
+            f"It cannot be run. {self.problem}" if self.problem else "",
+            Table("Metadata", keys, folded=len(keys) > 80),
+            Table("Settings assumed or repaired", [asdict(s) for s in self.settings if s.origin != "read"]),
+            Table("Tensors", self.tensors, folded=True),
+            self.norms.summary,
+            *self.norms._parts(),
+        ]
+
+
+def inspect(source: Source = DEFAULT_SOURCE) -> Inspection:
+    """Metadata, settings, tensors and norm statistics."""
+    file, problem = open_gguf(source), None
+    settings: list[Setting] = []
+    try:
+        config, settings = read_config(file)
+        select_tensors(file, config)
+        settings += read_tokenizer(file)[1]
+    except WorkbenchError as error:
+        problem = str(error)
+    return Inspection(
+        file=file.name,
+        architecture=file.architecture,
+        version=file.version,
+        size=file.size,
+        parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
+        problem=problem,
+        metadata={key: abridged(value) for key, value in file.metadata.items()},
+        settings=settings,
+        tensors=[
+            {"name": name, "type": tensor.quant.name, "shape": list(tensor.shape), "bytes": tensor.data.size}
+            for name, tensor in file.tensors.items()
+        ],
+        norms=NormWeights(float(file.architecture in GEMMAS), find_norms(file.tensors)),
+    )

@@ -1,0 +1,90 @@
+"""A file's norm weights."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from workbench.display.document import Part, Row, Table
+from workbench.errors import WorkbenchError, unknown
+from workbench.kernels.blocks import DECODABLE, Blocks
+from workbench.result import Result, result
+
+NORM_NAME = re.compile(r"(?P<tower>.*?)(?:blk\.(?P<layer>\d{1,4})\.)?(?P<kind>[^.]*(?:norm|ln)[^.]*)\.weight")
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    name: str
+    kind: str  # the name without its layer: attn_norm
+    layer: int | None
+    values: np.ndarray
+
+    def statistics(self) -> Row:
+        with np.errstate(all="ignore"):
+            measures = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
+            return {name: float(measure(self.values)) for name, measure in measures.items()}
+
+
+def find_norms(tensors: Mapping[str, Blocks]) -> list[Norm]:
+    """The norm weights of any architecture, by layer."""
+    norms = [
+        Norm(name, match["tower"] + match["kind"], match["layer"] and int(match["layer"]), tensor.values().ravel())
+        for name, tensor in tensors.items()
+        if (match := NORM_NAME.fullmatch(name)) and tensor.quant in DECODABLE and 0 < tensor.data.size < 1 << 22
+    ]
+    return sorted(norms, key=lambda norm: np.inf if norm.layer is None else norm.layer)
+
+
+@result
+class NormWeights(Result):
+    checkpoint_offset: float  # what the converter added
+    _norms: list[Norm]
+    _derived = ("statistics",)
+
+    def __len__(self) -> int:
+        return len(self._norms)
+
+    @property
+    def statistics(self) -> list[Row]:
+        return [{"name": n.name, "kind": n.kind, "layer": n.layer, **n.statistics()} for n in self._norms]
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted({norm.layer for norm in self._norms if norm.layer is not None})
+
+    @property
+    def finite(self) -> bool:
+        return all(np.isfinite(norm.values).all() for norm in self._norms)
+
+    @property
+    def summary(self) -> str:
+        if not self._norms:
+            return "No norm weights"
+        means = [row["mean"] for row in self.statistics]
+        convention = "the checkpoint's plus 1" if self.checkpoint_offset else "the checkpoint's as they are"
+        return f"{len(self)} norms, with means from {np.min(means):.3g} to {np.max(means):.3g}; a GGUF of this family stores {convention}"  # fmt: skip
+
+    def plot(self, layer: int | None = None) -> Any:
+        """Every layer's histograms as stored, or one layer's under the three conventions."""
+        from workbench.display import plots
+
+        if not self._norms:
+            raise WorkbenchError("This file has no norm weights to plot.")
+        if layer is None:
+            kinds: dict[str, dict[int | None, np.ndarray]] = {}
+            for norm in self._norms:
+                kinds.setdefault(norm.kind, {})[norm.layer] = norm.values
+            return plots.norm_ridges(kinds)
+        if layer not in self.layers:
+            raise unknown("layer", layer, map(str, self.layers))
+        chosen = {norm.name.removesuffix(".weight"): norm.values for norm in self._norms if norm.layer in (layer, None)}
+        return plots.norm_conventions(chosen, self.checkpoint_offset)
+
+    def _rows(self) -> Sequence[Row]:
+        return self.statistics
+
+    def _parts(self) -> Sequence[Part]:
+        return [Table("Norm weights as stored", [{"name": n.name, **n.statistics()} for n in self._norms], folded=True)]

@@ -1,0 +1,15 @@
+"""How llama.cpp's converter changes a checkpoint's tensors."""
+
+import numpy as np
+
+from workbench.kernels.blocks import Blocks
+
+
+def interleaved_rows(rows: int, heads: int) -> np.ndarray:
+    """For each row of a llama GGUF's Q or K, the checkpoint's: in a head of size D, row 2j + p is row p * D/2 + j."""
+    return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+
+
+def reordered(tensor: Blocks, order: np.ndarray) -> Blocks:
+    """Moves whole rows, so quantized bytes stay as they are. A bias has one value for each row."""
+    return tensor.take(order) if len(tensor.shape) > 1 else Blocks.of(tensor.values()[order], tensor.quant)

@@ -1,0 +1,75 @@
+"""Perplexity by llama-perplexity's method, so that the two programs' figures compare."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from workbench.display.document import Part, Row, Table
+from workbench.display.progress import progress
+from workbench.engine.cache import check_fits
+from workbench.engine.model import Model, as_model
+from workbench.errors import WorkbenchError
+from workbench.files.source import Source
+from workbench.result import Result, result
+
+
+def exp(nats: float) -> float:
+    return math.inf if nats > 700 else math.exp(nats)
+
+
+@result
+class Perplexity(Result):
+    model: str
+    context: int
+    _losses: np.ndarray  # [chunks, scored tokens], in nats
+    _derived = ("value", "error", "tokens", "chunks")
+
+    @property
+    def value(self) -> float:
+        return exp(self._losses.mean())
+
+    @property
+    def error(self) -> float:
+        """One standard error."""
+        return float(self.value * self._losses.std() / math.sqrt(max(1, self.tokens - 1)))
+
+    @property
+    def tokens(self) -> int:
+        return self._losses.size
+
+    @property
+    def chunks(self) -> int:
+        return len(self._losses)
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"Perplexity {self.value:.5g} ± {self.error:.2g} for {self.model}, "
+            f"on {self.tokens:,} tokens in {self.chunks} chunks of {self.context}"
+        )
+
+    def _rows(self) -> Sequence[Row]:
+        return [{"chunk": index, "perplexity": exp(losses.mean())} for index, losses in enumerate(self._losses)]
+
+    def _parts(self) -> Sequence[Part]:
+        return [Table("By chunk", self._rows(), folded=True)]
+
+
+def perplexity(model: Model | Source, text: str, context: int = 512, *, chunks: int | None = None) -> Perplexity:
+    """Cuts the text into chunks of `context` tokens, and scores the second half of each, given the first."""
+    if not isinstance(text, str):
+        raise WorkbenchError("perplexity takes the text itself. For a file, pass path.read_text().")
+    if context < 4 or (chunks is not None and chunks < 1):
+        raise WorkbenchError("The context must be 4 tokens or more, and there must be at least one chunk.")
+    model = as_model(model)
+    check_fits(context, model.config)
+    ids, bos = model.tokenizer.encode(text, special=False), model.tokenizer.encode("")
+    if len(ids) < context:
+        raise WorkbenchError(f"The text is too short: {len(ids)} tokens, for a context of {context}. Lower the context.")
+    starts = range(0, len(ids) - context + 1, context)[:chunks]
+    losses = [
+        model.losses(bos + ids[start + len(bos) : start + context], first=context // 2 + 1)
+        for start in progress(starts, "Perplexity")
+    ]
+    return Perplexity(model.name, context, np.array(losses, np.float64))
