@@ -1,0 +1,105 @@
+"""The `triton` back end: kernels that dequantize as they multiply. No operation here waits for the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workbench.kernels.blocks import Blocks
+from workbench.kernels.gpu import norm
+from workbench.kernels.gpu.decode_attention import decode_attention
+from workbench.kernels.gpu.embed import embed
+from workbench.kernels.gpu.gate import gate as apply_gate
+from workbench.kernels.gpu.launch import INTERPRETER_TILES, Tiles
+from workbench.kernels.gpu.matmul import matmul
+from workbench.kernels.gpu.matvec import matvec
+from workbench.kernels.gpu.planes import PACKABLE, Planes, repack
+from workbench.kernels.gpu.prefill_attention import prefill_attention
+from workbench.kernels.gpu.rope import rotate_and_store
+from workbench.kernels.reference import Activation, Backend, LayerCache, Matrix, Scoring, Turns
+
+MATVEC_TOKENS = 4  # up to this many tokens, each reads the weights for itself
+
+
+@dataclass(frozen=True)
+class Replay:
+    graph: torch.cuda.CUDAGraph
+    out: Tensor
+    step: Callable[[], Tensor]  # the graph holds only addresses, and this keeps alive what lies at them
+
+    def __call__(self) -> Tensor:
+        self.graph.replay()
+        return self.out.clone()  # the next replay overwrites it
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    tuned = PACKABLE
+
+    def __init__(self, device: torch.device, threads: int, tiles: Tiles | None = None) -> None:
+        super().__init__(device, threads)
+        self.on_gpu = device.type == "cuda"
+        self.tiles = tiles or (Tiles() if self.on_gpu else INTERPRETER_TILES)
+
+    def describe(self) -> str:
+        return f"triton ({torch.cuda.get_device_name(self.device) if self.on_gpu else 'interpreter'})"
+
+    def pack(self, blocks: Blocks) -> Planes:
+        return repack(blocks, self.device)
+
+    def new_cache(self, kv_heads: int, slots: int, head_size: int, *, exact: bool) -> LayerCache:
+        dtype = torch.float32 if exact else torch.bfloat16  # float16 lacks the range
+        return LayerCache(*torch.zeros(2, kv_heads, slots, head_size, dtype=dtype, device=self.device))
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        return super().embed(table, ids) if table.packed is None else embed(table.packed, ids, self.tiles)
+
+    def _multiply(self, x: Tensor, packed: list[Planes], activation: Activation | None = None) -> Sequence[Tensor]:
+        return (matvec if len(x) <= MATVEC_TOKENS else matmul)(x, packed, activation, self.tiles)
+
+    def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
+        packed = [matrix.packed for matrix in matrices if matrix.packed]
+        fused, plain = iter(self._multiply(x, packed) if packed else ()), super().linear
+        return [next(fused) if matrix.packed else plain(x, matrix)[0] for matrix in matrices]
+
+    def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return apply_gate(gate, up, activation, self.tiles)
+
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, activation: Activation) -> Tensor:
+        if gate.packed is None or up.packed is None:
+            return super().gated_linear(x, gate, up, activation)
+        return self._multiply(x, [gate.packed, up.packed], activation)[0]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+        return norm.rms_norm(x, weight, eps, offset, self.tiles)
+
+    def add_norm(
+        self, x: Tensor, branch: Tensor, branch_weight: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return norm.add_norm(x, branch, branch_weight, weight, eps, self.tiles)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, turns: Turns | None, cache: LayerCache, start: Tensor, scoring: Scoring
+    ) -> Tensor:
+        q = rotate_and_store(q, k, v, turns, cache, start, self.tiles)
+        return (decode_attention if len(q) == 1 else prefill_attention)(q, cache, start, scoring, self.tiles)
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Records the step's launches as a CUDA graph, which replays them all for the price of one."""
+        if not self.on_gpu:
+            return step
+        step()  # kernels compile and load on their first launch, which must not happen while recording
+        graph = torch.cuda.CUDAGraph()
+        with (
+            torch.cuda.device(self.device),
+            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        ):
+            out = step()
+        return Replay(graph, out, step)
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)

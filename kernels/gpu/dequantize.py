@@ -1,0 +1,109 @@
+"""Reading planes inside a kernel: weight = scale * level / UNIT + bias. planes.py has the layout.
+
+`row` and `octet` are index tensors that broadcast against each other, and `L` is the matrix's Layout. No load is
+masked: callers keep `octet` within the row, and rows past the end read the last panel again.
+"""
+
+import triton
+import triton.language as tl
+
+UNIT = tl.constexpr(2.0**-22)  # 2^-149 times the largest power of two in float32
+
+
+@triton.jit
+def locate(matrix: tl.tensor, row: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """Each row's panel, and its place there. Only this offset needs 64 bits."""
+    panel = tl.minimum(row // 4, (L.rows - 1) // 4)
+    return matrix + panel.to(tl.int64) * L.panel_bytes, row % 4
+
+
+@triton.jit
+def read(rows: tl.tuple, PLANE: tl.constexpr, ITEM: tl.constexpr, index: tl.tensor) -> tl.tensor:
+    panel, place = rows
+    return tl.load((panel + PLANE).to(tl.pointer_type(ITEM)) + place + 4 * index)
+
+
+@triton.jit
+def fields(rows: tl.tuple, octet: tl.tensor, PLANE: tl.constexpr, BITS: tl.constexpr, L: tl.constexpr) -> tl.tuple:
+    """An octet's fields from one plane, a byte each, as two words."""
+    if BITS == 8:
+        first, second = read(rows, PLANE, tl.uint32, octet), read(rows, PLANE, tl.uint32, octet + L.octets)
+    else:
+        SHARING: tl.constexpr = 4 // BITS  # octets in a word
+        MASK: tl.constexpr = 0x01010101 * ((1 << BITS) - 1)
+        word = read(rows, PLANE, tl.uint32, octet // SHARING) >> (octet % SHARING * 2 * BITS).to(tl.uint32)
+        first, second = word & MASK, word >> BITS & MASK
+    return first, second
+
+
+@triton.jit
+def as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def from_half(word: tl.tensor) -> tl.tensor:
+    return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def floats(word: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """The one or two weights in a word of an unquantized matrix."""
+    if L.quant == "F32":
+        return (as_float(word),)
+    elif L.quant == "BF16":
+        return as_float(word << 16), as_float(word >> 16 << 16)
+    else:
+        return from_half(word), from_half(word >> 16)
+
+
+@triton.jit
+def four_levels(word: tl.tensor, ZERO: tl.constexpr) -> tl.tuple:
+    """(byte - ZERO) * UNIT for each byte.
+
+    A GPU converts integers far more slowly than it multiplies. But the bits of an integer n < 2^24 are already the
+    float n * 2^-149, and a GPU takes such tiny floats at full speed: so a mask and one exact multiply-add suffice.
+    """
+    return (
+        as_float(word & 0xFF) * 2.0**127 - ZERO * UNIT,
+        as_float(word & 0xFF00) * 2.0**119 - ZERO * UNIT,
+        as_float(word & 0xFF0000) * 2.0**111 - ZERO * UNIT,
+        as_float(word >> 24) * 2.0**127 - ZERO * UNIT,
+    )
+
+
+@triton.jit
+def levels(rows: tl.tuple, octet: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """Eight float32 tensors, one for each column of the octet: (code - zero) * UNIT, or a float type's weight."""
+    if L.scale:
+        words = fields(rows, octet, 0, L.low_bits, L)
+        if L.high:
+            high = fields(rows, octet, L.high, L.high_bits, L)
+            words = words[0] | high[0] << L.low_bits, words[1] | high[1] << L.low_bits
+        columns = four_levels(words[0], L.zero) + four_levels(words[1], L.zero)
+    else:
+        columns = floats(read(rows, 0, tl.uint32, octet), L)
+        for i in tl.static_range(1, L.low_bits // 4):
+            columns = columns + floats(read(rows, 0, tl.uint32, octet + i * L.octets), L)
+    return columns
+
+
+@triton.jit
+def factor(rows: tl.tuple, octet: tl.tensor, BLOCKS: tl.constexpr, GROUPS: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    """An octet's scale or bias, from that one's two planes."""
+    value = read(rows, BLOCKS, tl.float16, octet // (L.block // 8)).to(tl.float32)
+    if GROUPS:
+        value *= read(rows, GROUPS, tl.int8, octet // (L.group // 8)).to(tl.float32)
+    return value
+
+
+@triton.jit
+def dequantize(rows: tl.tuple, octet: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """float32 [R, 8 * C] weights, for rows [R, 1] and octets [1, C]."""
+    a, b, c, d, e, f, g, h = levels(rows, octet, L)
+    tile = tl.join(tl.join(tl.join(a, e), tl.join(c, g)), tl.join(tl.join(b, f), tl.join(d, h)))  # [R, C, 2, 2, 2]
+    if L.scale:
+        tile *= (factor(rows, octet, L.scale, L.group_scales, L) * (1 / UNIT))[:, :, None, None, None]
+    if L.bias:
+        tile += factor(rows, octet, L.bias, L.group_biases, L)[:, :, None, None, None]
+    return tl.reshape(tile, (a.shape[0], 8 * a.shape[1]))

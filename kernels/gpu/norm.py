@@ -1,0 +1,56 @@
+"""RMSNorm, x / sqrt(mean(x^2) + eps) * (weight + offset), alone or fused with the residual sum before it."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, power_of_two
+
+
+@triton.jit
+def normalize(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * weight
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_kernel(
+    x: tl.tensor, branch: tl.tensor, branch_weight: tl.tensor, weight: tl.tensor, total: tl.tensor, out: tl.tensor,
+    eps: tl.tensor, offset: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    """`branch` and `total` may be None, and so may `branch_weight`."""
+    row, feature = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    index, inside = row * WIDTH + feature, (row < rows) & (feature < WIDTH)
+    values, weights = tl.load(x + index, inside, 0.0), tl.load(weight + feature, feature < WIDTH, 0.0)
+    if branch is not None:
+        added = tl.load(branch + index, inside, 0.0)
+        if branch_weight is not None:
+            added = normalize(added, tl.load(branch_weight + feature, feature < WIDTH, 0.0), eps, WIDTH)
+        values += tl.where(inside, added, 0.0)
+        tl.store(total + index, values, inside)
+    tl.store(out + index, normalize(values, weights + offset, eps, WIDTH), inside)
+
+
+def launch_norm(x: Tensor, *arguments: Any, width: int, tiles: Tiles) -> None:
+    rows, padded = x.numel() // width, power_of_two(width)
+    at_once = max(1, tiles.elements // padded)
+    launch(
+        norm_kernel, (ceil_div(rows, at_once),), x, *arguments, rows,
+        WIDTH=width, ROWS=at_once, PADDED=padded, num_warps=min(max(4, padded // 256), 16),
+    )  # fmt: skip
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, tiles: Tiles) -> Tensor:
+    out = torch.empty_like(x)
+    launch_norm(x, None, None, weight, None, out, float(eps), float(offset), width=len(weight), tiles=tiles)
+    return out
+
+
+def add_norm(
+    x: Tensor, branch: Tensor, branch_weight: Tensor | None, weight: Tensor, eps: float, tiles: Tiles
+) -> tuple[Tensor, Tensor]:
+    total, out = torch.empty_like(x), torch.empty_like(x)
+    launch_norm(x, branch, branch_weight, weight, total, out, float(eps), 0.0, width=len(weight), tiles=tiles)
+    return total, out
