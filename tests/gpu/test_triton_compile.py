@@ -1,0 +1,104 @@
+"""The machine code for three generations of GPU, which Triton can make without one."""
+
+from functools import partial
+
+import pytest
+import torch
+from triton_support import INTERPRETED, needs_triton
+
+from workbench.kernels.blocks import FLOATS, Quant
+from workbench.kernels.gpu.launch import Tiles
+from workbench.kernels.gpu.planes import PACKABLE, Planes, lay_out
+from workbench.kernels.reference import Matrix, Scoring, Turns
+
+pytestmark = [needs_triton, pytest.mark.skipif(INTERPRETED, reason="TRITON_INTERPRET=1 turns the compiler off")]
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that one program may have
+WIDTH, FFN_WIDTH = 2304, 9216  # as in gemma-2-2b
+
+
+def matrix(quant, rows, columns=WIDTH):
+    return Matrix(None, Planes(torch.empty(16, dtype=torch.uint8), lay_out(quant, rows, columns)))
+
+
+def down(ops, tokens, quant):
+    ops.linear(torch.empty(tokens, FFN_WIDTH), matrix(quant, WIDTH, FFN_WIDTH))
+
+
+def qkv(ops, tokens):
+    ops.linear(torch.empty(tokens, WIDTH), matrix(Quant.Q4_K, 2048), matrix(Quant.Q4_K, 1024), matrix(Quant.Q6_K, 1024))
+
+
+def gated(ops, tokens, quant=Quant.Q4_K):
+    ops.gated_linear(torch.empty(tokens, WIDTH), matrix(quant, FFN_WIDTH), matrix(quant, FFN_WIDTH), "gelu")
+
+
+def logits(ops, tokens):
+    ops.linear(torch.empty(tokens, WIDTH), matrix(Quant.Q6_K, 256000))
+
+
+def ragged(ops, tokens):
+    ops.linear(torch.empty(tokens, 172), matrix(Quant.F32, 64, 172))
+
+
+def attention(ops, tokens, size=256, exact=False):
+    q, k, v = (torch.empty(tokens, heads * size) for heads in (8, 4, 4))
+    turns, cache = Turns(torch.empty(tokens, 2, size // 2), size <= 64), ops.new_cache(4, 64, size, exact=exact)
+    ops.attend(q, k, v, turns, cache, torch.tensor([0]), Scoring(size, size**-0.5, 50.0, 4096))
+
+
+def small_kernels(ops):
+    x, weight = torch.empty(1, WIDTH), torch.empty(WIDTH)
+    ops.embed(matrix(Quant.Q6_K, 256000), torch.tensor([0]))
+    ops.rms_norm(x, torch.empty(256), 1e-6)
+    ops.add_norm(x, x, weight, weight, 1e-6)
+    ops.gate(x, x, "silu")
+
+
+def case(work, *, capabilities=SHARED_BYTES, quick=False, **options):
+    name = "-".join([work.__name__, *(f"{key}={getattr(value, 'name', value)}" for key, value in options.items())])
+    marks = {sm: () if quick and sm == 90 else pytest.mark.slow for sm in capabilities}
+    return [pytest.param(partial(work, **options), sm, id=f"{name}-sm_{sm}", marks=marks[sm]) for sm in capabilities]
+
+
+COMMON = (Quant.Q4_0, Quant.Q5_0, Quant.Q8_0, Quant.Q4_K, Quant.Q6_K, Quant.F16)  # the rest share their code
+CASES = [
+    case(small_kernels, quick=True),
+    case(gated, tokens=1, quick=True),
+    case(gated, tokens=256, quick=True),
+    case(gated, tokens=256, quant=Quant.F32),
+    case(logits, tokens=1),
+    case(logits, tokens=8),
+    *(case(work, tokens=tokens) for work in (qkv, ragged) for tokens in (1, 256)),
+    *(case(attention, tokens=tokens, quick=True) for tokens in (1, 256)),
+    case(attention, tokens=256, exact=True),
+    *(case(attention, tokens=tokens, size=size, capabilities=[90]) for tokens in (1, 256) for size in (8, 64, 128)),
+    *(
+        case(down, tokens=tokens, quant=quant, capabilities=SHARED_BYTES if quant in COMMON else [90])
+        for quant in sorted(PACKABLE - FLOATS | {Quant.F16, Quant.BF16})
+        for tokens in (1, 256)
+    ),
+]
+
+
+@pytest.mark.parametrize(("work", "capability"), [param for params in CASES for param in params])
+def test_machine_code(work, capability):
+    from triton_compiler import compile_launches
+
+    from workbench.kernels.gpu.backend import TritonBackend
+
+    binaries = compile_launches(partial(work, TritonBackend(torch.device("cpu"), 1, Tiles())), capability)
+    assert binaries
+    for binary in binaries:
+        loads = binary.loads()
+        assert binary.stack_bytes == 0, f"{binary.name} spills registers"
+        assert binary.shared_bytes <= SHARED_BYTES[capability], binary.name
+        if binary.name in ("matvec_kernel", "matmul_kernel"):
+            assert min(loads) >= 4, "even the scales of four rows come as one word"
+        tiny_heads = work.keywords.get("size") == 8  # a whole tile of keys is then less than 16 bytes a thread
+        if binary.name in ("matvec_kernel", "matmul_kernel", "decode_kernel") and not tiny_heads:
+            assert 16 * loads.count(16) >= 0.6 * sum(loads), f"{binary.name} loads narrowly: {loads}"
+        if binary.name == "matvec_kernel":
+            assert binary.registers <= 64, "32 warps must fit on a processor, to hide the memory's latency"
+            assert not any("BAR." in loop for loop in binary.loops()), "threads wait for each other at each step"
+        if binary.name in ("matmul_kernel", "prefill_kernel"):
+            assert "MMA" in binary.sass, f"{binary.name} leaves the tensor cores idle"

@@ -1,0 +1,40 @@
+"""Without a GPU, the parity tests run under Triton's interpreter. It is chosen at import, so they get a process."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from triton_support import INTERPRETED, ON_GPU, needs_triton
+
+HERE = Path(__file__).parent
+GPU_CHECK = HERE.parents[1] / "tools" / "gpu_check.py"
+pytestmark = [needs_triton, pytest.mark.skipif(ON_GPU or INTERPRETED, reason="the parity tests run in this process")]
+
+
+def python(*arguments, **environment):
+    return subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("file", ["test_triton_kernels.py", "test_triton_models.py"])
+def test_parity_under_the_interpreter(file):
+    done = python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", HERE / file, TRITON_INTERPRET="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"\d+ passed", done.stdout), done.stdout
+
+
+def test_gpu_check_says_when_there_is_no_gpu():
+    done = python(GPU_CHECK)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "CUDA GPU" in done.stderr
+
+
+@pytest.mark.slow
+def test_gpu_checks_benchmark_at_a_tiny_size():
+    code = "from gpu_check import measure; from triton_samples import TINY; assert measure(TINY, 6, 2)"
+    path = os.pathsep.join([str(GPU_CHECK.parent), os.environ.get("PYTHONPATH", "")])
+    done = python("-c", code, TRITON_INTERPRET="1", PYTHONPATH=path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "decode:" in done.stdout
