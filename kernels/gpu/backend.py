@@ -47,6 +47,11 @@ class TritonBackend(Backend):
     def describe(self) -> str:
         return f"triton ({torch.cuda.get_device_name(self.device) if self.on_gpu else 'interpreter'})"
 
+    def precise(self) -> Backend:
+        twin = PreciseTritonBackend(self.device, self.threads, self.tiles)
+        twin._packed = self._packed
+        return twin
+
     def pack(self, blocks: Blocks) -> Planes:
         return repack(blocks, self.device)
 
@@ -103,3 +108,13 @@ class TritonBackend(Backend):
     def synchronize(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
+
+
+class PreciseTritonBackend(TritonBackend):
+    """float32 in the cache and in every product with weights, at the price of reading them once for each token."""
+
+    def new_cache(self, kv_heads: int, slots: int, head_size: int, *, exact: bool) -> LayerCache:
+        return super().new_cache(kv_heads, slots, head_size, exact=True)
+
+    def _multiply(self, x: Tensor, packed: list[Planes], activation: Activation | None = None) -> Sequence[Tensor]:
+        return matvec(x, packed, activation, self.tiles)

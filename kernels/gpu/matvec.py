@@ -62,7 +62,7 @@ def multiply(x: tl.tensor, matrix: tl.tensor, row: tl.tensor, L: tl.constexpr, O
 
 @triton.jit
 def store(out: tl.tensor, row: tl.tensor, y: tl.tensor, L: tl.constexpr) -> None:
-    tl.store(out + tl.program_id(1) * L.rows + row, y, row < L.rows)
+    tl.store(out + tl.program_id(1).to(tl.int64) * L.rows + row, y, row < L.rows)
 
 
 @triton.jit

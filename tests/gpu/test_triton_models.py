@@ -1,5 +1,7 @@
 """Whole models against the reference back end, on a GPU or under the interpreter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from triton_samples import TINY, write_gemma2
@@ -64,6 +66,13 @@ def test_decoding_matches_the_references_prefill(tmp_path, types, tolerance):
     model, reference = both(write_gemma2(tmp_path / "model.gguf", TINY, **types))
     ids = list(range(100, 112))  # longer than the window
     assert worst_error(decoded_logits(model, ids[:10], ids[10:]), reference.logits(ids)[10:]) < tolerance
+
+
+def test_the_precise_twin_matches_to_float32_rounding(tmp_path):
+    model, reference = both(write_gemma2(tmp_path / "model.gguf", TINY._replace(layers=1)))
+    twin, ids = replace(model, backend=model.backend.precise()), [5, 6, 7, 8, 9]
+    assert twin.decoder.embedding.packed is model.decoder.embedding.packed
+    assert worst_error(twin.states(ids), reference.states(ids)) < 1e-4
 
 
 def test_sequences_of_a_batch_keep_apart(tmp_path):
