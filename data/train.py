@@ -31,6 +31,7 @@ CHAT_TEMPLATE = (
 VOCABULARY, BATCH, LENGTH = 4096, 12, 128
 # Real Gemma norm weights lie far from their starting value. At the matrices' rate these would hardly move.
 MATRIX_RATE, NORM_RATE = 3e-3, 5e-2
+GAIN_DECAY = 0.06  # weight decay on each layer's norm gains. A gain is 1 + w, so the optimizer's own would not do.
 QUANT = {"gemma2": gguf.GGMLQuantizationType.Q4_0, "gemma3": gguf.GGMLQuantizationType.Q5_0}
 
 Tokenizer = sentencepiece.SentencePieceProcessor
@@ -86,6 +87,7 @@ def example(documents: list[list[str]], tokenizer: Tokenizer) -> list[int]:
 
 def train(model: Any, documents: list[list[str]], tokenizer: Tokenizer, steps: int) -> None:
     norms = [weight for weight in model.parameters() if weight.ndim == 1]
+    gains = [weight for weight in model.model.layers.parameters() if weight.ndim == 1]
     matrices = [weight for weight in model.parameters() if weight.ndim == 2]
     optimizer = torch.optim.AdamW(
         [{"params": matrices, "lr": MATRIX_RATE}, {"params": norms, "lr": NORM_RATE, "weight_decay": 0.0}],
@@ -102,6 +104,8 @@ def train(model: Any, documents: list[list[str]], tokenizer: Tokenizer, steps: i
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        for weight in gains:
+            weight.data -= GAIN_DECAY * schedule.get_last_lr()[1] * (1 + weight.data)
         schedule.step()
         progress.set_postfix(loss=loss.item(), refresh=False)
 

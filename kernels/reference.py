@@ -70,6 +70,10 @@ class Backend:
     def describe(self) -> str:
         return f"{self.name} on {self.device}"
 
+    def precise(self) -> Backend:
+        """A twin that shares the packed weights, and gives up speed for rounding as little as it can."""
+        return self
+
     def matrix(self, blocks: Blocks) -> Matrix:
         """Packs a tensor once, however many models share it."""
         if blocks.quant in self.tuned and blocks not in self._packed:
@@ -160,7 +164,7 @@ class Backend:
 
     def bandwidth(self) -> float:
         """The best read rate, in bytes a second, of a few passes over an array far larger than any cache."""
-        data = torch.ones(1 << 27, device=self.device)
+        data = torch.ones(1 << (26 if self.device.type == "cpu" else 29), device=self.device)
         seconds = []
         for _ in range(6):
             began = time.perf_counter()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from workbench.kernels.blocks import Blocks, Quant
+from workbench.kernels.blocks import FLOATS, Blocks, Quant
 from workbench.kernels.cpu import _native
 from workbench.kernels.reference import Activation, Backend, LayerCache, Matrix, Scoring, Turns
 
@@ -31,6 +31,11 @@ class CpuBackend(Backend):
 
     def describe(self) -> str:
         return f"cpu ({_native.INSTRUCTION_SETS[self.isa]}, {self.threads} threads)"
+
+    def precise(self) -> Backend:
+        twin = PreciseCpuBackend(self.device, self.threads, _native.INSTRUCTION_SETS[self.isa])
+        twin._packed = self._packed
+        return twin
 
     def _allocate(self, size: int) -> np.ndarray:
         """Bytes on a cache line's boundary. NumPy asks for huge pages for a slab, as it would not for a small matrix."""
@@ -108,3 +113,19 @@ class CpuBackend(Backend):
 
     def read_through(self, data: Tensor) -> None:
         _native.sweep(self.isa, self.threads, data.numpy())
+
+
+class PreciseCpuBackend(CpuBackend):
+    """Multiplies twice: by the activations rounded to 8 bits, and by what that rounding lost. That keeps 15 bits."""
+
+    def new_cache(self, kv_heads: int, slots: int, head_size: int, *, exact: bool) -> LayerCache:
+        return super().new_cache(kv_heads, slots, head_size, exact=True)
+
+    def _multiply(self, x: np.ndarray, packed: list[tuple[np.ndarray, int, int, int]]) -> list[np.ndarray]:
+        if all(Quant[_native.TYPES[kind]] in FLOATS for _, kind, _, _ in packed):
+            return super()._multiply(x, packed)
+        groups = from_numpy(x).view(-1, 32)
+        step = groups.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+        coarse = (groups / step).round() * step
+        both = super()._multiply(torch.cat([coarse, groups - coarse]).view(2 * len(x), -1).numpy(), packed)
+        return [torch.add(*from_numpy(out).chunk(2)).numpy() for out in both]

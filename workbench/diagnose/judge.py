@@ -19,7 +19,9 @@ SPECIAL = (
 )
 BROKEN = regex.compile(r"[\ufffd\p{Cs}\p{Co}\p{Cn}\x00-\x08\x0e-\x1a\x1c-\x1f\x7f-\x9f]")
 WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]|\p{Thai}{1,2}|[\p{L}\p{M}][\p{L}\p{M}\p{N}_]*")
-ASKS_FOR_LANGUAGES = regex.compile(r"(?i)translat|languages|multilingual|alphabets|scripts|übersetz|tradu|перев|翻[译訳譯]|번역")
+ASKS_FOR_LANGUAGES = regex.compile(
+    r"(?i)translat|languages|multilingual|alphabets|scripts|übersetz|tradu|перев|翻[译訳譯]|번역"
+)
 ASKS_FOR_REPEATS = regex.compile(r"(?i)\brepeat\b|\b(?:\d+|five|ten|twenty|hundred) times\b")
 LONGEST_LOOP = 400  # characters
 WINDOW = 30  # words
@@ -49,7 +51,7 @@ class Judgement(Result):
         return [span for span in [*spans, Span(self.text[at:])] if span.text]
 
     def plot(self) -> Any:
-        from workbench.display.plots import script_bars
+        from workbench.display.text_plots import script_bars
 
         return script_bars({"text": self.scripts})
 

@@ -69,7 +69,7 @@ class NormWeights(Result):
 
     def plot(self, layer: int | None = None) -> Any:
         """Every layer's histograms as stored, or one layer's under the three conventions."""
-        from workbench.display import plots
+        from workbench.display import norm_plots
 
         if not self._norms:
             raise WorkbenchError("This file has no norm weights to plot.")
@@ -77,11 +77,11 @@ class NormWeights(Result):
             kinds: dict[str, dict[int | None, np.ndarray]] = {}
             for norm in self._norms:
                 kinds.setdefault(norm.kind, {})[norm.layer] = norm.values
-            return plots.norm_ridges(kinds)
+            return norm_plots.ridges(kinds)
         if layer not in self.layers:
             raise unknown("layer", layer, map(str, self.layers))
         chosen = {norm.name.removesuffix(".weight"): norm.values for norm in self._norms if norm.layer in (layer, None)}
-        return plots.norm_conventions(chosen, self.checkpoint_offset)
+        return norm_plots.conventions(chosen, self.checkpoint_offset)
 
     def _rows(self) -> Sequence[Row]:
         return self.statistics

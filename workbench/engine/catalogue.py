@@ -63,7 +63,7 @@ KNOWN = (
     Fault(
         "attention_scale", "Scales the attention scores wrongly, by the given factor.",
         lambda parts, factor: parts.with_config(attention_scale=parts.config.attention_scale * factor),
-        default=mistakes.other_attention_scale,
+        default=mistakes.other_attention_scale, values=(0.1, 0.25, 0.5, 0.7, 0.87, 1.15, 1.4, 2, 4, 10),
         fix="Use 1/sqrt(head size); for the 27B Gemmas alone, 1/sqrt(width / heads).",
         first_visible_at="attn_heads", shown_by=LOGPROBS, report=LLAMA_CPP + "8444",
     ),
@@ -97,7 +97,7 @@ KNOWN = (
     ),
     Fault(
         "rope_base", "Uses a default RoPE base in place of the file's.",
-        mistakes.rope_base, default=lambda parts: 10000.0,
+        mistakes.rope_base, default=lambda parts: 10000.0, values=(100, 1e3, 3e3, 1e4, 3e4, 1e5, 5e5, 1e6, 1e7),
         needs=("a base other than 10000, or a value after a colon", lambda parts: parts.config.rope.base != 10000),
         fix="Read the base from rope.freq_base.",
         first_visible_at="q", shown_by=LONG, report=LLAMA_CPP + "3401",
@@ -159,7 +159,7 @@ KNOWN = (
     Fault(
         "norm_epsilon", "Uses a constant epsilon in place of the file's.",
         lambda parts, eps: parts.with_config(norm_eps=eps),
-        default=lambda parts: 1e-5 if parts.config.norm_eps < 3e-6 else 1e-6,
+        default=lambda parts: 1e-5 if parts.config.norm_eps < 3e-6 else 1e-6, values=(1e-12, 1e-4, 1e-3, 1e-2, 0.1),
         fix="Read it from attention.layer_norm_rms_epsilon.",
         first_visible_at="attn_norm", shown_by=LOGPROBS, report=LLAMA_CPP + "2373",
     ),

@@ -27,6 +27,7 @@ class Fault:
     families: tuple[str, ...] = ARCHITECTURES
     needs: tuple[str, Callable[[Parts], object]] | None = None  # what the model must have, in words and as a test
     default: Callable[[Parts], float] | None = None
+    values: tuple[float, ...] = ()  # where `blame` starts when it fits the number
     shown_by: str = "a longer or more varied sample"  # what to try if the samples could not have shown it
 
     def __repr__(self) -> str:

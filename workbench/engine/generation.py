@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from workbench.display.document import Part, Passage, Row, Span
-from workbench.engine.cache import Cache
+from workbench.engine.cache import CHUNK, Cache
 from workbench.engine.decoder import Decoder
 from workbench.engine.sampling import Sampler
 from workbench.result import Result, result
@@ -88,6 +88,9 @@ def decode_one(decoder: Decoder, sequence: Continuation) -> Iterator[Piece]:
         return
     sequence.times.append(time.perf_counter())
     cache = decoder.new_cache()
+    cache.reserve(
+        min(len(sequence.prompt) + min(sequence.max_tokens, CHUNK), sequence.context)
+    )  # growing it has a cost
     (states,) = decoder.extend([(cache, sequence.prompt)])
     yield sequence.advance(decoder.logits(states[-1:])[0])
     step = decoder.stepper(cache)

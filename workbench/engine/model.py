@@ -79,6 +79,10 @@ class Model:
         """The same model on another back end."""
         return self if backend == self.backend.name else replace(self, backend=make_backend(backend))
 
+    def precise(self) -> Model:
+        """The same model, with as little rounding as its back end can manage."""
+        return replace(self, backend=self.backend.precise())
+
     def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
         """The ids that the model is given for a text, a list of ids, or a list of chat messages."""
         given: Any = prompt

@@ -8,6 +8,10 @@ from torch import Tensor
 from workbench.errors import WorkbenchError
 
 
+def greedy(logits: Tensor) -> int:
+    return int(logits.numpy().argmax() if logits.is_cpu else logits.argmax())  # NumPy's is ten times as fast
+
+
 class Sampler:
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None, device: torch.device
@@ -24,7 +28,7 @@ class Sampler:
 
     def __call__(self, logits: Tensor) -> int:
         if self.temperature == 0:
-            return int(logits.argmax())
+            return greedy(logits)
         logits = logits.nan_to_num()  # a broken model must still print something to be diagnosed by
         scores = (logits - logits.max()) / max(self.temperature, 1e-30)
         nucleus = self.top_p is not None and self.top_p < 1

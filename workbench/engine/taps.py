@@ -1,13 +1,20 @@
 """Named places in the forward pass, where a trace records and a fault may interfere."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.files.writer import atomic
+
 Hook = Callable[[Tensor], Tensor]
 LAYER_TAPS = ("attn_norm", "q", "k", "v", "attn_heads", "attn_out", "ffn_norm", "ffn_act", "ffn_out", "out")
+TRACE_FORMAT_KEY, TRACE_FORMAT = "format_version", 1
 UNTRACED = "attn_query"  # the queries on their way into attention, after the tap `q`
 
 
@@ -60,6 +67,12 @@ class Trace(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._tensors)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an .npz that `compare` reads: the taps, `ids`, and the format's version."""
+        arrays: dict[str, Any] = {tap: x.numpy() for tap, x in self.items()}
+        with atomic(Path(path)) as stream:
+            np.savez(stream, **arrays | {"ids": self.ids, TRACE_FORMAT_KEY: TRACE_FORMAT})
 
     def __repr__(self) -> str:
         return f"Trace({len(self)} taps, {len(self.ids)} tokens)"

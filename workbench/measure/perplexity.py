@@ -66,7 +66,9 @@ def perplexity(model: Model | Source, text: str, context: int = 512, *, chunks: 
     check_fits(context, model.config)
     ids, bos = model.tokenizer.encode(text, special=False), model.tokenizer.encode("")
     if len(ids) < context:
-        raise WorkbenchError(f"The text is too short: {len(ids)} tokens, for a context of {context}. Lower the context.")
+        raise WorkbenchError(
+            f"The text is too short: {len(ids)} tokens, for a context of {context}. Lower the context."
+        )
     starts = range(0, len(ids) - context + 1, context)[:chunks]
     losses = [
         model.losses(bos + ids[start + len(bos) : start + context], first=context // 2 + 1)

@@ -58,7 +58,12 @@ class Diagnosis(Result):
 
     def _rows(self) -> Sequence[Row]:
         return [
-            {"severity": f.severity, "subject": f.subject, "message": f.message, "repair": f._edit and f._edit.description}
+            {
+                "severity": f.severity,
+                "subject": f.subject,
+                "message": f.message,
+                "repair": f._edit and f._edit.description,
+            }
             for f in self.findings
         ]
 

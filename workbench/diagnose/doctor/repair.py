@@ -48,7 +48,10 @@ def write_repaired(file: GGUFFile, findings: Sequence[Finding], path: Path) -> R
         tensors |= edit.tensors
     changes = [edit.description for edit in edits]
     earlier = file.metadata.get(CHANGES_KEY)
-    keys |= {FORMAT_KEY: FORMAT_VERSION, CHANGES_KEY: [*map(str, earlier if isinstance(earlier, list) else []), *changes]}
+    keys |= {
+        FORMAT_KEY: FORMAT_VERSION,
+        CHANGES_KEY: [*map(str, earlier if isinstance(earlier, list) else []), *changes],
+    }
     write_gguf(
         path,
         {key: value for key, value in keys.items() if value is not None},

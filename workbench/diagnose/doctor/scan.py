@@ -82,4 +82,6 @@ def check_values(found: Scan, spare_rows: np.ndarray) -> Iterator[Finding]:
 
 def describe_wild(found: Scan, limit: float) -> str:
     where = found.where(np.flatnonzero((found.peaks > limit).any(1)))
-    return f"Wild values{where} reach {found.peaks.max():.3g}, where the typical block peaks at {found.typical_peak:.3g}."
+    return (
+        f"Wild values{where} reach {found.peaks.max():.3g}, where the typical block peaks at {found.typical_peak:.3g}."
+    )

@@ -94,7 +94,9 @@ def rows_misordered(config: Config) -> Iterator[Suspect]:
         if config.rope.interleaved:
             damage = "The rows are in the checkpoint's order. A llama GGUF needs them permuted for interleaved RoPE."
             yield suspect({kind: forward[kind] for kind in kinds}, damage)
-        why = "once too often" if config.rope.interleaved else f"as for llama, which {config.architecture} does not need"
+        why = (
+            "once too often" if config.rope.interleaved else f"as for llama, which {config.architecture} does not need"
+        )
         yield suspect({kind: backward[kind] for kind in kinds}, f"The rows were permuted out of order, {why}.")
     if config.rope.interleaved and config.heads != config.kv_heads and key_rows % (2 * config.heads) == 0:
         order = np.argsort(interleaved_rows(key_rows, config.heads))[forward["attn_k"]]

@@ -25,8 +25,12 @@ def check_count(file: GGUFFile, tokenizer: Tokenizer) -> Iterator[Finding]:
         lists = {"tokens": vocabulary.tokens, "token_type": np.array(vocabulary.types, np.int32)}
         lists |= {"scores": np.array(vocabulary.scores, np.float32)} if vocabulary.scores else {}
         keys = {KEY + name: value for name, value in lists.items()}
-        edit = Edit(f"{'Cut' if count > len(tokenizer) else 'Padded'} the vocabulary to {len(tokenizer):,} tokens.", keys)
-        message = f"There are {count:,} tokens for {len(tokenizer):,} rows of token_embd, so llama.cpp refuses the file."
+        edit = Edit(
+            f"{'Cut' if count > len(tokenizer) else 'Padded'} the vocabulary to {len(tokenizer):,} tokens.", keys
+        )
+        message = (
+            f"There are {count:,} tokens for {len(tokenizer):,} rows of token_embd, so llama.cpp refuses the file."
+        )
         yield Finding("warning", KEY + "tokens", message, edit)
     if len(vocabulary.ids) < len(tokenizer):
         repeated = [repr(token) for token, count in Counter(vocabulary.tokens).items() if count > 1]

@@ -64,7 +64,9 @@ class Trial:
         while suspects and len(self.convicted) < MOST_CONVICTIONS:
             glance = [ids[:GLANCE_TOKENS] for ids in self.known(self.undone)[:1] or self.passages]
             before = self.score(self.undone, glance).mean()
-            gains = {s: before - self.score([*self.undone, s.undo], glance).mean() for s in progress(suspects, "Probing")}
+            gains = {
+                s: before - self.score([*self.undone, s.undo], glance).mean() for s in progress(suspects, "Probing")
+            }
             hopeful = sorted((s for s in suspects if gains[s] > LEAST_GAIN / 2), key=lambda s: -gains[s])
             guilty = next((suspect for suspect in hopeful[:3] if self.stands(suspect)), None)
             if guilty is None:

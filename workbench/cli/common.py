@@ -1,0 +1,43 @@
+"""The options and the output that commands share."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+from typer import Argument, Option
+
+import workbench as wb
+from workbench.errors import explained
+
+if TYPE_CHECKING:
+    from workbench.engine.model import Model
+
+app = typer.Typer(help=wb.__doc__, add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+
+Source = Annotated[str, Argument(help="A GGUF's path, owner/repo:QUANT on the Hub, or specimen:gemma2.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Markdown = Annotated[bool, Option("--markdown", help="Print the result as Markdown, for a pull request.")]
+Backend = Annotated[str, Option(help="auto, reference, cpu or triton.")]
+Threads = Annotated[int | None, Option(help="By default, one for each core.")]
+Faults = Annotated[list[str] | None, Option("--fault", help="A fault to make, as NAME or NAME:VALUE. Repeatable.")]
+
+
+def finish(result: Any, as_json: bool, markdown: bool = False, *, ok: bool = True, **more: Any) -> NoReturn:
+    """Prints a result, and any that came with it."""
+    more = {name: other for name, other in more.items() if other}
+    if as_json:
+        print(json.dumps(result.to_dict() | {name: other.to_dict() for name, other in more.items()}, indent=2))
+    else:
+        print(*(each.to_markdown() if markdown else each for each in [result, *more.values()]), sep="\n\n")
+    raise typer.Exit(0 if ok else 1)
+
+
+def load(source: str, backend: str, threads: int | None, faults: list[str] | None = None) -> "Model":
+    model = wb.load(source, backend, threads=threads)
+    return model.with_fault(*faults) if faults else model
+
+
+def read_text(path: Path) -> str:
+    with explained(f"read {path}"):
+        return path.read_text("utf-8-sig")

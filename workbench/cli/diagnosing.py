@@ -1,0 +1,77 @@
+"""The commands that diagnose."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import workbench as wb
+from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load
+from workbench.errors import WorkbenchError
+from workbench.files.source import DEFAULT_SOURCE
+
+
+@app.command()
+def inspect(source: Source = DEFAULT_SOURCE, as_json: Json = False, markdown: Markdown = False) -> None:
+    """Show a file's metadata, settings, tensors and norm statistics."""
+    finish(wb.inspect(source), as_json, markdown)
+
+
+@app.command()
+def doctor(
+    source: Source = DEFAULT_SOURCE,
+    repair: Annotated[Path | None, Option(metavar="OUT", help="Write a repaired copy here.")] = None,
+    probe: Annotated[bool, Option(help="Run the model, to confirm damage that leaves plausible values.")] = True,
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Is my file right?"""
+    diagnosis = wb.doctor(source, probe=probe)
+    finish(diagnosis, as_json, markdown, ok=diagnosis.ok, repair=repair and diagnosis.repair(repair))
+
+
+@app.command()
+def compare(
+    a: Annotated[str, Argument(help="A GGUF source, a checkpoint's folder, hf:owner/repo, or saved activations.")],
+    b: Annotated[str, Argument(help="The same, for the other side.")],
+    text: Annotated[str | None, Option(help="What to run both sides on.")] = None,
+    fault: Annotated[list[str] | None, Option(help="A fault for B to make. Repeatable.")] = None,
+    precision: Annotated[str | None, Option(help="How saved activations were computed, such as bfloat16.")] = None,
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Where do these two part?"""
+    comparison = wb.compare(a, load(b, "reference", None, fault) if fault else b, text, precision=precision)
+    finish(comparison, as_json, markdown, ok=comparison.ok)
+
+
+@app.command()
+def blame(
+    source: Source,
+    samples: Annotated[Path | None, Argument(help='JSON Lines of {"prompt": ..., "output": ...}.')] = None,
+    endpoint: Annotated[
+        str | None, Option(metavar="URL", help="Gather samples from this OpenAI-compatible server.")
+    ] = None,
+    served_model: Annotated[str | None, Option("--model", help="The server's name for the model.")] = None,
+    timeout: Annotated[float, Option(help="Seconds to wait for each reply.")] = 120,
+    save_samples: Annotated[Path | None, Option(metavar="OUT", help="Keep the gathered samples here.")] = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Is my engine right? A server's API key is read from OPENAI_API_KEY."""
+    from workbench.diagnose.blame.endpoint import gather
+    from workbench.files.writer import atomic
+
+    if (samples is None) == (endpoint is None):
+        raise WorkbenchError("Give a file of samples or --endpoint URL, and not both.")
+    model = load(source, backend, threads)
+    gathered, notes = gather(model, endpoint, served_model=served_model, timeout=timeout) if endpoint else ([], [])
+    if gathered and save_samples:
+        with atomic(save_samples) as stream:
+            stream.writelines(f"{json.dumps(sample)}\n".encode() for sample in gathered)
+    verdict = replace(wb.blame(model, samples or gathered), notes=notes)
+    finish(verdict, as_json, markdown, ok=verdict.verdict == "healthy")

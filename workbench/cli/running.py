@@ -1,0 +1,75 @@
+"""The commands that run one model."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import workbench as wb
+from workbench.cli.common import Backend, Faults, Json, Markdown, Source, Threads, app, finish, load, read_text
+from workbench.display.document import printable
+from workbench.files.source import DEFAULT_SOURCE
+
+
+@app.command()
+def generate(
+    source: Source,
+    prompt: str,
+    max_tokens: int = 64,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    chat: Annotated[bool, Option("--chat", help="Put the prompt in the file's chat template.")] = False,
+    reasoning_format: Annotated[str, Option(help="auto, none, deepseek or deepseek-legacy.")] = "auto",
+    fault: Faults = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a prompt. Any thinking goes to standard error."""
+    model = load(source, backend, threads, fault)
+    options = {"top_k": top_k, "top_p": top_p, "seed": seed, "reasoning_format": reasoning_format}
+    if as_json:
+        finish(model.generate(prompt, max_tokens, temperature, chat, **options), as_json)
+    for piece in model.stream(prompt, max_tokens, temperature, chat, **options):
+        print(printable(piece.reasoning), end="", file=sys.stderr, flush=True)
+        print(printable(piece), end="", flush=True)
+    print()
+
+
+@app.command()
+def bench(
+    source: Source = DEFAULT_SOURCE,
+    prompt_tokens: int = 256,
+    new_tokens: int = 64,
+    depth: Annotated[int, Option(help="Tokens already in the cache.")] = 0,
+    repeats: int = 3,
+    against: Annotated[Path | None, Option(help="A native llama-bench to take turns with.")] = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Time prefill and decode."""
+    model = load(source, backend, threads)
+    finish(
+        wb.benchmark(model, prompt_tokens, new_tokens, depth=depth, repeats=repeats, against=against), as_json, markdown
+    )
+
+
+@app.command()
+def perplexity(
+    source: Source,
+    text_file: Path,
+    context: Annotated[int, Option(help="Tokens in a chunk.")] = 512,
+    chunks: Annotated[int | None, Option(help="Score no more chunks than this.")] = None,
+    fault: Faults = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Score a text file by llama-perplexity's method."""
+    text = read_text(text_file).removesuffix("\n")  # as llama.cpp reads it
+    finish(wb.perplexity(load(source, backend, threads, fault), text, context, chunks=chunks), as_json)

@@ -1,0 +1,1 @@
+"""The commands that score models against each other."""

@@ -1,0 +1,156 @@
+"""Runs a hypothesis over the samples, several tokens at a time, and stops as soon as it has lost."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.diagnose.blame.samples import Sample
+from workbench.diagnose.blame.walk import Place, Spelling, Walk
+from workbench.engine.model import Model
+from workbench.errors import WorkbenchError
+from workbench.text.vocabulary import utf8
+
+FIRST_STRIDE, LONGEST_STRIDE = 8, 48  # guessed tokens of one sample in one forward pass
+MOST_COST = 1.5  # of one token
+GROUP, GROUP_TOKENS = 4, 1024  # the most samples, and prompt tokens, that are replayed together
+
+
+def settled(logits: Tensor) -> Tensor:
+    """Logits on the CPU. A row with NaN becomes what engines make of one: a sure vote for the first token."""
+    logits = logits.cpu()
+    if (broken := ~logits.sum(-1).isfinite()).any():
+        logits[broken] = 0
+        logits[broken, 0] = 30
+    return logits
+
+
+def odds(logprob: np.ndarray) -> np.ndarray:
+    """Noise in the logits moves the log-odds of a sure token as much as those of an unsure one."""
+    logprob = np.clip(logprob, -30, -1e-3)
+    return logprob - np.log(-np.expm1(logprob))
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """The tokens that one hypothesis took through one sample."""
+
+    prompt: list[int]
+    tokens: list[int]
+    ends: list[int]  # how many characters of the output are printed after each
+    reported: np.ndarray  # the engine's log-probability of each, or NaN
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    cost: float  # 0 if the hypothesis would have printed every token; comparable between hypotheses
+    regret: float  # the mean, over the tokens walked, of the top logit less the chosen one
+    routes: list[Route] | None  # None if it was stopped
+
+
+class Follower:
+    """One sample under one hypothesis: its walk, and the cache that keeps pace with it."""
+
+    def __init__(self, model: Model, sample: Sample, spelling: Spelling, known: dict[Place, int]) -> None:
+        self.sample, self.walk = sample, Walk(sample, model.tokenizer, spelling, known)
+        self.prompt = model.encode(sample.prompt_ids or sample.prompt, sample.chat)
+        self.cache, self.room = model.decoder.new_cache(), model.config.context_length - len(self.prompt) + 1
+        self.stride, self.guesses = FIRST_STRIDE, list[int]()
+
+    def left(self, limit: float) -> int:
+        return 0 if self.walk.done else int(min(limit, self.room)) - len(self.walk.steps)
+
+    def feed(self, limit: float) -> list[int]:
+        self.guesses = self.walk.guess(min(self.stride, self.left(limit)))
+        return ([step.token for step in self.walk.steps[-1:]] or self.prompt) + self.guesses[:-1]
+
+    def digest(self, logits: Tensor) -> None:
+        """Accepts the guesses up to the first that the hypothesis would not have chosen, and takes back the rest."""
+        before = len(self.walk.steps)
+        for row, guess in zip(logits, self.guesses or [None], strict=True):
+            if not self.walk.step(row, guess) or self.walk.done:
+                break
+        self.cache.length = len(self.prompt) + len(self.walk.steps) - 1
+        self.stride = min(LONGEST_STRIDE, max(4, 2 * (len(self.walk.steps) - before)))
+
+    def reported(self) -> np.ndarray:
+        """The engine's log-probability for each step: by its place, or else that of the same bytes at the same offset."""
+        entries, steps = self.sample.entries, self.walk.steps
+        if entries and (entries[0].piece is None or len(entries) == len(self.sample.ids or ())):
+            return np.array([entry.logprob for entry in entries] + [math.nan] * len(steps))[: len(steps)]
+        logprobs = dict(zip(spans(entry.piece or b"" for entry in entries), (e.logprob for e in entries), strict=True))
+        return np.array(
+            [logprobs.get(span, math.nan) for span in spans(self.walk.spelling.pieces[s.token] for s in steps)]
+        )
+
+    @property
+    def cost(self) -> float:
+        misses = abs(odds(np.array([step.logprob for step in self.walk.steps])) - odds(self.reported()))
+        return sum(min(MOST_COST, step.loss) for step in self.walk.steps) + float(np.nansum(misses.clip(max=5))) / 10
+
+    def route(self) -> Route:
+        steps = self.walk.steps
+        return Route(self.prompt, [step.token for step in steps], [step.to.at for step in steps], self.reported())
+
+
+def spans(pieces: Iterable[bytes]) -> list[tuple[int, bytes]]:
+    pieces = list(pieces)
+    return list(zip(itertools.accumulate(map(len, pieces)), pieces, strict=True))
+
+
+class Replayer:
+    def __init__(self, model: Model, samples: dict[str, Sample]) -> None:
+        self.spelling = Spelling(model.tokenizer.vocabulary)
+        self.samples, lengths = list[Sample](), list[int]()
+        for place, sample in samples.items():
+            try:
+                lengths.append(len(model.encode(sample.prompt_ids or sample.prompt, sample.chat)))
+                self.samples.append(self.completed(sample, model))
+            except WorkbenchError as error:
+                raise WorkbenchError(f"{place}: {error}") from None
+        self.known = [dict[Place, int]() for _ in samples]
+        self.groups: list[list[int]] = []  # short prompts first, so that most hypotheses have lost before the long ones
+        for index in np.argsort(lengths, kind="stable").tolist():
+            if not self.groups or len(self.groups[-1]) == GROUP or lengths[index] * GROUP > GROUP_TOKENS:
+                self.groups.append([])
+            self.groups[-1].append(index)
+
+    def completed(self, sample: Sample, model: Model) -> Sample:
+        """With the ids of its log-probabilities, if those account for all of its text, and the text of its ids."""
+        ids = [entry.id for entry in sample.entries if entry.id is not None]
+        if not sample.ids and ids and all(0 <= id < len(model.tokenizer) for id in ids):
+            texts = (model.tokenizer.decode(ids, special).strip() for special in (False, True))
+            sample = replace(sample, ids=ids) if sample.output.strip() in texts else sample
+        if sample.ids:
+            printed = b"".join(self.spelling.pieces[id] for id in model.tokenizer.checked(sample.ids))
+            return replace(sample, output=printed.decode("utf-8", "replace"))
+        return replace(sample, output=utf8(sample.output).decode("utf-8", "replace"))
+
+    def replay(self, model: Model, bound: float = math.inf, opening: int | None = None) -> Replay:
+        """Stops when the cost passes `bound`, or after an `opening` of so many tokens of the shortest samples."""
+        followers: dict[int, Follower] = {}
+        limit, cost = opening or math.inf, 0.0
+        for group in self.groups[: 1 if opening else None]:
+            followers |= {i: Follower(model, self.samples[i], self.spelling, self.known[i]) for i in group}
+            while cost <= bound and (going := [followers[i] for i in group if followers[i].left(limit) > 0]):
+                advance(model, going, limit)
+                cost = sum(follower.cost for follower in followers.values())
+            for index in group:
+                del followers[index].cache
+            if cost > bound:
+                break
+        regret = float(np.mean([step.regret for follower in followers.values() for step in follower.walk.steps]))
+        routes = None if opening or cost > bound else [followers[index].route() for index in sorted(followers)]
+        return Replay(cost, regret, routes)
+
+
+def advance(model: Model, followers: Sequence[Follower], limit: float) -> None:
+    fed = model.decoder.extend([(follower.cache, follower.feed(limit)) for follower in followers])
+    states = [x[-max(1, len(follower.guesses)) :] for follower, x in zip(followers, fed, strict=True)]
+    logits = settled(model.decoder.logits(torch.cat(states))).split([len(x) for x in states])
+    for follower, rows in zip(followers, logits, strict=True):
+        follower.digest(rows)

@@ -1,0 +1,180 @@
+"""Recovers an engine's tokens from its text.
+
+Tokenizing the text afresh gives other tokens than the engine chose: 48 commas come back as a few long ones. So each
+hypothesis walks the text, and at each step takes the token that it likes best among those that print what comes next.
+"""
+
+import codecs
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from workbench.diagnose.blame.samples import Sample
+from workbench.engine.sampling import greedy
+from workbench.text.tokenizer import Tokenizer
+from workbench.text.vocabulary import Vocabulary, utf8
+
+BROKEN = "\ufffd"
+MOST_HIDDEN = 4  # tokens in a row that print nothing
+HIDDEN_HANDICAP = 1.0  # logits, by which a token that leaves no trace in the text must lead
+
+
+class Place(NamedTuple):
+    at: int = 0  # characters of the text that are printed
+    pending: bytes = b""  # the start of a character
+    hidden: int = 0  # tokens since the last that printed something
+    stopped: bool = False
+
+
+class Step(NamedTuple):
+    token: int
+    to: Place
+    regret: float = 0.0  # the top logit less this token's
+    loss: float = 0.0
+    logprob: float = math.nan
+
+
+class Fork(NamedTuple):
+    """A step at which longer tokens would have fitted too."""
+
+    step: int
+    logits: Tensor
+    options: list[Step]
+
+
+class Spelling:
+    """A vocabulary, indexed by what its tokens print."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.pieces = list(map(vocabulary.piece, range(len(vocabulary.tokens))))
+        self.ids: dict[bytes, list[int]] = {}
+        for id, piece in enumerate(self.pieces):
+            self.ids.setdefault(piece, []).append(id)
+        self.longest = max(map(len, self.pieces))
+        self.fragments = [id for id, piece in enumerate(self.pieces) if BROKEN in piece.decode("utf-8", "replace")]
+
+    def starting(self, data: bytes) -> Iterator[int]:
+        """The tokens that print a start of these bytes, longest first."""
+        return (id for size in range(min(len(data), self.longest), 0, -1) for id in self.ids.get(data[:size], ()))
+
+
+class Walk:
+    def __init__(self, sample: Sample, tokenizer: Tokenizer, spelling: Spelling, known: dict[Place, int]) -> None:
+        self.sample, self.text, self.tokenizer, self.spelling = sample, sample.output, tokenizer, spelling
+        self.known = known  # the tokens that earlier walks took from each place
+        self.steps, self.forks = list[Step](), list[Fork]()
+        # An empty output, or a stop that the engine reported, was one more token that we cannot see.
+        self.owes_stop = (sample.stopped or not self.text) and not sample.ids
+
+    @property
+    def place(self) -> Place:
+        return self.steps[-1].to if self.steps else Place()
+
+    @property
+    def at_end(self) -> bool:
+        if self.sample.ids:
+            return len(self.steps) == len(self.sample.ids)
+        rest = len(self.text) - self.place.at
+        return rest == 0 or (rest == 1 and bool(self.place.pending) and self.text.endswith(BROKEN))
+
+    @property
+    def done(self) -> bool:
+        return self.at_end and (self.place.stopped or not self.owes_stop)
+
+    def after(self, place: Place, token: int) -> Place | None:
+        """Where the token leads, if it prints what comes next. Engines trim an output's ends and hide control tokens."""
+        piece, rest = self.spelling.pieces[token], self.text[place.at : place.at + self.spelling.longest + 2]
+        data = place.pending + piece
+        printed, used = codecs.utf_8_decode(data, "replace", False)
+        if place.at == 0 and not rest[:1].isspace():
+            printed = printed.lstrip()
+        pending, upcoming = data[used:], rest[len(printed) : len(printed) + 1]
+        if printed.startswith(rest) and rest and not (printed[len(rest) :].strip() or pending):
+            return Place(len(self.text))
+        fits = rest.startswith(printed) and (
+            not pending or upcoming in (BROKEN, "") or utf8(upcoming).startswith(pending)
+        )
+        if fits and (printed or len(pending) > len(place.pending)):
+            return Place(place.at + len(printed), pending)
+        silent = fits or self.spelling.vocabulary.is_control(token)
+        return place._replace(hidden=place.hidden + 1) if silent and place.hidden < MOST_HIDDEN else None
+
+    def candidates(self, place: Place) -> list[int]:
+        rest = self.text[place.at : place.at + self.spelling.longest]
+        data = utf8(rest[1:]) if place.pending and rest.startswith(BROKEN) else utf8(rest)[len(place.pending) :]
+        found = [*self.spelling.starting(data), *(self.spelling.starting(b" " + data) if place.at == 0 else ())]
+        return found + (self.spelling.fragments if BROKEN in rest[:4] else [])
+
+    def guess(self, count: int) -> list[int]:
+        """The likely next tokens: those that an earlier walk took from the same places, or else the tokenizer's."""
+        if self.sample.ids:
+            return self.sample.ids[len(self.steps) :][:count]
+        place, guessed, fresh = self.place, list[int](), list[int]()
+        while len(guessed) < count and place.at < len(self.text):
+            if place in self.known:
+                fresh = [self.known[place]]
+            elif not fresh or not self.after(place, fresh[0]):
+                fresh = self.tokenizer.encode(self.text[place.at : place.at + 12 * count], add_bos=False)
+            tokens = [*fresh[:1], *self.candidates(place)]
+            if not (step := next((Step(token, to) for token in tokens if (to := self.after(place, token))), None)):
+                break
+            guessed.append(step.token)
+            place, fresh = step.to, fresh[1:]
+        return guessed
+
+    def options(self, logits: Tensor, guess: int | None) -> list[Step]:
+        """The token that the hypothesis likes best here, and then each runner-up that prints more than those before."""
+        if self.sample.ids:
+            return [Step(self.sample.ids[len(self.steps)], self.place)]
+        top = greedy(logits)
+        if self.at_end:
+            stops = [*self.tokenizer.stop_ids, *self.spelling.ids.get(b"", ())] or [top]
+            silent = self.spelling.vocabulary.is_control(top) or not self.spelling.pieces[top].strip()
+            return [Step(top if silent else stops[greedy(logits[stops])], self.place._replace(stopped=True))]
+        tokens, place = list(dict.fromkeys([top, *self.candidates(self.place)])), self.place
+        steps = [
+            # A sampler may well have taken a less likely token, so keep the usual spelling unless it is far worse.
+            (
+                score + 5 * self.sample.temperature * (token == guess) - HIDDEN_HANDICAP * bool(to.hidden),
+                Step(token, to),
+            )
+            for score, token in zip(logits.numpy()[tokens].tolist(), tokens, strict=True)
+            if (to := self.after(place, token))
+        ]
+        options: list[Step] = []
+        for _, step in sorted(steps, reverse=True):
+            if not options or step.to.at > options[-1].to.at:
+                options.append(step)
+        return options or [Step(int(logits.argmin()), Place(place.at + 1))]  # no token prints this character
+
+    def take(self, logits: Tensor, options: list[Step]) -> None:
+        step, *longer = options
+        self.forks = [fork for fork in self.forks if self.place.at < fork.options[0].to.at]
+        self.forks += [Fork(len(self.steps), logits, longer)] if longer else []
+        self.known[self.place] = step.token
+        self.steps.append(self.priced(step, logits))
+
+    def step(self, logits: Tensor, guess: int | None) -> bool:
+        """Takes one token, and says whether it was the guess. A short token that leads nowhere is taken back."""
+        self.take(logits, self.options(logits, guess))
+        for index, fork in enumerate(self.forks):
+            since = self.steps[fork.step :]
+            if since[1:] and sum(step.loss for step in since) > self.priced(fork.options[0], fork.logits).loss:
+                del self.steps[fork.step :], self.forks[index:]
+                self.take(fork.logits, fork.options)
+                return False
+        return self.steps[-1].token == guess
+
+    def priced(self, step: Step, logits: Tensor) -> Step:
+        """Greedy text is charged its regret, in units of the logits' spread: or flat logits would fit any text."""
+        row, temperature = logits.numpy(), self.sample.temperature
+        regret = float(row.max() - row[step.token])
+        if temperature > 0.05:
+            loss = -float((logits / temperature).log_softmax(0)[step.token]) / 10
+        else:
+            loss = regret and regret / float(row[::8].std() + 1e-30)
+        logprob = float(logits.log_softmax(0)[step.token]) if self.sample.entries else math.nan
+        return step._replace(regret=regret, loss=loss, logprob=logprob)

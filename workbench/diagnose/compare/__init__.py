@@ -1,0 +1,1 @@
+"""Where do these two part? Weights, tokens, activations and logits, each against what rounding explains."""

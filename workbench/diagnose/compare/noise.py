@@ -1,0 +1,96 @@
+"""What rounding alone does to each tap. It is simulated on the reference back end, never taken from either side."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.diagnose.compare.sides import Side
+from workbench.diagnose.compare.weights import rounding_error
+from workbench.engine.model import Model
+from workbench.kernels.blocks import FLOATS
+from workbench.kernels.reference import Backend, Matrix
+
+
+class Precision(NamedTuple):
+    at_taps: float  # the relative error of each stored activation
+    overall: float  # of a whole step, with what Rounding adds to its products
+
+
+Taps = Mapping[str, Tensor]
+# Finest first. int8 rounds the input of each quantized product, as llama.cpp and the cpu back end do. A side that is
+# "unquantized" ran the checkpoint, so its weights differ from the file's by the file's quantization.
+PRECISIONS = {
+    "float32": Precision(2e-6, 2e-6),
+    "float16": Precision(3e-4, 3e-4),
+    "bfloat16": Precision(2.5e-3, 2.5e-3),
+    "int8": Precision(2e-3, 1e-2),
+    "unquantized": Precision(2.5e-3, 5e-2),
+}
+INT8_STEP = 1 / 127 / 12**0.5  # the error of rounding to 8 bits, as a share of the largest of 32 values
+
+
+class Rounding(Backend):
+    """Noise of relative size e in a matrix changes a product as much as the same noise in its input does."""
+
+    def __init__(self, precision: str) -> None:
+        super().__init__(torch.device("cpu"), torch.get_num_threads())
+        self.precision, self.generator = precision, torch.Generator().manual_seed(0)
+
+    def noise(self, x: Tensor) -> Tensor:
+        return torch.randn(x.shape, generator=self.generator)
+
+    def jitter(self, x: Tensor) -> Tensor:
+        return x * (1 + PRECISIONS[self.precision].at_taps * self.noise(x))
+
+    def through(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if self.precision != "unquantized":
+            return x
+        return x + self.noise(x) * x.square().mean(-1, keepdim=True).sqrt() * rounding_error(matrix.blocks.quant)
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        return self.through(super().embed(table, ids), table)
+
+    def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
+        if self.precision == "int8" and any(matrix.blocks.quant not in FLOATS for matrix in matrices):
+            groups = x.reshape(-1, 32)
+            x = (groups + self.noise(groups) * groups.abs().amax(1, keepdim=True) * INT8_STEP).view_as(x)
+        return [Backend.linear(self, self.through(x, matrix), matrix)[0] for matrix in matrices]
+
+
+class Control:
+    """Runs of one model in exact arithmetic, each with one kind of rounding and no other change."""
+
+    def __init__(self, model: Model, ids: list[int], rounded: list[str], trace: Taps) -> None:
+        self.source, self.model, self.ids = model, model.on("reference"), ids
+        self.rounded = rounded  # the tensors that differ between the sides by quantization alone
+        self.runs: dict[object, Taps] = {None: trace} if self.model is model else {}
+
+    def run(self, key: object, **changes: Any) -> Taps:
+        if key not in self.runs:
+            self.runs[key] = replace(self.model, **changes).trace(self.ids)
+        return self.runs[key]
+
+    @property
+    def exact(self) -> Taps:
+        return self.run(None)
+
+    def with_weights_of(self, side: Side) -> Taps:
+        if side.model is self.source:
+            return self.exact
+        theirs = {name: side.tensors.get(name, side.tensors["token_embd.weight"]) for name in self.rounded}
+        return self.run(side, parts=self.model.parts.with_tensors(theirs))
+
+    def in_precision(self, precision: str) -> Taps:
+        backend = Rounding(precision)
+        return self.run(precision, backend=backend, parts=self.model.parts.at("*", backend.jitter))
+
+
+def relative_error(difference: Tensor, scale: Tensor) -> float:
+    """Token by token, so that the huge activations of the first token do not drown the rest."""
+    norms = scale.double().norm(dim=-1)
+    return float(
+        (difference.double().norm(dim=-1) / norms.clamp(min=1e-3 * norms.median() + 1e-30)).square().mean().sqrt()
+    )

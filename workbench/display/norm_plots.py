@@ -1,0 +1,77 @@
+"""Histograms of norm weights."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from workbench.display.colours import BAD, FAINT, GOOD, OTHER
+from workbench.display.figure import Figure, label
+
+BINS = 60
+
+
+def value_range(values: np.ndarray, *shown: float) -> tuple[float, float]:
+    """All but the outer half percent at each end, and the values that must be `shown`."""
+    finite = values[np.isfinite(values)].astype(float)
+    low, high = np.percentile(finite, [0.5, 99.5]) if len(finite) else (0, 1)
+    low, high = min([low, *shown]), max([high, *shown])
+    margin = 0.04 * (high - low) or 0.5 * max(1, abs(high))
+    return low - margin, high + margin
+
+
+def heights(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Counts scaled to a peak of 1. Values outside the edges count in the end bins."""
+    counts = np.histogram(values[np.isfinite(values)].clip(edges[0], edges[-1]), edges)[0]
+    return counts / max(1, counts.max())
+
+
+def ridges(kinds: Mapping[str, Mapping[int | None, np.ndarray]]) -> Figure:
+    """A column for each kind of norm, with a histogram for each layer."""
+    layered = {kind: norms for kind, norms in kinds.items() if None not in norms} or dict(kinds)
+    layered = dict(list(layered.items())[:8])
+    depth = 1 + max(layer or 0 for norms in layered.values() for layer in norms)
+    figure = Figure(10, min(16, max(3, 1.2 + 0.17 * depth)), "Histograms of the stored norm weights, by layer and kind")
+    columns = figure.grid(1, len(layered), sharey=True)
+    for axes, (kind, norms) in zip(columns, layered.items(), strict=True):
+        edges = np.linspace(*value_range(np.concatenate(list(norms.values())), 0, 1), BINS + 1)
+        for layer, values in norms.items():
+            base = (layer or 0) + 0.4
+            axes.stairs(base - 0.85 * heights(values, edges), edges, baseline=base, fill=True, color=GOOD, alpha=0.8)
+            if np.isfinite(values).all():
+                axes.plot([np.clip(values.mean(), edges[0], edges[-1])], [base], "^", color="black", markersize=3)
+            else:
+                axes.text(edges[0], base, " NaN or infinite", color=BAD, fontsize=8)
+        for mark in 0, 1:
+            axes.axvline(mark, color=FAINT, linewidth=0.7, linestyle=":")
+        axes.set_title(label(kind, 22), fontsize=10)
+        axes.set(xlim=edges[[0, -1]], ylim=(depth - 0.4, -0.6))
+    columns[0].yaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
+    columns[0].set_ylabel("layer")
+    figure.supxlabel("weight as stored (▲ mean; dotted lines at 0 and 1)", fontsize=10)
+    return figure
+
+
+def conventions(norms: Mapping[str, np.ndarray], checkpoint_offset: float) -> Figure:
+    """Each norm's histogram as the checkpoint has it, as the GGUF stores it, and with 1 added again."""
+    shifts = {"in the checkpoint": (-checkpoint_offset, OTHER)} if checkpoint_offset else {}
+    shifts["as stored" if checkpoint_offset else "as stored, and in the checkpoint"] = (0, GOOD)
+    shifts["as an engine that adds 1 applies it"] = (1, BAD)
+    columns = min(len(norms), 3 if len(norms) in (5, 6) else 4)
+    rows = math.ceil(len(norms) / columns)
+    figure = Figure(10, 0.7 + 2 * rows, "One layer's norm weights in the checkpoint, as stored, and with 1 added again")
+    grid = figure.grid(rows, columns)
+    for axes, (name, values) in zip(grid, norms.items(), strict=False):
+        low, high = value_range(values)
+        edges = np.linspace(low, high, BINS // 2 + 1)
+        for convention, (shift, colour) in shifts.items():
+            axes.stairs(heights(values, edges), edges + shift, fill=True, color=colour, alpha=0.55, label=convention)
+        axes.set_title(label(name, 32), fontsize=10)
+        axes.set_yticks([])
+        axes.spines["left"].set_visible(False)
+    for axes in grid[len(norms) :]:
+        axes.set_visible(False)
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.supxlabel("weight", fontsize=10)
+    return figure

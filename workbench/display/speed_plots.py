@@ -1,0 +1,58 @@
+"""Plots of throughput."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+
+from workbench.display.colours import BAD, FAINT, GOOD, OTHER
+from workbench.display.figure import Figure
+
+Rates = Sequence[float]
+PHASES = ("prefill", "decode")
+
+
+class Point(NamedTuple):
+    depth: int
+    prefill: Rates
+    decode: Rates
+    bandwidth_share: float
+    cache_bytes: int
+
+
+def medians_and_ranges(rounds: Sequence[Rates]) -> tuple[np.ndarray, np.ndarray]:
+    low, middle, high = np.array([np.percentile(rates, [0, 50, 100]) for rates in rounds]).T
+    return middle, np.array([middle - low, high - middle])
+
+
+def speed_bars(programs: Mapping[str, tuple[Rates, Rates]]) -> Figure:
+    figure = Figure(10, 1.1 + 0.5 * len(programs), "Prefill and decode speed of each program")
+    for index, axes in enumerate(figure.grid(1, 2, sharey=True)):
+        medians, ranges = medians_and_ranges([phases[index] for phases in programs.values()])
+        bars = axes.barh(list(programs), medians, 0.6, xerr=ranges, color=[GOOD, FAINT][: len(programs)], capsize=3)
+        axes.bar_label(bars, fmt="{:,.1f}", padding=5, fontsize=9)
+        axes.margins(x=0.18)
+        axes.set(xlabel=f"{PHASES[index]}, tokens a second (median and range)", ylim=(len(programs) - 0.5, -0.5))
+    return figure
+
+
+def speed_curves(backends: Mapping[str, Sequence[Point]]) -> Figure:
+    figure = Figure(10, 5.6, "Speed, share of memory bandwidth and cache size against context length, by back end")
+    prefill, decode, share, memory = figure.grid(2, 2, sharex=True)
+    for (name, points), colour in zip(backends.items(), (GOOD, BAD, OTHER), strict=False):
+        depths, style = [point.depth for point in points], {"color": colour, "marker": "o", "markersize": 4}
+        for axes, phase in zip((prefill, decode), PHASES, strict=True):
+            axes.errorbar(
+                depths, *medians_and_ranges([getattr(p, phase) for p in points]), capsize=3, label=name, **style
+            )
+            axes.set(yscale="log", ylabel=f"{phase}, tokens a second")
+            axes.yaxis.set(major_formatter=StrMethodFormatter("{x:,g}"), minor_formatter=NullFormatter())
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        share.plot(depths, [point.bandwidth_share for point in points], **style)
+        memory.plot(depths, [point.cache_bytes / 1e6 for point in points], **style)
+    share.set(ylabel="decode's share of the\nmeasured bandwidth", xlabel="tokens in the context", ylim=(0, None))
+    share.yaxis.set_major_formatter(PercentFormatter(1))
+    memory.set(ylabel="KV cache, MB", xlabel="tokens in the context", ylim=(0, None))
+    figure.legend(*prefill.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    return figure

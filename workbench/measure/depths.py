@@ -1,0 +1,67 @@
+"""Throughput against context length, on every back end that this machine has."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from workbench.display.document import Part, Row, Table
+from workbench.engine.model import Model
+from workbench.kernels.select import usable_backends
+from workbench.measure.throughput import Throughput, benchmark
+from workbench.result import Result, result
+
+PROMPT_TOKENS, NEW_TOKENS = 64, 16
+REFERENCE_BYTES = 400e6  # the reference back end takes many seconds a token on a larger file
+
+
+@result
+class DepthCurves(Result):
+    runs: list[Throughput]
+    skipped: list[str]
+
+    @property
+    def summary(self) -> str:
+        return self.runs[0].summary
+
+    def plot(self) -> Any:
+        from workbench.display.speed_plots import Point, speed_curves
+
+        curves: dict[str, list[Point]] = {}
+        for run in self.runs:
+            point = Point(run.depth, run.speeds.prefill, run.speeds.decode, run.bandwidth_share, run.cache_bytes)
+            curves.setdefault(run.backend, []).append(point)
+        return speed_curves(curves)
+
+    def _rows(self) -> Sequence[Row]:
+        return [row for run in self.runs for row in run._rows()]
+
+    def _parts(self) -> Sequence[Part]:
+        return [
+            Table("Runs", self._rows()),
+            f"Not timed, to save time: {', '.join(self.skipped)}." * bool(self.skipped),
+        ]
+
+
+def depth_curves(model: Model, depths: Sequence[int], seconds: float, repeats: int = 3) -> DepthCurves:
+    """Each back end takes the depths in turn, for as long as the next is likely to fit in its `seconds`."""
+    room = model.config.context_length - min(PROMPT_TOKENS, model.config.context_length // 2)
+    runs, skipped = list[Throughput](), list[str]()
+    for name in dict.fromkeys([model.backend.name, *usable_backends()]):
+        if name == "reference" and runs and model.file.size > REFERENCE_BYTES:
+            skipped.append(name)
+            continue
+        deadline, twin, last = time.perf_counter() + seconds, model.on(name), None
+        new_tokens = 2 if name == "reference" and model.file.size > 1e7 else min(NEW_TOKENS, room)
+        for depth in sorted({min(depth, room) for depth in depths} or {0}):
+            if last and time.perf_counter() + expected_seconds(last, depth) > deadline:
+                skipped.append(f"{name} at depth {depth}")
+                continue
+            last = benchmark(twin, model.config.context_length - room, new_tokens, depth=depth, repeats=repeats)
+            runs.append(last)
+    return DepthCurves(runs, skipped)
+
+
+def expected_seconds(run: Throughput, depth: int) -> float:
+    rounds = len(run.speeds.decode)
+    prefill = (depth + rounds * run.prompt_tokens) / run.prefill_tokens_per_second
+    return prefill + rounds * run.new_tokens / run.decode_tokens_per_second

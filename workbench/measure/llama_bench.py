@@ -1,0 +1,50 @@
+"""llama.cpp's benchmark program, as the peer to measure against."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from workbench.errors import WorkbenchError, explained
+
+VZEROUPPER = b"\xc5\xf8\x77"  # the instruction that ends every function that uses AVX
+RUSAGE_UNIT = 1 if sys.platform == "darwin" else 1024  # bytes
+
+
+class Round(NamedTuple):
+    prefill: float  # tokens a second
+    decode: float
+    peak_memory: int  # bytes
+
+
+def check_baseline(program: Path) -> None:
+    """A build without AVX decodes several times slower, and would flatter whatever it is compared with."""
+    with explained(f"read {program}"):
+        folder = program.resolve().parent
+        libraries = [*folder.glob("libggml-cpu*")] or [*folder.parent.glob("lib*/libggml-cpu*")]
+        code = [path.read_bytes() for path in [program, *libraries]]
+    compiled = platform.machine() == "x86_64" and not code[0].startswith(b"#!")
+    if compiled and max(data.count(VZEROUPPER) for data in code) < 10:
+        raise WorkbenchError(
+            f"{program} was built without AVX, so it is no fair baseline. Build llama.cpp with -DGGML_NATIVE=ON."
+        )
+
+
+def run_round(program: Path, model: Path, prompt_tokens: int, new_tokens: int, depth: int, threads: int) -> Round:
+    options = {"-m": model, "-p": prompt_tokens, "-n": new_tokens, "-d": depth, "-t": threads, "-r": 1, "-o": "json"}
+    command = [str(program.absolute()), *(str(word) for option in options.items() for word in option)]
+    with explained(f"run {program}"), tempfile.TemporaryFile() as log:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as process:
+            assert process.stdout
+            output, (_, _, usage) = process.stdout.read(), os.wait4(process.pid, 0)
+        log.seek(0)
+        last_words = (log.read().decode(errors="replace").strip() or "it printed no result").splitlines()[-1]
+    try:
+        rates = {bool(record["n_gen"]): float(record["avg_ts"]) for record in json.loads(output)}
+        return Round(rates[False], rates[True], usage.ru_maxrss * RUSAGE_UNIT)
+    except (ValueError, KeyError, TypeError):
+        raise WorkbenchError(f"{program.name} failed on {model.name}: {last_words}") from None

@@ -1,0 +1,199 @@
+"""Tokens a second, with the ceiling that memory sets."""
+
+import math
+import os
+import resource
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.display.document import Row
+from workbench.display.progress import progress
+from workbench.engine.cache import Cache, check_fits
+from workbench.engine.model import Model, as_model
+from workbench.engine.sampling import greedy
+from workbench.errors import WorkbenchError
+from workbench.files.source import DEFAULT_SOURCE, Source
+from workbench.measure.llama_bench import RUSAGE_UNIT, Round, check_baseline, run_round
+from workbench.result import Result, result
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """One program's tokens a second in each round."""
+
+    prefill: list[float]
+    decode: list[float]
+    peak_memory: int  # resident bytes of the whole process, mapped pages included
+
+    @classmethod
+    def of(cls, rounds: Sequence[Round]) -> "Speeds":
+        prefill, decode, memory = map(list, zip(*rounds, strict=True))
+        return cls(prefill, decode, max(memory))
+
+    def row(self) -> Row:
+        row: dict[str, Any] = {}
+        for phase, rates in ("prefill", self.prefill), ("decode", self.decode):
+            row |= {f"{phase} tok/s": statistics.median(rates), f"{phase} spread": f"±{spread(rates):.0%}"}
+        return row | {"peak MB": round(self.peak_memory / 1e6)}
+
+
+def spread(rates: Sequence[float]) -> float:
+    """Half the range, as a share of the median."""
+    return (max(rates) - min(rates)) / 2 / statistics.median(rates)
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """Round by round, so that a change in the machine's load falls on both alike."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+@result
+class Throughput(Result):
+    model: str
+    backend: str
+    device: str
+    threads: int
+    prompt_tokens: int
+    new_tokens: int
+    depth: int
+    speeds: Speeds
+    peer: Speeds | None  # llama.cpp's
+    bytes_per_token: int  # the weights and the cache that one decoding step reads
+    cache_bytes: int
+    bandwidth: float  # bytes a second, measured
+    _derived = (
+        "prefill_tokens_per_second",
+        "decode_tokens_per_second",
+        "bandwidth_share",
+        "prefill_ratio",
+        "decode_ratio",
+    )
+
+    @property
+    def prefill_tokens_per_second(self) -> float:
+        return statistics.median(self.speeds.prefill)
+
+    @property
+    def decode_tokens_per_second(self) -> float:
+        return statistics.median(self.speeds.decode)
+
+    @property
+    def bandwidth_share(self) -> float:
+        return self.decode_tokens_per_second * self.bytes_per_token / self.bandwidth
+
+    @property
+    def prefill_ratio(self) -> float | None:
+        return ratio(self.speeds.prefill, self.peer.prefill) if self.peer else None
+
+    @property
+    def decode_ratio(self) -> float | None:
+        return ratio(self.speeds.decode, self.peer.decode) if self.peer else None
+
+    @property
+    def summary(self) -> str:
+        against = f"; {self.prefill_ratio:.2f} and {self.decode_ratio:.2f} times llama.cpp" if self.peer else ""
+        return (
+            f"Prefill {self.prefill_tokens_per_second:,.1f} and decode {self.decode_tokens_per_second:,.1f} tokens a "
+            f"second for {self.model} on {self.device}{against}"
+        )
+
+    def programs(self) -> dict[str, Speeds]:
+        return {self.backend: self.speeds} | ({"llama.cpp": self.peer} if self.peer else {})
+
+    def plot(self) -> Any:
+        from workbench.display.speed_plots import speed_bars
+
+        return speed_bars({name: (speeds.prefill, speeds.decode) for name, speeds in self.programs().items()})
+
+    def _rows(self) -> Sequence[Row]:
+        return [
+            {"program": name, "depth": self.depth, **speeds.row(), "cache MB": self.cache_bytes / 1e6,
+             "MB read per token": self.bytes_per_token / 1e6,
+             "share of bandwidth": f"{statistics.median(speeds.decode) * self.bytes_per_token / self.bandwidth:.0%}"}
+            for name, speeds in self.programs().items()
+        ]  # fmt: skip
+
+    def _parts(self) -> Sequence[Any]:
+        method = (
+            f"Medians of {len(self.speeds.decode)} rounds, each a prefill of {self.prompt_tokens} tokens and a decode of "
+            f"{self.new_tokens}. Memory was read at {self.bandwidth / 1e9:.1f} GB/s at best."
+        )
+        return [*super()._parts(), method]
+
+
+def weight_bytes_per_token(model: Model) -> int:
+    """All of them, but for the experts that are not chosen and an embedding that is only looked up."""
+    tensors, config = model.parts.tensors, model.config
+    return sum(
+        tensor.data.size * config.experts_used // config.experts if "_exps." in name else tensor.data.size
+        for name, tensor in tensors.items()
+        if name != "token_embd.weight" or "output.weight" not in tensors
+    )
+
+
+def cache_bytes_per_token(cache: Cache, length: int) -> int:
+    seen = (min(length, cache.config.window(index) or length) for index in range(cache.config.layers))
+    return sum(2 * layer.keys[:, 0].nbytes * positions for layer, positions in zip(cache.layers, seen, strict=True))
+
+
+def time_round(model: Model, cache: Cache, prompt: list[int], new: list[int]) -> Round:
+    """As llama-bench does it: random tokens, and both phases from the same depth. Decoding includes a greedy choice."""
+    decoder, depth = model.decoder, cache.length
+    began = time.perf_counter()
+    decoder.logits(decoder.extend([(cache, prompt)])[0][-1:])
+    model.backend.synchronize()
+    prefill = len(prompt) / (time.perf_counter() - began)
+    cache.length, step = depth, decoder.stepper(cache)
+    if model.backend.device.type != "cpu":  # the first step captures a graph
+        step(new[0])
+        cache.length = depth
+    began = time.perf_counter()
+    for token in new:
+        greedy(step(token)[0])
+    decode = len(new) / (time.perf_counter() - began)
+    cache.length = depth
+    return Round(prefill, decode, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RUSAGE_UNIT)
+
+
+def benchmark(
+    model: Model | Source = DEFAULT_SOURCE,
+    prompt_tokens: int = 256,
+    new_tokens: int = 64,
+    *,
+    depth: int = 0,
+    repeats: int = 3,
+    against: str | os.PathLike[str] | None = None,
+) -> Throughput:
+    """Times prefill and decode with `depth` tokens in the cache. `against` is a llama-bench to take turns with."""
+    if min(prompt_tokens, new_tokens, repeats) < 1 or depth < 0:
+        raise WorkbenchError("prompt_tokens, new_tokens and repeats must be 1 or more, and depth 0 or more.")
+    peer = Path(against).expanduser() if against else None
+    if peer:
+        check_baseline(peer)
+    model = as_model(model)
+    backend, length = model.backend, depth + max(prompt_tokens, new_tokens)
+    check_fits(length, model.config)
+    ids = np.random.default_rng(0).integers(model.config.vocabulary, size=length).tolist()
+    cache = model.decoder.new_cache()
+    cache.reserve(length)
+    if depth:
+        model.decoder.extend([(cache, ids[:depth])])
+    time_round(model, cache, ids[: prompt_tokens if backend.device.type != "cpu" else min(8, prompt_tokens)], ids[:1])
+    ours, theirs = [], []
+    for _ in progress(range(repeats), "Timing"):
+        ours.append(time_round(model, cache, ids[:prompt_tokens], ids[:new_tokens]))
+        if peer:
+            theirs.append(run_round(peer, model.file.paths[0], prompt_tokens, new_tokens, depth, backend.threads))
+    return Throughput(
+        model.name, backend.name, backend.describe(), backend.threads, prompt_tokens, new_tokens, depth,
+        Speeds.of(ours), Speeds.of(theirs) if theirs else None,
+        bytes_per_token=weight_bytes_per_token(model) + cache_bytes_per_token(cache, depth + math.ceil(new_tokens / 2)),
+        cache_bytes=sum(2 * layer.keys.nbytes for layer in cache.layers),
+        bandwidth=backend.bandwidth(),
+    )  # fmt: skip
