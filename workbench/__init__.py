@@ -14,14 +14,16 @@ if TYPE_CHECKING:
     from workbench.engine.catalogue import FAULTS
     from workbench.engine.fault import Fault
     from workbench.engine.model import load
+    from workbench.measure.evaluation.evaluate import evaluate
     from workbench.measure.perplexity import perplexity
+    from workbench.measure.sweeps.sweep import sweep
     from workbench.measure.throughput import benchmark
     from workbench.text.tokenizer import load_tokenizer
 
 __version__ = "0.1.0"
 __all__ = [
-    "FAULTS", "Fault", "WorkbenchError", "benchmark", "blame", "compare", "doctor", "inspect", "judge", "load",
-    "load_tokenizer", "perplexity",
+    "FAULTS", "Fault", "WorkbenchError", "benchmark", "blame", "compare", "doctor", "evaluate", "inspect", "judge",
+    "load", "load_tokenizer", "perplexity", "sweep",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that reading a header does not wait for PyTorch.
@@ -32,11 +34,13 @@ _HOMES = {
     "blame": "diagnose.blame.verdict",
     "compare": "diagnose.compare.comparison",
     "doctor": "diagnose.doctor.examination",
+    "evaluate": "measure.evaluation.evaluate",
     "inspect": "diagnose.inspection",
     "judge": "diagnose.judge",
     "load": "engine.model",
     "load_tokenizer": "text.tokenizer",
     "perplexity": "measure.perplexity",
+    "sweep": "measure.sweeps.sweep",
 }
 
 

@@ -1,1 +1,127 @@
 """The commands that score models against each other."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import workbench as wb
+from workbench.cli.common import Backend, Faults, Json, Markdown, Source, Threads, app, finish, load, read_text
+from workbench.files.source import DEFAULT_SOURCE
+
+RESULTS = Path("workbench-results.jsonl")
+
+Limit = Annotated[int | None, Option(help="Items for each task, over all of its subjects.")]
+Data = Annotated[Path | None, Option(metavar="DIR", help="Read the data sets from this folder, not from the Hub.")]
+Results = Annotated[Path | None, Option(metavar="FILE", help="Append each item here, and resume from what is here.")]
+AllowCode = Annotated[bool, Option("--allow-code", help="Run the programs that the model writes, as HumanEval must.")]
+Chat = Annotated[bool | None, Option(help="Use the chat template. By default, only IFEval and instruct tasks do.")]
+Shots = Annotated[int | None, Option(help="Worked examples before each item. By default, the task's own number.")]
+MaxTokens = Annotated[int | None, Option(help="Cap each answer at this many tokens.")]
+Text = Annotated[Path | None, Option(metavar="FILE", help="For perplexity. By default, a short built-in text.")]
+Context = Annotated[int, Option(help="Tokens in a chunk, for perplexity.")]
+Variants = Annotated[
+    list[str] | None, Option("--fault", help="Run with this fault too: NAME, NAME:VALUE or A,B. Repeatable.")
+]
+
+
+def passage(path: Path | None) -> str | None:
+    return read_text(path).removesuffix("\n") if path else None  # as llama.cpp reads it
+
+
+@app.command("eval")
+def evaluate(
+    source: Source,
+    tasks: Annotated[list[str], Option(help="mmlu, humaneval, ifeval or other tasks of lm-eval, with commas.")],
+    limit: Limit = None,
+    data: Data = None,
+    results: Results = RESULTS,
+    allow_code: AllowCode = False,
+    chat: Chat = None,
+    shots: Shots = None,
+    max_tokens: MaxTokens = None,
+    fault: Faults = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Score a model on benchmarks."""
+    evaluation = wb.evaluate(
+        load(source, backend, threads, fault), tasks, limit,
+        data=data, results=results, allow_code=allow_code, chat=chat, shots=shots, max_tokens=max_tokens,
+    )  # fmt: skip
+    finish(evaluation, as_json, markdown)
+
+
+@app.command()
+def validate(
+    baseline: Source = DEFAULT_SOURCE,
+    candidates: Annotated[list[str] | None, Argument(help="Other files, to set against the baseline.")] = None,
+    fault: Variants = None,
+    tasks: Annotated[
+        list[str] | None, Option(help="perplexity (the default), mmlu, humaneval, ifeval and so on, with commas.")
+    ] = None,
+    margin: Annotated[float, Option(help="How large a change a match must rule out.")] = 0.05,
+    text: Text = None,
+    context: Context = 512,
+    limit: Limit = None,
+    data: Data = None,
+    results: Results = RESULTS,
+    allow_code: AllowCode = False,
+    chat: Chat = None,
+    shots: Shots = None,
+    max_tokens: MaxTokens = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Do these files or faults match the baseline?"""
+    from workbench.measure.evaluation.validation import validate
+
+    validation = validate(
+        baseline, candidates or (), fault or (), tasks or "perplexity",
+        text=passage(text), context=context, margin=margin, backend=backend, threads=threads, limit=limit,
+        data=data, results=results, allow_code=allow_code, chat=chat, shots=shots, max_tokens=max_tokens,
+    )  # fmt: skip
+    finish(validation, as_json, markdown, ok=validation.ok)
+
+
+@app.command()
+def sweep(
+    sources: Annotated[list[str], Argument(help="GGUFs: paths, owner/repo:QUANT on the Hub, or specimen:gemma2.")],
+    fault: Variants = None,
+    jobs: Annotated[
+        list[str] | None, Option(help="doctor and perplexity (the defaults), or tasks of lm-eval, with commas.")
+    ] = None,
+    shards: Annotated[int, Option(help="Cut each task into this many jobs.")] = 1,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler.")] = None,
+    csv: Annotated[Path | None, Option(metavar="OUT", help="Write the table here too.")] = None,
+    text: Text = None,
+    context: Context = 512,
+    limit: Limit = None,
+    data: Data = None,
+    results: Results = RESULTS,
+    allow_code: AllowCode = False,
+    chat: Chat = None,
+    shots: Shots = None,
+    max_tokens: MaxTokens = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Run jobs on many files and faults, here or on Dask."""
+    from workbench.files.writer import atomic
+
+    with atomic(csv) if csv else nullcontext() as stream:  # opened first, so that a bad path costs no work
+        swept = wb.sweep(
+            sources, fault or (), jobs or ("doctor", "perplexity"), shards=shards, scheduler=scheduler,
+            text=passage(text), context=context, backend=backend, threads=threads, limit=limit,
+            data=data, results=results, allow_code=allow_code, chat=chat, shots=shots, max_tokens=max_tokens,
+        )  # fmt: skip
+        if stream:
+            swept.table.to_csv(stream, index=False, errors="backslashreplace")
+    finish(swept, as_json, markdown, ok=swept.ok)

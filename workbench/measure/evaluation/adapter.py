@@ -1,0 +1,114 @@
+"""A model as the harness sees it. `lm_eval.simple_evaluate(model=Adapter(model), ...)` works too."""
+
+import warnings
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from workbench.engine.generation import Generation
+from workbench.engine.model import Model
+from workbench.errors import WorkbenchError
+from workbench.measure.evaluation.prefixes import Ids, generations, likelihoods
+
+Responses = Iterator[tuple[int, Any]]  # each with the index of its request, in the order that they finish
+
+
+class Adapter(LM):
+    def __init__(self, model: Model, max_tokens: int | None = None) -> None:
+        """`max_tokens` caps each task's own limit on new tokens."""
+        super().__init__()
+        self.model, self.max_tokens = model, max_tokens
+        self.tokenizer, self.context = model.tokenizer, model.config.context_length
+
+    def respond(self, requests: Sequence[Instance]) -> Responses:
+        """Answers requests that are all of one type."""
+        if not requests:
+            return iter(())
+        ways = {"loglikelihood": self._score, "loglikelihood_rolling": self._roll, "generate_until": self._generate}
+        return ways[requests[0].request_type]([request.args for request in requests])
+
+    def loglikelihood(self, requests: Sequence[Instance]) -> list[Any]:
+        return [response for _, response in sorted(self.respond(requests))]
+
+    loglikelihood_rolling = generate_until = loglikelihood
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.model.name
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self.tokenizer.chat_template if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        try:
+            text = self.tokenizer.render_chat(chat_history, add_generation_prompt)
+        except WorkbenchError:  # Gemma 2's template refuses a system turn, and the harness's own models then drop it
+            turns = [turn for turn in chat_history if turn["role"] != "system"]
+            text = self.tokenizer.render_chat(turns, add_generation_prompt)
+        if add_generation_prompt:
+            return text
+        # The model is to continue the last turn, so the marker that closes it goes. A template may have trimmed it.
+        opening = chat_history[-1]["content"]
+        before, found, _ = text.rpartition(opening if opening in text else opening.strip())
+        return before + found or text
+
+    def _start(self) -> list[int]:
+        """What stands before a text that has no context."""
+        first = self.tokenizer.eos_id if self.tokenizer.bos_id is None else self.tokenizer.bos_id
+        return self.tokenizer.encode("") or [first or 0]
+
+    def _fit(self, ids: Sequence[int], room: int) -> Ids:
+        """Drops the oldest tokens, as the harness does, but keeps the BOS, without which a Gemma is lost."""
+        if len(ids) <= room:
+            return tuple(ids)
+        warnings.warn(f"Some prompts lost their start, to fit a context of {self.context:,} tokens.", stacklevel=1)
+        bos = self.tokenizer.encode("")[: room - 1]
+        return (*bos, *ids[len(bos) - room :])
+
+    def _pair(self, context: str, ending: str) -> tuple[Ids, Ids]:
+        """The two are tokenized as one text, and white space between them goes with the ending."""
+        whole, head = self.tokenizer.encode(context + ending), self.tokenizer.encode(context.rstrip())
+        tail = tuple(whole[len(head) :])
+        if len(tail) > self.context:
+            raise WorkbenchError(f"An answer of {len(tail):,} tokens does not fit a context of {self.context:,}.")
+        return self._fit(head or self._start(), self.context + 1 - max(len(tail), 1)), tail
+
+    def _score(self, arguments: Sequence[tuple[str, str]]) -> Responses:
+        return likelihoods(self.model.decoder, [self._pair(*pair) for pair in arguments])
+
+    def _roll(self, arguments: Sequence[tuple[str]]) -> Responses:
+        """Every token of a text is scored once, in windows that are as full as they can be."""
+        for index, (text,) in enumerate(arguments):
+            ids, total = self._start() + self.tokenizer.encode(text, add_bos=False), 0.0
+            for first in range(1, len(ids), self.context):
+                end = min(first + self.context, len(ids))
+                start = max(0, end - 1 - self.context)
+                total -= float(self.model.losses(ids[start:end], first - start).sum())
+            yield index, total
+
+    def _generate(self, arguments: Sequence[tuple[str, dict[str, Any]]]) -> Responses:
+        prompts, repeats = [], Counter[str]()
+        for prompt, given in arguments:
+            asked: Any = normalize_gen_kwargs(given)
+            max_tokens = min(asked["max_gen_toks"], self.max_tokens or asked["max_gen_toks"])
+            repeats[prompt] += 1
+            options = {
+                "max_tokens": max_tokens, "stop": asked["until"], "temperature": asked.get("temperature", 0.0),
+                "top_k": asked.get("top_k"), "top_p": asked.get("top_p"),
+                "seed": zlib.crc32(prompt.encode(errors="replace"), repeats[prompt]),  # the same in any shard or rerun
+            }  # fmt: skip
+            ids = self.tokenizer.encode(prompt) or self._start()
+            prompts.append((self._fit(ids, max(self.context - max_tokens, self.context // 2)), options))
+        return ((index, self._answer(generation)) for index, generation in generations(self.model, prompts))
+
+    def _answer(self, generation: Generation) -> str:
+        """Without control tokens, which the harness's own models do not show to a scorer."""
+        text, vocabulary = generation.text, self.tokenizer.vocabulary
+        for id in filter(vocabulary.is_control, dict.fromkeys(generation.ids)):
+            text = text.replace(self.tokenizer.decode([id], special=True), "")
+        return text

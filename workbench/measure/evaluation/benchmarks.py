@@ -1,0 +1,132 @@
+"""Puts a benchmark's items to a model, keeping each result as it comes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from lm_eval.api.instance import Instance
+
+import workbench
+from workbench.display.progress import progress
+from workbench.engine.catalogue import FAULTS
+from workbench.engine.model import Model
+from workbench.errors import WorkbenchError
+from workbench.measure.evaluation import harness
+from workbench.measure.evaluation.adapter import Adapter
+from workbench.measure.evaluation.harness import Subject
+from workbench.measure.evaluation.journal import Item, Journal
+from workbench.measure.evaluation.scores import Score
+from workbench.measure.evaluation.settings import Settings
+from workbench.result import plain
+
+Known = Mapping[tuple[str, str], Item]
+
+
+def spread(indices: Mapping[str, Sequence[int]], limit: int | None) -> list[tuple[str, int]]:
+    """The first items of each subject, in proportion to its size. A higher limit only ever adds items."""
+    ranked = sorted(
+        ((place + 0.5) / len(each), name, index) for name, each in indices.items() for place, index in enumerate(each)
+    )
+    return sorted((name, index) for _, name, index in ranked[:limit])
+
+
+def answer(subject: Subject, requests: Mapping[int, list[Instance]], adapter: Adapter, known: Known) -> Iterator[Item]:
+    """Yields the items that are known already, and then each of the others as it is scored."""
+    keys = {index: (f"{subject.name}/{index}", subject.digest(each)) for index, each in requests.items()}
+    yield from (known[key] for key in keys.values() if key in known)
+    asked = [r for index, each in requests.items() if keys[index] not in known for r in each for _ in range(r.repeats)]
+    waiting = Counter(request.doc_id for request in asked)
+    arrived = {id(request): dict[int, object]() for request in asked}
+    for position, response in adapter.respond(asked):
+        index = asked[position].doc_id
+        arrived[id(asked[position])][position] = response
+        waiting[index] -= 1
+        if not waiting[index]:
+            for request in requests[index]:  # a request's repeats finish in any order
+                request.resps = [response for _, response in sorted(arrived[id(request)].items())]
+            responses = [response for request in requests[index] for response in request.resps]
+            metrics = subject.score(requests[index])
+            yield Item(*keys[index], requests[index][0].args[0], plain(responses), plain(metrics))
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    subjects: dict[str, Subject]
+    settings: Settings
+
+    def chats_with(self, model: Model) -> bool:
+        if self.settings.chat is not None:
+            return self.settings.chat
+        return model.tokenizer.chat_template is not None and ("ifeval" in self.name or "instruct" in self.name)
+
+    def journal(self, model: Model, sha256: str) -> Journal | None:
+        if self.settings.results is None:
+            return None
+        if own := [name for name in model.faults if name.partition(":")[0] not in FAULTS]:
+            raise WorkbenchError(
+                f"A results file cannot tell when the code of {own[0]} changes, and would mix old items with new. "
+                "Leave the results file out for a fault of your own."
+            )
+        settings = {
+            "chat": self.chats_with(model), "shots": self.settings.shots, "max_tokens": self.settings.max_tokens,
+            "backend": type(model.backend).__name__, "workbench": workbench.__version__, "lm_eval": version("lm_eval"),
+        }  # fmt: skip
+        key = {"sha256": sha256, "faults": model.faults, "task": self.name, "settings": settings}
+        return Journal(Path(self.settings.results).expanduser(), key)
+
+    def run(self, model: Model, sha256: str, shard: int = 0, shards: int = 1) -> Score | None:
+        """Scores one of `shards` consecutive parts of the chosen items. None if that part is empty."""
+        chosen = spread({name: subject.indices() for name, subject in self.subjects.items()}, self.settings.limit)
+        chosen = chosen[len(chosen) * shard // shards : len(chosen) * (shard + 1) // shards]
+        journal = self.journal(model, sha256)
+        known, items, resumed = journal.read() if journal else {}, {}, 0
+        for item in progress(self.answers(chosen, model, known), f"{self.name}, {model.name}", len(chosen)):
+            items[item.id] = item
+            if (item.id, item.digest) in known:
+                resumed += 1
+            elif journal:
+                journal.append(item)
+        return self.add_up([items[f"{name}/{index}"] for name, index in chosen], model, resumed) if chosen else None
+
+    def answers(self, chosen: Sequence[tuple[str, int]], model: Model, known: Known) -> Iterator[Item]:
+        adapter = Adapter(model, self.settings.max_tokens)
+        for name, subject in self.subjects.items():
+            if indices := [index for owner, index in chosen if owner == name]:
+                yield from answer(subject, subject.requests(indices, adapter, self.chats_with(model)), adapter, known)
+
+    def add_up(self, items: list[Item], model: Model, resumed: int) -> Score:
+        first = next(iter(self.subjects.values()))
+        values: dict[str, list[object]] = {}
+        for item in items:
+            for metric, value in item.metrics.items():
+                values.setdefault(metric, []).append(restored(value))
+        metrics = {metric: first.aggregate(metric, each) for metric, each in values.items()}
+        method = [
+            f"{first.task.config.num_fewshot or 0}-shot",
+            "chat template" if self.chats_with(model) else "raw prompts",
+        ]
+        if self.settings.max_tokens and isinstance(items[0].responses[0], str):
+            method.append(f"at most {self.settings.max_tokens} new tokens")
+        return Score(
+            self.name, items, metrics, first.higher_is_better(next(iter(metrics))),
+            available=sum(len(subject.task.eval_docs) for subject in self.subjects.values()),
+            method=", ".join([*method, f"lm-eval {version('lm_eval')}"]),
+            unchecked=tuple(sorted(first.unchecked)), resumed=resumed,
+        )  # fmt: skip
+
+
+def restored(value: object) -> object:
+    """JSON has no NaN, so a broken model's likelihoods were stored as null."""
+    return list(map(restored, value)) if isinstance(value, list) else math.nan if value is None else value
+
+
+def load_benchmarks(tasks: Sequence[str], settings: Settings) -> list[Benchmark]:
+    return [
+        Benchmark(name, {subject.name: subject for subject in subjects}, settings)
+        for task in tasks
+        for name, subjects in harness.load(task, settings).items()
+    ]

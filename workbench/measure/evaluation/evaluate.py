@@ -1,0 +1,61 @@
+"""Scores one model on tasks of the harness."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from workbench.engine.model import Model, as_model
+from workbench.errors import WorkbenchError
+from workbench.files.source import Source
+from workbench.measure.evaluation.scores import Evaluation
+from workbench.measure.evaluation.settings import Settings, names
+
+if TYPE_CHECKING:
+    from workbench.measure.evaluation.benchmarks import Benchmark
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise WorkbenchError(
+            f"This needs {error.name}, which is not installed. In the workbench's folder, run: pip install '.[{extra}]'"
+        ) from error
+
+
+def check_tasks(tasks: Sequence[str], settings: Settings) -> None:
+    """Fails on a misspelt name or a missing permission before any data is read or any model is run."""
+    for task in tasks:
+        with needing("eval"):
+            from workbench.measure.evaluation.harness import find
+        find(task, settings)
+
+
+def prepare(tasks: Sequence[str], settings: Settings) -> list["Benchmark"]:
+    if not tasks:
+        return []
+    check_tasks(tasks, settings)
+    from workbench.measure.evaluation.benchmarks import load_benchmarks
+
+    return load_benchmarks(tasks, settings)
+
+
+def run(model: Model, benchmarks: Sequence["Benchmark"]) -> Evaluation:
+    sha256 = model.file.sha256()
+    scores = [score for benchmark in benchmarks if (score := benchmark.run(model, sha256))]
+    return Evaluation(model.name, sha256, model.faults, model.backend.name, scores)
+
+
+def evaluate(model: Model | Source, tasks: str | Iterable[str], limit: int | None = None, **options: Any) -> Evaluation:
+    """Runs "mmlu", "humaneval", "ifeval" or any other task of lm-evaluation-harness, on `limit` items of each.
+
+    The options are data (a folder to read instead of the Hub), results (a file to append to and resume from),
+    allow_code, chat, shots and max_tokens.
+    """
+    settings, tasks = Settings(limit=limit, **options), names(tasks)
+    if not tasks:
+        raise WorkbenchError("Name at least one task, such as mmlu, humaneval or ifeval.")
+    if "perplexity" in tasks:
+        raise WorkbenchError("Perplexity is not a task of the harness. Use `workbench perplexity`, or wb.perplexity.")
+    return run(as_model(model), prepare(tasks, settings))

@@ -1,0 +1,196 @@
+"""The harness's tasks: finding them, loading their data, and having them write prompts and score answers."""
+
+import hashlib
+import io
+import json
+import logging
+import random
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+import datasets
+import lm_eval.tasks
+from lm_eval.api.instance import Instance
+from lm_eval.api.task import Task
+from lm_eval.tasks import TaskManager
+
+from workbench.errors import WorkbenchError
+from workbench.measure.evaluation.adapter import Adapter
+from workbench.measure.evaluation.local_data import Folder
+from workbench.measure.evaluation.programs import CodeEval
+from workbench.measure.evaluation.settings import Settings
+
+SELF_CONTAINED = ("mmlu", "humaneval", "ifeval")  # folders of tasks that can be read without the other 10,000 files
+USE_CODE_EVAL = ("humaneval", "mbpp")
+SEED = 1234  # the harness's default for drawing examples
+
+
+@contextmanager
+def inside_harness(doing: str) -> Iterator[None]:
+    """Keeps its progress bars and logs out of sight, and its failures to a line. Scorers that draw lots draw alike."""
+    level, state = logging.root.manager.disable, random.getstate()
+    logging.disable(logging.WARNING)
+    random.seed(SEED)
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield
+    except WorkbenchError:
+        raise
+    except Exception as error:  # tasks are other people's programs and data, which fail in every way
+        offline = isinstance(error, OSError) and doing.startswith("load")
+        hint = " Without the Hub, give a folder of data: --data DIR, or data= in Python." if offline else ""
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise WorkbenchError(f"The harness cannot {doing}: {type(error).__name__}: {cause}.{hint}") from error
+    finally:
+        logging.disable(level)
+        random.setstate(state)
+
+
+@cache
+def index_of(folder: str) -> TaskManager:
+    return TaskManager(include_path=Path(lm_eval.tasks.__file__).parent / folder, include_defaults=False)
+
+
+def refusal(name: str) -> WorkbenchError:
+    return WorkbenchError(
+        f"{name} runs code that the model writes, with your permissions. To allow that, pass --allow-code, "
+        "or allow_code=True in Python."
+    )
+
+
+def find(name: str, settings: Settings) -> TaskManager:
+    """The index that holds a task, a group or a YAML file. This reads no data, so it serves as an early check."""
+    if name.startswith(USE_CODE_EVAL) and not settings.allow_code:
+        raise refusal(name)
+    with inside_harness(f"find {name}"):
+        if name.endswith(".yaml"):
+            if not Path(name).is_file():
+                raise WorkbenchError(f"No such file: {name}. A task is a name in the harness, or its own YAML file.")
+            return index_of("") if "group:" in Path(name).read_text("utf-8") else TaskManager(include_defaults=False)
+        if (family := name.partition("_")[0]) in SELF_CONTAINED and name in index_of(family).all_tasks:
+            return index_of(family)
+        if name in index_of("").all_tasks:
+            return index_of("")
+    close = get_close_matches(name.lower(), [*SELF_CONTAINED, "perplexity", "doctor", *index_of("").all_tasks], n=1)
+    hint = f"Did you mean {close[0]}? " if close and close != [name] else ""
+    raise WorkbenchError(f"Unknown task {name!r}. {hint}`lm-eval ls tasks` lists them.")
+
+
+@contextmanager
+def own_code_eval() -> Iterator[None]:
+    """The code tasks call `evaluate.load("code_eval")` as they are imported, and take nothing else from `evaluate`."""
+    stand_in, real = ModuleType("evaluate"), sys.modules.pop("evaluate", None)
+    vars(stand_in)["load"] = lambda _: CodeEval()
+    sys.modules["evaluate"] = stand_in
+    try:
+        yield
+    finally:
+        del sys.modules["evaluate"]
+        sys.modules.update({"evaluate": real} if real else {})
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """One task of the harness, such as one of MMLU's 57."""
+
+    name: str
+    task: Task
+    unchecked: frozenset[str] = frozenset()  # IFEval's instruction types that cannot be checked here
+
+    def indices(self) -> list[int]:
+        """Of the documents that can be scored."""
+        docs = self.task.eval_docs
+        if not self.unchecked:
+            return list(range(len(docs)))
+        return [index for index, doc in enumerate(docs) if set(doc["instruction_id_list"]) - self.unchecked]
+
+    def requests(self, indices: Sequence[int], adapter: Adapter, chat: bool) -> dict[int, list[Instance]]:
+        """Built from the first document on, so that each gets the examples that the harness would draw for it."""
+        with inside_harness(f"write the prompts of {self.name}"):
+            self.task.set_fewshot_seed(SEED)
+            self.task.build_all_requests(
+                limit=max(indices) + 1, apply_chat_template=chat, fewshot_as_multiturn=chat,
+                chat_template=adapter.apply_chat_template if chat else None,
+            )  # fmt: skip
+        requests: dict[int, list[Instance]] = {index: [] for index in indices}
+        for request in self.task.instances:
+            requests.get(request.doc_id, []).append(request)
+        return requests
+
+    def checkable(self, doc: dict[str, Any]) -> dict[str, Any]:
+        if not self.unchecked:
+            return doc
+        kept = [i for i, kind in enumerate(doc["instruction_id_list"]) if kind not in self.unchecked]
+        return doc | {field: [doc[field][i] for i in kept] for field in ("instruction_id_list", "kwargs")}
+
+    def digest(self, requests: Sequence[Instance]) -> str:
+        """Changes with the item's data, its prompt, or the task's scoring."""
+        config = self.task.config
+        scoring = [self.task.VERSION, config.repeats, config.metric_list, config.filter_list, config.process_results]
+        facts = [self.checkable(requests[0].doc), [request.args for request in requests], scoring]
+        text = json.dumps(facts, default=lambda value: getattr(value, "__name__", type(value).__name__))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def score(self, requests: list[Instance]) -> dict[str, Any]:
+        """One item's metrics, from its answered requests. With several filters, a metric is named "metric,filter"."""
+        with inside_harness(f"score {self.name}/{requests[0].doc_id}"):
+            self.task._instances = requests
+            self.task.apply_filters()
+            doc, filters = self.checkable(requests[0].doc), list(requests[0].filtered_resps)
+            return {
+                f"{metric},{name}" if filters[1:] else metric: value
+                for name in filters
+                for metric, value in self.task.process_results(doc, [r.filtered_resps[name] for r in requests]).items()
+            }
+
+    def aggregate(self, metric: str, values: Sequence[Any]) -> float:
+        # A metric that a scorer names as it runs, such as pass@1, is a mean.
+        aggregation = self.task.aggregation().get(metric.partition(",")[0], lambda values: sum(values) / len(values))
+        with inside_harness(f"add up {metric} of {self.name}"):
+            return float(aggregation(values))
+
+    def higher_is_better(self, metric: str) -> bool:
+        return self.task.higher_is_better().get(metric.partition(",")[0]) is not False
+
+    def kind(self) -> tuple[Any, ...]:
+        """Subjects of one kind can be pooled into one score."""
+        filters = [each["name"] for each in self.task.config.filter_list or ()]
+        return self.task.OUTPUT_TYPE, *filters, *(m.get("metric") for m in self.task.config.metric_list or ())
+
+
+def load(name: str, settings: Settings) -> Mapping[str, list[Subject]]:
+    """The subjects by benchmark. A group is one benchmark if its tasks are scored alike, and otherwise one for each."""
+    index, unchecked = find(name, settings), frozenset[str]()
+    with inside_harness(f"load {name}"), ExitStack() as substitutes:
+        if settings.data is not None:
+            folder = Folder(Path(settings.data).expanduser())
+            substitutes.enter_context(patch.object(datasets, "load_dataset", folder.load_dataset))
+        if name.startswith(USE_CODE_EVAL):
+            substitutes.enter_context(own_code_eval())
+        if "ifeval" in name:
+            from workbench.measure.evaluation import ifeval
+
+            unchecked = ifeval.uncheckable(download=settings.data is None)
+            substitutes.enter_context(ifeval.importing())
+        tasks = index.load(name)["tasks"]
+    subjects = []
+    for label, task in sorted(tasks.items()):
+        if getattr(task, "UNSAFE_CODE", False) and not settings.allow_code:
+            raise refusal(label)
+        if getattr(task, "MULTIMODAL", False):
+            raise WorkbenchError(f"{label} needs images or sound, and the workbench runs only text. Choose another.")
+        if settings.shots is not None and task.config.num_fewshot != 0:  # a task that says 0 has no examples to give
+            task.set_config("num_fewshot", settings.shots)
+        instructed = "instruction_id_list" in getattr(task, "features", ())
+        subjects.append(Subject(label, task, unchecked if instructed else frozenset()))
+    if len({subject.kind() for subject in subjects}) > 1 or (name.endswith(".yaml") and len(subjects) == 1):
+        return {subject.name: [subject] for subject in subjects}
+    return {Path(name).stem if name.endswith(".yaml") else name: subjects}

@@ -1,0 +1,94 @@
+"""The JSON Lines file of finished items, from which a run resumes. Several processes may share one."""
+
+import codecs
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from workbench.errors import WorkbenchError, explained
+from workbench.result import plain
+
+FORMAT, VERSION = "gguf-workbench-results", 1
+OPENING = json.dumps({"format": FORMAT})[:-1].encode()  # of every line
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str  # the harness's task and the document's index, such as mmlu_anatomy/3
+    digest: str  # of its data, its prompt and its scoring
+    prompt: str
+    responses: list[Any]  # texts, or [log-likelihood, whether greedy] for each choice
+    metrics: dict[str, Any]
+
+
+def parse(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None
+
+
+def is_torn(line: bytes) -> bool:
+    """Whether this is the start of a record and no more. After a power cut, zeros may stand for the rest."""
+    text = line.removeprefix(codecs.BOM_UTF8).rstrip(b"\0\r\n")
+    return parse(line) is None and (text.startswith(OPENING) or OPENING.startswith(text))
+
+
+class Journal:
+    """The items under one key: file hash, faults, task and settings."""
+
+    def __init__(self, path: Path, key: Mapping[str, Any]) -> None:
+        self.path, self.key = path, plain(key)
+
+    @contextmanager
+    def locked(self) -> Iterator[BinaryIO]:
+        with explained(f"keep results in {self.path}"), self.path.open("a+b") as stream:
+            fcntl.flock(stream, fcntl.LOCK_EX)
+            yield stream
+
+    def read(self) -> dict[tuple[str, str], Item]:
+        """By id and digest."""
+        with self.locked() as stream:
+            stream.seek(0)
+            lines = stream.readlines()
+        items = {}
+        for number, line in enumerate(lines, 1):
+            record = parse(line)
+            if record is None and (is_torn(line) or not line.strip()):
+                continue
+            if not isinstance(record, dict) or record.get("format") != FORMAT:
+                raise WorkbenchError(f"{self.path}, line {number}: this is not a result. Keep results in another file.")
+            if record.get("version") != VERSION:
+                raise WorkbenchError(
+                    f"{self.path}, line {number}: its version is {record.get('version')}, and this workbench reads "
+                    f"version {VERSION}. Upgrade it, or keep results in another file."
+                )
+            names = [field.name for field in fields(Item)]
+            if all(record.get(name) == value for name, value in self.key.items()) and record.keys() >= set(names):
+                items[record["id"], record["digest"]] = Item(*(record[name] for name in names))
+        return items
+
+    def append(self, item: Item) -> None:
+        record = {"format": FORMAT, "version": VERSION, **self.key, **plain(item)}
+        with self.locked() as stream:
+            end_last_line(stream)
+            stream.write(f"{json.dumps(record)}\n".encode())
+
+
+def end_last_line(stream: BinaryIO) -> None:
+    """Removes the half line of a killed writer, or ends a whole one that an editor left open."""
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(max(0, size - 1))
+    if stream.read(1) in (b"", b"\n"):
+        return
+    stream.seek(0)
+    last = stream.read().rpartition(b"\n")[2]
+    if is_torn(last):
+        stream.truncate(size - len(last))
+    else:
+        stream.write(b"\n")

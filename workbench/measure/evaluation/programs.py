@@ -1,0 +1,66 @@
+"""Runs model-written programs, with limits that contain accidents. They are not a security boundary."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+CPU_SECONDS = 3  # the harness allows 3 s on the clock, which makes a score depend on the machine's load
+WALL_SECONDS = 15
+MEMORY_BYTES = 1 << 30
+FILE_BYTES = 16 << 20
+PASSED = 86  # not 0, which a program gives by exiting before its tests
+ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+CHILD = """
+import contextlib, os, random, resource, signal, sys
+seconds, passed, *limits = map(int, sys.argv[1:])
+signal.alarm(seconds)  # in case the parent is killed first
+for name, most in zip(("CPU", "AS", "FSIZE", "CORE"), limits):
+    with contextlib.suppress(ValueError):  # macOS has no limit on the address space
+        resource.setrlimit(getattr(resource, "RLIMIT_" + name), (most, most))
+random.seed(0)
+exec(sys.stdin.read(), {})
+os._exit(passed)
+"""
+
+
+def passes(program: str) -> bool:
+    """Whether the program runs to its end, in a child process and an empty folder of its own."""
+    numbers = map(str, [WALL_SECONDS, PASSED, CPU_SECONDS, MEMORY_BYTES, FILE_BYTES, 0])
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        subprocess.Popen(
+            [sys.executable, "-c", CHILD, *numbers], cwd=folder, env=ENVIRONMENT, start_new_session=True,
+            stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+        ) as child,
+    ):  # fmt: skip
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                child.communicate(program.encode(errors="replace"), WALL_SECONDS)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)  # and whatever it started
+    return child.returncode == PASSED
+
+
+class CodeEval:
+    """Stands in for the `code_eval` metric, which the harness would download from the Hub and run."""
+
+    def compute(
+        self, references: Sequence[str], predictions: Sequence[Sequence[str]], k: Sequence[int], **_: Any
+    ) -> tuple[dict[str, float], None]:
+        """pass@k, the chance that k of a problem's programs include one that passes its tests."""
+        counts = [
+            (len(programs), sum(not passes(f"{program}\n{tests}") for program in programs))
+            for tests, programs in zip(references, predictions, strict=True)
+        ]
+        return {
+            f"pass@{draws}": 1 - sum(math.comb(bad, draws) / math.comb(n, draws) for n, bad in counts) / len(counts)
+            for draws in k
+            if all(draws <= n for n, _ in counts)
+        }, None

@@ -1,0 +1,146 @@
+"""The result of an evaluation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from workbench.diagnose.judge import judge
+from workbench.display.document import Part, Row, Table
+from workbench.errors import unknown
+from workbench.measure.evaluation import statistics
+from workbench.measure.evaluation.journal import Item
+from workbench.measure.evaluation.statistics import Estimate
+from workbench.result import Result, plain, result
+
+
+@dataclass(frozen=True, repr=False)
+class Score:
+    """One benchmark's items. The first of its metrics is the one that tables show and test."""
+
+    task: str
+    items: list[Item]
+    metrics: dict[str, float]
+    higher_is_better: bool = True
+    available: int = 0  # items in the whole benchmark
+    method: str = ""
+    unchecked: tuple[str, ...] = ()  # IFEval's instruction types
+    resumed: int = 0
+
+    def __repr__(self) -> str:
+        return f"Score({self})"
+
+    def __str__(self) -> str:
+        return f"{self.task} {self.show(self.value)}" + (f" ({self.fraction})" if self.binary else "")
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.metrics))
+
+    @property
+    def value(self) -> float:
+        return self.metrics[self.metric]
+
+    @cached_property
+    def marks(self) -> list[float] | None:
+        """Each item's part in the score, if the score is their mean. BLEU, for one, is not."""
+        values: list[Any] = [item.metrics.get(self.metric) for item in self.items]
+        numbers = all(isinstance(value, int | float) for value in values)
+        return list(map(float, values)) if numbers and math.isclose(sum(values) / len(values), self.value) else None
+
+    @property
+    def binary(self) -> bool:
+        return self.marks is not None and set(self.marks) <= {0, 1}
+
+    @property
+    def correct(self) -> int | None:
+        return round(self.value * len(self.items)) if self.binary else None
+
+    @property
+    def fraction(self) -> str:
+        return f"{self.correct}/{len(self.items)}" if self.binary else f"{len(self.items)} items"
+
+    @property
+    def estimate(self) -> Estimate:
+        if self.correct is not None:
+            return statistics.share(self.correct, len(self.items))
+        return statistics.mean(self.marks) if self.marks else Estimate(self.value, -math.inf, math.inf)
+
+    @cached_property
+    def gibberish(self) -> int | None:
+        """How many outputs the judge rejects, or None if the task has the model choose and not write."""
+        written = [item for item in self.items if isinstance(item.responses[0], str)]
+        return sum(judge(item.responses[0], item.prompt).gibberish for item in written) if written else None
+
+    def show(self, value: float) -> str:
+        return f"{value:.1%}" if self.binary else f"{value:.4g}"
+
+    def row(self) -> Row:
+        _, low, high = self.estimate
+        return {
+            "benchmark": self.task, "score": self.show(self.value), "n/N": self.fraction,
+            "95% interval": f"{self.show(low)} to {self.show(high)}" if math.isfinite(low) else None,
+            "gibberish": self.gibberish,
+        }  # fmt: skip
+
+    def numbers(self) -> dict[str, Any]:
+        value, low, high = self.estimate
+        return {
+            "task": self.task, "metric": self.metric, "score": value, "correct": self.correct,
+            "total": len(self.items), "low": low, "high": high, "gibberish": self.gibberish,
+        }  # fmt: skip
+
+    def notes(self) -> list[str]:
+        notes = [f"{self.task}: {self.metric} on {len(self.items):,} of {self.available:,} items; {self.method}."]
+        if self.unchecked:
+            notes.append(
+                f"{self.task}: NLTK's sentence data is missing, so these instruction types went unchecked, and items "
+                f"with no other were left out: {', '.join(self.unchecked)}. Run `python -m nltk.downloader punkt_tab`."
+            )
+        return notes
+
+
+@result
+class Evaluation(Result):
+    model: str
+    sha256: str
+    faults: tuple[str, ...]
+    backend: str
+    _scores: list[Score]
+
+    def __getitem__(self, task: str) -> Score:
+        scores = {score.task: score for score in self._scores}
+        if task not in scores:
+            raise unknown("task", task, scores)
+        return scores[task]
+
+    @property
+    def scores(self) -> list[Score]:
+        return list(self._scores)
+
+    @property
+    def summary(self) -> str:
+        return f"{self.model}: {', '.join(map(str, self._scores))}"
+
+    def to_dict(self) -> dict[str, Any]:
+        details = ("metrics", "available", "method", "unchecked", "resumed")
+        scores = [score.numbers() | {name: getattr(score, name) for name in details} for score in self._scores]
+        return super().to_dict() | {"scores": plain(scores)}
+
+    def _rows(self) -> Sequence[Row]:
+        return [score.numbers() for score in self._scores]
+
+    def _parts(self) -> Sequence[Part]:
+        others = [
+            {"benchmark": score.task, "metric": metric, "value": value}
+            for score in self._scores
+            for metric, value in list(score.metrics.items())[1:]
+        ]
+        resumed = sum(score.resumed for score in self._scores)
+        return [
+            Table("Scores", [score.row() for score in self._scores]),
+            Table("Other metrics", others, folded=True),
+            *(note for score in self._scores for note in score.notes()),
+            f"{resumed:,} items were read from the results file, and not run again." if resumed else "",
+        ]

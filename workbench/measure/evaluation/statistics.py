@@ -1,0 +1,69 @@
+"""Intervals, all at 95%, and what they allow one to say about two models that answered the same items."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+Z = 1.959964
+BATCHES, T = 20, 2.093024  # Student's t for 19 degrees of freedom
+MARGIN = 0.05
+MATCHES, WORSE, BETTER, TOO_FEW = "matches", "worse", "better", "too few items to tell"
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+class Change(NamedTuple):
+    """Candidate minus baseline."""
+
+    estimate: Estimate
+    real: bool  # whether chance is an unlikely cause
+
+    def verdict(self, margin: float = MARGIN, higher_is_better: bool = True) -> str:
+        """Failing to find a difference is not a match: that takes an interval that rules out one of `margin`."""
+        value, low, high = self.estimate
+        if self.real and abs(value) >= margin / 5:  # with enough items, even rounding is a real difference
+            return BETTER if (value > 0) == higher_is_better else WORSE
+        return MATCHES if -margin <= low and high <= margin else TOO_FEW
+
+
+def share(correct: int, total: int) -> Estimate:
+    """Wilson's interval, which holds at 0/10 as well as at 500/1000."""
+    centre = (correct + Z**2 / 2) / (total + Z**2)
+    reach = Z * math.sqrt(correct * (total - correct) / total + Z**2 / 4) / (total + Z**2)
+    return Estimate(correct / total, centre - reach if correct else 0.0, centre + reach if correct < total else 1.0)
+
+
+def mcnemar(lost: int, gained: int) -> float:
+    """The exact, two-sided chance of a split this uneven, if an item were as likely to flip either way."""
+    flips = lost + gained
+    return min(1.0, 2 * sum(math.comb(flips, k) for k in range(min(lost, gained) + 1)) / 2**flips)
+
+
+def change_in_share(lost: int, gained: int, total: int) -> Change:
+    """Bonett and Price's interval, which adds a flip each way, so that ten items with no flip prove nothing."""
+    down, up = (lost + 1) / (total + 2), (gained + 1) / (total + 2)
+    reach = Z * math.sqrt((up + down - (up - down) ** 2) / (total + 2))
+    estimate = Estimate((gained - lost) / total, max(-1.0, up - down - reach), min(1.0, up - down + reach))
+    return Change(estimate, mcnemar(lost, gained) < 0.05)
+
+
+def mean(values: Sequence[float] | np.ndarray) -> Estimate:
+    """The interval comes from the means of 20 consecutive batches, since neighbouring tokens are not independent."""
+    values = np.asarray(values, np.float64)
+    if not np.isfinite(values).all():
+        return Estimate(math.nan, -math.inf, math.inf)
+    value, reach = float(values.mean()), math.inf
+    if len(values) >= BATCHES:
+        reach = T * float(np.std([batch.mean() for batch in np.array_split(values, BATCHES)], ddof=1)) / BATCHES**0.5
+    return Estimate(value, value - reach, value + reach)
+
+
+def change_in_mean(differences: Sequence[float] | np.ndarray) -> Change:
+    estimate = mean(differences)
+    return Change(estimate, estimate.low > 0 or estimate.high < 0)

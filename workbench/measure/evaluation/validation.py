@@ -1,0 +1,226 @@
+"""The table that a reviewer asks for: model, benchmark, score, and whether it matches the baseline."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from workbench.display.document import Part, Row, Table
+from workbench.engine.fault import Fault
+from workbench.engine.model import Model, load
+from workbench.errors import WorkbenchError
+from workbench.files.container import GGUFFile, open_gguf
+from workbench.files.source import DEFAULT_SOURCE, Source, packaged
+from workbench.measure.evaluation import pairing, published
+from workbench.measure.evaluation.evaluate import prepare, run
+from workbench.measure.evaluation.pairing import BASELINE, UNPAIRED, Line
+from workbench.measure.evaluation.scores import Score
+from workbench.measure.evaluation.settings import Settings, names
+from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
+from workbench.measure.perplexity import Perplexity, perplexity
+from workbench.measure.throughput import benchmark
+from workbench.result import Result, result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SHOWN_FLIPS = 25  # for each line of the table, so that the Markdown fits in a comment on GitHub
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    sha256: str
+    size: int
+    faults: tuple[str, ...]
+    tokens_per_second: float | None  # of decoding. A fault's speed is not measured.
+    _file: GGUFFile
+
+
+@result
+class Validation(Result):
+    models: list[Entrant]  # the baseline first
+    notes: list[str]
+    _lines: list[Line]
+    _derived = ("ok", "rows", "flipped")
+
+    @property
+    def ok(self) -> bool:
+        """No candidate was shown to be worse, which is not to say that they all match."""
+        return all(line.verdict != WORSE for line in self._lines)
+
+    @property
+    def rows(self) -> list[Row]:
+        return [line.numbers() for line in self._lines]
+
+    @property
+    def flipped(self) -> list[Row]:
+        return [flip for line in self._lines for flip in line._flips]
+
+    @property
+    def flips(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self.flipped, columns=["model", "item", "flip", "baseline", "candidate"])
+
+    @property
+    def summary(self) -> str:
+        baseline, verdicts = self.models[0].name, [line.verdict for line in self._lines if line.verdict != BASELINE]
+        if not verdicts:
+            return f"{baseline} was scored alone. Give candidates or faults to compare with it"
+        worse = {line.model: list[str]() for line in self._lines if line.verdict == WORSE}
+        for line in self._lines:
+            if line.verdict == WORSE:
+                worse[line.model].append(line.benchmark)
+        if worse:
+            return f"Worse than {baseline}: " + "; ".join(f"{name} on {', '.join(on)}" for name, on in worse.items())
+        if set(verdicts) == {MATCHES}:
+            return f"Every candidate matches {baseline}"
+        counts = [
+            f"{kind} in {verdicts.count(kind)}" for kind in (TOO_FEW, UNPAIRED, BETTER, MATCHES) if kind in verdicts
+        ]
+        return f"Against {baseline}: {', '.join(counts)} of {len(verdicts)} comparisons"
+
+    def plot(self) -> Any:
+        """Each score with its interval, and any figure that was published for the same model."""
+        from workbench.display.validation_plots import Dot, score_intervals
+
+        files = {model.name: model._file for model in self.models}
+        panels: dict[str, list[Dot]] = {}
+        for line in self._lines:
+            marks = [mark.value for mark in published.marks_for(files[line.model]) if mark.task == line.benchmark]
+            dot = Dot(line.model, line.score, line.verdict, line.correct is not None, marks)
+            panels.setdefault(line.benchmark, []).append(dot)
+        return score_intervals(panels, f"published in {published.CREDIT}")
+
+    def plot_costs(self) -> Any:
+        """Quality against size and speed, for the files as they are."""
+        from workbench.display.validation_plots import Dot, quality_against_cost
+
+        costs = {m.name: (m.size, m.tokens_per_second) for m in self.models if m.tokens_per_second is not None}
+        if not costs:
+            raise WorkbenchError("Every model here has a fault, and only files as they are have their speed measured.")
+        panels: dict[str, list[Dot]] = {}
+        for line in self._lines:
+            if line.model in costs:
+                dot = Dot(line.model, line.score, line.verdict, line.correct is not None, [])
+                panels.setdefault(line.benchmark, []).append(dot)
+        return quality_against_cost(panels, costs)
+
+    def _rows(self) -> Sequence[Row]:
+        return self.rows
+
+    def _parts(self) -> Sequence[Part]:
+        flips = [flip for line in self._lines for flip in line._flips[:SHOWN_FLIPS]]
+        count = len(self.flipped)
+        files = [
+            {"file": m.name, "MB": m.size / 1e6, "decode tok/s": m.tokens_per_second, "SHA-256": m.sha256[:16]}
+            for m in self.models
+        ]
+        return [
+            Table("Scores", [line.row() for line in self._lines]),
+            Table(f"Items that flipped ({count if len(flips) == count else f'{len(flips)} of {count}'})", flips, True),
+            Table("Models", files, folded=True),
+            *self.notes,
+        ]
+
+
+@dataclass(frozen=True)
+class Measured:
+    entrant: Entrant
+    perplexity: Perplexity | None
+    tokens: list[int]  # of perplexity's text
+    scores: list[Score]
+
+    def lines(self, baseline: "Measured", margin: float) -> Iterator[Line]:
+        name = self.entrant.name
+        if self.perplexity and baseline.perplexity:
+            if self is baseline or self.tokens != baseline.tokens:  # a loss per token depends on what the tokens are
+                line = pairing.perplexity_line(name, self.perplexity)
+                yield line if self is baseline else replace(line, verdict=UNPAIRED)
+            else:
+                yield pairing.pair_perplexities(name, baseline.perplexity, self.perplexity, margin)
+        for before, score in zip(baseline.scores, self.scores, strict=True):
+            yield (
+                pairing.score_line(name, score)
+                if self is baseline
+                else pairing.pair_scores(name, before, score, margin)
+            )
+
+
+def default_text() -> str:
+    return packaged("data/udhr/eng.txt").read_text("utf-8").removesuffix("\n")
+
+
+def listed(given: Any) -> list[Any]:
+    """A list, from a list or from one of its items."""
+    return [given] if isinstance(given, str | os.PathLike | Model | Fault) else list(given)
+
+
+def distinct_name(model: Model, taken: Sequence[str]) -> str:
+    """Two files may share a name, as those of two publishers often do."""
+    choices = [
+        model.name,
+        f"{model.file.paths[0].absolute().parent.name}/{model.name}",
+        f"{model.name} ({len(taken) + 1})",
+    ]
+    return next(name for name in choices if name not in taken)
+
+
+def method_notes(measured: Sequence[Measured], margin: float, text_name: str) -> list[str]:
+    first = measured[0].perplexity
+    notes = [f"perplexity: llama-perplexity's method on {text_name}, in chunks of {first.context}."] if first else []
+    notes += [note for each in measured for score in each.scores for note in score.notes()]
+    notes += [published.note_for(each.entrant._file) for each in measured]
+    notes.append(
+        f"Each model is paired with the baseline, item by item. Worse or better: p < 0.05, and a change of at least "
+        f"{margin * 20:g} in 100. Matches: the 95% interval of the change is within {margin * 100:g} in 100. Changes "
+        "in accuracy are absolute, and others are relative."
+    )
+    return [note for note in dict.fromkeys(notes) if note]
+
+
+def validate(
+    baseline: Model | Source = DEFAULT_SOURCE, candidates: Iterable[Model | Source] = (),
+    faults: Iterable[str | Fault] = (), tasks: str | Iterable[str] = "perplexity", *,
+    text: str | None = None, context: int = 512, margin: float = MARGIN,
+    backend: str = "auto", threads: int | None = None, **options: Any,
+) -> Validation:  # fmt: skip
+    """Scores the baseline, each candidate, and the baseline with each fault. "a,b" makes two faults at once.
+
+    `tasks` are "perplexity", of `text`, and those of `evaluate`, whose options apply.
+    """
+    settings, tasks, candidates = Settings(**options), names(tasks), listed(candidates)
+    if not tasks:
+        raise WorkbenchError("Name at least one task, such as perplexity, mmlu, humaneval or ifeval.")
+    if not 0 < margin < 1:
+        raise WorkbenchError(f"The margin is a share between 0 and 1, such as 0.05 for 5 points, not {margin}.")
+
+    def loaded(model: Model | Source) -> Model:
+        return model if isinstance(model, Model) else load(model, backend, threads=threads)
+
+    # Mistakes in the request come to light before the first long run.
+    base = loaded(baseline)
+    faulty = [base.with_fault(*(names(fault) if isinstance(fault, str) else [fault])) for fault in listed(faults)]
+    for candidate in candidates:
+        if not isinstance(candidate, Model):
+            open_gguf(candidate)
+    benchmarks = prepare([task for task in tasks if task != "perplexity"], settings)
+    passage, measured = default_text() if text is None else text, list[Measured]()
+
+    for model in map(loaded, [base, *candidates, *faulty]):
+        on_text = perplexity(model, passage, context) if "perplexity" in tasks else None
+        tokens = model.tokenizer.encode(passage, add_bos=False, special=False) if on_text else []
+        evaluation = run(model, benchmarks)
+        speed = None if model.faults else benchmark(model, 1, 16).decode_tokens_per_second
+        name = distinct_name(model, [each.entrant.name for each in measured])
+        entrant = Entrant(name, evaluation.sha256, model.file.size, model.faults, speed, model.file)
+        measured.append(Measured(entrant, on_text, tokens, evaluation.scores))
+
+    by_model = [list(each.lines(measured[0], margin)) for each in measured]
+    text_name = "the Universal Declaration of Human Rights" if text is None else f"a text of {len(text):,} characters"
+    return Validation(
+        [each.entrant for each in measured],
+        method_notes(measured, margin, text_name),
+        [line for on_benchmark in zip(*by_model, strict=True) for line in on_benchmark],
+    )

@@ -1,0 +1,128 @@
+"""Lays out files × faults × jobs, and gathers the rows."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.display.document import Part, Row, Table
+from workbench.display.progress import progress
+from workbench.engine.catalogue import find_fault
+from workbench.errors import WorkbenchError, unknown
+from workbench.files.source import Source
+from workbench.kernels.select import BACKENDS
+from workbench.measure.evaluation.evaluate import check_tasks, needing
+from workbench.measure.evaluation.settings import Settings, names
+from workbench.measure.evaluation.validation import default_text, listed
+from workbench.measure.sweeps.jobs import OWN_JOBS, Job, Outcome, Plan, forget, perform
+from workbench.result import Result, result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+COLUMNS = (
+    "file", "faults", "job", "shard", "metric", "value", "correct", "total", "gibberish", "ok", "summary", "error",
+)  # fmt: skip
+COUNTS = ("shard", "correct", "total", "gibberish")
+
+
+@result
+class Sweep(Result):
+    rows: list[Row]  # the same wherever the jobs ran
+    runs: list[Row]  # for each row: its worker, its seconds, and whether it loaded the model
+    _derived = ("ok",)
+
+    @property
+    def ok(self) -> bool:
+        return all(row["ok"] for row in self.rows)
+
+    @property
+    def summary(self) -> str:
+        errors = sum(row["error"] is not None for row in self.rows)
+        damaged = sum(not row["ok"] for row in self.rows) - errors
+        failed = (
+            f"{errors} of {len(self.rows)} jobs failed" if errors else f"{len(self.rows)} of {len(self.rows)} jobs ran"
+        )
+        return failed + (f", and the doctor found damage in {damaged} of the files" if damaged else "")
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        return super().table.astype(dict.fromkeys(COUNTS, "Int64") | {"value": "float64"})
+
+    def _rows(self) -> Sequence[Row]:
+        return self.rows
+
+    def _parts(self) -> Sequence[Part]:
+        used = [name for name in COLUMNS[:-2] if any(row[name] not in (None, "") for row in self.rows)]
+        troubles = (
+            row["error"] or row["summary"] for row in self.rows if not row["ok"] or "unchecked" in row["summary"]
+        )
+        return [Table("Jobs", [{name: row[name] for name in used} for row in self.rows]), *dict.fromkeys(troubles)]
+
+
+def located(name: Source) -> str:
+    """A path that exists is made absolute, for workers that were started in another folder."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    return str(path.absolute()) if os.path.exists(path) else os.fspath(name)  # noqa: PTH110 (nor may this raise)
+
+
+def lay_out(files: Sequence[str], faults: Sequence[tuple[str, ...]], jobs: Sequence[str], shards: int) -> Iterator[Job]:
+    for file in files:
+        if "doctor" in jobs:  # it examines the file, which a fault leaves as it is
+            yield Job(file, located(file), (), "doctor")
+        for mistakes in faults:
+            for name in jobs:
+                if name == "perplexity":
+                    yield Job(file, located(file), mistakes, name)
+                elif name != "doctor":
+                    task = located(name) if name.endswith(".yaml") else name
+                    yield from (Job(file, located(file), mistakes, task, shard) for shard in range(shards))
+
+
+def perform_here(plan: Plan, jobs: Sequence[Job]) -> list[Outcome]:
+    try:
+        return [perform(plan, job) for job in progress(jobs, "Sweeping")]
+    finally:
+        forget()
+
+
+def sweep(
+    files: Source | Iterable[Source], faults: str | Iterable[str] = (), jobs: str | Iterable[str] = OWN_JOBS, *,
+    shards: int = 1, scheduler: str | None = None, text: str | None = None, context: int = 512,
+    backend: str = "auto", threads: int | None = None, **options: Any,
+) -> Sweep:  # fmt: skip
+    """Runs each job on each file, as it is and with each fault. "a,b" makes two faults at once.
+
+    `jobs` are "doctor", "perplexity" (of `text`) and the tasks of `evaluate`, whose options apply. Each task is cut
+    into `shards`. `scheduler` is the address of a Dask scheduler. The DataFrame is in the result's `.table`.
+    """
+    files, faults, jobs, settings = listed(files), listed(faults), names(jobs), Settings(**options)
+    if not all(isinstance(f, str | os.PathLike) for f in files) or not all(isinstance(f, str | None) for f in faults):
+        raise WorkbenchError("A sweep takes files and faults by name, so that each worker can make its own models.")
+    if not files or not jobs or shards < 1:
+        raise WorkbenchError("A sweep needs at least one file, one job and one shard.")
+    if backend not in ("auto", *BACKENDS):
+        raise unknown("back end", backend, ("auto", *BACKENDS))
+    mistakes = list(dict.fromkeys([(), *(tuple(names(fault or "")) for fault in faults)]))
+    for fault in (fault for together in mistakes for fault in together):
+        find_fault(fault)
+    check_tasks([name for name in jobs if name not in OWN_JOBS], settings)
+
+    settings = replace(
+        settings,
+        data=settings.data and located(settings.data),
+        results=settings.results and Path(settings.results).expanduser().absolute(),
+    )
+    text = "" if "perplexity" not in jobs else default_text() if text is None else text
+    plan = Plan(uuid.uuid4().hex, settings, text, context, shards, backend, threads)
+    work = list(lay_out(list(dict.fromkeys(map(os.fspath, files))), mistakes, jobs, shards))
+    if scheduler:
+        with needing("dask"):
+            from workbench.measure.sweeps.cluster import perform_on
+    outcomes = perform_on(scheduler, plan, work) if scheduler else perform_here(plan, work)
+    return Sweep(
+        [{name: row.get(name) for name in COLUMNS} for outcome in outcomes for row in outcome.rows],
+        [{"worker": o.worker, "seconds": o.seconds, "loaded": o.loaded} for o in outcomes for _ in o.rows],
+    )
