@@ -50,10 +50,11 @@ def train_tokenizer(documents: list[list[str]]) -> Tokenizer:
 
 
 def build(family: str) -> Any:
-    shared: dict[str, Any] = dict(
-        vocab_size=VOCABULARY, hidden_size=160, num_attention_heads=4, num_key_value_heads=2, head_dim=32,
-        query_pre_attn_scalar=32, sliding_window=32, max_position_embeddings=2048, attn_implementation="eager",
-    )  # fmt: skip
+    shared: dict[str, Any] = {
+        "vocab_size": VOCABULARY, "hidden_size": 160, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 32, "max_position_embeddings": 2048,
+        "attn_implementation": "eager",
+    }  # fmt: skip
     if family == "gemma2":
         config = transformers.Gemma2Config(num_hidden_layers=4, intermediate_size=384, **shared)
         return transformers.Gemma2ForCausalLM(config)

@@ -52,7 +52,7 @@ class Blocks:
     def values(self) -> np.ndarray:
         """The weights as float32. Change a copy: an F32 tensor in memory gives its own bytes."""
         with np.errstate(all="ignore"):  # a damaged file decodes to NaN
-            return np.require(gguf.dequantize(self.data, self.quant), np.float32, "WC").reshape(self.shape)
+            return np.require(gguf.dequantize(self.data, self.quant), np.float32, ["W", "C"]).reshape(self.shape)
 
     def take(self, rows: np.ndarray) -> Blocks:
         """A copy of these rows, still quantized."""

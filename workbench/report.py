@@ -136,7 +136,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> Page:
         "verdict": f"The notebook stopped. {error or 'Its kernel died, perhaps for lack of memory.'}",
         "checks": {},
     }
-    ending = next(
+    ending: Any = next(
         (output.data[VERDICT_TYPE] for output in outputs if VERDICT_TYPE in output.get("data", ())), unfinished
     )
     headline = [nbformat.v4.new_code_cell(outputs=c.outputs) for c in cells if "headline" in c.metadata.get("tags", ())]

@@ -38,7 +38,7 @@ class CpuBackend(Backend):
         return twin
 
     def _allocate(self, size: int) -> np.ndarray:
-        """Bytes on a cache line's boundary. NumPy asks for huge pages for a slab, as it would not for a small matrix."""
+        """Bytes on a cache line's boundary. NumPy asks for huge pages for a slab, but not for a small matrix."""
         if size > len(self._slab):
             slab = np.empty(max(size, SLAB_BYTES) + 64, np.uint8)
             self._slab = slab[-slab.ctypes.data % 64 :]
@@ -75,7 +75,7 @@ class CpuBackend(Backend):
         packed = [matrix.packed for matrix in matrices]
         if None not in packed:
             return [from_numpy(out) for out in self._multiply(x.numpy(), packed)]
-        return [(self.linear if matrix.packed else super().linear)(x, matrix)[0] for matrix in matrices]
+        return [(CpuBackend if matrix.packed else Backend).linear(self, x, matrix)[0] for matrix in matrices]
 
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, activation: Activation) -> Tensor:
         if gate.packed is None or up.packed is None:

@@ -6,6 +6,8 @@ Commands import what they need when they run, so that `--help` and `inspect` do 
 import sys
 import warnings
 
+import typer
+
 from workbench.cli import diagnosing, notebooks, running, validating  # noqa: F401 (each adds its commands)
 from workbench.cli.common import app
 from workbench.display.document import one_line
@@ -14,9 +16,10 @@ from workbench.errors import WorkbenchError
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print(f"Notice: {one_line(str(message))}", file=sys.stderr)
-    app.pretty_exceptions_enable = False
+    words = notebooks.paired(sys.argv[1:]) if sys.argv[1:2] == ["report"] else sys.argv[1:]
     try:
-        app(notebooks.paired(sys.argv[1:]) if sys.argv[1:2] == ["report"] else None, prog_name="workbench")
-    except WorkbenchError as error:
-        print(f"Error: {one_line(str(error))}", file=sys.stderr)
+        sys.exit(app(words or ["--help"], prog_name="workbench", standalone_mode=False) or 0)
+    except (WorkbenchError, typer.TyperException) as error:
+        message = f"{error.format_message()} See --help." if isinstance(error, typer.TyperException) else str(error)
+        print(f"Error: {one_line(message)}", file=sys.stderr)
         sys.exit(2)

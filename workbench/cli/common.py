@@ -13,7 +13,7 @@ from workbench.errors import explained
 if TYPE_CHECKING:
     from workbench.engine.model import Model
 
-app = typer.Typer(help=wb.__doc__, add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help=wb.__doc__, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Source = Annotated[str, Argument(help="A GGUF's path, owner/repo:QUANT on the Hub, or specimen:gemma2.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -47,7 +47,8 @@ class Inspection(Result):
         counts = ", ".join(f"{count} {name}" for name, count in types.most_common())
         return (
             f"{self.file}: {self.architecture or 'no architecture'}, {self.parameters:,} weights in "
-            f"{len(self.tensors)} tensors{f' ({counts})' if counts else ''}, {self.size / 1e6:,.1f} MB, GGUF version {self.version}"
+            f"{len(self.tensors)} tensors{f' ({counts})' if counts else ''}, "
+            f"{self.size / 1e6:,.1f} MB, GGUF version {self.version}"
         )
 
     def plot(self, layer: int | None = None) -> Any:
@@ -57,7 +58,10 @@ class Inspection(Result):
         return self.tensors
 
     def _parts(self) -> Sequence[Part]:
-        keys = [{"key": key, "value": f"{value:.6g}" if type(value) is float else f"{value!s:.100}"} for key, value in self.metadata.items()]  # fmt: skip
+        keys = [
+            {"key": key, "value": f"{value:.7g}" if type(value) is float else f"{value!s:.100}"}
+            for key, value in self.metadata.items()
+        ]
         return [
             f"It cannot be run. {self.problem}" if self.problem else "",
             Table("Metadata", keys, folded=len(keys) > 80),

@@ -24,16 +24,15 @@ class Norm:
 
     def statistics(self) -> Row:
         with np.errstate(all="ignore"):
-            measures = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
-            return {name: float(measure(self.values)) for name, measure in measures.items()}
+            return {name: float(getattr(self.values, name)()) for name in ("mean", "std", "min", "max")}
 
 
 def find_norms(tensors: Mapping[str, Blocks]) -> list[Norm]:
     """The norm weights of any architecture, by layer."""
     norms = [
-        Norm(name, match["tower"] + match["kind"], match["layer"] and int(match["layer"]), tensor.values().ravel())
-        for name, tensor in tensors.items()
-        if (match := NORM_NAME.fullmatch(name)) and tensor.quant in DECODABLE and 0 < tensor.data.size < 1 << 22
+        Norm(name, match["tower"] + match["kind"], int(match["layer"]) if match["layer"] else None, t.values().ravel())
+        for name, t in tensors.items()
+        if (match := NORM_NAME.fullmatch(name)) and t.quant in DECODABLE and 0 < t.data.size < 1 << 22
     ]
     return sorted(norms, key=lambda norm: np.inf if norm.layer is None else norm.layer)
 
@@ -65,7 +64,8 @@ class NormWeights(Result):
             return "No norm weights"
         means = [row["mean"] for row in self.statistics]
         convention = "the checkpoint's plus 1" if self.checkpoint_offset else "the checkpoint's as they are"
-        return f"{len(self)} norms, with means from {np.min(means):.3g} to {np.max(means):.3g}; a GGUF of this family stores {convention}"  # fmt: skip
+        spread = f"with means from {np.min(means):.3g} to {np.max(means):.3g}"
+        return f"{len(self)} norms, {spread}; a GGUF of this family stores {convention}"
 
     def plot(self, layer: int | None = None) -> Any:
         """Every layer's histograms as stored, or one layer's under the three conventions."""

@@ -15,7 +15,8 @@ SCRIPTS = (
 _CLASSES = {name: rf"\p{{Script={name}}}" for name in SCRIPTS}
 _CLASSES["Other"] = rf"[^{''.join(_CLASSES.values())}\p{{Script=Common}}\p{{Script=Inherited}}\p{{Script=Unknown}}]"
 # Letters of one script, with the accents and length marks that belong to none.
-RUN = regex.compile("|".join(rf"(?P<{name}>(?:(?=[\p{{L}}\p{{M}}]){letter}[\p{{Script=Inherited}}ー]*)+)" for name, letter in _CLASSES.items()))  # fmt: skip
+_LETTER, _MARKS = r"(?=[\p{L}\p{M}])", r"[\p{Script=Inherited}ー]*"
+RUN = regex.compile("|".join(f"(?P<{name}>(?:{_LETTER}{script}{_MARKS})+)" for name, script in _CLASSES.items()))
 # Japanese is one writing system in three scripts, and shares one of them with Chinese.
 SYSTEM = {"Hiragana": "Han", "Katakana": "Han", "Bopomofo": "Han"}
 # These put no space, or only a particle or a prefix, between their own words and a Latin one.

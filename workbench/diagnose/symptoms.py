@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench.diagnose.judge import Judgement, judge
 from workbench.diagnose.scripts import script_shares
+from workbench.display.colours import FAINT
 from workbench.display.document import Columns, Part, Passage, Row, Span, Table
 from workbench.engine.fault import NotApplicable
 from workbench.engine.model import Model
@@ -46,10 +47,10 @@ class Symptoms(Result):
     @property
     def summary(self) -> str:
         counts = [
-            f"{outputs.gibberish} {'with a correct engine' if name == CORRECT else f'with {name}'}"
+            f"{outputs.gibberish} of {len(self.prompts)} with {'a correct engine' if name == CORRECT else name}"
             for name, outputs in list(self.outputs.items())[:2]
         ]
-        return f"Gibberish in {' and '.join(counts)}, of {len(self.prompts)} continuation{'s' * (len(self.prompts) > 1)} each"
+        return f"Continuations that are gibberish: {', and '.join(counts)}"
 
     def plot(self) -> Any:
         from workbench.display.text_plots import scripts_and_entropy
@@ -63,14 +64,14 @@ class Symptoms(Result):
 
     def _rows(self) -> Sequence[Row]:
         return [
-            {"engine": name, "gibberish": f"{outputs.gibberish} of {len(self.prompts)}", "scripts": len(outputs.scripts),
-             "mean entropy": float(outputs.entropy.mean())}
+            {"engine": name, "gibberish": f"{outputs.gibberish} of {len(self.prompts)}",
+             "scripts": len(outputs.scripts), "mean entropy": float(outputs.entropy.mean())}
             for name, outputs in self.outputs.items()
         ]  # fmt: skip
 
     def _passage(self, name: str, index: int) -> Passage:
         judgement = self.outputs[name].judgements[index]
-        return Passage(f"{name} · {judgement.summary}", [Span(self.prompts[index], "#8a8a8a"), *judgement.coloured()])
+        return Passage(f"{name} · {judgement.summary}", [Span(self.prompts[index], FAINT), *judgement.coloured()])
 
     def _parts(self) -> Sequence[Part]:
         pairs = [

@@ -19,7 +19,7 @@ def ranking_and_curves(
     axes, *others = figure.grid(1, 1 + len(curves))
     regrets = [row["mean regret"] for row in rows]
     bars = axes.barh(range(len(rows)), regrets, 0.65, color=[GOOD if row["fits"] else FAINT for row in rows])
-    axes.bar_label(bars, [f"{regret:.2g}{'  fits' * row['fits']}" for regret, row in zip(regrets, rows, strict=True)], padding=4, fontsize=8)  # fmt: skip
+    axes.bar_label(bars, [f"{row['mean regret']:.2g}{'  fits' * row['fits']}" for row in rows], padding=4, fontsize=8)
     floors = {index: row["noise floor"] for index, row in enumerate(rows) if row["noise floor"] is not None}
     axes.plot(
         list(floors.values()), [index - 0.38 for index in floors], "v", color=BAD, markersize=5, label="noise floor"

@@ -32,7 +32,8 @@ def tap_map(
         cells[place(tap)] = np.log10(np.nan_to_num(ratio, nan=np.inf).clip(1e-2, 10**DECADES))
     figure = Figure(10, 3.9 if kl is None else 5.8, "Error at each layer and tap against its floor, and KL by position")
     axes, *below = figure.grid(1) if kl is None else figure.grid(2, height_ratios=[2, 1])
-    image = axes.pcolormesh(np.arange(depth), np.arange(len(kinds)), cells, cmap=SHADES, norm=TwoSlopeNorm(0, -2, DECADES), edgecolors="white", linewidth=0.5)  # fmt: skip
+    style = {"cmap": SHADES, "norm": TwoSlopeNorm(0, -2, DECADES), "edgecolors": "white", "linewidth": 0.5}
+    image = axes.pcolormesh(np.arange(depth + 1) - 0.5, np.arange(len(kinds) + 1) - 0.5, cells, **style)
     axes.set(xlabel="layer", yticks=range(len(kinds)), yticklabels=kinds, ylim=(len(kinds) - 0.5, -0.5))
     axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
     axes.set_title(f"First mismatch: {first}" if first else "Every tap is within its floor", fontsize=11, loc="left")

@@ -36,6 +36,7 @@ class Columns(NamedTuple):
 
 Part = str | Table | Passage | Columns
 FOLDED_ROWS = 12
+TABLE = "table-layout:auto;margin-left:0"
 BORDER = "border:1px solid #8884;border-radius:6px;padding:.5em .7em"
 # Control characters other than newline and tab, direction overrides, and the surrogates that stand for bad bytes.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -142,7 +143,7 @@ def _part_html(part: Part) -> str:
         for tag in ["td" if index else "th"]
     ]
     body = "".join(f"<tr>{line}</tr>" for line in lines[1:])
-    table = f'<table style="table-layout:auto;margin-left:0"><thead><tr>{lines[0]}</tr></thead><tbody>{body}</tbody></table>'
+    table = f'<table style="{TABLE}"><thead><tr>{lines[0]}</tr></thead><tbody>{body}</tbody></table>'
     return f"<details{'' if part.folded else ' open'}><summary>{caption}</summary>{table}</details>"
 
 

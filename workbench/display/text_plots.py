@@ -31,7 +31,7 @@ def draw_scripts(figure: Figure, axes: Any, texts: Mapping[str, Shares]) -> None
 
 def script_bars(texts: Mapping[str, Shares]) -> Figure:
     figure = Figure(10, 1.4 + 0.45 * len(texts), "Each script's share of the letters")
-    draw_scripts(figure, *figure.grid(), texts)
+    draw_scripts(figure, figure.grid()[0], texts)
     return figure
 
 

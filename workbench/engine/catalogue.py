@@ -105,7 +105,10 @@ KNOWN = (
     Fault(
         "rope_local_base_ignored", "Gives local layers the global RoPE base.",
         lambda parts: parts.with_config(local_rope=replace(parts.config.local_rope, base=parts.config.rope.base)),
-        needs=("a local base of its own", lambda parts: parts.config.local_layers and parts.config.local_rope.base != parts.config.rope.base),
+        needs=(
+            "a local base of its own",
+            lambda parts: parts.config.local_layers and parts.config.local_rope.base != parts.config.rope.base,
+        ),
         fix="Use rope.freq_base_swa, or 10000 if it is absent, in local layers.",
         first_visible_at="q", families=("gemma3",), shown_by=LONG, report=GITHUB + "huggingface/candle/issues/2891",
     ),
@@ -119,7 +122,10 @@ KNOWN = (
     Fault(
         "rope_scaling_everywhere", "Applies the global layers' RoPE factor to local layers too.",
         lambda parts: parts.with_ropes(factor=parts.config.rope.factor),
-        needs=("a RoPE factor and local layers", lambda parts: parts.config.local_layers and parts.config.rope.factor != 1),
+        needs=(
+            "a RoPE factor and local layers",
+            lambda parts: parts.config.local_layers and parts.config.rope.factor != 1,
+        ),
         fix="Scale positions in global layers only.",
         first_visible_at="q", families=("gemma3",), report=GITHUB + "antonellof/ferrox/issues/39",
     ),
@@ -145,7 +151,10 @@ KNOWN = (
     Fault(
         "kv_heads_tiled", "Gives query head h the KV head h % kv_heads.",
         mistakes.kv_heads_tiled,
-        needs=("several KV heads, each shared by several query heads", lambda parts: 1 < parts.config.kv_heads < parts.config.heads),
+        needs=(
+            "several KV heads, each shared by several query heads",
+            lambda parts: 1 < parts.config.kv_heads < parts.config.heads,
+        ),
         fix="Use KV head h // (heads / kv_heads): repeat_interleave, not repeat.",
         first_visible_at="attn_heads",
     ),
@@ -185,7 +194,10 @@ KNOWN = (
     Fault(
         "nibble_order", "Reads a block's nibbles alternating, low then high.",
         mistakes.nibble_order,
-        needs=("tensors of a 4-bit or 5-bit type", lambda parts: any(t.quant in mistakes.NIBBLES for t in parts.tensors.values())),
+        needs=(
+            "tensors of a 4-bit or 5-bit type",
+            lambda parts: any(t.quant in mistakes.NIBBLES for t in parts.tensors.values()),
+        ),
         fix="A run of bytes holds its first weights in all the low nibbles, and the rest in the high ones.",
         first_visible_at="q", report=GITHUB + "kekzl/imp/issues/567",
     ),
@@ -206,7 +218,10 @@ KNOWN = (
     Fault(
         "space_prefix", "Puts a space before the text, and after each special token.",
         lambda parts: parts.with_tokenizer(space_prefix=True),
-        needs=("a SentencePiece tokenizer with no space prefix", lambda parts: not (parts.tokenizer.space_prefix or parts.tokenizer.pre_tokenizer)),
+        needs=(
+            "a SentencePiece tokenizer with no space prefix",
+            lambda parts: not (parts.tokenizer.space_prefix or parts.tokenizer.pre_tokenizer),
+        ),
         fix="Obey add_space_prefix, and take it as false for Gemma.",
         shown_by="a very short prompt", report=LLAMA_CPP + "8248",
     ),
@@ -226,7 +241,10 @@ KNOWN = (
     Fault(
         "stop_token_missing", "Does not stop at the end-of-turn token.",
         mistakes.stop_token_missing,
-        needs=("an end-of-turn token", lambda parts: mistakes.stop_token_missing(parts).tokenizer.stop_ids != parts.tokenizer.stop_ids),
+        needs=(
+            "an end-of-turn token",
+            lambda parts: mistakes.stop_token_missing(parts).tokenizer.stop_ids != parts.tokenizer.stop_ids,
+        ),
         fix="Stop at the template's end-of-turn token as well as at EOS.",
         shown_by="a chat prompt with a short answer", report=GITHUB + "ollama/ollama/issues/3759",
     ),

@@ -80,10 +80,10 @@ class Decoder:
         if len(runs) == 1:
             heads = ops.attend(q, k, v, turns, runs[0].cache.layers[layer.index], runs[0].start, layer.scoring)
         else:
-            heads = torch.cat([
-                ops.attend(q[rows], k[rows], v[rows], turns and turns.of(rows), cache.layers[layer.index], start, layer.scoring)
-                for cache, rows, start in runs
-            ])  # fmt: skip
+            heads = torch.empty_like(q)
+            for cache, rows, start in runs:
+                own_turns, own_cache = turns and turns.of(rows), cache.layers[layer.index]
+                heads[rows] = ops.attend(q[rows], k[rows], v[rows], own_turns, own_cache, start, layer.scoring)
         (out,) = ops.linear(tap(layer.name, "attn_heads", heads), layer.attn_output)
         return layer.biased("attn_output", out)
 

@@ -71,8 +71,9 @@ class Trace(Mapping[str, Tensor]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an .npz that `compare` reads: the taps, `ids`, and the format's version."""
         arrays: dict[str, Any] = {tap: x.numpy() for tap, x in self.items()}
+        arrays |= {"ids": self.ids, TRACE_FORMAT_KEY: TRACE_FORMAT}
         with atomic(Path(path)) as stream:
-            np.savez(stream, **arrays | {"ids": self.ids, TRACE_FORMAT_KEY: TRACE_FORMAT})
+            np.savez(stream, **arrays)
 
     def __repr__(self) -> str:
         return f"Trace({len(self)} taps, {len(self.ids)} tokens)"

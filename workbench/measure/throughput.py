@@ -121,8 +121,8 @@ class Throughput(Result):
 
     def _parts(self) -> Sequence[Any]:
         method = (
-            f"Medians of {len(self.speeds.decode)} rounds, each a prefill of {self.prompt_tokens} tokens and a decode of "
-            f"{self.new_tokens}. Memory was read at {self.bandwidth / 1e9:.1f} GB/s at best."
+            f"Medians of {len(self.speeds.decode)} rounds, each a prefill of {self.prompt_tokens} tokens and "
+            f"a decode of {self.new_tokens}. Memory was read at {self.bandwidth / 1e9:.1f} GB/s at best."
         )
         return [*super()._parts(), method]
 

@@ -91,7 +91,7 @@ class Tokenizer:
             raise WorkbenchError("This file has no chat template. Give it a raw prompt, without chat.")
         bos, eos = ("" if id is None else self.vocabulary.tokens[id] for id in (self.bos_id, self.eos_id))
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(map(dict, messages))
-        variables |= dict(messages=turns, add_generation_prompt=add_generation_prompt, bos_token=bos, eos_token=eos)
+        variables.update(messages=turns, add_generation_prompt=add_generation_prompt, bos_token=bos, eos_token=eos)
         text = render_template(self.chat_template, variables)
         return text.removeprefix(bos) if self.leading_bos else text
 

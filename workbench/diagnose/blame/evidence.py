@@ -118,7 +118,7 @@ def read(model: Model, route: Route) -> Reading:
 
 
 def choice_terms(reading: Reading, temperatures: np.ndarray) -> np.ndarray:
-    """[4, levels, tokens]: the surprise at each choice, its mean and variance, and the mean regret, at each temperature."""
+    """[4, levels, tokens]: the surprise at each choice, its mean and variance, and the mean regret."""
     scale = torch.from_numpy(temperatures)
     surprises = reading.gaps / scale[..., None]
     normalizer = (reading.counts.log() - surprises).logsumexp(-1)
@@ -147,7 +147,7 @@ def weigh(samples: Sequence[Sample], routes: Sequence[Route], readings: Sequence
         if sample.chat:  # a raw prompt is often run for a fixed length, so only a chat shows that an engine never stops
             term[0, :, :-1] += MISSED_STOP * np.isin(route.tokens[:-1], list(stops))
         terms.append(term)
-        places += [number << 32 | end for end in (range(len(route.ends)) if sample.ids else route.ends)]
+        places += [number << 32 | end for end in route.ends]
     surprise, expected, variance, floors = np.concatenate(terms, axis=-1)
     regrets = np.concatenate([reading.regrets for reading in readings])
     favourites = [token for reading in readings for token in reading.favourites]

@@ -48,6 +48,7 @@ class Route:
 @dataclass(frozen=True, eq=False)
 class Replay:
     cost: float  # 0 if the hypothesis would have printed every token; comparable between hypotheses
+    rate: float  # the cost for each token walked
     regret: float  # the mean, over the tokens walked, of the top logit less the chosen one
     routes: list[Route] | None  # None if it was stopped
 
@@ -71,14 +72,14 @@ class Follower:
     def digest(self, logits: Tensor) -> None:
         """Accepts the guesses up to the first that the hypothesis would not have chosen, and takes back the rest."""
         before = len(self.walk.steps)
-        for row, guess in zip(logits, self.guesses or [None], strict=True):
+        for row, guess in itertools.zip_longest(logits, self.guesses):
             if not self.walk.step(row, guess) or self.walk.done:
                 break
         self.cache.length = len(self.prompt) + len(self.walk.steps) - 1
         self.stride = min(LONGEST_STRIDE, max(4, 2 * (len(self.walk.steps) - before)))
 
     def reported(self) -> np.ndarray:
-        """The engine's log-probability for each step: by its place, or else that of the same bytes at the same offset."""
+        """The engine's log-probability for each step: by its place, or else by its bytes and their offset."""
         entries, steps = self.sample.entries, self.walk.steps
         if entries and (entries[0].piece is None or len(entries) == len(self.sample.ids or ())):
             return np.array([entry.logprob for entry in entries] + [math.nan] * len(steps))[: len(steps)]
@@ -143,9 +144,9 @@ class Replayer:
                 del followers[index].cache
             if cost > bound:
                 break
-        regret = float(np.mean([step.regret for follower in followers.values() for step in follower.walk.steps]))
+        regrets = [step.regret for follower in followers.values() for step in follower.walk.steps]
         routes = None if opening or cost > bound else [followers[index].route() for index in sorted(followers)]
-        return Replay(cost, regret, routes)
+        return Replay(cost, cost / len(regrets), float(np.mean(regrets)), routes)
 
 
 def advance(model: Model, followers: Sequence[Follower], limit: float) -> None:

@@ -104,7 +104,8 @@ class Search:
             if not 0 < costs.get(best, 0) < math.inf:
                 return
             neighbours = values[max(0, values.index(best) - 1) : values.index(best) + 2]
-            self.race([(*base, Guess(fault, rounded(math.sqrt(best * value)))) for value in neighbours if value != best], f"Fitting {fault}")  # fmt: skip
+            halfway = [rounded(math.sqrt(best * value)) for value in neighbours if value != best]
+            self.race([(*base, Guess(fault, value)) for value in halfway], f"Fitting {fault}")
 
     def evidence(self, trial: Trial) -> Evidence:
         if trial.evidence is None:

@@ -77,7 +77,7 @@ class Blame(Result):
 def ranking(search: Search, decision: Decision) -> Iterator[Row]:
     """One row for each set of faults. Pairs that only add something invisible or hopeless are left out."""
     leaders = decision.accused + search.finalists()
-    others = sorted(search.trials.values(), key=lambda trial: trial.replay.regret if trial.replay.routes else 1e9 + trial.replay.cost)  # fmt: skip
+    others = sorted(search.trials.values(), key=lambda trial: (not trial.replay.routes, trial.replay.rate))
     rows: dict[frozenset[str], Trial] = {}
     for trial in [*leaders, *others]:
         if len(trial.hypothesis) <= 1 or trial in decision.accused:
@@ -101,10 +101,8 @@ def marked(search: Search) -> Iterator[Passage]:
     evidence = search.evidence(healthy)
     steps = zip(evidence.unexplained.tolist(), evidence.favourites, strict=True)
     for sample, route in zip(search.replayer.samples, healthy.replay.routes or [], strict=True):
-        printed = [search.replayer.spelling.pieces[token] for token in route.tokens]
-        ends = [len(b"".join(printed[: n + 1]).decode("utf-8", "replace")) for n in range(len(printed))] if sample.ids else route.ends  # fmt: skip
         spans = []
-        for start, end, (odd, favourite) in zip([0, *ends], ends, steps, strict=False):
+        for start, end, (odd, favourite) in zip([0, *route.ends], route.ends, steps, strict=False):
             text = sample.output[start:end] or "∅" * odd
             spans.append(Span(text, marked=odd, note=f"expected {tokenizer.decode([favourite], special=True)!r}"))
         prompt = sample.prompt if isinstance(sample.prompt, str) and sample.prompt else tokenizer.decode(route.prompt)

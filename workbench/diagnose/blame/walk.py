@@ -85,7 +85,7 @@ class Walk:
         return self.at_end and (self.place.stopped or not self.owes_stop)
 
     def after(self, place: Place, token: int) -> Place | None:
-        """Where the token leads, if it prints what comes next. Engines trim an output's ends and hide control tokens."""
+        """Where the token leads, if it prints what comes next. Engines trim outputs and hide control tokens."""
         piece, rest = self.spelling.pieces[token], self.text[place.at : place.at + self.spelling.longest + 2]
         data = place.pending + piece
         printed, used = codecs.utf_8_decode(data, "replace", False)
@@ -128,7 +128,10 @@ class Walk:
     def options(self, logits: Tensor, guess: int | None) -> list[Step]:
         """The token that the hypothesis likes best here, and then each runner-up that prints more than those before."""
         if self.sample.ids:
-            return [Step(self.sample.ids[len(self.steps)], self.place)]
+            token = self.sample.ids[len(self.steps)]
+            data = self.place.pending + self.spelling.pieces[token]
+            printed, used = codecs.utf_8_decode(data, "replace", False)
+            return [Step(token, Place(self.place.at + len(printed), data[used:]))]
         top = greedy(logits)
         if self.at_end:
             stops = [*self.tokenizer.stop_ids, *self.spelling.ids.get(b"", ())] or [top]

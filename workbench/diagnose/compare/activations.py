@@ -74,8 +74,10 @@ class Pairing:
 
     def noise(self, tap: str, precisions: Sequence[str]) -> Tensor | float | None:
         """One draw of the error that the two sides' arithmetic adds. None where there is no GGUF to simulate with."""
-        if self.control is None or self.same_arithmetic:
-            return self.control and 0.0
+        if self.control is None:
+            return None
+        if self.same_arithmetic:
+            return 0.0
         coarsest = max(precisions, key=list(PRECISIONS).index)
         draw = self.like(tap, self.control.in_precision(coarsest)) - self.like(tap, self.control.exact)
         return draw * math.sqrt(precisions.count(coarsest))
@@ -90,7 +92,7 @@ class Pairing:
         return TapError(tap, relative_error(y - x, x), unexplained, max(SAME_ARITHMETIC, MARGIN * typical))
 
     def precisions(self, stated: str | None) -> list[str]:
-        """Saved activations do not say how they were computed. Take the finest arithmetic that fits the first product."""
+        """Saved activations do not say how they were computed: take the finest way that fits the first product."""
         if all(side.precision for side in self.sides):
             return [str(side.precision) for side in self.sides]
         later = [tap for tap in self.taps if tap not in ("embed", "blk.0.attn_norm")] or self.taps

@@ -26,10 +26,9 @@ def open_checkpoint(name: str) -> Any:
     """From a folder, or a repository on the Hub."""
     if importlib.util.find_spec("transformers") is None:
         raise WorkbenchError("A checkpoint needs transformers. Install the extra: gguf-workbench[compare].")
-    import transformers
-
+    loader = importlib.import_module("transformers").AutoModelForCausalLM
     try:
-        model, notes = transformers.AutoModelForCausalLM.from_pretrained(
+        model, notes = loader.from_pretrained(
             name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # it raises OSError, ValueError, RuntimeError and its libraries' own kinds

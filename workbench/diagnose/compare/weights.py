@@ -82,7 +82,7 @@ def classify(name: str, a: Blocks, b: Blocks) -> WeightDifference:
         difference = "all zero in B" if abs(1 + stretch) < 1e-6 else f"scale of {1 + stretch:.4g}"
     elif within_noise(dd):
         strays = (rows[4] > (2 * floor) ** 2 * np.maximum(rows[2], aa / a.rows)).sum()
-        difference = f"other values in {strays:,} rows" if strays else NOISE
+        difference = f"other values in {strays:,} row{'s' * int(strays > 1)}" if strays else NOISE
     else:
         difference = "row order" if rows_moved(a, b, floor) else "other values"
     return WeightDifference(name, difference, error, floor)

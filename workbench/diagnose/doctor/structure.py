@@ -25,7 +25,7 @@ def check_tensor_list(file: GGUFFile, config: Config) -> Iterator[Finding]:
         # Layers past the last are better explained by a wrong block_count, and dropping them would hide that.
         droppable = not any(name.startswith("blk.") for name in extra)
         edit = Edit(f"Left out {len(extra)} unused tensors: {some(extra)}.", tensors=dict.fromkeys(extra))
-        message = f"A {config.architecture} model of {config.layers} layers has no use for this, so llama.cpp refuses the file."  # fmt: skip
+        message = f"Unused by a {config.architecture} model of {config.layers} layers, so llama.cpp refuses the file."
         yield Finding("warning", some(extra), message, edit if droppable else None)
 
 

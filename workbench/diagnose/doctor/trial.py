@@ -72,9 +72,8 @@ class Trial:
             if guilty is None:
                 return
             self.convicted.append(guilty)
-            suspects = [suspect for suspect in hopeful if suspect is not guilty] if self.known(self.undone) else [
-                suspect for suspect in suspects if suspect is not guilty
-            ]  # fmt: skip
+            # While the model is junk, a suspect that seemed innocent may only be hidden by other damage.
+            suspects = [suspect for suspect in (hopeful if self.known(self.undone) else suspects) if suspect != guilty]
 
     def stands(self, suspect: Suspect) -> bool:
         others = [other.undo for other in self.convicted if other is not suspect]
@@ -96,5 +95,6 @@ class Trial:
         for suspect in self.convicted:
             before = perplexity(self.score([other.undo for other in self.convicted if other is not suspect], passages))
             evidence = f"With that undone, the probe's perplexity falls from {before:.4g} to {after:.4g}."
-            edit = Edit(suspect.repair, tensors={name: mended[name] for name in suspect.undo(mended)}) if suspect.repair else None  # fmt: skip
+            touched = {name: mended[name] for name in suspect.undo(mended)}
+            edit = Edit(suspect.repair, tensors=touched) if suspect.repair else None
             yield Finding("error", suspect.subject, f"{suspect.damage} {evidence}", edit, before, after)

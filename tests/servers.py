@@ -1,0 +1,56 @@
+"""HTTP servers on loopback."""
+
+import socket
+import subprocess
+import threading
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextmanager
+def serve(answer):
+    """`answer` takes a request, which has a `body`, and returns the status, the body and the headers."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def reply(self):
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body, headers = answer(self)
+            with suppress(ConnectionError):
+                self.send_response(status)
+                for name, value in (headers | {"Content-Length": len(body)}).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_GET = do_HEAD = do_POST = reply
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def program(command, ready, **options):
+    """Runs a server that takes --port, until the path `ready` answers."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    url, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
+    with subprocess.Popen([*map(str, command), "--port", str(port)], stdout=quiet, stderr=quiet, **options) as process:
+        try:
+            for _ in range(600):
+                assert process.poll() is None, f"{command[0]} has ended"
+                with suppress(OSError), urllib.request.urlopen(url + ready, timeout=5):
+                    break
+                time.sleep(0.2)
+            yield url
+        finally:
+            process.terminate()

@@ -1,0 +1,144 @@
+"""The text comes from the reference back end or another program, and is judged on the cpu back end."""
+
+import json
+
+import pytest
+import torch
+from support import peer
+
+import workbench as wb
+from workbench.diagnose.blame.samples import read_samples
+
+PROMPTS = ["Everyone has the right to", "The weather in the hills was", "Каждый человек 12"]
+
+
+def printed(model, *faults, prompts=PROMPTS, tokens=32, **options):
+    engine = model.on("reference").with_fault(*faults)
+    kept = {key: options[key] for key in ("chat", "temperature") if key in options}
+    return [
+        {"prompt": p, "output": g.text, **kept}
+        for p, g in zip(prompts, engine.generate_many(prompts, tokens, **options), strict=True)
+    ]
+
+
+def names(result):
+    return {fault.partition(":")[0] for fault in result.faults}
+
+
+def test_a_healthy_engine(specimen):
+    result = wb.blame(specimen, printed(specimen))
+    assert (result.verdict, result.faults, result.unexplained) == ("healthy", [], 0)
+    assert "chat" in result.not_excluded["stop_token_missing"]
+
+
+def test_short_samples_cannot_show_the_window(gemma2):
+    result = wb.blame(gemma2, printed(gemma2, "sliding_window_ignored", tokens=8))
+    assert (
+        result.verdict == "healthy"
+        and "longer than the sliding window" in result.not_excluded["sliding_window_ignored"]
+    )
+
+
+@pytest.mark.parametrize("fault", ["norm_plus_one", "rope_pairing", "activation_swapped", "bos_missing"])
+def test_one_fault(gemma2, fault):
+    result = wb.blame(gemma2, printed(gemma2, fault))
+    assert (result.verdict, result.faults, result.table["hypothesis"][0]) == ("fault", [fault], fault)
+    assert wb.FAULTS[fault].fix in repr(result) and "<mark" in result._repr_html_()
+
+
+def test_a_value_is_fitted(gemma2):
+    result = wb.blame(gemma2, printed(gemma2, "rope_base:600"))
+    ((name, value),) = (fault.split(":") for fault in result.faults)
+    assert name == "rope_base" and float(value) == pytest.approx(600, rel=0.15)
+    curve = list(result.curves["rope_base"].values())
+    assert curve[0] > min(curve) < curve[-1]
+
+
+def test_two_faults(gemma3):
+    result = wb.blame(gemma3, printed(gemma3, "activation_swapped", "rope_local_base_ignored"))
+    assert (result.verdict, names(result)) == ("fault", {"activation_swapped", "rope_local_base_ignored"})
+
+
+def test_an_unknown_fault_until_the_user_adds_it(gemma2, monkeypatch):
+    fault = wb.Fault("layer_skipped", "Skips layer 1.", lambda parts: parts.at("blk.1.*_out", lambda x: 0 * x))
+    samples = printed(gemma2, fault)
+    result = wb.blame(gemma2, samples)
+    assert (result.verdict, result.faults) == ("unknown", [])
+    monkeypatch.setitem(wb.FAULTS, fault.name, fault)
+    assert wb.blame(gemma2, samples).faults == ["layer_skipped"]
+
+
+def test_faults_that_fit_equally_are_a_tie(gemma2, monkeypatch):
+    monkeypatch.setitem(wb.FAULTS, "twin", wb.Fault("twin", "The same.", wb.FAULTS["rope_pairing"].apply))
+    result = wb.blame(gemma2, printed(gemma2, "rope_pairing"))
+    assert (result.verdict, names(result)) == ("ambiguous", {"rope_pairing", "twin"})
+
+
+@pytest.mark.parametrize("faults", [(), ("rope_pairing",)])
+def test_sampled_text(gemma2, faults):
+    assert wb.blame(gemma2, printed(gemma2, *faults, temperature=0.8, top_p=0.95, seed=1)).faults == list(faults)
+
+
+@pytest.mark.parametrize("faults", [(), ("stop_token_missing",)])
+def test_chat(gemma2, faults):
+    samples = printed(
+        gemma2,
+        *faults,
+        prompts=["No one shall be held in slavery", "No one shall be subjected to arb"],
+        tokens=70,
+        chat=True,
+    )
+    result = wb.blame(gemma2, samples)
+    assert (result.verdict, result.faults) == ("fault" if faults else "healthy", list(faults))
+
+
+def test_log_probabilities_show_what_greedy_text_cannot(gemma2):
+    engine, samples = gemma2.on("reference").with_fault("final_softcap_missing"), []
+    for prompt in PROMPTS:
+        made = engine.generate(prompt, 32)
+        logprobs = torch.tensor(engine.losses(made.prompt_ids + made.ids, len(made.prompt_ids))).neg().tolist()
+        samples.append({"prompt": prompt, "output": made.text, "ids": made.ids, "logprobs": logprobs})
+    assert wb.blame(gemma2, samples).faults == ["final_softcap_missing"]
+    assert "final_softcap_missing" in wb.blame(gemma2, [s | {"logprobs": None} for s in samples]).not_excluded
+
+
+@pytest.mark.parametrize("output", ["", "\ufffd\ufffd🦙", " " * 9, "\udc80"])
+def test_odd_outputs_are_not_called_healthy(gemma2, output):
+    assert (
+        wb.blame(
+            gemma2, [{"prompt": prompt, "output": output} for prompt in ("All human", "Everyone has the", "No one")]
+        ).verdict
+        != "healthy"
+    )
+
+
+def test_samples_as_people_save_them(tmp_path):
+    records = [{"prompt": "é\u2028", "output": "a\r\nb"}, {"prompt": "c", "output": "", "extra": 1}]
+    text = "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records)
+    (tmp_path / "s.jsonl").write_bytes(b"\xef\xbb\xbf" + text.encode() + b"\r\n  \r\n")
+    assert list(read_samples(tmp_path / "s.jsonl").values()) == list(read_samples(records).values())
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("{oops", "not a line of JSON"),
+        ("[1]", "must be an object"),
+        ('{"prompt": "a"}', 'no "output"'),
+        ('{"prompt": "a", "output": 5}', "must be text"),
+        ('{"prompt": "a", "output": "b", "ids": [99999]}', "out of range"),
+        ('{"prompt": "a", "output": "b", "logprobs": ["x"]}', "logprobs"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, gemma2, line, cause):
+    (tmp_path / "s.jsonl").write_text('{"prompt": "a", "output": "b"}\n\n' + line)
+    with pytest.raises(wb.WorkbenchError, match=f"line 3: .*{cause}"):
+        wb.blame(gemma2, tmp_path / "s.jsonl")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["case-02.jsonl", "case-07.jsonl", "case-10.jsonl", "case-12.jsonl"])
+def test_text_from_other_engines(shared, case):
+    answer = json.loads((shared / "cases/blame/answers.json").read_text())[case]
+    result = wb.blame(peer("models/smol-Q8_0.gguf"), shared / "cases/blame" / case)
+    assert (result.verdict, names(result)) == (answer["verdict"], set(answer["faults"]))

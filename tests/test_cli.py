@@ -1,0 +1,94 @@
+"""The commands, and their exit statuses."""
+
+import json
+import sys
+
+import pytest
+from support import edited, norm_names, peer, run
+
+from workbench.cli import main
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["workbench", *map(str, words)])
+        monkeypatch.setattr("warnings.showwarning", None)
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_generate(command):
+    status, out, _ = command("generate", "specimen:gemma3", "All human beings are born", "--max-tokens", 6)
+    assert (status, out[:15]) == (0, " free and equal")
+
+
+def test_inspect_needs_no_pytorch():
+    done = run("inspect", "--json", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert json.loads(done.stdout)["metadata"]["gemma2.block_count"] == 4
+    assert "torch" not in done.stderr
+
+
+def test_doctor_and_repair(command, tmp_path):
+    path = edited(tmp_path / "m.gguf", tensors=dict.fromkeys(norm_names(), lambda w: w + 1))
+    status, out, _ = command("doctor", path, "--repair", tmp_path / "out.gguf", "--json")
+    assert (status, json.loads(out)["ok"], json.loads(out)["repair"]["changes"]) == (
+        1,
+        False,
+        ["Subtracted 1 from all 17 norms."],
+    )
+    assert command("doctor", tmp_path / "out.gguf", "--markdown")[0] == 0
+
+
+def test_compare_and_blame(command, tmp_path, gemma2):
+    status, out, _ = command("compare", "specimen:gemma2", "specimen:gemma2", "--fault", "rope_pairing", "--json")
+    assert (status, json.loads(out)["first_mismatch"]) == (1, "blk.0.q")
+    (tmp_path / "s.jsonl").write_text(json.dumps({"prompt": "All", "output": gemma2.generate("All", 9).text}))
+    status, out, _ = command("blame", "specimen:gemma2", tmp_path / "s.jsonl")
+    assert (status, out[:7]) == (0, "Healthy")
+
+
+def test_bench_takes_turns_with_a_peer(command, tmp_path):
+    peer = tmp_path / "llama-bench"
+    records = json.dumps([{"n_gen": 0, "avg_ts": 8}, {"n_gen": 4, "avg_ts": 2}])
+    peer.write_text(f"#!/bin/sh\necho $@ >> {tmp_path}/calls\necho '{records}'")
+    peer.chmod(0o755)
+    status, out, _ = command(
+        "bench", "--prompt-tokens", 16, "--new-tokens", 4, "--backend", "cpu", "--against", peer, "--json"
+    )
+    result = json.loads(out)
+    assert (status, result["backend"]) == (0, "cpu")
+    assert result["prefill_ratio"] == pytest.approx(result["prefill_tokens_per_second"] / 8)
+    assert result["decode_ratio"] == pytest.approx(result["decode_tokens_per_second"] / 2)
+    assert (tmp_path / "calls").read_text().count(f"-p 16 -n 4 -d 0 -t {result['threads']} ") == 3
+
+
+def test_a_baseline_without_avx_is_refused(command):
+    status, _, error = command("bench", "--against", peer("llama/bin/llama-bench"))
+    assert status == 2 and "without AVX" in error
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["inspect", "absent\n.gguf"],
+        ["report", "absent.gguf"],
+        ["report", "--only", "nope"],
+        ["report", "-p", "nope", "1"],
+        ["report", "-p", "max_tokens", "many"],
+        ["generate", "specimen:gemma2", "a", "--fault", "nope"],
+        ["generate", "specimen:gemma2", "a", "--backend", "nope"],
+        ["generate", "specimen:gemma2", "a", "--max-tokens", "many"],
+        ["bench", "--new-tokens", "0"],
+        ["blame", "specimen:gemma2"],
+        ["perplexity", "specimen:gemma2", "absent.txt"],
+        ["doctor", "--no-probe", "--repair", "absent/out.gguf"],
+    ],
+    ids=" ".join,
+)
+def test_bad_input_is_one_line_and_status_2(command, words):
+    status, out, error = command(*words)
+    assert (status, out, error.count("\n")) == (2, "", 1)

@@ -1,0 +1,215 @@
+"""Damage is made on purpose; the doctor must name it, and the repair undo it."""
+
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+from support import edited, norm_names, peer
+
+import workbench as wb
+from workbench.diagnose.probes import probe
+from workbench.files.container import open_gguf
+from workbench.kernels.blocks import Blocks
+
+KEY = "tokenizer.ggml."
+
+
+def faults(path, **options):
+    return [finding for finding in wb.doctor(path, **options).findings if finding.severity != "note"]
+
+
+def permuted(tensor, heads, undo=False):
+    """The converter's reordering for llama, on the quantized rows."""
+    shape = (heads, -1, 2) if undo else (heads, 2, -1)
+    return tensor.take(np.arange(tensor.rows).reshape(shape).swapaxes(1, 2).ravel())
+
+
+def reordered(source, change):
+    return {
+        name: change(name, t)
+        for name, t in open_gguf(source).tensors.items()
+        if name.endswith(("_q.weight", "_k.weight"))
+    }
+
+
+def assert_repair_restores(path, source, tmp_path):
+    diagnosis = wb.doctor(path)
+    repair = diagnosis.repair(tmp_path / "repaired.gguf")
+    assert repair.changes and not repair.unrepaired and wb.doctor(repair).ok
+    original, repaired = open_gguf(source).tensors, gguf.GGUFReader(repair.path).tensors
+    assert [tensor.name for tensor in repaired] == list(original)
+    for tensor in repaired:
+        if "norm" in tensor.name:
+            assert np.allclose(tensor.data, original[tensor.name].values(), atol=1e-6), tensor.name
+        else:
+            assert tensor.data.tobytes() == original[tensor.name].data.tobytes(), tensor.name
+    return diagnosis
+
+
+def test_healthy_specimens(specimen):
+    assert wb.doctor(specimen).ok
+
+
+def test_a_healthy_real_model(shared):
+    assert faults(shared / "data/stories260K/stories260K.gguf") == []
+
+
+@pytest.mark.parametrize("source", ["specimen:gemma2", "specimen:gemma3"])
+@pytest.mark.parametrize("shift", [1, -1])
+def test_all_norms_shifted(tmp_path, source, shift):
+    path = edited(tmp_path / "m.gguf", source, tensors=dict.fromkeys(norm_names(source), lambda w: w + shift))
+    finding = assert_repair_restores(path, source, tmp_path).findings[0]
+    assert ("too high" if shift > 0 else "too low") in finding.message
+    assert finding.perplexity_before > 3 * finding.perplexity_after
+
+
+@pytest.mark.parametrize("name", ["blk.0.attn_norm.weight", "blk.1.post_ffw_norm.weight"])
+def test_one_norm_shifted(tmp_path, name):
+    path = edited(tmp_path / "m.gguf", tensors={name: lambda w: w + 1})
+    assert assert_repair_restores(path, "specimen:gemma2", tmp_path).findings[0].subject == name
+
+
+def test_rows_reordered_for_a_family_that_needs_none_and_norms_shifted_too(tmp_path):
+    tensors = reordered("specimen:gemma2", lambda _, t: permuted(t, t.rows // 32))
+    path = edited(tmp_path / "m.gguf", tensors=tensors | dict.fromkeys(norm_names(), lambda w: w + 1))
+    assert len(assert_repair_restores(path, "specimen:gemma2", tmp_path).findings) == 3  # and the usual note
+
+
+@pytest.mark.parametrize("damage", ["checkpoint's order", "query head count"])
+def test_llama_rows(shared, tmp_path, damage):
+    def change(name, tensor):
+        plain = permuted(tensor, tensor.rows // 8, undo=True)
+        return plain if damage == "checkpoint's order" else permuted(plain, 8)
+
+    source = shared / "data/stories260K/stories260K.gguf"
+    path = edited(tmp_path / "m.gguf", source, tensors=reordered(source, change))
+    assert damage in assert_repair_restores(path, source, tmp_path).findings[0].message
+
+
+def set_bytes(name, start, data):
+    tensor = open_gguf("specimen:gemma2").tensors[name]
+    damaged = tensor.data.copy()
+    damaged.ravel()[start : start + len(data)] = list(data)
+    return Blocks(tensor.quant, tensor.shape, damaged)
+
+
+@pytest.mark.parametrize(
+    ("start", "data", "words"),
+    [
+        (18 * 7, np.float16("nan").tobytes(), "NaN"),
+        (18 * 7, np.float16("inf").tobytes(), "block scales"),
+        (1000, bytes(4096), "zero"),
+        (0, bytes(160 * 12 * 18), "Every value is zero"),
+        (18 * 7, np.float16(3000).tobytes(), "Wild"),
+        (18 * 7, np.float16(12).tobytes(), "perplexity"),
+    ],
+    ids=["nan", "inf", "hole", "zeroed", "wild", "wild by trial"],
+)
+def test_lost_values_are_named_and_not_repaired(tmp_path, start, data, words):
+    name = "blk.1.ffn_down.weight"
+    diagnosis = wb.doctor(edited(tmp_path / "m.gguf", tensors={name: set_bytes(name, start, data)}))
+    repair = diagnosis.repair(tmp_path / "out.gguf")
+    assert [(f.severity, f.subject) for f in repair.unrepaired] == [("error", name)] and not repair.changes
+    assert words in repair.unrepaired[0].message
+
+
+def test_nan_in_one_expert(shared, tmp_path):
+    def poison(values):
+        values[2, 1, 1] = np.nan
+        return values
+
+    path = edited(
+        tmp_path / "m.gguf", shared / "cases/parity/qwen3moe.gguf", tensors={"blk.0.ffn_up_exps.weight": poison}
+    )
+    assert "in expert 2 " in faults(path)[0].message
+
+
+def retyped(id, kind):
+    types = open_gguf("specimen:gemma2").metadata[KEY + "token_type"].copy()
+    types[id] = kind
+    return types
+
+
+TOKENS = open_gguf("specimen:gemma2").metadata[KEY + "tokens"]
+HEADER_DAMAGE = {
+    "gemma2.attn_logit_softcapping": ("gemma2", {"gemma2.attn_logit_softcapping": None}),
+    "gemma3.final_logit_softcapping": ("gemma3", {"gemma3.final_logit_softcapping": 30.0}),
+    "gemma3.rope.freq_base": ("gemma3", {"gemma3.rope.freq_base": None}),
+    "gemma3.attention.layer_norm_rms_epsilon": ("gemma3", {"gemma3.attention.layer_norm_rms_epsilon": None}),
+    KEY + "add_space_prefix": ("gemma2", {KEY + "add_space_prefix": None}),
+    KEY + "tokens": ("gemma2", {KEY + "tokens": TOKENS[:-5]}),
+    "<start_of_turn>": ("gemma2", {KEY + "token_type": retyped(TOKENS.index("<start_of_turn>"), 1)}),
+    "<pad>": ("gemma2", {"tokenizer.chat_template": "{% for m in messages %}{{ m.content }}<pad>{% endfor %}"}),
+}
+
+
+@pytest.mark.parametrize("subject", HEADER_DAMAGE)
+def test_damage_to_the_header(tmp_path, subject):
+    family, keys = HEADER_DAMAGE[subject]
+    path = edited(tmp_path / "m.gguf", f"specimen:{family}", keys)
+    assert [finding.subject for finding in faults(path, probe=False)] == [subject]
+    assert_repair_restores(path, f"specimen:{family}", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "keys", "tensors", "subject"),
+    [
+        ("qwen2", {KEY + "pre": None}, {}, KEY + "pre"),
+        ("qwen2", {"qwen2.rope.freq_base": None}, {}, "qwen2.rope.freq_base"),
+        (
+            "llama3",
+            {"llama.context_length": 131072, "llama.rope.freq_base": 5e5},
+            {"rope_freqs.weight": None},
+            "rope_freqs.weight",
+        ),
+        ("gemma2", {"tokenizer.chat_template": "<|im_start|>{{ messages[0].content }}"}, {}, "<|im_start|>"),
+    ],
+)
+def test_damage_to_other_families(shared, tmp_path, case, keys, tensors, subject):
+    source = shared / f"cases/parity/{case}.gguf"
+    before = {finding.subject for finding in faults(source)}
+    assert {finding.subject for finding in faults(edited(tmp_path / "m.gguf", source, keys, tensors))} - before == {
+        subject
+    }
+
+
+def test_duplicate_tokens(tmp_path):
+    (finding,) = faults(edited(tmp_path / "m.gguf", keys={KEY + "tokens": [*TOKENS[:-1], TOKENS[500]]}), probe=False)
+    assert repr(TOKENS[500]) in finding.message
+
+
+def test_a_wrong_setting_is_not_guessed_at(tmp_path):
+    assert faults(edited(tmp_path / "m.gguf", keys={"gemma2.rope.freq_base": 3000.0})) == []
+
+
+def test_a_repair_never_writes_over_its_input(tmp_path):
+    path = edited(tmp_path / "m.gguf")
+    (tmp_path / "link.gguf").symlink_to(path)
+    for target in path, tmp_path / "link.gguf":
+        with pytest.raises(wb.WorkbenchError, match="input"):
+            wb.doctor(path, probe=False).repair(target)
+
+
+@pytest.mark.slow
+def test_llama_cpp_runs_the_specimens_and_a_repaired_file(tmp_path):
+    keys = {"gemma3.attention.layer_norm_rms_epsilon": None, KEY + "tokens": TOKENS[:-1]}
+    tensors = dict.fromkeys(norm_names("specimen:gemma3"), lambda w: w - 1) | {"v.x.weight": Blocks.of(np.ones(8))}
+    repaired = wb.doctor(edited(tmp_path / "m.gguf", "specimen:gemma3", keys, tensors)).repair(tmp_path / "out.gguf")
+    for path in repaired.path, *(open_gguf(f"specimen:gemma{n}").paths[0] for n in (2, 3)):
+        command = [peer("llama/bin/llama-completion"), "-m", path, "-p", "All human beings are born", "-n", "8"]
+        done = subprocess.run(
+            [*command, "--temp", "0", "-no-cnv"], capture_output=True, text=True, timeout=100, input=""
+        )
+        assert "born free and equal" in done.stdout, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("damage", ["attn_q and attn_k", "blk.17.ffn_norm.weight"])
+def test_smollm(tmp_path, damage):
+    source = peer("models/smol-Q8_0.gguf")
+    rows = reordered(source, lambda _, tensor: permuted(tensor, tensor.rows // 64, undo=True))
+    path = edited(tmp_path / "m.gguf", source, tensors={damage: lambda w: w + 1} if "norm" in damage else rows)
+    assert assert_repair_restores(path, source, tmp_path).findings[0].subject == damage
+    before, after = (wb.perplexity(file, probe("story"), 64).value for file in (source, tmp_path / "repaired.gguf"))
+    assert after == pytest.approx(before, rel=0.02)

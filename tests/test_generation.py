@@ -1,0 +1,131 @@
+"""The inference loop."""
+
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+
+import workbench as wb
+from workbench.engine.sampling import Sampler
+from workbench.text.reasoning import ReasoningSplitter
+
+PROMPT = "All human beings are born"
+
+
+def scripted(model, ids):
+    """The model, made to print these tokens."""
+    script = iter(ids)
+    force = lambda logits: torch.eye(logits.shape[1])[next(script)]  # noqa: E731
+    return model.with_fault(wb.Fault("scripted", "", lambda parts: parts.at("logits", force)))
+
+
+def test_greedy_decoding_follows_the_prefill(specimen):
+    model = specimen.on("reference")
+    generation = model.generate(PROMPT, 50)
+    logits = model.logits(generation.prompt_ids + generation.ids)[len(generation.prompt_ids) - 1 : -1]
+    assert logits.argmax(-1).tolist() == generation.ids
+    assert generation.text.startswith(" free and equal in dignity and rights.")
+
+
+def test_a_batch_prints_what_single_runs_do(specimen):
+    prompts = [PROMPT, "Все люди рождаются", "Everyone has the right to", "人人生而自由"] * 5
+    singles = [specimen.generate(prompt, 12).text for prompt in prompts[:4]]
+    assert [generation.text for generation in specimen.generate_many(prompts, 12)] == singles * 5
+
+
+def test_seeded_sampling_repeats(gemma2):
+    first, again, other = (gemma2.generate("zzz", 20, 1.5, top_k=50, top_p=0.99, seed=seed).ids for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ((1.0, None, None), [0.5, 0.3, 0.15, 0.05]),
+        ((0.5, None, None), [0.685, 0.247, 0.062, 0.007]),
+        ((1.0, 2, None), [0.625, 0.375, 0, 0]),
+        ((1.0, None, 0.9), [0.526, 0.316, 0.158, 0]),
+    ],
+)
+def test_sampling_draws_from_the_right_distribution(options, shares):
+    sampler, logits = Sampler(*options, seed=0, device=torch.device("cpu")), torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
+    counts = Counter(sampler(logits) for _ in range(3000))
+    assert [counts[token] / 3000 for token in range(4)] == pytest.approx(shares, abs=0.03)
+    assert all(shares[token] for token in counts)
+
+
+def test_streaming_never_splits_a_character(gemma2):
+    ids = gemma2.tokenizer.encode("a🦙é", add_bos=False)
+    assert len(ids) > 4
+    assert list(scripted(gemma2, ids).stream("x", len(ids))) == ["a", "🦙", "é"]
+
+
+def test_stops(gemma2):
+    stop = gemma2.tokenizer.encode("ab<end_of_turn>c", add_bos=False)
+    assert (scripted(gemma2, stop).generate("x").text, gemma2.generate(PROMPT, stop=[" in "]).text) == (
+        "ab",
+        " free and equal",
+    )
+    assert scripted(gemma2.with_fault("stop_token_missing"), stop).generate("x", len(stop)).text == "ab<end_of_turn>c"
+    assert gemma2.generate([9] * 2046, 50, stop=()).stop_reason in ("context", "stop")
+    assert gemma2.generate(PROMPT, 0).ids == []
+
+
+@pytest.mark.parametrize(
+    ("mode", "streaming", "text", "expected"),
+    [
+        ("none", False, "<think>a b</think>\n\nc", ("<think>a b</think>\n\nc", "")),
+        ("deepseek", True, "<think>\na b\n</think>\n\nc", ("c", "a b")),
+        ("deepseek", True, "<think>a </thi b", ("", "a </thi b")),
+        ("deepseek", True, "<thin ice", ("<thin ice", "")),
+        ("deepseek-legacy", True, "<think>a</think>c", ("<think>a</think>c", "a")),
+        ("deepseek-legacy", False, "<think>a</think>c", ("c", "a")),
+    ],
+)
+def test_thinking_splits_wherever_the_tokens_are_cut(mode, streaming, text, expected):
+    for first, second in itertools.combinations(range(len(text)), 2):
+        splitter = ReasoningSplitter(mode, prompt="", streaming=streaming)
+        pieces = [
+            splitter.feed(text[:first]),
+            splitter.feed(text[first:second]),
+            splitter.feed(text[second:], last=True),
+        ]
+        assert ("".join(pieces), "".join(piece.reasoning for piece in pieces)) == expected
+
+
+def test_a_generation_separates_its_thinking(gemma2):
+    ids = gemma2.tokenizer.encode("<think>hm</think>yes<eos>", add_bos=False)
+    generation = scripted(gemma2, ids).generate("x", reasoning_format="deepseek")
+    assert (generation.text, generation.reasoning) == ("yes", "hm")
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda model: model.generate([9] * 2049), "too long"),
+        (lambda model: model.logits([4096]), "out of range"),
+        (lambda model: model.logits([]), "empty"),
+        (lambda model: model.generate("a", temperature=-1), "temperature"),
+        (lambda model: model.generate("a", reasoning_format="x"), "reasoning_format"),
+        (lambda model: model.with_fault("norm_plus_1"), "Did you mean norm_plus_one"),
+        (lambda model: model.on("gpu"), "Unknown back end"),
+    ],
+)
+def test_bad_input(gemma2, call, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        call(gemma2)
+
+
+def test_an_interrupt_leaves_the_model_usable(gemma2):
+    calls = itertools.count()
+
+    def interrupt(x):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return x
+
+    model = gemma2.with_fault(wb.Fault("interrupt", "", lambda parts: parts.at("blk.2.attn_out", interrupt)))
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(PROMPT)
+    assert model.generate(PROMPT, 9).text == gemma2.generate(PROMPT, 9).text

@@ -1,0 +1,101 @@
+"""Logits against transformers."""
+
+import checkpoints
+import numpy as np
+import pytest
+import torch
+from support import edited, peer
+
+import workbench as wb
+from workbench.diagnose.probes import probe
+from workbench.kernels.blocks import Quant
+
+BACKENDS = pytest.mark.parametrize("backend", ["reference", "cpu"])
+IDS = np.random.default_rng(0).integers(4096, size=40).tolist()
+SHARED_CASES = [
+    "gemma",
+    "gemma2",
+    "gemma2-46-layers",
+    "gemma3",
+    "gemma3-62-layers",
+    "llama3",
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+]
+
+
+def stepwise(model, ids, prefilled):
+    cache = model.decoder.new_cache()
+    model.decoder.extend([(cache, ids[:prefilled])])
+    step = model.decoder.stepper(cache)
+    return torch.cat([step(id) for id in ids[prefilled:]])
+
+
+def mean_kl(exact, other):
+    return float((exact.softmax(-1) * (exact.log_softmax(-1) - other.log_softmax(-1))).sum(-1).mean())
+
+
+@pytest.fixture(scope="module", params=checkpoints.CASES)
+def case(request, tmp_path_factory):
+    source = checkpoints.random_model(request.param)
+    return request.param, source, checkpoints.write(tmp_path_factory.mktemp("case") / "m.gguf", request.param, source)
+
+
+@BACKENDS
+def test_logits_match_transformers(case, backend):
+    _, source, path = case
+    expected, model = source(torch.tensor([IDS])).logits[0].detach(), wb.load(path, backend)
+    assert (model.logits(IDS) - expected).abs().max() < 1e-3
+    assert (stepwise(model, IDS, 30) - expected[30:]).abs().max() < 1e-3
+    assert not model.load_report.unused
+
+
+def test_every_tap_matches_transformers(case):
+    name, source, path = case
+    comparison = wb.compare(source, path, IDS)
+    layers = source.config.num_hidden_layers
+    assert comparison.ok, comparison
+    assert len(comparison.taps) == 3 + layers * (9 if name == "qwen3moe" else 10)
+    assert comparison.table["error"].max() < 1e-3
+
+
+def test_quantized_experts(tmp_path):
+    path = checkpoints.write(tmp_path / "m.gguf", "qwen3moe", checkpoints.random_model("qwen3moe"), Quant.Q4_0)
+    model = wb.load(path, "cpu")
+    assert (model.precise().logits(IDS) - model.on("reference").logits(IDS)).abs().max() < 0.01
+
+
+@BACKENDS
+@pytest.mark.parametrize("name", SHARED_CASES)
+def test_files_from_llama_cpps_converter(shared, name, backend):
+    expected = np.load(shared / f"cases/parity/{name}.npz")
+    model, ids = wb.load(shared / f"cases/parity/{name}.gguf", backend), expected["ids"].tolist()
+    assert np.abs(model.logits(ids).numpy() - expected["logits"]).max() < 1e-3
+    assert np.abs(stepwise(model, ids, 40).numpy() - expected["logits"][40:]).max() < 1e-3
+
+
+@BACKENDS
+def test_a_prompt_of_several_chunks_wraps_the_window(tmp_path, backend):
+    source = checkpoints.random_model("gemma2")
+    model, ids = wb.load(checkpoints.write(tmp_path / "m.gguf", "gemma2", source), backend), IDS * 18
+    assert (model.logits(ids) - source(torch.tensor([ids])).logits[0]).abs().max() < 1e-3
+    cache = model.decoder.new_cache()
+    model.decoder.extend([(cache, ids)])
+    assert cache.layers[0].keys.shape[1] < 300 < cache.layers[1].keys.shape[1]
+
+
+def test_gemma3_activations_may_pass_the_range_of_float16(tmp_path):
+    path = edited(tmp_path / "m.gguf", "specimen:gemma3", tensors={"blk.2.post_ffw_norm.weight": lambda w: w * 1e6})
+    model = wb.load(path, "cpu")
+    assert model.trace(IDS)["blk.2.out"].abs().max() > 65504
+    assert mean_kl(model.on("reference").logits(IDS), model.logits(IDS)) < 0.02
+    assert model.with_fault("float16_activations").logits(IDS).isnan().any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("quant", "limit"), [("Q8_0", 0.002), ("Q4_K_M", 0.004)])
+def test_cpu_is_as_accurate_as_llama_cpp(quant, limit):
+    """The limits are llama.cpp's own mean KL from exact arithmetic."""
+    model, text = wb.load(peer(f"models/smol-{quant}.gguf"), "cpu"), "\n".join(map(probe, ["rights", "facts", "story"]))
+    assert mean_kl(model.on("reference").logits(text), model.logits(text)) < limit

@@ -1,0 +1,70 @@
+"""What every result shows, and that untrusted text stays text in it."""
+
+import io
+import json
+import math
+
+import pytest
+import torch
+from support import edited
+
+import workbench as wb
+from workbench.diagnose.probes import probe
+from workbench.diagnose.symptoms import symptoms
+from workbench.kernels.blocks import Blocks
+
+NASTY = "<script>alert(1)</script> $\\bad{$ \x1b[2J ![x](http:x) | ``` 語"
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    path = tmp_path_factory.mktemp("nasty") / "<script>$\\bad{$.gguf"
+    tensors = {f"blk.0.{NASTY.replace('.', '')}norm.weight": Blocks.of(torch.rand(32).numpy())}
+    model = wb.load(edited(path, keys={"general.name": NASTY}, tensors=tensors))
+    fault = wb.Fault(NASTY, NASTY, wb.FAULTS["rope_pairing"].apply)
+    return [
+        wb.inspect(path),
+        model.load_report,
+        model.generate(NASTY, 4),
+        wb.judge(NASTY),
+        wb.doctor(path),
+        wb.doctor(path, probe=False).repair(path.with_suffix(".out")),
+        wb.compare(model, model.with_fault(fault), NASTY),
+        wb.blame(model, [{"prompt": NASTY, "output": NASTY[:9]}]),
+        wb.perplexity(model, NASTY, 16),
+        wb.benchmark(model, 8, 2, repeats=1),
+        symptoms(model, [NASTY], ["norm_plus_one"], 8),
+    ]
+
+
+def test_every_result_shows_itself_safely(results):
+    from nbconvert.filters import markdown2html
+
+    for result in results:
+        assert repr(result).startswith(result.summary[:8]) and "\x1b" not in repr(result)
+        for page in result._repr_html_(), markdown2html(result.to_markdown()):
+            assert "<script" not in page and "<img" not in page and "\x1b" not in page
+        assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["summary"] == result.summary
+        assert len(result.table)
+        with pytest.raises(AttributeError):
+            result.summary = ""
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_plot_draws_with_no_missing_glyph(results):
+    figures = [result.plot() for result in results if hasattr(result, "plot")] + [results[0].plot(0)]
+    assert len(figures) == 7
+    for figure in figures:
+        figure.savefig(image := io.BytesIO())
+        assert len(image.getvalue()) > 3000
+
+
+def test_perplexity_scores_the_second_half_of_each_chunk(gemma2):
+    model, text = gemma2.on("reference"), probe("story")
+    ids, losses = model.tokenizer.encode(text), []
+    for start in range(0, len(ids) - 63, 64):
+        chunk = [2, *ids[start + 1 : start + 64]]
+        losses += [-model.logits(chunk).log_softmax(-1)[at, chunk[at + 1]].item() for at in range(32, 63)]
+    assert wb.perplexity(model, text, 64).value == pytest.approx(math.exp(sum(losses) / len(losses)), rel=1e-4)
+    with pytest.raises(wb.WorkbenchError, match="too short"):
+        wb.perplexity(model, "Hello")
