@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from workbench.display.colours import BAD, FAINT, GOOD, OTHER, SPARE_COLOURS
 from workbench.display.figure import Figure, label
@@ -32,6 +32,7 @@ def scale(axes: Any, side: str, dots: Sequence[Dot]) -> None:
         axis.set(major_formatter=PercentFormatter(1, decimals=0), major_locator=MaxNLocator(6, steps=[1, 2, 5, 10]))
     elif values and 0 < 20 * min(values) < max(values):
         axes.set(**{f"{side}scale": "log"})
+        axis.set(major_formatter=StrMethodFormatter("{x:,g}"), minor_formatter=NullFormatter())
 
 
 def score_intervals(panels: Mapping[str, Sequence[Dot]], credit: str) -> Figure:

@@ -29,8 +29,10 @@ class Adapter(LM):
         """Answers requests that are all of one type."""
         if not requests:
             return iter(())
-        ways = {"loglikelihood": self._score, "loglikelihood_rolling": self._roll, "generate_until": self._generate}
-        return ways[requests[0].request_type]([request.args for request in requests])
+        kind, arguments = requests[0].request_type, [request.args for request in requests]
+        if kind == "generate_until":
+            return self._generate(arguments)
+        return self._score(arguments) if kind == "loglikelihood" else self._roll(arguments)
 
     def loglikelihood(self, requests: Sequence[Instance]) -> list[Any]:
         return [response for _, response in sorted(self.respond(requests))]

@@ -93,7 +93,7 @@ def pair_scores(model: str, baseline: Score, score: Score, margin: float) -> Lin
 
 
 def perplexity_line(model: str, perplexity: Perplexity) -> Line:
-    score = Estimate(*map(exp, statistics.mean(perplexity._losses.ravel())))
+    score = Estimate(*(exp(max(nats, 0)) for nats in statistics.mean(perplexity._losses.ravel())))
     return Line(model, "perplexity", score, None, perplexity.tokens)
 
 

@@ -68,10 +68,10 @@ class Validation(Result):
         baseline, verdicts = self.models[0].name, [line.verdict for line in self._lines if line.verdict != BASELINE]
         if not verdicts:
             return f"{baseline} was scored alone. Give candidates or faults to compare with it"
-        worse = {line.model: list[str]() for line in self._lines if line.verdict == WORSE}
+        worse: dict[str, list[str]] = {}
         for line in self._lines:
             if line.verdict == WORSE:
-                worse[line.model].append(line.benchmark)
+                worse.setdefault(line.model, []).append(line.benchmark)
         if worse:
             return f"Worse than {baseline}: " + "; ".join(f"{name} on {', '.join(on)}" for name, on in worse.items())
         if set(verdicts) == {MATCHES}:

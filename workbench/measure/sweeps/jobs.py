@@ -106,9 +106,8 @@ def measure(plan: Plan, job: Job, file: Opened) -> list[dict[str, Any]]:
     for benchmark in benchmarks(plan, job.name):
         row = job.row(job=benchmark.name, total=0, ok=True, summary="There are more shards than items")
         if score := benchmark.run(model, file.sha256, job.shard or 0, plan.shards):
-            unchecked = f"; unchecked: {', '.join(score.unchecked)}" if score.unchecked else ""
             row |= {"metric": score.metric, "value": score.value, "correct": score.correct, "total": len(score.items)}
-            row |= {"gibberish": score.gibberish, "summary": f"{score}{unchecked}"}
+            row |= {"gibberish": score.gibberish, "summary": str(score), "unchecked": ",".join(score.unchecked) or None}
         rows.append(row)
     return rows
 

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS = (
-    "file", "faults", "job", "shard", "metric", "value", "correct", "total", "gibberish", "ok", "summary", "error",
+    "file", "faults", "job", "shard", "metric", "value", "correct", "total", "gibberish", "ok",
+    "summary", "unchecked", "error",
 )  # fmt: skip
 COUNTS = ("shard", "correct", "total", "gibberish")
 
@@ -55,10 +56,9 @@ class Sweep(Result):
         return self.rows
 
     def _parts(self) -> Sequence[Part]:
-        used = [name for name in COLUMNS[:-2] if any(row[name] not in (None, "") for row in self.rows)]
-        troubles = (
-            row["error"] or row["summary"] for row in self.rows if not row["ok"] or "unchecked" in row["summary"]
-        )
+        used = [name for name in COLUMNS[:-3] if any(row[name] not in (None, "") for row in self.rows)]
+        troubles = [row["error"] or row["summary"] for row in self.rows if not row["ok"]]
+        troubles += [f"Unchecked, for lack of NLTK's data: {row['unchecked']}" for row in self.rows if row["unchecked"]]
         return [Table("Jobs", [{name: row[name] for name in used} for row in self.rows]), *dict.fromkeys(troubles)]
 
 
