@@ -18,7 +18,7 @@ import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
 
-from workbench.display.document import Part, Row
+from workbench.display.document import Part, Row, Table
 from workbench.display.html_export import cells_html, page_html
 from workbench.display.notebook import VERDICT_TYPE
 from workbench.display.progress import progress
@@ -29,7 +29,7 @@ from workbench.files.writer import atomic
 from workbench.result import Result, result
 
 USUAL = ("gibberish", "norms", "doctor", "compare", "blame", "throughput")
-NOTEBOOKS = USUAL
+NOTEBOOKS = (*USUAL, "validation")
 LIBRARIES = ("gguf-workbench", "torch", "gguf", "numpy")
 
 
@@ -38,6 +38,7 @@ class Page:
     name: str
     question: str
     ok: bool
+    demonstration: bool  # it ran on a fault that was made on purpose
     verdict: str
     failed: list[str]  # the checks that do not hold
     _body: str
@@ -68,7 +69,7 @@ class Report(Result):
         return [{"notebook": p.name, "result": "pass" if p.ok else "FAIL", "verdict": p.verdict} for p in self.pages]
 
     def _parts(self) -> Sequence[Part]:
-        return [*super()._parts(), f"Wrote {self.index}"]
+        return [Table("Verdicts", self._rows()), f"Wrote {self.index}"]
 
 
 def notebook_path(name: str) -> Path:
@@ -144,6 +145,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> Page:
         name=name,
         question=title.removeprefix("# "),
         ok=error is None and ending is not unfinished,
+        demonstration=ending.get("demonstration", False),
         verdict=ending["verdict"],
         failed=[claim for claim, holds in ending["checks"].items() if not holds],
         _body=cells_html([cell for cell in cells if "interactive" not in cell.metadata.get("tags", ())]),

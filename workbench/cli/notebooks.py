@@ -35,17 +35,20 @@ def report(
         "reports"
     ),
     only: Annotated[list[str] | None, Option(metavar="NOTEBOOK", help="Run this notebook alone. Repeatable.")] = None,
+    also: Annotated[list[str] | None, Option(metavar="NOTEBOOK", help="Run this too: validation.")] = None,
     parameters: Annotated[
         list[str] | None, Option("-p", metavar="NAME VALUE", help="For the notebooks. Repeatable.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Run the notebooks on a model and write an HTML report."""
-    from workbench.report import write_report
+    from workbench.report import USUAL, write_report
 
     if lonely := [pair for pair in parameters or () if "=" not in pair]:
         raise WorkbenchError(f"-p {lonely[0]} needs a value.")
-    written = write_report(source, output, only or (), dict(pair.split("=", 1) for pair in parameters or ()))
+    written = write_report(
+        source, output, [*(only or USUAL), *(also or ())], dict(pair.split("=", 1) for pair in parameters or ())
+    )
     finish(written, as_json, ok=written.ok)
 
 

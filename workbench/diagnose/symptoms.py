@@ -22,6 +22,7 @@ class Outputs:
     """One model's continuations of the prompts."""
 
     judgements: list[Judgement]
+    stopped: list[bool]
     entropy: np.ndarray  # of the next-token distribution at each step, in nats, for the prompts one after another
 
     @property
@@ -71,7 +72,8 @@ class Symptoms(Result):
 
     def _passage(self, name: str, index: int) -> Passage:
         judgement = self.outputs[name].judgements[index]
-        return Passage(f"{name} · {judgement.summary}", [Span(self.prompts[index], FAINT), *judgement.coloured()])
+        end = [Span(" [stop]", FAINT)] * self.outputs[name].stopped[index]
+        return Passage(f"{name} · {judgement.summary}", [Span(self.prompts[index], FAINT), *judgement.coloured(), *end])
 
     def _parts(self) -> Sequence[Part]:
         pairs = [
@@ -89,7 +91,8 @@ def observe(model: Model, prompts: Sequence[str], max_tokens: int, chat: bool) -
         states = model.states(generation.prompt_ids + generation.ids[:-1])[len(generation.prompt_ids) - 1 :]
         logprobs = model.decoder.logits(states).log_softmax(-1)
         entropies.append(-(logprobs.exp() * logprobs).sum(-1).cpu().numpy())
-    return Outputs([judge(g.text, p) for g, p in zip(generations, prompts, strict=True)], np.concatenate(entropies))
+    judgements = [judge(generation.text, prompt) for generation, prompt in zip(generations, prompts, strict=True)]
+    return Outputs(judgements, [each.stop_reason == "stop" for each in generations], np.concatenate(entropies))
 
 
 def symptoms(

@@ -14,7 +14,8 @@ SHOWN = 10
 def ranking_and_curves(
     ranking: Sequence[Row], curves: Mapping[str, Mapping[float, float]], faults: Sequence[str]
 ) -> Figure:
-    rows = [row for index, row in enumerate(ranking) if index < SHOWN or row["hypothesis"] == "healthy"]
+    complete = [row for row in ranking if row["replayed"] == "all"]
+    rows = [row for index, row in enumerate(complete) if index < SHOWN or row["hypothesis"] == "healthy"]
     figure = Figure(10, max(3.0, 1.3 + 0.27 * len(rows)), "Mean regret of each hypothesis, and of each fitted value")
     axes, *others = figure.grid(1, 1 + len(curves))
     regrets = [row["mean regret"] for row in rows]

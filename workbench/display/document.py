@@ -37,6 +37,7 @@ class Columns(NamedTuple):
 Part = str | Table | Passage | Columns
 FOLDED_ROWS = 12
 TABLE = "table-layout:auto;margin-left:0"
+COLUMNS = "display:grid;grid:auto 1fr / auto-flow minmax(0,1fr);gap:0 1em"  # a row of captions, then the texts
 BORDER = "border:1px solid #8884;border-radius:6px;padding:.5em .7em"
 # Control characters other than newline and tab, direction overrides, and the surrogates that stand for bad bytes.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -131,12 +132,12 @@ def _part_html(part: Part) -> str:
     if isinstance(part, str):
         return f"<p>{escape_html(part)}</p>"
     if isinstance(part, Columns):
-        columns = "".join(f'<div style="flex:1 1 0;min-width:16em">{_part_html(one)}</div>' for one in part.passages)
-        return f'<div style="display:flex;flex-wrap:wrap;gap:0 1em">{columns}</div>'
+        return f'<div style="{COLUMNS}">{"".join(map(_part_html, part.passages))}</div>'
     caption = escape_html(part.caption)
     if isinstance(part, Passage):
         style = f"white-space:pre-wrap;overflow-wrap:anywhere;margin:.2em 0 .8em;{BORDER}"
-        return f'<small>{caption}</small><div style="{style}">{"".join(map(_span_html, part.spans))}</div>'
+        text = "".join(map(_span_html, part.spans))
+        return f'<small style="align-self:end">{caption}</small><div style="{style}">{text}</div>'
     lines = [
         "".join(f'<{tag} style="text-align:left">{escape_html(text)}</{tag}>' for text in line)
         for index, line in enumerate(_grid(part, part.rows))

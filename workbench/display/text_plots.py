@@ -45,5 +45,5 @@ def scripts_and_entropy(engines: Mapping[str, tuple[Shares, np.ndarray]], most_e
         right.plot(entropy, row + jitter, ".", color=BAD if row else GOOD, alpha=0.35, markersize=5, markeredgewidth=0)
         right.plot([entropy.mean()], [row], "|", color="black", markersize=20)
     right.axvline(most_entropy, color=FAINT, linestyle=":")
-    right.set(xlim=(-0.2, most_entropy * 1.04), xlabel="entropy of each step, nats (| mean; dotted: uniform)")
+    right.set(xlim=(-0.2, most_entropy * 1.04), xlabel="entropy of each step, nats\n(bar: mean; dotted: uniform)")
     return figure

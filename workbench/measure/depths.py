@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from workbench.display.document import Part, Row, Table
 from workbench.engine.model import Model
-from workbench.kernels.select import usable_backends
-from workbench.measure.throughput import Throughput, benchmark
+from workbench.kernels.select import make_backend, usable_backends
+from workbench.measure.throughput import Throughput, time_rounds
 from workbench.result import Result, result
 
 PROMPT_TOKENS, NEW_TOKENS = 64, 16
@@ -56,9 +57,10 @@ def depth_curves(model: Model, depths: Sequence[int], seconds: float, repeats: i
             if last and time.perf_counter() + expected_seconds(last, depth) > deadline:
                 skipped.append(f"{name} at depth {depth}")
                 continue
-            last = benchmark(twin, model.config.context_length - room, new_tokens, depth=depth, repeats=repeats)
+            last = time_rounds(twin, model.config.context_length - room, new_tokens, depth, repeats)
             runs.append(last)
-    return DepthCurves(runs, skipped)
+    bandwidths = {name: make_backend(name).bandwidth() for name in {run.backend for run in runs}}
+    return DepthCurves([replace(run, bandwidth=bandwidths[run.backend]) for run in runs], skipped)
 
 
 def expected_seconds(run: Throughput, depth: int) -> float:

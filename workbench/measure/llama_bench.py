@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import resource
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,11 @@ RUSAGE_UNIT = 1 if sys.platform == "darwin" else 1024  # bytes
 class Round(NamedTuple):
     prefill: float  # tokens a second
     decode: float
-    peak_memory: int  # bytes
+    peak_memory: int  # bytes, or 0 if it is unknown
+
+
+def own_peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RUSAGE_UNIT
 
 
 def check_baseline(program: Path) -> None:
@@ -45,6 +50,7 @@ def run_round(program: Path, model: Path, prompt_tokens: int, new_tokens: int, d
         last_words = (log.read().decode(errors="replace").strip() or "it printed no result").splitlines()[-1]
     try:
         rates = {bool(record["n_gen"]): float(record["avg_ts"]) for record in json.loads(output)}
-        return Round(rates[False], rates[True], usage.ru_maxrss * RUSAGE_UNIT)
+        # A child starts with its parent's peak, so one that is no higher says nothing.
+        return Round(rates[False], rates[True], peak if (peak := usage.ru_maxrss * RUSAGE_UNIT) > own_peak() else 0)
     except (ValueError, KeyError, TypeError):
         raise WorkbenchError(f"{program.name} failed on {model.name}: {last_words}") from None

@@ -2,24 +2,23 @@
 
 import math
 import os
-import resource
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from workbench.display.document import Row
+from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.engine.cache import Cache, check_fits
 from workbench.engine.model import Model, as_model
 from workbench.engine.sampling import greedy
 from workbench.errors import WorkbenchError
 from workbench.files.source import DEFAULT_SOURCE, Source
-from workbench.measure.llama_bench import RUSAGE_UNIT, Round, check_baseline, run_round
+from workbench.measure.llama_bench import Round, check_baseline, own_peak, run_round
 from workbench.result import Result, result
 
 
@@ -40,7 +39,7 @@ class Speeds:
         row: dict[str, Any] = {}
         for phase, rates in ("prefill", self.prefill), ("decode", self.decode):
             row |= {f"{phase} tok/s": statistics.median(rates), f"{phase} spread": f"±{spread(rates):.0%}"}
-        return row | {"peak MB": round(self.peak_memory / 1e6)}
+        return row | {"peak MB": round(self.peak_memory / 1e6) or None}
 
 
 def spread(rates: Sequence[float]) -> float:
@@ -115,16 +114,16 @@ class Throughput(Result):
         return [
             {"program": name, "depth": self.depth, **speeds.row(), "cache MB": self.cache_bytes / 1e6,
              "MB read per token": self.bytes_per_token / 1e6,
-             "share of bandwidth": f"{statistics.median(speeds.decode) * self.bytes_per_token / self.bandwidth:.0%}"}
+             "share of bandwidth": f"{statistics.median(speeds.decode) * self.bytes_per_token / self.bandwidth:.1%}"}
             for name, speeds in self.programs().items()
         ]  # fmt: skip
 
-    def _parts(self) -> Sequence[Any]:
+    def _parts(self) -> Sequence[Part]:
         method = (
             f"Medians of {len(self.speeds.decode)} rounds, each a prefill of {self.prompt_tokens} tokens and "
             f"a decode of {self.new_tokens}. Memory was read at {self.bandwidth / 1e9:.1f} GB/s at best."
         )
-        return [*super()._parts(), method]
+        return [Table("Speeds", self._rows()), method]
 
 
 def weight_bytes_per_token(model: Model) -> int:
@@ -158,25 +157,13 @@ def time_round(model: Model, cache: Cache, prompt: list[int], new: list[int]) ->
         greedy(step(token)[0])
     decode = len(new) / (time.perf_counter() - began)
     cache.length = depth
-    return Round(prefill, decode, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RUSAGE_UNIT)
+    return Round(prefill, decode, own_peak())
 
 
-def benchmark(
-    model: Model | Source = DEFAULT_SOURCE,
-    prompt_tokens: int = 256,
-    new_tokens: int = 64,
-    *,
-    depth: int = 0,
-    repeats: int = 3,
-    against: str | os.PathLike[str] | None = None,
+def time_rounds(
+    model: Model, prompt_tokens: int, new_tokens: int, depth: int, repeats: int, peer: Path | None = None
 ) -> Throughput:
-    """Times prefill and decode with `depth` tokens in the cache. `against` is a llama-bench to take turns with."""
-    if min(prompt_tokens, new_tokens, repeats) < 1 or depth < 0:
-        raise WorkbenchError("prompt_tokens, new_tokens and repeats must be 1 or more, and depth 0 or more.")
-    peer = Path(against).expanduser() if against else None
-    if peer:
-        check_baseline(peer)
-    model = as_model(model)
+    """All but the bandwidth, whose test array would count in the peak memory of any later run."""
     backend, length = model.backend, depth + max(prompt_tokens, new_tokens)
     check_fits(length, model.config)
     ids = np.random.default_rng(0).integers(model.config.vocabulary, size=length).tolist()
@@ -195,5 +182,25 @@ def benchmark(
         Speeds.of(ours), Speeds.of(theirs) if theirs else None,
         bytes_per_token=weight_bytes_per_token(model) + cache_bytes_per_token(cache, depth + math.ceil(new_tokens / 2)),
         cache_bytes=sum(2 * layer.keys.nbytes for layer in cache.layers),
-        bandwidth=backend.bandwidth(),
+        bandwidth=math.nan,
     )  # fmt: skip
+
+
+def benchmark(
+    model: Model | Source = DEFAULT_SOURCE,
+    prompt_tokens: int = 256,
+    new_tokens: int = 64,
+    *,
+    depth: int = 0,
+    repeats: int = 3,
+    against: str | os.PathLike[str] | None = None,
+) -> Throughput:
+    """Times prefill and decode with `depth` tokens in the cache. `against` is a llama-bench to take turns with."""
+    if min(prompt_tokens, new_tokens, repeats) < 1 or depth < 0:
+        raise WorkbenchError("prompt_tokens, new_tokens and repeats must be 1 or more, and depth 0 or more.")
+    peer = Path(against).expanduser() if against else None
+    if peer:
+        check_baseline(peer)
+    model = as_model(model)
+    timed = time_rounds(model, prompt_tokens, new_tokens, depth, repeats, peer)
+    return replace(timed, bandwidth=model.backend.bandwidth())

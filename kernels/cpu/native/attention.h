@@ -99,7 +99,8 @@ INLINE void attend_queries(const Attention *a, ptrdiff_t kv_head, ptrdiff_t firs
         }
         EACH_QUERY EACH_HALF *(f32v *)(scores + i * span + at + h * LANES) = dots[i][h];
     }
-    EACH_QUERY total[i] = soften(a, scores + i * span, span, oldest_visible(a, position[i]) - base, position[i] + 1 - base);
+    EACH_QUERY
+        total[i] = soften(a, scores + i * span, span, oldest_visible(a, position[i]) - base, position[i] + 1 - base);
 
     memset(mixed, 0, QUERIES * size * sizeof(float));
     for (ptrdiff_t at = 0; at < span; at += CACHE_MULTIPLE) {
@@ -109,7 +110,8 @@ INLINE void attend_queries(const Attention *a, ptrdiff_t kv_head, ptrdiff_t firs
             f32v sums[QUERIES][2];
             EACH_QUERY EACH_HALF sums[i][h] = *(f32v *)(mixed + i * size + d + h * LANES);
             for (int p = from; p < to; p++) {
-                prefetch((const char *)a->values + (run + CACHE_MULTIPLE * (size + d) + 2 * LANES * p) * item, 2 * LANES * item);
+                ptrdiff_t ahead = run + CACHE_MULTIPLE * (size + d) + 2 * LANES * p;
+                prefetch((const char *)a->values + ahead * item, 2 * LANES * item);
                 EACH_HALF {
                     f32v value = load_cached(a->values, run + p * size + d + h * LANES, half);
                     EACH_QUERY sums[i][h] += value * scores[i * span + at + p];
@@ -118,7 +120,8 @@ INLINE void attend_queries(const Attention *a, ptrdiff_t kv_head, ptrdiff_t firs
             EACH_QUERY EACH_HALF *(f32v *)(mixed + i * size + d + h * LANES) = sums[i][h];
         }
     }
-    EACH_QUERY for (ptrdiff_t d = 0; d < a->head_size; d++) a->out[offset[i] + d] = mixed[i * size + d] * (1 / total[i]);
+    EACH_QUERY for (ptrdiff_t d = 0; d < a->head_size; d++)
+        a->out[offset[i] + d] = mixed[i * size + d] * (1 / total[i]);
 }
 
 static bool attend(const Attention *a, int threads) {

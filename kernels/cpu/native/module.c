@@ -15,7 +15,8 @@ static int supported_count;
 
 static void find_supported(void) {
 #ifdef __x86_64__
-    bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")
+               && __builtin_cpu_supports("avx512vl");
     if (avx512 && __builtin_cpu_supports("avx512vnni")) supported[supported_count++] = &vnni_kernels;
     if (avx512) supported[supported_count++] = &avx512_kernels;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) supported[supported_count++] = &avx2_kernels;
@@ -61,7 +62,7 @@ static bool holds(const Py_buffer *buffer, ptrdiff_t rows, ptrdiff_t row_size) {
 static bool is_packed(const Py_buffer *panels, int type, ptrdiff_t rows, ptrdiff_t columns) {
     return require(0 <= type && type < TYPE_COUNT, "no such type")
         && require(is_size(rows) && is_size(columns) && columns % LAYOUTS[type].weights == 0, "impossible matrix shape")
-        && require(holds(panels, round_up(rows, ROW_MULTIPLE), row_bytes(type, columns)), "the panels do not fit the shape");
+        && require(holds(panels, round_up(rows, ROW_MULTIPLE), row_bytes(type, columns)), "the panels do not fit");
 }
 
 /* Reads (panels, type, rows, columns). */
@@ -116,7 +117,8 @@ static PyObject *multiply(PyObject *module, PyObject *args) {
     Py_ssize_t tokens;
     PARSE("y*nO!O!", &x, &tokens, &PyList_Type, &tuples, &PyList_Type, &outs);
     Py_ssize_t count = PyList_GET_SIZE(tuples);
-    REQUIRE(0 < count && count <= MOST_MATRICES && count == PyList_GET_SIZE(outs), "one to three matrices and outputs are needed");
+    REQUIRE(0 < count && count <= MOST_MATRICES && count == PyList_GET_SIZE(outs),
+            "one to three matrices and outputs are needed");
     for (int i = 0; i < count; i++) {
         Matrix *m = &matrices[i];
         if (!parse_matrix(PyList_GET_ITEM(tuples, i), &held.panels[i], m)) return NULL;
@@ -139,19 +141,21 @@ static PyObject *attend(PyObject *module, PyObject *args) {
     BUFFER keys = {0};
     BUFFER values = {0};
     Attention a;
-    PARSE("w*w*y*w*y*pw*w*(nnn)pnnnnff", &q, &k, &v, &out, &turns, &a.interleaved, &keys, &values, &a.kv_heads, &a.slots,
-          &a.padded_size, &a.half, &a.tokens, &a.head_size, &a.start, &a.window, &a.scale, &a.softcap);
-    REQUIRE(is_size(a.tokens) && is_size(a.head_size) && is_size(a.kv_heads) && is_size(a.slots) && is_size(a.padded_size)
-                && is_size(a.start + 1) && a.window >= 0, "impossible attention shape");
+    PARSE("w*w*y*w*y*pw*w*(nnn)pnnnnff", &q, &k, &v, &out, &turns, &a.interleaved, &keys, &values, &a.kv_heads,
+          &a.slots, &a.padded_size, &a.half, &a.tokens, &a.head_size, &a.start, &a.window, &a.scale, &a.softcap);
+    REQUIRE(is_size(a.tokens) && is_size(a.head_size) && is_size(a.kv_heads) && is_size(a.slots)
+                && is_size(a.padded_size) && is_size(a.start + 1) && a.window >= 0, "impossible attention shape");
     ptrdiff_t head_bytes = 4 * a.head_size, end = a.start + a.tokens;
     a.heads = q.len / head_bytes / a.tokens, a.pairs = turns.len / 8 / a.tokens;
     REQUIRE(a.heads > 0 && a.heads % a.kv_heads == 0 && holds(&q, a.tokens * a.heads, head_bytes) && out.len == q.len
                 && holds(&k, a.tokens * a.kv_heads, head_bytes) && v.len == k.len, "q, k and v do not fit the heads");
     REQUIRE(2 * a.pairs <= a.head_size && turns.len == 8 * a.pairs * a.tokens, "the turns do not fit the heads");
-    REQUIRE(a.slots % CACHE_MULTIPLE == 0 && a.padded_size == round_up(a.head_size, CACHE_MULTIPLE) && values.len == keys.len
-                && holds(&keys, a.kv_heads * a.slots, a.padded_size * (a.half ? 2 : 4)), "the cache does not fit the heads");
+    REQUIRE(a.slots % CACHE_MULTIPLE == 0 && a.padded_size == round_up(a.head_size, CACHE_MULTIPLE)
+                && values.len == keys.len && holds(&keys, a.kv_heads * a.slots, a.padded_size * (a.half ? 2 : 4)),
+            "the cache does not fit the heads");
     REQUIRE(end <= a.slots || (a.window && a.window <= a.slots - a.tokens + 1), "the cache is too short");
-    a.q = q.buf, a.k = k.buf, a.v = v.buf, a.out = out.buf, a.turns = turns.buf, a.keys = keys.buf, a.values = values.buf;
+    a.q = q.buf, a.k = k.buf, a.v = v.buf, a.out = out.buf, a.turns = turns.buf;
+    a.keys = keys.buf, a.values = values.buf;
     bool done;
     WITHOUT_GIL(done = kernels->attend(&a, threads));
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
@@ -166,11 +170,12 @@ static PyObject *add_norm(PyObject *module, PyObject *args) {
     BUFFER branch_weight = {0};
     float eps;
     PARSE("y*y*fw*|y*w*z*", &x, &weight, &eps, &out, &branch, &sum, &branch_weight);
-    REQUIRE(weight.len >= 4 && weight.len % 4 == 0 && x.len % weight.len == 0 && out.len == x.len, "the norm does not fit its input");
+    REQUIRE(weight.len >= 4 && weight.len % 4 == 0 && x.len % weight.len == 0 && out.len == x.len,
+            "the norm does not fit its input");
     REQUIRE(!branch.buf || (branch.len == x.len && sum.len == x.len), "the branch does not fit the residual");
     REQUIRE(!branch_weight.buf || branch_weight.len == weight.len, "the two norms differ in width");
-    WITHOUT_GIL(kernels->add_norm(x.buf, branch.buf, branch_weight.buf, weight.buf, sum.buf, out.buf, x.len / weight.len,
-                                  weight.len / 4, eps, threads));
+    WITHOUT_GIL(kernels->add_norm(x.buf, branch.buf, branch_weight.buf, weight.buf, sum.buf, out.buf,
+                                  x.len / weight.len, weight.len / 4, eps, threads));
     Py_RETURN_NONE;
 }
 
@@ -195,7 +200,8 @@ static PyObject *sweep(PyObject *module, PyObject *args) {
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(pack), METHOD(read_rows), METHOD(multiply), METHOD(attend), METHOD(add_norm), METHOD(gate), METHOD(sweep), {0},
+    METHOD(pack), METHOD(read_rows), METHOD(multiply), METHOD(attend), METHOD(add_norm), METHOD(gate), METHOD(sweep),
+    {0},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 
@@ -213,7 +219,8 @@ static int add_names(PyObject *module, const char *attribute, const char *(*name
 PyMODINIT_FUNC PyInit__native(void) {
     if (!supported_count) find_supported();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (add_names(module, "TYPES", type_name, TYPE_COUNT) || add_names(module, "INSTRUCTION_SETS", set_name, supported_count)
+    if (module && (add_names(module, "TYPES", type_name, TYPE_COUNT)
+                   || add_names(module, "INSTRUCTION_SETS", set_name, supported_count)
                    || PyModule_AddIntMacro(module, ROW_MULTIPLE) || PyModule_AddIntMacro(module, CACHE_MULTIPLE)))
         Py_CLEAR(module);
     return module;

@@ -5,7 +5,7 @@
    and tiles of TILE_PANELS panels by TILE_TOKENS tokens pass over it. */
 
 enum {
-    TILE_PANELS = LANES == 16 ? 2 : 1, /* a tile's sums must stay in registers: 32 with AVX-512, otherwise 16 */
+    TILE_PANELS = 2,                   /* a tile's integer sums fill half of AVX2's 16 registers */
     TILE_TOKENS = 4,
     STRIP_GROUPS = 16,                 /* a multiple of the 8 groups in a K block */
     STRIP_COLUMNS = 256,               /* for float types */
@@ -56,7 +56,8 @@ INLINE void add_products(Type type, int panels, int tokens, const Group *group, 
         }
         EACH_SUM {
             sums[i] += to_float(dots[i]) * (group[p].scale[h] * packet[t].scale);
-            if (bits < 8 || SIGNED_BIAS) sums[i] -= group[p].min[h] * (halves == 2 ? packet[t].half_sums[h] : packet[t].sum);
+            float sum = halves == 2 ? packet[t].half_sums[h] : packet[t].sum;
+            if (bits < 8 || SIGNED_BIAS) sums[i] -= group[p].min[h] * sum;
         }
     }
 }
@@ -82,7 +83,8 @@ INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t first_row, const I
             block += m->columns * LANES * layout.bytes;
         } else {
             int groups = layout.weights / 32, group_bytes = LANES * layout.bytes / groups;
-            for (const Packet *packet = in->packets; packet < in->packets + m->columns / 32; block += LANES * layout.bytes)
+            const Packet *end = in->packets + m->columns / 32;
+            for (const Packet *packet = in->packets; packet < end; block += LANES * layout.bytes)
                 UNROLL for (int g = 0; g < groups; g++, packet++) {
                     Group group;
                     prefetch(block + g * group_bytes + LOOKAHEAD, group_bytes);
@@ -97,35 +99,62 @@ INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t first_row, const I
 
 typedef f32v Tile[TILE_TOKENS * TILE_PANELS];
 
-/* Adds one strip of TILE_PANELS panels to the tiles of tokens from `first` up to `last`. */
-INLINE void add_quantized_strip(Type type, const Matrix *m, ptrdiff_t row, ptrdiff_t column, const Input *in,
-                                ptrdiff_t first, ptrdiff_t last, Tile *tiles) {
+typedef struct {
+    Group groups[STRIP_GROUPS][TILE_PANELS];
+    int count, group_bytes;
+    const uint8_t *ahead[TILE_PANELS]; /* the blocks of the strip that comes next */
+} Strip;
+
+INLINE void unpack_strip(Type type, const Matrix *m, ptrdiff_t row, ptrdiff_t column, Strip *strip) {
     Layout layout = LAYOUTS[type];
-    _Alignas(64) Group strip[STRIP_GROUPS][TILE_PANELS];
-    int count = least(STRIP_GROUPS, (m->columns - column) / 32), groups = layout.weights / 32;
-    int group_bytes = LANES * layout.bytes / groups;
-    const uint8_t *ahead[TILE_PANELS];
+    ptrdiff_t stride = row_bytes(type, m->columns);
+    int groups = layout.weights / 32, count = least(STRIP_GROUPS, (m->columns - column) / 32);
+    strip->count = count, strip->group_bytes = LANES * layout.bytes / groups;
+#pragma GCC unroll 1
     for (int p = 0; p < TILE_PANELS; p++) {
-        const uint8_t *block = m->panels + (row + p * LANES) * row_bytes(type, m->columns) + LANES * row_bytes(type, column);
+        const uint8_t *block = m->panels + (row + p * LANES) * stride + LANES * row_bytes(type, column);
         for (int at = 0; at < count; at += groups, block += LANES * layout.bytes)
-            UNROLL for (int g = 0; g < groups; g++) unpack(type, block, g, &strip[at + g][p]);
-        /* This panel's next strip; after the last one, the first strip of the next task. */
-        ahead[p] = block + (column + 32 * count < m->columns ? 0 : (TASK_ROWS - LANES) * row_bytes(type, m->columns));
-    }
-    for (ptrdiff_t token = first; token < last; token += TILE_TOKENS, tiles++) {
-        const Packet *packets = in->packets + token * (m->columns / 32) + column / 32 * TILE_TOKENS;
-        Tile sums;
-        UNROLL for (int i = 0; i < TILE_TOKENS * TILE_PANELS; i++) sums[i] = (*tiles)[i];
-        for (int g = 0; g < count; g++) {
-            if (token == first) UNROLL for (int p = 0; p < TILE_PANELS; p++) prefetch(ahead[p] + g * group_bytes, group_bytes);
-            add_products(type, TILE_PANELS, TILE_TOKENS, strip[g], packets + g * TILE_TOKENS, sums);
-        }
-        UNROLL for (int i = 0; i < TILE_TOKENS * TILE_PANELS; i++) (*tiles)[i] = sums[i];
+            UNROLL for (int g = 0; g < groups; g++) unpack(type, block, g, &strip->groups[at + g][p]);
+        /* After a panel's last strip comes the first strip of the next task. */
+        strip->ahead[p] = block + (column + 32 * count < m->columns ? 0 : (TASK_ROWS - LANES) * stride);
     }
 }
 
-INLINE void add_float_strip(Type type, const Matrix *m, ptrdiff_t row, ptrdiff_t column, const Input *in,
-                            ptrdiff_t first, ptrdiff_t last, Tile *tiles) {
+INLINE void pass_over(Type type, const Strip *strip, const Packet *packets, ptrdiff_t stride, int count, Tile *tiles) {
+    for (int tile = 0; tile < count; tile++, packets += stride) {
+        for (int g = 0; g < strip->count; g++) {
+            for (int p = 0; p < TILE_PANELS && tile == 0; p++)
+                prefetch(strip->ahead[p] + g * strip->group_bytes, strip->group_bytes);
+            add_products(type, TILE_PANELS, TILE_TOKENS, strip->groups[g], packets + g * TILE_TOKENS, tiles[tile]);
+        }
+    }
+}
+
+/* Adds one strip of TILE_PANELS panels to the tiles of tokens from `first` up to `last`. */
+static void add_quantized_strip(const Matrix *m, ptrdiff_t row, ptrdiff_t column, const Input *in, ptrdiff_t first,
+                                ptrdiff_t last, Tile *restrict tiles) {
+    _Alignas(64) Strip strip;
+    switch (m->type) {
+#define UNPACK_STRIP(name, ...) case name: unpack_strip(name, m, row, column, &strip); break;
+        QUANTIZED_TYPES(UNPACK_STRIP)
+    default: return;
+    }
+    ptrdiff_t groups = m->columns / 32, count = round_up(last - first, TILE_TOKENS) / TILE_TOKENS;
+    const Packet *packets = in->packets + first * groups + column / 32 * TILE_TOKENS;
+    /* Unpacked, the types differ only in their bits and their number of scales. */
+#define AS(like)                                                                             \
+    if (bits_of(m->type) == bits_of(like) && has_two_scales(m->type) == has_two_scales(like)) \
+        pass_over(like, &strip, packets, groups * TILE_TOKENS, count, tiles)
+    AS(Q2_K);
+    AS(Q4_0);
+    AS(Q5_0);
+    AS(Q6_K);
+    AS(Q8_0);
+}
+
+static void add_float_strip(const Matrix *m, ptrdiff_t row, ptrdiff_t column, const Input *in, ptrdiff_t first,
+                            ptrdiff_t last, Tile *tiles) {
+    const Type type = m->type;
     const int tokens = TILE_TOKENS, panels = TILE_PANELS;
     _Alignas(64) f32v strip[STRIP_COLUMNS][TILE_PANELS];
     int count = least(STRIP_COLUMNS, m->columns - column);
@@ -144,19 +173,19 @@ INLINE void add_float_strip(Type type, const Matrix *m, ptrdiff_t row, ptrdiff_t
 }
 
 /* Several tokens, TASK_ROWS rows. */
-INLINE void tile_rows(Type type, const Matrix *m, ptrdiff_t first_row, const Input *in) {
+static void tile_rows(const Matrix *m, ptrdiff_t first_row, const Input *in) {
     enum { TILE_ROWS = TILE_PANELS * LANES };
     _Alignas(64) Tile tiles[TASK_ROWS / TILE_ROWS][TASK_TOKENS / TILE_TOKENS];
     ptrdiff_t rows = least(TASK_ROWS, m->rows - first_row);
+    bool floats = is_float(m->type);
     for (ptrdiff_t first = 0; first < in->tokens; first += TASK_TOKENS) {
         ptrdiff_t last = least(first + TASK_TOKENS, in->tokens);
         for (int row = 0; row < rows; row += TILE_ROWS)
             memset(tiles[row / TILE_ROWS], 0, round_up(last - first, TILE_TOKENS) * TILE_ROWS * sizeof(float));
-        for (ptrdiff_t column = 0; column < m->columns; column += is_float(type) ? STRIP_COLUMNS : 32 * STRIP_GROUPS)
-            for (int row = 0; row < rows; row += TILE_ROWS) {
-                if (is_float(type)) add_float_strip(type, m, first_row + row, column, in, first, last, tiles[row / TILE_ROWS]);
-                else add_quantized_strip(type, m, first_row + row, column, in, first, last, tiles[row / TILE_ROWS]);
-            }
+        for (ptrdiff_t column = 0; column < m->columns; column += floats ? STRIP_COLUMNS : 32 * STRIP_GROUPS)
+            for (int row = 0; row < rows; row += TILE_ROWS)
+                (floats ? add_float_strip : add_quantized_strip)(m, first_row + row, column, in, first, last,
+                                                                 tiles[row / TILE_ROWS]);
         for (ptrdiff_t token = first; token < last; token++)
             for (int row = 0; row < rows; row += TILE_ROWS) {
                 float *out = m->out + token * m->rows + first_row + row;
@@ -167,13 +196,11 @@ INLINE void tile_rows(Type type, const Matrix *m, ptrdiff_t first_row, const Inp
     }
 }
 
-typedef void Task(const Matrix *, ptrdiff_t first_row, const Input *);
-#define DEFINE_TASKS(name, ...)                                                                                     \
-    static void stream_##name(const Matrix *m, ptrdiff_t row, const Input *in) { stream_rows(name, m, row, in); } \
-    static void tile_##name(const Matrix *m, ptrdiff_t row, const Input *in) { tile_rows(name, m, row, in); }
-TYPES(DEFINE_TASKS)
-#define LIST_TASKS(name, ...) {stream_##name, tile_##name},
-static Task *const TASKS[][2] = {TYPES(LIST_TASKS)};
+#define DEFINE_STREAM(name, ...) \
+    static void stream_##name(const Matrix *m, ptrdiff_t row, const Input *in) { stream_rows(name, m, row, in); }
+TYPES(DEFINE_STREAM)
+#define LIST_STREAM(name, ...) stream_##name,
+static void (*const STREAMS[])(const Matrix *, ptrdiff_t first_row, const Input *) = {TYPES(LIST_STREAM)};
 
 static void quantize_token(const Input *in, ptrdiff_t token, ptrdiff_t groups, int tile) {
     Packet *packets = in->packets + token / tile * groups * tile + token % tile;
@@ -200,7 +227,7 @@ static bool multiply(const Matrix *matrices, int count, const float *x, ptrdiff_
         const Matrix *m = matrices;
         ptrdiff_t row = task;
         for (; row >= m->rows; m++) row -= round_up(m->rows, task_rows);
-        TASKS[m->type][several](m, row, &in);
+        (several ? tile_rows : STREAMS[m->type])(m, row, &in);
     }
     free(in.packets);
     return true;

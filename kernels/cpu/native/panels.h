@@ -168,7 +168,8 @@ static void read_row(const Matrix *m, ptrdiff_t row, float *out) {
     int lane = row % LANES;
     const uint8_t *panel = m->panels + (row - lane) * row_bytes(m->type, m->columns);
     if (is_float(m->type)) {
-        for (ptrdiff_t column = 0; column < m->columns; column++) out[column] = float_column(m->type, panel, column)[lane];
+        for (ptrdiff_t column = 0; column < m->columns; column++)
+            out[column] = float_column(m->type, panel, column)[lane];
         return;
     }
     for (ptrdiff_t column = 0; column < m->columns; column += 32) {

@@ -1,7 +1,9 @@
 /* Vectors of LANES 32-bit lanes, and the few operations that differ between instruction sets. */
 
 #define INLINE static inline __attribute__((always_inline))
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 /* aligned(1): any of these may be loaded from any address. */
 #define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(1), may_alias))
@@ -135,7 +137,7 @@ INLINE void prefetch(const void *start, int bytes) {
 }
 
 /* Stops the compiler from regrouping a chain of integer additions, which makes it spill the tile. */
-#ifdef X86
+#ifdef TARGET
 #define IN_REGISTER(vector) __asm__("" : "+v"(vector))
 #else
 #define IN_REGISTER(vector)

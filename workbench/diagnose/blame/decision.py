@@ -13,6 +13,7 @@ class Decision(NamedTuple):
     verdict: Verdict
     accused: list[Trial]  # the simplest hypotheses that nothing beats decisively, best first
     alike: list[Trial]  # those with further faults, which fit no worse
+    finalists: list[Trial]
 
 
 def decide(search: Search) -> Decision:
@@ -20,16 +21,16 @@ def decide(search: Search) -> Decision:
     best = evidence(finalists[0])
     tied = [trial for trial in finalists if best.lead_over(evidence(trial)) < DECISIVE and evidence(trial).fits]
     if not tied:
-        return Decision("unknown", finalists[:1], [])
+        return Decision("unknown", finalists[:1], [], finalists)
     fewest = min(len(trial.hypothesis) for trial in tied)
     accused = [trial for trial in tied if len(trial.hypothesis) == fewest]
     alike = [trial for trial in tied if trial.faults > accused[0].faults]
     if not fewest:
-        return Decision("healthy", accused, alike)
+        return Decision("healthy", accused, alike, finalists)
     simpler = search.trials[accused[0].hypothesis[:-1]]
     if evidence(simpler).total_as_noise - evidence(accused[0]).total < OVER_NOISE:
-        return Decision("unknown", accused, [])
-    return Decision("fault" if len(accused) == 1 else "ambiguous", accused, alike)
+        return Decision("unknown", accused, [], finalists)
+    return Decision("fault" if len(accused) == 1 else "ambiguous", accused, alike, finalists)
 
 
 def clean(search: Search, decision: Decision) -> bool:
@@ -47,7 +48,7 @@ def investigate(search: Search) -> Decision:
     if decision.verdict == "fault":
         search.add_each(decision.accused[0].hypothesis)
     elif decision.verdict == "unknown":
-        for trial in [trial for trial in search.finalists() if trial.hypothesis][:2]:
+        for trial in [trial for trial in decision.finalists if trial.hypothesis][:2]:
             search.add_each(trial.hypothesis)
     if decision.verdict in ("fault", "unknown") and not clean(search, decision := decide(search)):
         lead = decision.accused[0].hypothesis

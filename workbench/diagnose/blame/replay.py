@@ -21,11 +21,13 @@ GROUP, GROUP_TOKENS = 4, 1024  # the most samples, and prompt tokens, that are r
 
 
 def settled(logits: Tensor) -> Tensor:
-    """Logits on the CPU. A row with NaN becomes what engines make of one: a sure vote for the first token."""
+    """Logits on the CPU, as a greedy engine reads them: of equal logits the first wins, and NaN makes all equal."""
     logits = logits.cpu()
-    if (broken := ~logits.sum(-1).isfinite()).any():
-        logits[broken] = 0
-        logits[broken, 0] = 30
+    for row in logits.numpy():
+        if not np.isfinite(row[top := row.argmax()]):
+            row[:], row[0] = 0, 30
+        elif (row[top + 1 :] == row[top]).any():
+            row[top] += 0.05
     return logits
 
 

@@ -134,6 +134,15 @@ class Search:
                 best.setdefault(trial.faults, trial)
         return sorted(progress(best.values(), "Measuring noise"), key=lambda trial: self.evidence(trial).total)
 
+    def finish_runners_up(self, count: int) -> None:
+        """Replays the best of the losers to the end, so that their figures compare with the winner's."""
+        best: dict[frozenset[str], Trial] = {}
+        for trial in sorted(self.trials.values(), key=lambda trial: (not trial.replay.routes, trial.replay.rate)):
+            if len(trial.hypothesis) == 1 and not trial.faults <= self.textual:
+                best.setdefault(trial.faults, trial)
+        for trial in [trial for trial in list(best.values())[:count] if not trial.replay.routes]:
+            trial.replay = self.replayer.replay(self.build(trial.hypothesis))
+
     def curve(self, hypothesis: Hypothesis, guess: Guess, factors: Sequence[float]) -> dict[float, float]:
         """The mean regret, as one fault's value is varied."""
         others = tuple(other for other in hypothesis if other != guess)

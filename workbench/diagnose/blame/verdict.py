@@ -13,6 +13,7 @@ from workbench.engine.model import Model, as_model
 from workbench.files.source import Source
 from workbench.result import Result, result
 
+RUNNERS_UP = 5
 CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
 UNKNOWN_HINT = (
     "First check that the engine ran this very file, greedily or at the stated temperature, with no repetition "
@@ -76,7 +77,7 @@ class Blame(Result):
 
 def ranking(search: Search, decision: Decision) -> Iterator[Row]:
     """One row for each set of faults. Pairs that only add something invisible or hopeless are left out."""
-    leaders = decision.accused + search.finalists()
+    leaders = decision.accused + decision.finalists
     others = sorted(search.trials.values(), key=lambda trial: (not trial.replay.routes, trial.replay.rate))
     rows: dict[frozenset[str], Trial] = {}
     for trial in [*leaders, *others]:
@@ -119,6 +120,7 @@ def blame(model: Model | Source, samples: Samples) -> Blame:
     model = as_model(model)
     search = Search(model, Replayer(model, parsed))
     decision = investigate(search)
+    search.finish_runners_up(RUNNERS_UP)
     healthy = search.evidence(search.trials[()])
     accused = [] if decision.verdict == "unknown" else decision.accused
     fitted = [guess for guess in accused[0].hypothesis if guess.value] if decision.verdict == "fault" else []

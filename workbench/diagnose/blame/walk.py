@@ -174,10 +174,10 @@ class Walk:
     def priced(self, step: Step, logits: Tensor) -> Step:
         """Greedy text is charged its regret, in units of the logits' spread: or flat logits would fit any text."""
         row, temperature = logits.numpy(), self.sample.temperature
-        regret = float(row.max() - row[step.token])
+        regret, loss = float(row.max() - row[step.token]), 0.0
         if temperature > 0.05:
             loss = -float((logits / temperature).log_softmax(0)[step.token]) / 10
-        else:
-            loss = regret and regret / float(row[::8].std() + 1e-30)
+        elif regret:  # where a soft cap makes thousands of logits tie, only the rank tells
+            loss = max(regret / float(row[::8].std() + 1e-30), math.log((row >= row[step.token]).sum() / 8) / 10)
         logprob = float(logits.log_softmax(0)[step.token]) if self.sample.entries else math.nan
         return step._replace(regret=regret, loss=loss, logprob=logprob)

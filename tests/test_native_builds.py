@@ -1,0 +1,75 @@
+"""Other builds of the C kernels: under AddressSanitizer, with AVX-512 emulated, and for Arm."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not on the PATH")]
+NATIVE = ROOT / "kernels/cpu/native"
+FLAGS = ["-fPIC", "-fopenmp", "-Wno-psabi", f"-I{NATIVE}", f"-I{sysconfig.get_path('include')}"]
+WITH_THIS_BUILD = """
+import sys, torch, pytest, _native
+sys.modules["workbench.kernels.cpu._native"] = _native
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[1:]]))
+"""
+
+
+def call(*words, **options):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=900, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def build_and_test(folder, sources, flags, selection, **environment):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda source: call("gcc", *FLAGS, *flags, "-c", source, cwd=folder), sources))
+    call("gcc", "-shared", "-fopenmp", *flags, *folder.glob("*.o"), "-o", folder / "_native.so")
+    tests = [ROOT / "tests/test_cpu_kernels.py", "-k", selection]
+    assert " passed" in call(sys.executable, "-c", WITH_THIS_BUILD, *tests, cwd=folder, env=os.environ | environment)
+
+
+def test_under_address_sanitizer(tmp_path):
+    library = call("gcc", "-print-file-name=libasan.so").strip()
+    if "/" not in library:
+        pytest.skip("gcc has no AddressSanitizer here")
+    from workbench.kernels.cpu import _native
+
+    # An instruction set that this processor lacks cannot run, so an empty table stands in for it.
+    absent = [name for name in ("avx2", "avx512", "vnni") if name not in _native.INSTRUCTION_SETS]
+    (tmp_path / "absent.c").write_text(
+        '#include "kernels.h"\n' + "".join(f"const Kernels {n}_kernels;" for n in absent)
+    )
+    sources = [tmp_path / "absent.c", *(NATIVE / f"{name}.c" for name in ("module", *_native.INSTRUCTION_SETS))]
+    environment = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
+    build_and_test(tmp_path, sources, ["-O1", "-fsanitize=address", "-DUNROLL="], "not extreme", **environment)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the AVX-512 paths are built for x86-64 alone")
+def test_avx512_and_vnni_with_their_instructions_emulated(tmp_path):
+    """The two take the places of avx2 and portable, which every x86-64 processor of this decade offers."""
+    head = f'#include "{ROOT}/tests/native/emulated.h"\n#define LANES 16\n'
+    (tmp_path / "a.c").write_text(
+        head + '#define NAME portable\n#include "instantiate.h"\nconst Kernels avx512_kernels;'
+    )
+    (tmp_path / "b.c").write_text(
+        head + '#define VNNI\n#define NAME avx2\n#include "instantiate.h"\nconst Kernels vnni_kernels;'
+    )
+    from workbench.kernels.cpu import _native
+
+    if "avx512" in _native.INSTRUCTION_SETS:
+        pytest.skip("this processor runs AVX-512 itself")
+    build_and_test(tmp_path, [tmp_path / "a.c", tmp_path / "b.c", NATIVE / "module.c"], ["-O1", "-DUNROLL="], "not 261")
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="there is no cross compiler for Arm")
+def test_the_portable_path_compiles_for_arm(tmp_path):
+    sources = [source for source in NATIVE.glob("*.c") if source.name != "module.c"]
+    call("aarch64-linux-gnu-gcc", "-O1", "-fopenmp", "-Werror", "-shared", "-fPIC", *sources, "-o", tmp_path / "arm.so")
+    assert b"portable_kernels" in (tmp_path / "arm.so").read_bytes()
