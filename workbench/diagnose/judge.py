@@ -85,6 +85,13 @@ def broken_characters(text: str) -> str | None:
     return f"{count} broken characters" if whole or count >= max(3, len(text) / 50) else None
 
 
+def stray_commas(text: str) -> str | None:
+    """Prose puts a space after each comma, and a table after none. Code may do either, but inside brackets."""
+    prose = regex.sub(r'\((?:[^()]|(?R))*+\)|\[[^][]*\]|\{[^{}]*\}|"[^"]*"', "x", text[:2000])
+    stray, spaced = len(regex.findall(r"(?<!\d),[^\s\d]", prose)), prose.count(", ")
+    return f"{stray} stray commas" if stray >= max(6, len(prose) / 25, 3 * prose.count("\n")) and spaced >= 2 else None
+
+
 def oddness(switch: Switch, expected: set[str]) -> float:
     """How rare such a switch is in real writing, from 0 to 1."""
     if switch.systems == {"Han", "Hangul"} and "Hangul" in expected:
@@ -118,7 +125,8 @@ def loop(text: str) -> str | None:
         unit = text[start : start + period]
         # Rules, indentation and arrays of zeros have no letters, and must fill nearly all of the text to count.
         enough = min(0.5 * len(text), 300) if WORD.search(unit) else min(0.75 * len(text), 1000)
-        if length >= max(enough, 16) and length // period >= (3 if period >= 12 else 5):
+        stutter = period > 3 and length >= 10 * period and unit.replace(" ", "").isalpha()
+        if (stutter or length >= max(enough, 16)) and length // period >= (3 if period >= 12 else 5):
             return f"{unit[:40]!r} repeats {length // period} times"
     return None
 
@@ -142,4 +150,5 @@ def judge(text: str, prompt: str | None = None) -> Judgement:
     prompt = prompt or ""
     repetition = None if ASKS_FOR_REPEATS.search(prompt) else loop(text) or few_words(text)
     reasons = [emptiness(text), script_mix(text, prompt), special_tokens(text), broken_characters(text), repetition]
+    reasons.append(stray_commas(text))
     return Judgement(text, [reason for reason in reasons if reason], script_shares(text))

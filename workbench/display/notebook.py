@@ -38,7 +38,7 @@ def explore(show: Callable[..., Any], **choices: Any) -> Any:
         else ipywidgets.Dropdown(options=list(options), description=name)
         for name, options in choices.items()
     }
-    output = ipywidgets.HTML()
+    output = ipywidgets.HTML()  # an Output widget now and then hangs papermill: jupyter/nbclient#312
 
     def refresh(_: object = None) -> None:
         output.value = "<p>Working…</p>"

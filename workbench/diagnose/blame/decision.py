@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from workbench.diagnose.blame.search import Search, Trial
+from workbench.diagnose.blame.search import FAR_BETTER, NEARLY, Search, Trial
 
 Verdict = Literal["healthy", "fault", "ambiguous", "unknown"]
 DECISIVE = 5.0  # nats of lead, beyond luck, that a further fault must earn: odds of 150 to 1
@@ -27,6 +27,7 @@ def decide(search: Search) -> Decision:
     alike = [trial for trial in tied if trial.faults > accused[0].faults]
     if not fewest:
         return Decision("healthy", accused, alike, finalists)
+    search.race([accused[0].hypothesis[:-1]], NEARLY)
     simpler = search.trials[accused[0].hypothesis[:-1]]
     if evidence(simpler).total_as_noise - evidence(accused[0]).total < OVER_NOISE:
         return Decision("unknown", accused, [], finalists)
@@ -35,26 +36,29 @@ def decide(search: Search) -> Decision:
 
 def clean(search: Search, decision: Decision) -> bool:
     """Whether nothing is left for a fitted value or a second fault to explain."""
-    evidence = search.evidence(decision.accused[0])
-    return decision.verdict != "unknown" and evidence.excess.sum() <= 0 and not evidence.unexplained.any()
+    return decision.verdict != "unknown" and search.evidence(decision.accused[0]).excess.sum() <= 0
 
 
 def investigate(search: Search) -> Decision:
-    search.add_each(())
+    search.add_each((), NEARLY)
     if not clean(search, decide(search)):
         for fault in search.fittable:
             search.fit((), fault)
     decision = decide(search)
-    if decision.verdict == "fault":
-        search.add_each(decision.accused[0].hypothesis)
+    if decision.verdict == "fault":  # the pairs that tie are the faults that may hide behind this one
+        search.add_each(decision.accused[0].hypothesis, NEARLY)
     elif decision.verdict == "unknown":
         for trial in [trial for trial in decision.finalists if trial.hypothesis][:2]:
-            search.add_each(trial.hypothesis)
-    if decision.verdict in ("fault", "unknown") and not clean(search, decision := decide(search)):
-        lead = decision.accused[0].hypothesis
-        for base in [(guess,) for guess in lead]:
-            for fault in search.fittable:
-                if fault != base[0].fault and (len(lead) == 1 or fault in decision.accused[0].faults):
-                    search.race([base], "Replaying")
-                    search.fit(base, fault)
+            search.add_each(trial.hypothesis, FAR_BETTER)
+    if decision.verdict in ("fault", "unknown") and not clean(search, decide(search)):
+        fit_pairs(search)
     return decide(search)
+
+
+def fit_pairs(search: Search) -> None:
+    """Fits a second fault's value on top of the leader or, if the leader is a pair, each value on top of the other."""
+    leader = search.finished[0].hypothesis
+    for guess in leader:
+        for fault in search.fittable:
+            if fault != guess.fault and (len(leader) == 1 or fault in search.finished[0].faults):
+                search.fit(tuple(other for other in search.finished[0].hypothesis if other.fault == guess.fault), fault)

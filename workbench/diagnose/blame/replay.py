@@ -2,8 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from bisect import bisect
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -45,6 +47,7 @@ class Route:
     tokens: list[int]
     ends: list[int]  # how many characters of the output are printed after each
     reported: np.ndarray  # the engine's log-probability of each, or NaN
+    costs: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +55,21 @@ class Replay:
     cost: float  # 0 if the hypothesis would have printed every token; comparable between hypotheses
     rate: float  # the cost for each token walked
     regret: float  # the mean, over the tokens walked, of the top logit less the chosen one
-    routes: list[Route] | None  # None if it was stopped
+    lost: bool
+    routes: list[Route]  # for each sample, if it ran to the end
+
+
+class Pace(NamedTuple):
+    """How much a hypothesis may cost: a share of what the leader paid for the same stretch of text, plus slack."""
+
+    leader: Replay
+    share: float
+    slack: float
+
+    def outruns(self, routes: Mapping[int, Route]) -> bool:
+        theirs = self.leader.routes
+        paid = sum(theirs[i].costs[: bisect(theirs[i].ends, route.ends[-1])].sum() for i, route in routes.items())
+        return sum(route.costs.sum() for route in routes.values()) > self.share * paid + self.slack
 
 
 class Follower:
@@ -90,14 +107,11 @@ class Follower:
             [logprobs.get(span, math.nan) for span in spans(self.walk.spelling.pieces[s.token] for s in steps)]
         )
 
-    @property
-    def cost(self) -> float:
-        misses = abs(odds(np.array([step.logprob for step in self.walk.steps])) - odds(self.reported()))
-        return sum(min(MOST_COST, step.loss) for step in self.walk.steps) + float(np.nansum(misses.clip(max=5))) / 10
-
     def route(self) -> Route:
-        steps = self.walk.steps
-        return Route(self.prompt, [step.token for step in steps], [step.to.at for step in steps], self.reported())
+        steps, reported = self.walk.steps, self.reported()
+        misses = np.nan_to_num(abs(odds(np.array([step.logprob for step in steps])) - odds(reported)))
+        costs = np.minimum([step.loss for step in steps], MOST_COST) + misses.clip(max=5) / 10
+        return Route(self.prompt, [step.token for step in steps], [step.to.at for step in steps], reported, costs)
 
 
 def spans(pieces: Iterable[bytes]) -> list[tuple[int, bytes]]:
@@ -133,22 +147,27 @@ class Replayer:
             return replace(sample, output=printed.decode("utf-8", "replace"))
         return replace(sample, output=utf8(sample.output).decode("utf-8", "replace"))
 
-    def replay(self, model: Model, bound: float = math.inf, opening: int | None = None) -> Replay:
-        """Stops when the cost passes `bound`, or after an `opening` of so many tokens of the shortest samples."""
-        followers: dict[int, Follower] = {}
-        limit, cost = opening or math.inf, 0.0
+    def prompts(self, model: Model) -> list[list[int]]:
+        return [model.encode(sample.prompt_ids or sample.prompt, sample.chat) for sample in self.samples]
+
+    def replay(self, model: Model, pace: Pace | None = None, opening: int | None = None) -> Replay:
+        """Stops when it falls behind the `pace`, or after an `opening` of so many tokens of the shortest samples."""
+        followers, routes = dict[int, Follower](), dict[int, Route]()
+        limit, lost = opening or math.inf, False
         for group in self.groups[: 1 if opening else None]:
             followers |= {i: Follower(model, self.samples[i], self.spelling, self.known[i]) for i in group}
-            while cost <= bound and (going := [followers[i] for i in group if followers[i].left(limit) > 0]):
+            while not lost and (going := [followers[i] for i in group if followers[i].left(limit) > 0]):
                 advance(model, going, limit)
-                cost = sum(follower.cost for follower in followers.values())
+                routes |= {index: followers[index].route() for index in group}
+                lost = pace is not None and pace.outruns(routes)
             for index in group:
                 del followers[index].cache
-            if cost > bound:
+            if lost:
                 break
+        cost = float(sum(route.costs.sum() for route in routes.values()))
         regrets = [step.regret for follower in followers.values() for step in follower.walk.steps]
-        routes = None if opening or cost > bound else [followers[index].route() for index in sorted(followers)]
-        return Replay(cost, cost / len(regrets), float(np.mean(regrets)), routes)
+        whole = [] if opening or lost else [routes[index] for index in sorted(routes)]
+        return Replay(cost, cost / len(regrets), float(np.mean(regrets)), lost, whole)
 
 
 def advance(model: Model, followers: Sequence[Follower], limit: float) -> None:

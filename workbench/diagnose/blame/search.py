@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from workbench.diagnose.blame.evidence import Evidence, Reading, read, weigh
-from workbench.diagnose.blame.replay import Replay, Replayer, Route
+from workbench.diagnose.blame.replay import Pace, Replay, Replayer, Route
 from workbench.display.progress import progress
 from workbench.engine.catalogue import FAULTS, KNOWN
 from workbench.engine.model import Model
@@ -14,7 +15,9 @@ from workbench.errors import WorkbenchError
 
 OPENING = 8  # tokens of each short sample, by which the hypotheses are put in order
 CHAOTIC = 0.2  # a mean regret, in logits
-SLACK, SLACK_SHARE = 0.3, 0.5  # a hypothesis has lost when its cost passes the best by this much, plus this share
+# The share of the leader's cost that a hypothesis may run up, where the search is for ties or for improvements.
+NEARLY, NO_WORSE, BETTER, FAR_BETTER = 1.5, 1.0, 0.8, 0.5
+SLACK = 0.3  # in a search for ties: about one logit of regret
 
 
 class Guess(NamedTuple):
@@ -28,7 +31,7 @@ class Guess(NamedTuple):
 Hypothesis = tuple[Guess, ...]  # the empty one is the correct model
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     hypothesis: Hypothesis
     replay: Replay
@@ -67,56 +70,68 @@ class Search:
         return self.model.with_fault(*map(str, hypothesis))
 
     @property
-    def bound(self) -> float:
-        best = min(trial.replay.cost for trial in self.trials.values() if trial.replay.routes)
-        sampled = any(sample.temperature for sample in self.replayer.samples)  # then even the truth has a high cost
-        return best * (1 + SLACK_SHARE / (5 if sampled else 1)) + SLACK
+    def finished(self) -> list[Trial]:
+        """Those that were replayed to the end, cheapest first."""
+        return sorted((trial for trial in self.trials.values() if trial.replay.routes), key=lambda t: t.replay.cost)
 
-    def race(self, hypotheses: Iterable[Hypothesis], doing: str) -> None:
+    def pace(self, share: float) -> Pace:
+        leader = self.finished[0].replay
+        if any(sample.temperature for sample in self.replayer.samples):  # most of the cost is then the sampler's
+            share = max(share**0.25, 1)
+        return Pace(leader, share, leader.cost / 10 + (SLACK if share > 1 else SLACK / 10))
+
+    def unchanged(self, hypothesis: Hypothesis) -> Replay | None:
+        """The replay without the last fault, if that is a tokenizer's and leaves the prompts as they were."""
+        if hypothesis[-1].fault in self.textual and (base := self.trials.get(hypothesis[:-1])):
+            before, after = (self.replayer.prompts(self.build(each)) for each in (base.hypothesis, hypothesis))
+            return base.replay if before == after else None
+        return None
+
+    def race(self, hypotheses: Iterable[Hypothesis], share: float, doing: str = "Replaying") -> None:
         """Replays an opening under each, then the whole under those that are still in it, likeliest first."""
         openings = {}
         for hypothesis in progress([h for h in dict.fromkeys(hypotheses) if h not in self.trials], doing):
-            try:
-                openings[hypothesis] = self.replayer.replay(self.build(hypothesis), self.bound, OPENING)
-            except WorkbenchError:  # the first fault took away what the second needs, or a prompt no longer fits
-                continue
+            with suppress(WorkbenchError):  # the first fault took away what the second needs, or a prompt is too long
+                if same := self.unchanged(hypothesis):
+                    self.trials[hypothesis] = Trial(hypothesis, same)
+                else:
+                    openings[hypothesis] = self.replayer.replay(self.build(hypothesis), self.pace(share), OPENING)
         for hypothesis in progress(sorted(openings, key=lambda h: openings[h].cost), doing):
-            replay = openings[hypothesis]
-            if replay.cost <= self.bound:
-                replay = self.replayer.replay(self.build(hypothesis), self.bound)
+            replay, pace = openings[hypothesis], self.pace(share)
+            if not replay.lost and replay.cost <= pace.share * pace.leader.cost + pace.slack:
+                with suppress(WorkbenchError):
+                    replay = self.replayer.replay(self.build(hypothesis), pace)
             self.trials[hypothesis] = Trial(hypothesis, replay)
 
-    def add_each(self, base: Hypothesis) -> None:
+    def add_each(self, base: Hypothesis, share: float) -> None:
         present = {guess.fault for guess in base}
-        self.race([(*base, guess) for guess in self.catalogue if guess.fault not in present], "Replaying")
+        self.race([(*base, guess) for guess in self.catalogue if guess.fault not in present], share)
 
     def fit(self, base: Hypothesis, fault: str) -> None:
-        """Tries a fault's usual values on top of `base`, and narrows down on the best by halving."""
-
-        def tried() -> dict[float, float]:
-            last = {h[-1].value: t for h, t in self.trials.items() if h and h[:-1] == base and h[-1].fault == fault}
-            return {value: t.replay.cost if t.replay.routes else math.inf for value, t in sorted(last.items()) if value}
-
-        self.race([(*base, Guess(fault, value)) for value in FAULTS[fault].values], f"Fitting {fault}")
-        for _ in range(4):
-            costs = tried()
-            values, best = list(costs), min(costs, key=costs.__getitem__, default=0)
-            if not 0 < costs.get(best, 0) < math.inf:
+        """Tries a fault's usual values on top of `base` and, while one of them leads, narrows down on it by halving."""
+        self.race([(*base, Guess(fault, value)) for value in FAULTS[fault].values], BETTER, f"Fitting {fault}")
+        for _ in range(5):
+            tried = {
+                h[-1].value or 1: t for h, t in self.trials.items() if h and (h[:-1], h[-1].fault) == (base, fault)
+            }
+            best = next((value for value, trial in tried.items() if trial is self.finished[0]), None)
+            if best is None or not tried[best].replay.cost:
                 return
+            values = sorted(tried)
             neighbours = values[max(0, values.index(best) - 1) : values.index(best) + 2]
             halfway = [rounded(math.sqrt(best * value)) for value in neighbours if value != best]
-            self.race([(*base, Guess(fault, value)) for value in halfway], f"Fitting {fault}")
+            self.race([(*base, Guess(fault, value)) for value in halfway], NO_WORSE, f"Fitting {fault}")
 
     def evidence(self, trial: Trial) -> Evidence:
         if trial.evidence is None:
             model = self.build(trial.hypothesis)
-            if trial.replay.routes is None:
+            if not trial.replay.routes:
                 trial.replay = self.replayer.replay(model)
-            elif trial.replay.regret > CHAOTIC and trial.hypothesis:  # our own rounding may have misled the walk
-                trial.replay = min(trial.replay, self.replayer.replay(model.precise()), key=lambda replay: replay.cost)
-            routes = trial.replay.routes or []
-            readings = [self.reading(trial.hypothesis, model, route) for route in routes]
-            trial.evidence = weigh(self.replayer.samples, routes, readings, model.tokenizer.stop_ids)
+            elif trial.replay.regret > CHAOTIC and trial in self.finished[:2] and trial.hypothesis:
+                exactly = self.replayer.replay(model.precise())  # our own rounding may have misled the walk
+                trial.replay = min(trial.replay, exactly, key=lambda replay: replay.cost)
+            readings = [self.reading(trial.hypothesis, model, route) for route in trial.replay.routes]
+            trial.evidence = weigh(self.replayer.samples, trial.replay.routes, readings, model.tokenizer.stop_ids)
         return trial.evidence
 
     def reading(self, hypothesis: Hypothesis, model: Model, route: Route) -> Reading:
@@ -127,12 +142,15 @@ class Search:
         return self.readings[key]
 
     def finalists(self) -> list[Trial]:
-        """For each set of faults that has not lost, its best values. The likeliest come first."""
-        bound, best = self.bound, dict[frozenset[str], Trial]()
-        for trial in sorted(self.trials.values(), key=lambda trial: trial.replay.cost):
-            if trial.replay.routes and trial.replay.cost <= bound:
+        """For each set of faults that is near the leader, its best values. The likeliest come first."""
+        pace, best = self.pace(NEARLY), dict[frozenset[str], Trial]()
+        for trial in self.finished:
+            if trial.replay.cost <= pace.share * pace.leader.cost + pace.slack:
                 best.setdefault(trial.faults, trial)
-        return sorted(progress(best.values(), "Measuring noise"), key=lambda trial: self.evidence(trial).total)
+        near = list(best.values())
+        # Measuring noise is dear, so the rest are weighed only if there is a fit for them to tie with.
+        weighed = near if any(self.evidence(trial).fits for trial in near[:3]) else near[:3]
+        return sorted(weighed, key=lambda trial: self.evidence(trial).total)
 
     def finish_runners_up(self, count: int) -> None:
         """Replays the best of the losers to the end, so that their figures compare with the winner's."""

@@ -101,7 +101,7 @@ def marked(search: Search) -> Iterator[Passage]:
     healthy, tokenizer = search.trials[()], search.model.tokenizer
     evidence = search.evidence(healthy)
     steps = zip(evidence.unexplained.tolist(), evidence.favourites, strict=True)
-    for sample, route in zip(search.replayer.samples, healthy.replay.routes or [], strict=True):
+    for sample, route in zip(search.replayer.samples, healthy.replay.routes, strict=True):
         spans = []
         for start, end, (odd, favourite) in zip([0, *route.ends], route.ends, steps, strict=False):
             text = sample.output[start:end] or "∅" * odd
