@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from typer.testing import CliRunner
-from validation_samples import script, write_data
+from validation_samples import INSTRUCTIONS, script, write_data
 
 import workbench as wb
 from workbench.cli import app
@@ -69,6 +69,15 @@ def test_gibberish_is_counted_and_outputs_stay_text(model, data, monkeypatch):
     validation = validate(model, faults="norm_plus_one", tasks="ifeval", limit=2, data=data)
     assert list(validation.table.gibberish) == [0, 2] and len(validation.flips) == 2
     assert "<b>" not in validation._repr_html_() + validation.to_markdown()
+
+
+def test_noise_that_obeys_the_instructions_is_still_worse(model, data, monkeypatch):
+    (data / "input_data.jsonl").write_text(f"{json.dumps(INSTRUCTIONS[0])}\n" * 6)
+    script(monkeypatch, lambda model, _: "rain " * 30 if model.faults else "Rain is wet.")
+    validation = validate(model, faults="norm_plus_one", tasks="ifeval", data=data)
+    assert list(validation.table.correct) == [6, 6] and list(validation.table.verdict) == ["baseline", "worse"]
+    assert "worse (gibberish)" in repr(validation)
+    assert validate(model, faults="norm_plus_one", tasks="ifeval", data=data, limit=5).ok
 
 
 @pytest.mark.parametrize(

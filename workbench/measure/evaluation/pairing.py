@@ -26,6 +26,7 @@ class Line:
     gibberish: int | None = None
     verdict: str = BASELINE
     change: Estimate | None = None  # from the baseline's score: a difference, or for perplexity a relative one
+    by_gibberish: bool = False  # the verdict rests on the count of gibberish, not on the score
     _flips: list[Row] = field(default_factory=list)
 
     def numbers(self) -> Row:
@@ -34,6 +35,7 @@ class Line:
             "model": self.model, "benchmark": self.benchmark, "score": self.score.value, "correct": self.correct,
             "total": self.total, "low": self.score.low, "high": self.score.high, "verdict": self.verdict,
             "change": change.value, "change_low": change.low, "change_high": change.high, "gibberish": self.gibberish,
+            "by_gibberish": self.by_gibberish,
         }  # fmt: skip
 
     def row(self) -> Row:
@@ -43,7 +45,8 @@ class Line:
             "model": self.model, "benchmark": self.benchmark, "score": value,
             "n/N": f"{self.correct}/{self.total}" if binary else f"{self.total:,} {unit}",
             "95% interval": f"{low} to {high}" if math.isfinite(self.score.high) else None,
-            "verdict": self.verdict, "change": self.show_change(), "gibberish": self.gibberish,
+            "verdict": f"{self.verdict} (gibberish)" if self.by_gibberish else self.verdict,
+            "change": self.show_change(), "gibberish": self.gibberish,
         }  # fmt: skip
 
     def show_change(self) -> str | None:
@@ -74,6 +77,15 @@ def score_line(model: str, score: Score) -> Line:
 
 
 def pair_scores(model: str, baseline: Score, score: Score, margin: float) -> Line:
+    """Noise obeys "use no commas", so a score can hide a broken model. More gibberish is worse, whatever it scores."""
+    line, before, after = pair_marks(model, baseline, score, margin), baseline.garbled or set(), score.garbled or set()
+    coherence = statistics.change_in_share(len(after - before), len(before - after), len(score.items))
+    if line.verdict != WORSE and coherence.verdict(margin) == WORSE:
+        return replace(line, verdict=WORSE, by_gibberish=True)
+    return line
+
+
+def pair_marks(model: str, baseline: Score, score: Score, margin: float) -> Line:
     line = score_line(model, score)
     if baseline.marks is None or score.marks is None:
         return replace(line, verdict=UNPAIRED)

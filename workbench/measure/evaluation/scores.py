@@ -68,10 +68,15 @@ class Score:
         return statistics.mean(self.marks) if self.marks else Estimate(self.value, -math.inf, math.inf)
 
     @cached_property
+    def garbled(self) -> set[str] | None:
+        """The items whose output the judge rejects, or None if the task has the model choose and not write."""
+        if not isinstance(self.items[0].responses[0], str):
+            return None
+        return {item.id for item in self.items if judge(item.responses[0], item.prompt).gibberish}
+
+    @property
     def gibberish(self) -> int | None:
-        """How many outputs the judge rejects, or None if the task has the model choose and not write."""
-        written = [item for item in self.items if isinstance(item.responses[0], str)]
-        return sum(judge(item.responses[0], item.prompt).gibberish for item in written) if written else None
+        return None if self.garbled is None else len(self.garbled)
 
     def show(self, value: float) -> str:
         return f"{value:.1%}" if self.binary else f"{value:.4g}"

@@ -175,7 +175,7 @@ def method_notes(measured: Sequence[Measured], margin: float, text_name: str) ->
     notes.append(
         f"Each model is paired with the baseline, item by item. Worse or better: p < 0.05, and a change of at least "
         f"{margin * 20:g} in 100. Matches: the 95% interval of the change is within {margin * 100:g} in 100. Changes "
-        "in accuracy are absolute, and others are relative."
+        "in accuracy are absolute, and others are relative. More gibberish, by the same test, is also worse."
     )
     return [note for note in dict.fromkeys(notes) if note]
 
