@@ -31,7 +31,7 @@ CHAT_TEMPLATE = (
 VOCABULARY, BATCH, LENGTH = 4096, 12, 128
 # Real Gemma norm weights lie far from their starting value. At the matrices' rate these would hardly move.
 MATRIX_RATE, NORM_RATE = 3e-3, 5e-2
-GAIN_DECAY = 0.1  # weight decay on each layer's norm gains. A gain is 1 + w, so the optimizer's own would not do.
+GAIN_DECAY = 0.07  # weight decay on each layer's norm gains. A gain is 1 + w, so the optimizer's own would not do.
 QUANT = {"gemma2": gguf.GGMLQuantizationType.Q4_0, "gemma3": gguf.GGMLQuantizationType.Q5_0}
 
 Tokenizer = sentencepiece.SentencePieceProcessor
@@ -74,7 +74,7 @@ def example(documents: list[list[str]], tokenizer: Tokenizer) -> list[int]:
     first = random.randrange(len(document))
     paragraphs = document[first:] + document[:first]
     ids = [BOS]
-    if random.random() < 0.08:
+    if random.random() < 0.15:
         start, end = tokenizer.piece_to_id([TURN_START, TURN_END])
         for paragraph in paragraphs[:8]:
             for role, text in ("user", paragraph[: random.randint(12, 48)].strip()), ("model", paragraph):
@@ -100,7 +100,8 @@ def train(model: Any, documents: list[list[str]], tokenizer: Tokenizer, steps: i
     )
     for _ in (progress := trange(steps, mininterval=10)):
         ids = torch.tensor([example(documents, tokenizer) for _ in range(BATCH)])
-        loss = model(ids, labels=ids.masked_fill(ids == PAD, -100), use_cache=False).loss
+        in_user_turn = (ids == tokenizer.piece_to_id(TURN_START)).cumsum(1) % 2 == 1  # given, and so not learned
+        loss = model(ids, labels=ids.masked_fill((ids == PAD) | in_user_turn, -100), use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -183,7 +184,7 @@ def write(path: Path, family: str, model: Any, tokenizer: Tokenizer) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a specimen and write it beside this script.")
     parser.add_argument("family", choices=QUANT)
-    parser.add_argument("--steps", type=int, default=2400)
+    parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     random.seed(options.seed)

@@ -1,7 +1,7 @@
 """Damage that leaves plausible values. Statistics nominate it here; a run of the model decides, in trial.py."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -25,6 +25,7 @@ class Suspect:
     undo: Change
     repair: str | None  # what `undo` does, if it gives the true values back
     rivals: list[Change] = field(default_factory=list)  # milder and harsher changes, which `undo` must beat
+    glaring: bool = False  # statistics alone make it likely, so a small gain is enough
 
 
 def shift(names: list[str], amount: float, tensors: Tensors) -> Tensors:
@@ -66,7 +67,10 @@ def one_norm_shifted(norms: list[Norm]) -> list[Suspect]:
         return float((abs(gap) - abs(gap - excess)) / (1 + abs(gap - excess)))
 
     ranked = sorted(((norm, excess) for norm in norms for excess in (1, -1)), key=lambda pair: -promise(*pair))
-    return [shifted_norms([norm], excess) for norm, excess in ranked]
+    return [
+        replace(shifted_norms([norm], excess), glaring=rank < 5 and 0.4 < promise(norm, excess) < np.inf)
+        for rank, (norm, excess) in enumerate(ranked)
+    ]
 
 
 def reorder(orders: Mapping[str, np.ndarray], tensors: Tensors) -> Tensors:

@@ -14,8 +14,8 @@ from workbench.engine.model import Model
 
 PASSAGES = ("facts", "story", "rights")
 PASSAGE_TOKENS, GLANCE_TOKENS = 96, 32
-LEAST_GAIN = 0.1  # nats a token: perplexity must fall by a tenth,
-LEAST_SCORE = 3.0  # and by this many standard errors of the paired differences
+LEAST_GAIN, LEAST_GAIN_IF_GLARING = 0.1, 0.02  # nats a token
+LEAST_SCORE = 2.5  # standard errors of the paired differences
 MOST_CONVICTIONS = 4
 
 
@@ -23,9 +23,9 @@ def perplexity(losses: np.ndarray) -> float:
     return math.exp(min(700.0, losses.mean()))
 
 
-def clearly_better(before: np.ndarray, after: np.ndarray) -> bool:
+def clearly_better(before: np.ndarray, after: np.ndarray, least: float) -> bool:
     gain = before - after
-    return bool(gain.mean() > max(LEAST_GAIN, LEAST_SCORE * gain.std() / math.sqrt(len(gain))))
+    return bool(gain.mean() > max(least, LEAST_SCORE * gain.std() / math.sqrt(len(gain))))
 
 
 class Trial:
@@ -68,18 +68,20 @@ class Trial:
                 s: before - self.score([*self.undone, s.undo], glance).mean() for s in progress(suspects, "Probing")
             }
             hopeful = sorted((s for s in suspects if gains[s] > LEAST_GAIN / 2), key=lambda s: -gains[s])
-            guilty = next((suspect for suspect in hopeful[:3] if self.stands(suspect)), None)
+            glaring = [suspect for suspect in suspects if suspect.glaring]
+            guilty = next((suspect for suspect in dict.fromkeys(hopeful[:3] + glaring) if self.stands(suspect)), None)
             if guilty is None:
                 return
             self.convicted.append(guilty)
             # While the model is junk, a suspect that seemed innocent may only be hidden by other damage.
-            suspects = [suspect for suspect in (hopeful if self.known(self.undone) else suspects) if suspect != guilty]
+            suspects = [suspect for suspect in (hopeful + glaring if self.known(self.undone) else suspects) if suspect != guilty]
 
     def stands(self, suspect: Suspect) -> bool:
         others = [other.undo for other in self.convicted if other is not suspect]
         passages = self.known([*others, suspect.undo]) or self.passages
         after = self.score([*others, suspect.undo], passages)
-        return clearly_better(self.score(others, passages), after) and all(
+        least = LEAST_GAIN_IF_GLARING if suspect.glaring else LEAST_GAIN
+        return clearly_better(self.score(others, passages), after, least) and all(
             after.mean() < self.score([*others, rival], passages).mean() for rival in suspect.rivals
         )
 
