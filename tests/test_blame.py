@@ -43,7 +43,8 @@ def test_short_samples_cannot_show_the_window(gemma2):
 def test_one_fault(gemma2, fault):
     result = wb.blame(gemma2, printed(gemma2, fault))
     assert (result.verdict, result.faults, result.table["hypothesis"][0]) == ("fault", [fault], fault)
-    assert wb.FAULTS[fault].fix in repr(result) and "<mark" in result._repr_html_()
+    assert wb.FAULTS[fault].fix in repr(result)
+    assert result._repr_html_().count("<mark") == result.unexplained > (-1 if fault == "bos_missing" else 0)
 
 
 def test_a_value_is_fitted(gemma2):

@@ -155,7 +155,7 @@ def test_damage_to_the_header(tmp_path, subject):
 @pytest.mark.parametrize(
     ("case", "keys", "tensors", "subject"),
     [
-        ("qwen2", {KEY + "pre": None}, {}, KEY + "pre"),
+        ("qwen2", {KEY + "pre": None, KEY + "model": "gpt2", KEY + "merges": ["a b"]}, {}, KEY + "pre"),
         ("qwen2", {"qwen2.rope.freq_base": None}, {}, "qwen2.rope.freq_base"),
         (
             "llama3",

@@ -89,9 +89,5 @@ def test_a_real_llama_server(options, verdict, faults):
     with program(command, "/health") as url:
         done = run("blame", "specimen:gemma3", "--endpoint", url, "--json")
     result = json.loads(done.stdout)
-    assert (done.returncode, result["verdict"], result["faults"], result["notes"]) == (
-        bool(faults),
-        verdict,
-        faults,
-        [],
-    )
+    assert (done.returncode, result["verdict"], result["faults"]) == (bool(faults), verdict, faults)
+    assert not any("left out" in note or "text alone" in note for note in result["notes"])

@@ -73,5 +73,5 @@ def blame(
     if gathered and save_samples:
         with atomic(save_samples) as stream:
             stream.writelines(f"{json.dumps(sample)}\n".encode() for sample in gathered)
-    verdict = replace(wb.blame(model, samples or gathered), notes=notes)
-    finish(verdict, as_json, markdown, ok=verdict.verdict == "healthy")
+    verdict = wb.blame(model, samples or gathered)
+    finish(replace(verdict, notes=[*verdict.notes, *notes]), as_json, markdown, ok=verdict.verdict == "healthy")

@@ -29,6 +29,8 @@ def decide(search: Search) -> Decision:
         return Decision("healthy", accused, alike, finalists)
     search.race([accused[0].hypothesis[:-1]], NEARLY)
     simpler = search.trials[accused[0].hypothesis[:-1]]
+    if search.retry(simpler, accused[0]):
+        return decide(search)
     if evidence(simpler).total_as_noise - evidence(accused[0]).total < OVER_NOISE:
         return Decision("unknown", accused, [], finalists)
     return Decision("fault" if len(accused) == 1 else "ambiguous", accused, alike, finalists)

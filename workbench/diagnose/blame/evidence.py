@@ -68,7 +68,8 @@ class Evidence:
     def fits(self) -> bool:
         """Within three standard deviations of what is expected, with one misread token forgiven in every 150."""
         forgiven = CAP * max(1, len(self.regrets) / 150)
-        return bool(self.excess.sum() <= 3 * math.sqrt(self.variance[ROUGHEST].sum()) + forgiven)
+        near = self.excess.sum() <= 3 * math.sqrt(self.variance[ROUGHEST].sum()) + forgiven
+        return bool(near and self.unexplained.sum() <= 2 + len(self.regrets) / 50)  # chaos is no excuse for those
 
     def lead_over(self, other: "Evidence") -> float:
         """By how many nats this is the likelier, after allowing three standard deviations for luck."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from workbench.diagnose.blame.evidence import Evidence, Reading, read, weigh
@@ -130,9 +130,22 @@ class Search:
             elif trial.replay.regret > CHAOTIC and trial in self.finished[:2] and trial.hypothesis:
                 exactly = self.replayer.replay(model.precise())  # our own rounding may have misled the walk
                 trial.replay = min(trial.replay, exactly, key=lambda replay: replay.cost)
-            readings = [self.reading(trial.hypothesis, model, route) for route in trial.replay.routes]
-            trial.evidence = weigh(self.replayer.samples, trial.replay.routes, readings, model.tokenizer.stop_ids)
+            trial.evidence = self.weigh(trial.hypothesis, trial.replay.routes)
         return trial.evidence
+
+    def weigh(self, hypothesis: Hypothesis, routes: list[Route]) -> Evidence:
+        model = self.build(hypothesis)
+        readings = [self.reading(hypothesis, model, route) for route in routes]
+        return weigh(self.replayer.samples, routes, readings, model.tokenizer.stop_ids)
+
+    def retry(self, trial: Trial, rival: Trial) -> bool:
+        """Weighs a hypothesis on its rival's tokens, in case its own walk misspelt the text. True if that helps."""
+        prompts = self.replayer.prompts(self.build(trial.hypothesis))
+        routes = [replace(route, prompt=prompt) for route, prompt in zip(rival.replay.routes, prompts, strict=True)]
+        evidence = self.weigh(trial.hypothesis, routes)
+        if helps := evidence.fits and evidence.total < self.evidence(trial).total:
+            trial.evidence, trial.replay = evidence, replace(rival.replay, routes=routes)
+        return helps
 
     def reading(self, hypothesis: Hypothesis, model: Model, route: Route) -> Reading:
         """Hypotheses that differ only in a tokenizer's fault share this, wherever they read the same tokens."""
@@ -149,7 +162,8 @@ class Search:
                 best.setdefault(trial.faults, trial)
         near = list(best.values())
         # Measuring noise is dear, so the rest are weighed only if there is a fit for them to tie with.
-        weighed = near if any(self.evidence(trial).fits for trial in near[:3]) else near[:3]
+        first = near[:3] + [trial for trial in near[3:] if trial.faults & self.textual]
+        weighed = near if any(self.evidence(trial).fits for trial in first) else first
         return sorted(weighed, key=lambda trial: self.evidence(trial).total)
 
     def finish_runners_up(self, count: int) -> None:

@@ -15,6 +15,7 @@ from workbench.result import Result, result
 
 RUNNERS_UP = 5
 CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
+LEANING = "{} fits a little better, but not decisively. More samples would tell."
 UNKNOWN_HINT = (
     "First check that the engine ran this very file, greedily or at the stated temperature, with no repetition "
     "penalty, and that the outputs do not repeat their prompts. Then save its activations and use `compare`."
@@ -36,6 +37,9 @@ class Blame(Result):
     @property
     def summary(self) -> str:
         left = f"the correct model leaves {self.unexplained} of {self.tokens} tokens unexplained"
+        left = (
+            left if self.unexplained else f"the correct model misses slightly, but too often, in {self.tokens} tokens"
+        )
         return {
             "healthy": f"Healthy: the correct model explains the engine's {self.tokens} tokens, within noise",
             "fault": f"Fault: {' and '.join(self.faults)} explains the engine's text; {left}",
@@ -78,6 +82,11 @@ class Blame(Result):
 def ranking(search: Search, decision: Decision) -> Iterator[Row]:
     """One row for each set of faults. Pairs that only add something invisible or hopeless are left out."""
     leaders = decision.accused + decision.finalists
+    if (
+        decision.verdict == "healthy"
+        and search.evidence(decision.finalists[0]).lead_over(search.evidence(leaders[0])) > 1
+    ):
+        leaders = decision.finalists
     others = sorted(search.trials.values(), key=lambda trial: (not trial.replay.routes, trial.replay.rate))
     rows: dict[frozenset[str], Trial] = {}
     for trial in [*leaders, *others]:
@@ -125,14 +134,16 @@ def blame(model: Model | Source, samples: Samples) -> Blame:
     accused = [] if decision.verdict == "unknown" else decision.accused
     fitted = [guess for guess in accused[0].hypothesis if guess.value] if decision.verdict == "fault" else []
     hidden = [name for trial in decision.alike for name in sorted(trial.faults - accused[0].faults)]
+    rows = list(ranking(search, decision))
     return Blame(
         verdict=decision.verdict,
         faults=list(dict.fromkeys(str(guess) for trial in accused for guess in trial.hypothesis)),
         not_excluded={name: FAULTS[name].shown_by for name in FAULTS if name in hidden},
         tokens=len(healthy.regrets),
         unexplained=int(healthy.unexplained.sum()),
-        ranking=list(ranking(search, decision)),
+        ranking=rows,
         curves={guess.fault: search.curve(accused[0].hypothesis, guess, CURVE_FACTORS) for guess in fitted},
-        notes=[],
+        notes=[LEANING.format(rows[0]["hypothesis"])]
+        * (decision.verdict == "healthy" and rows[0]["hypothesis"] != "healthy"),
         _passages=list(marked(search)),
     )

@@ -73,8 +73,7 @@ class Trial:
             if guilty is None:
                 return
             self.convicted.append(guilty)
-            # While the model is junk, a suspect that seemed innocent may only be hidden by other damage.
-            suspects = [suspect for suspect in (hopeful + glaring if self.known(self.undone) else suspects) if suspect != guilty]
+            suspects = [suspect for suspect in suspects if suspect is not guilty]
 
     def stands(self, suspect: Suspect) -> bool:
         others = [other.undo for other in self.convicted if other is not suspect]
