@@ -27,7 +27,7 @@ LANGUAGES = sorted(path.stem for path in (ROOT / "data/udhr").glob("*.txt"))
         ("The word λόγος is often set beside the Hebrew דבר in commentaries on the text.", None),
         ("With Δx = 5 μm and λ = 633 nm, the angle θ is about α/β, so ΔT stays small.", None),
         ("Each turn ends with <end_of_turn>, and the text begins with <bos>, as the template shows.", None),
-        ("name,city,note\nAnn,Oslo,\"tall, kind\"\nBo,Rome,\nCy,Lima,none\n", None),
+        ('name,city,note\nAnn,Oslo,"tall, kind"\nBo,Rome,\nCy,Lima,none\n', None),
         ("Call f(a,b), g(c,d,e), h(i,j,k) and m[x,y,z], then sum 1,000, 2,000 and 3,000.", None),
         ("Great work! 🎉🎉🎉 See you tomorrow", None),
         ("hello hello hello hello hello hello", "Repeat the word hello six times."),

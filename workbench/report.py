@@ -118,7 +118,7 @@ def execute(name: str, parameters: Mapping[str, Any]) -> list[Any]:
         with suppress(papermill.PapermillExecutionError, DeadKernelError):
             papermill.execute_notebook(
                 copy, executed, dict(parameters), progress_bar=False, request_save_on_cell_execute=False,
-                extra_arguments=["--IPKernelApp.log_level=ERROR"],
+                extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
             )  # fmt: skip
         cells = nbformat.read(executed, 4).cells
     cells = [cell for cell in cells if "papermill-error-cell-tag" not in cell.metadata.get("tags", ())]

@@ -3,6 +3,7 @@
 Commands import what they need when they run, so that `--help` and `inspect` do not wait for PyTorch.
 """
 
+import io
 import sys
 import warnings
 
@@ -16,6 +17,8 @@ from workbench.errors import WorkbenchError
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print(f"Notice: {one_line(str(message))}", file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text is in any script, and a terminal's may be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = notebooks.paired(sys.argv[1:]) if sys.argv[1:2] == ["report"] else sys.argv[1:]
     try:
         sys.exit(app(words or ["--help"], prog_name="workbench", standalone_mode=False) or 0)

@@ -58,10 +58,8 @@ class Inspection(Result):
         return self.tensors
 
     def _parts(self) -> Sequence[Part]:
-        keys = [
-            {"key": key, "value": f"{value:.7g}" if type(value) is float else f"{value!s:.100}"}
-            for key, value in self.metadata.items()
-        ]
+        texts = {key: f"{value:.7g}" if type(value) is float else str(value) for key, value in self.metadata.items()}
+        keys = [{"key": key, "value": text[:100] + "…" * (len(text) > 100)} for key, text in texts.items()]
         return [
             f"It cannot be run. {self.problem}" if self.problem else "",
             Table("Metadata", keys, folded=len(keys) > 80),

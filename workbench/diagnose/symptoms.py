@@ -49,9 +49,9 @@ class Symptoms(Result):
     def summary(self) -> str:
         counts = [
             f"{outputs.gibberish} of {len(self.prompts)} with {'a correct engine' if name == CORRECT else name}"
-            for name, outputs in list(self.outputs.items())[:2]
+            for name, outputs in self.outputs.items()
         ]
-        return f"Continuations that are gibberish: {', and '.join(counts)}"
+        return f"Continuations that are gibberish: {'; '.join(counts)}"
 
     def plot(self) -> Any:
         from workbench.display.text_plots import scripts_and_entropy
