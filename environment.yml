@@ -16,6 +16,6 @@ dependencies:
   - regex
   - safetensors
   - tqdm
-  - typer
+  - typer>=0.29
   - pip:
       - .
