@@ -16,6 +16,6 @@ dependencies:
   - regex
   - safetensors
   - tqdm
-  - typer>=0.29
+  - typer
   - pip:
       - .
