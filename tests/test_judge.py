@@ -53,6 +53,7 @@ def test_the_declaration_passes(language):
         ("the \ufffd\ufffd of \ufffd and\ufffd", "broken"),
         (", . ,, ;, .. , ! ,, ' ,", "punctuation"),
         ("Mago urne, requis anyhow,,,,,ending, either,E toy,,4ry,_.,ITO,eum, Page,atch,ol,AX,Yet, foo", "commas"),
+        (",,,,,,,,,,,,,,,,,,,tained,,,,,,,,cephalus,enthusiasm struggle,,,,", "commas"),
         ("It is the the the the the the the the the", "repeats"),
         ("I was very good.\n" * 5, "repeats"),
         ("of a of the a of of the a a the of the the a of a the of a a of the of a the the of a of the a", "few words"),

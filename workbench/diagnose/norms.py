@@ -63,9 +63,9 @@ class NormWeights(Result):
         if not self._norms:
             return "No norm weights"
         means = [row["mean"] for row in self.statistics]
-        convention = "the checkpoint's plus 1" if self.checkpoint_offset else "the checkpoint's as they are"
+        convention = "plus 1" if self.checkpoint_offset else "unchanged"
         spread = f"with means from {np.min(means):.3g} to {np.max(means):.3g}"
-        return f"{len(self)} norms, {spread}; a GGUF of this family stores {convention}"
+        return f"{len(self)} norms, {spread}; a GGUF of this family stores the checkpoint's weights {convention}"
 
     def plot(self, layer: int | None = None) -> Any:
         """Every layer's histograms as stored, or one layer's under the three conventions."""
