@@ -18,7 +18,7 @@ SHARED = ROOT.parent / "shared"
 
 
 def peer(name):
-    """A program or model under $WORKBENCH_PEERS, which docs/testing.md describes."""
+    """A program or model under $WORKBENCH_PEERS, which docs/development.md describes."""
     path = Path(os.environ.get("WORKBENCH_PEERS", ROOT.parent / "peers"), name)
     if not path.exists():
         pytest.skip(f"{name} is not under $WORKBENCH_PEERS")

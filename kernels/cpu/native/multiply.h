@@ -88,6 +88,7 @@ INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t first_row, const I
                 UNROLL for (int g = 0; g < groups; g++, packet++) {
                     Group group;
                     prefetch(block + g * group_bytes + LOOKAHEAD, group_bytes);
+                    IN_ORDER();
                     unpack(type, block, g, &group);
                     add_products(type, 1, 1, &group, packet, sums);
                 }

@@ -136,6 +136,9 @@ INLINE void prefetch(const void *start, int bytes) {
     for (int i = 0; i < bytes; i += 64) __builtin_prefetch((const char *)start + i, 0, 2);
 }
 
+/* Stops the compiler from gathering an unrolled loop's prefetches into one burst, which slows Q6_K by a third. */
+#define IN_ORDER() __asm__ volatile("" ::: "memory")
+
 /* Stops the compiler from regrouping a chain of integer additions, which makes it spill the tile. */
 #ifdef TARGET
 #define IN_REGISTER(vector) __asm__("" : "+v"(vector))
