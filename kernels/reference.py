@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -163,10 +164,13 @@ class Backend:
         data.sum()
 
     def bandwidth(self) -> float:
-        """The best read rate, in bytes a second, of a few passes over an array far larger than any cache."""
-        data = torch.ones(1 << (26 if self.device.type == "cpu" else 29), device=self.device)
+        """The best read rate, in bytes a second, of many passes over an array far larger than any cache."""
+        if self.device.type == "cpu":
+            data = torch.from_numpy(np.ones(1 << 26, np.float32))  # NumPy's has huge pages, as packed weights do
+        else:
+            data = torch.ones(1 << 29, device=self.device)
         seconds = []
-        for _ in range(6):
+        for _ in range(32):
             began = time.perf_counter()
             self.read_through(data)
             self.synchronize()
