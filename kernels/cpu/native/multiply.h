@@ -11,7 +11,8 @@ enum {
     STRIP_COLUMNS = 256,               /* for float types */
     TASK_ROWS = 64,                    /* rows that reuse a strip of activations from the second-level cache */
     TASK_TOKENS = 256,
-    LOOKAHEAD = 4096,                  /* bytes */
+    STREAMS = 2,                       /* of memory, that a thread reads at once for one token */
+    LOOKAHEAD = 2048,                  /* bytes */
 };
 
 /* 32 activations as scale * q. The sums meet the weights' `min`. */
@@ -68,33 +69,37 @@ typedef struct {
     ptrdiff_t tokens;
 } Input;
 
-/* One token, ROW_MULTIPLE rows. */
-INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t first_row, const Input *in) {
+/* One token, ROW_MULTIPLE rows. A core reads several distant streams of memory faster than it reads one, so the matrix
+   is cut into STREAMS bands, and a task takes an equal share of its rows from each. */
+INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t task_row, const Input *in) {
+#define EACH_STREAM UNROLL for (int s = 0; s < STREAMS; s++)
     Layout layout = LAYOUTS[type];
-    const uint8_t *block = m->panels + first_row * row_bytes(type, m->columns);
-    for (ptrdiff_t row = first_row; row < least(first_row + ROW_MULTIPLE, m->rows); row += LANES) {
-        f32v sums[2] = {0};
+    ptrdiff_t stride = row_bytes(type, m->columns), band_rows = round_up(m->rows, ROW_MULTIPLE) / STREAMS;
+    ptrdiff_t band = band_rows * stride;
+    for (ptrdiff_t row = task_row / STREAMS; row < (task_row + ROW_MULTIPLE) / STREAMS; row += LANES) {
+        const uint8_t *block = m->panels + row * stride;
+        f32v sums[STREAMS] = {0};
         if (is_float(type)) {
-            for (ptrdiff_t column = 0; column < m->columns; column++) {
-                prefetch(block + column * LANES * layout.bytes + LOOKAHEAD, 1);
-                f32v next = sums[0] + float_column(type, block, column) * in->x[column];
-                sums[0] = sums[1], sums[1] = next; /* two chains of additions, in turn */
+            for (ptrdiff_t column = 0; column < m->columns; column++) EACH_STREAM {
+                prefetch(block + s * band + column * LANES * layout.bytes + LOOKAHEAD, 1);
+                sums[s] += float_column(type, block + s * band, column) * in->x[column];
             }
-            block += m->columns * LANES * layout.bytes;
         } else {
             int groups = layout.weights / 32, group_bytes = LANES * layout.bytes / groups;
             const Packet *end = in->packets + m->columns / 32;
             for (const Packet *packet = in->packets; packet < end; block += LANES * layout.bytes)
-                UNROLL for (int g = 0; g < groups; g++, packet++) {
+                UNROLL for (int g = 0; g < groups; g++, packet++) EACH_STREAM {
                     Group group;
-                    prefetch(block + g * group_bytes + LOOKAHEAD, group_bytes);
+                    prefetch(block + s * band + g * group_bytes + LOOKAHEAD, group_bytes);
                     IN_ORDER();
-                    unpack(type, block, g, &group);
-                    add_products(type, 1, 1, &group, packet, sums);
+                    unpack(type, block + s * band, g, &group);
+                    add_products(type, 1, 1, &group, packet, sums + s);
                 }
         }
-        sums[0] += sums[1];
-        memcpy(m->out + row, sums, least(LANES, m->rows - row) * sizeof(float));
+        EACH_STREAM {
+            ptrdiff_t first = row + s * band_rows;
+            if (first < m->rows) memcpy(m->out + first, sums + s, least(LANES, m->rows - first) * sizeof(float));
+        }
     }
 }
 
@@ -124,7 +129,7 @@ INLINE void unpack_strip(Type type, const Matrix *m, ptrdiff_t row, ptrdiff_t co
 INLINE void pass_over(Type type, const Strip *strip, const Packet *packets, ptrdiff_t stride, int count, Tile *tiles) {
     for (int tile = 0; tile < count; tile++, packets += stride) {
         for (int g = 0; g < strip->count; g++) {
-            for (int p = 0; p < TILE_PANELS && tile == 0; p++)
+            for (int p = tile; p < TILE_PANELS; p += count) /* the first tiles share the fetching of the next strip */
                 prefetch(strip->ahead[p] + g * strip->group_bytes, strip->group_bytes);
             add_products(type, TILE_PANELS, TILE_TOKENS, strip->groups[g], packets + g * TILE_TOKENS, tiles[tile]);
         }
@@ -201,7 +206,7 @@ static void tile_rows(const Matrix *m, ptrdiff_t first_row, const Input *in) {
     static void stream_##name(const Matrix *m, ptrdiff_t row, const Input *in) { stream_rows(name, m, row, in); }
 TYPES(DEFINE_STREAM)
 #define LIST_STREAM(name, ...) stream_##name,
-static void (*const STREAMS[])(const Matrix *, ptrdiff_t first_row, const Input *) = {TYPES(LIST_STREAM)};
+static void (*const STREAMERS[])(const Matrix *, ptrdiff_t first_row, const Input *) = {TYPES(LIST_STREAM)};
 
 static void quantize_token(const Input *in, ptrdiff_t token, ptrdiff_t groups, int tile) {
     Packet *packets = in->packets + token / tile * groups * tile + token % tile;
@@ -228,23 +233,25 @@ static bool multiply(const Matrix *matrices, int count, const float *x, ptrdiff_
         const Matrix *m = matrices;
         ptrdiff_t row = task;
         for (; row >= m->rows; m++) row -= round_up(m->rows, task_rows);
-        (several ? tile_rows : STREAMS[m->type])(m, row, &in);
+        (several ? tile_rows : STREAMERS[m->type])(m, row, &in);
     }
     free(in.packets);
     return true;
 }
 
-/* Reads memory as the one-token path does, with no arithmetic to speak of: the ceiling for decoding. */
+/* Reads memory in more streams than a product can, with no arithmetic to speak of: the ceiling for decoding. */
 static uint32_t sweep(const uint8_t *bytes, ptrdiff_t count, int threads) {
-    enum { STRETCH = 1 << 16 };
+    enum { BANDS = 4, STRETCH = 1 << 16 };
+    ptrdiff_t band = count / BANDS / STRETCH * STRETCH;
     uint32_t seen = 0;
 #pragma omp parallel for num_threads(threads) schedule(guided) reduction(| : seen)
-    for (ptrdiff_t start = 0; start < count / STRETCH * STRETCH; start += STRETCH) {
+    for (ptrdiff_t start = 0; start < band; start += STRETCH) {
         u32v bits = {0};
-        for (const uint8_t *line = bytes + start; line < bytes + start + STRETCH; line += 64) {
-            prefetch(line + LOOKAHEAD, 1);
-            bits |= *(const u32v *)line;
-        }
+        for (const uint8_t *line = bytes + start; line < bytes + start + STRETCH; line += 64)
+            UNROLL for (int b = 0; b < BANDS; b++) {
+                prefetch(line + b * band + LOOKAHEAD, 1);
+                bits |= *(const u32v *)(line + b * band);
+            }
         seen |= bits[0];
     }
     return seen;
