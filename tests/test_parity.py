@@ -1,5 +1,7 @@
 """Logits against transformers."""
 
+import subprocess
+
 import checkpoints
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import torch
 from support import edited, peer
 
 import workbench as wb
-from workbench.diagnose.probes import probe
+from workbench.diagnose.probes import paragraphs, probe
 from workbench.kernels.blocks import Quant
 
 BACKENDS = pytest.mark.parametrize("backend", ["reference", "cpu"])
@@ -93,9 +95,36 @@ def test_gemma3_activations_may_pass_the_range_of_float16(tmp_path):
     assert model.with_fault("float16_activations").logits(IDS).isnan().any()
 
 
+def llama_cpp_chunks(path, text, folder, context=256):
+    """Each chunk's ids, and llama.cpp's log-probabilities for its second half, cut off at 16 below the top."""
+    source, saved = folder / "text.txt", folder / "logits.bin"
+    source.write_text(text, "utf-8")
+    options = ["-m", path, "-f", source, "-c", str(context), "--kl-divergence-base", saved]
+    options += ["-ub", "16"]  # a batch of 32 or more would go to BLAS, and miss llama.cpp's own kernels
+    subprocess.run([peer("llama/bin/llama-perplexity"), *options], capture_output=True, check=True)
+    with saved.open("rb") as file:
+        _, vocabulary, chunks = np.fromfile(file, np.int32, 3, offset=8)
+        ids = np.fromfile(file, np.int32, chunks * context).reshape(chunks, context)
+        rows = np.fromfile(file, [("step", "f4"), ("floor", "f4"), ("steps", "u2", vocabulary)]).reshape(chunks, -1)
+    logs = rows["floor"][..., None] + rows["step"][..., None] * rows["steps"]
+    return zip(ids.tolist(), torch.from_numpy(logs), strict=True)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("quant", "limit"), [("Q8_0", 0.002), ("Q4_K_M", 0.004)])
-def test_cpu_is_as_accurate_as_llama_cpp(quant, limit):
-    """The limits are llama.cpp's own mean KL from exact arithmetic."""
-    model, text = wb.load(peer(f"models/smol-{quant}.gguf"), "cpu"), "\n".join(map(probe, ["rights", "facts", "story"]))
-    assert mean_kl(model.on("reference").logits(text), model.logits(text)) < limit
+@pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
+def test_cpu_is_as_accurate_as_llama_cpp(tmp_path, quant):
+    """Both are measured against exact arithmetic on the same tokens, since the KL depends on the text."""
+    path = peer(f"models/smol-{quant}.gguf")
+    model, text = wb.load(path, "cpu"), "\n".join([*map(probe, ["facts", "story", "code"]), *paragraphs("eng")])
+
+    def scored(model, ids):
+        logits = model.logits(ids)[len(ids) // 2 : -1]
+        return logits.clamp(min=logits.amax(-1, keepdim=True) - 16)
+
+    ours, theirs = [], []
+    for ids, logs in llama_cpp_chunks(path, text, tmp_path):
+        exact = scored(model.on("reference"), ids)
+        ours.append(mean_kl(exact, scored(model, ids)))
+        theirs.append(mean_kl(exact, logs))
+    print(f"Mean KL from exact arithmetic: {np.mean(ours):.5f}, and {np.mean(theirs):.5f} for llama.cpp")
+    assert np.mean(ours) < 1.1 * np.mean(theirs) < 0.01  # on Q8_0 the two round alike, and differ by chance
