@@ -44,6 +44,7 @@ def install(folder, what, **environment):
     )
     (site,) = folder.glob("venv/lib/python*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (folder / "venv/share").symlink_to(f"{sysconfig.get_path('data')}/share")  # their data: nbconvert's templates
     assert call(python, "-c", "import workbench; print(workbench.__file__)", cwd=folder).stdout.startswith(str(site))
     return lambda *words: call(folder / "venv/bin/workbench", *words, cwd=folder)
 
