@@ -9,6 +9,7 @@ import torch
 from workbench.errors import WorkbenchError, unknown
 from workbench.kernels.reference import Backend
 
+Device = str | int | torch.device
 BACKENDS = ("reference", "cpu", "triton")
 NOT_BUILT = "The C kernels are not built. Install a C compiler, then install gguf-workbench again."
 
@@ -30,11 +31,11 @@ def usable_backends() -> list[str]:
     ]
 
 
-def choose_device(name: str, device: str | torch.device | None) -> torch.device:
+def choose_device(name: str, device: Device | None) -> torch.device:
     try:
         chosen = torch.device(device or ("cuda" if name == "triton" and torch.cuda.is_available() else "cpu"))
         torch.empty(1, device=chosen)
-    except (RuntimeError, AssertionError, ImportError) as error:
+    except (RuntimeError, AssertionError, ImportError, ValueError) as error:
         raise WorkbenchError(f"The device {str(device)!r} cannot be used: {str(error).splitlines()[0]}") from None
     needed = {"cpu": "cpu", "triton": "cuda" if torch.cuda.is_available() else "cpu"}.get(name, chosen.type)
     if chosen.type != needed:
@@ -42,7 +43,7 @@ def choose_device(name: str, device: str | torch.device | None) -> torch.device:
     return chosen
 
 
-def make_backend(name: str = "auto", device: str | torch.device | None = None, threads: int | None = None) -> Backend:
+def make_backend(name: str = "auto", device: Device | None = None, threads: int | None = None) -> Backend:
     if name == "auto":
         kind = str(device).partition(":")[0] if device else None
         fitting = {None: BACKENDS, "cpu": ("cpu",), "cuda": ("triton",)}.get(kind, ())
@@ -54,8 +55,6 @@ def make_backend(name: str = "auto", device: str | torch.device | None = None, t
     if reason := why_unavailable(name):
         raise WorkbenchError(f"The {name} back end is not available. {reason}")
     if threads is not None:
-        if not 1 <= threads <= 1024:
-            raise WorkbenchError(f"threads must lie between 1 and 1024, not {threads}.")
         torch.set_num_threads(threads)
     kind_of_backend = Backend
     if name == "cpu":

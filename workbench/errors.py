@@ -9,6 +9,10 @@ class WorkbenchError(Exception):
     """Bad input. The message names the cause and, where there is one, the next step."""
 
 
+class Unsupported(WorkbenchError):
+    """The file needs something that the workbench lacks. That says nothing against the file."""
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> WorkbenchError:
     choices = list(choices)
     close = difflib.get_close_matches(str(name), choices, n=1)

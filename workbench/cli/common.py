@@ -23,14 +23,14 @@ Threads = Annotated[int | None, Option(help="By default, one for each core.")]
 Faults = Annotated[list[str] | None, Option("--fault", help="A fault to make, as NAME or NAME:VALUE. Repeatable.")]
 
 
-def finish(result: Any, as_json: bool, markdown: bool = False, *, ok: bool = True, **more: Any) -> NoReturn:
-    """Prints a result, and any that came with it."""
+def finish(result: Any, as_json: bool, markdown: bool = False, **more: Any) -> NoReturn:
+    """Prints a result and any that came with it, and exits with 1 unless it is ok."""
     more = {name: other for name, other in more.items() if other}
     if as_json:
         print(json.dumps(result.to_dict() | {name: other.to_dict() for name, other in more.items()}, indent=2))
     else:
         print(*(each.to_markdown() if markdown else each for each in [result, *more.values()]), sep="\n\n")
-    raise typer.Exit(0 if ok else 1)
+    raise typer.Exit(0 if getattr(result, "ok", True) else 1)
 
 
 def load(source: str, backend: str, threads: int | None, faults: list[str] | None = None) -> "Model":

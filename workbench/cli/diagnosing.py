@@ -29,7 +29,7 @@ def doctor(
 ) -> None:
     """Is my file right?"""
     diagnosis = wb.doctor(source, probe=probe)
-    finish(diagnosis, as_json, markdown, ok=diagnosis.ok, repair=repair and diagnosis.repair(repair))
+    finish(diagnosis, as_json, markdown, repair=repair and diagnosis.repair(repair))
 
 
 @app.command()
@@ -44,7 +44,7 @@ def compare(
 ) -> None:
     """Where do these two part?"""
     comparison = wb.compare(a, load(b, "reference", None, fault) if fault else b, text, precision=precision)
-    finish(comparison, as_json, markdown, ok=comparison.ok)
+    finish(comparison, as_json, markdown)
 
 
 @app.command()
@@ -74,4 +74,4 @@ def blame(
         with atomic(save_samples) as stream:
             stream.writelines(f"{json.dumps(sample)}\n".encode() for sample in gathered)
     verdict = wb.blame(model, samples or gathered)
-    finish(replace(verdict, notes=[*verdict.notes, *notes]), as_json, markdown, ok=verdict.verdict == "healthy")
+    finish(replace(verdict, notes=[*verdict.notes, *notes]), as_json, markdown)

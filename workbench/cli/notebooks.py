@@ -49,7 +49,7 @@ def report(
     written = write_report(
         source, output, [*(only or USUAL), *(also or ())], dict(pair.split("=", 1) for pair in parameters or ())
     )
-    finish(written, as_json, ok=written.ok)
+    finish(written, as_json)
 
 
 def paired(words: list[str]) -> list[str]:

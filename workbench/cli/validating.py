@@ -86,7 +86,7 @@ def validate(
         text=passage(text), context=context, margin=margin, backend=backend, threads=threads, limit=limit,
         data=data, results=results, allow_code=allow_code, chat=chat, shots=shots, max_tokens=max_tokens,
     )  # fmt: skip
-    finish(validation, as_json, markdown, ok=validation.ok)
+    finish(validation, as_json, markdown)
 
 
 @app.command()
@@ -124,4 +124,4 @@ def sweep(
         )  # fmt: skip
         if stream:
             swept.table.to_csv(stream, index=False, errors="backslashreplace")
-    finish(swept, as_json, markdown, ok=swept.ok)
+    finish(swept, as_json, markdown)

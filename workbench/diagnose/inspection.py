@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.arguments import public
 from workbench.diagnose.norms import NormWeights, find_norms
 from workbench.display.document import Part, Row, Table
 from workbench.errors import WorkbenchError
@@ -70,6 +71,7 @@ class Inspection(Result):
         ]
 
 
+@public
 def inspect(source: Source = DEFAULT_SOURCE) -> Inspection:
     """Metadata, settings, tensors and norm statistics."""
     file, problem = open_gguf(source), None

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import regex
 
+from workbench.arguments import public
 from workbench.diagnose.scripts import JOINS_LATIN, Switch, runs, script_shares, switches, systems
 from workbench.display.colours import script_colour
 from workbench.display.document import Part, Passage, Row, Span, Table
-from workbench.errors import WorkbenchError
 from workbench.result import Result, result
 
 SPECIAL = (
@@ -142,13 +142,12 @@ def few_words(text: str) -> str | None:
     return None
 
 
+@public
 def judge(text: str, prompt: str | None = None) -> Judgement:
     """Looks for mixed scripts, repetition, special or broken tokens, and emptiness.
 
     The prompt tells what was asked for: its scripts, a translation or a repetition are not held against the text.
     """
-    if not isinstance(text, str) or not isinstance(prompt, str | None):
-        raise WorkbenchError("judge takes strings. For a generation, give it the .text.")
     prompt = prompt or ""
     repetition = None if ASKS_FOR_REPEATS.search(prompt) else loop(text) or few_words(text)
     reasons = [emptiness(text), script_mix(text, prompt), special_tokens(text), broken_characters(text), repetition]

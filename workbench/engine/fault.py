@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
+from workbench.arguments import public
 from workbench.engine.parts import Parts
 from workbench.errors import WorkbenchError
 from workbench.files.config import ARCHITECTURES
@@ -13,6 +14,7 @@ class NotApplicable(WorkbenchError):
     """This model lacks what the fault would break."""
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Fault:
     """`apply` takes a model's Parts, and a number if the fault has a `default` one, and returns faulty Parts."""

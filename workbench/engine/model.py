@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from workbench.arguments import Count, Threads, Within, public
 from workbench.engine.cache import CHUNK, check_fits
 from workbench.engine.catalogue import find_fault
 from workbench.engine.decoder import Decoder
@@ -66,6 +67,7 @@ class Model:
             f"Model({self.name!r}: {self.config.architecture}, {self.config.layers} layers, {self.backend.describe()})"
         )
 
+    @public
     def with_fault(self, *faults: str | Fault) -> Model:
         """A second model that makes these mistakes, and shares every tensor that they leave alone."""
         parts, names = self.parts, []
@@ -98,6 +100,7 @@ class Model:
     def states(self, text_or_ids: Prompt) -> Tensor:
         return self.decoder.extend([(self.decoder.new_cache(), self.encode(text_or_ids))])[0]
 
+    @public
     def logits(self, ids: Prompt) -> Tensor:
         """float32 [len(ids), vocabulary], on the CPU."""
         states = self.states(ids)
@@ -112,6 +115,7 @@ class Model:
         chunks = zip(states.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
         return torch.cat([cross_entropy(self.decoder.logits(x), y, reduction="none") for x, y in chunks]).cpu().numpy()
 
+    @public
     def trace(self, text_or_ids: Prompt) -> Trace:
         """The activations at every tap."""
         ids, taps = self.encode(text_or_ids), Taps(self.parts.hooks, recording=True)
@@ -135,6 +139,7 @@ class Model:
         sequence = self.begin(prompt, max_tokens, temperature, chat, streaming=True, **options)
         return (piece for piece in decode_one(self.decoder, sequence) if piece or piece.reasoning)
 
+    @public
     def generate_many(
         self,
         prompts: Iterable[Prompt],
@@ -144,8 +149,6 @@ class Model:
         **options: Any,
     ) -> list[Generation]:
         """As `generate` for each prompt, but decoded together, which is several times faster."""
-        if isinstance(prompts, str):
-            raise WorkbenchError("generate_many takes a list of prompts. For one, use generate.")
         sequences = list(
             map(partial(self.begin, max_tokens=max_tokens, temperature=temperature, chat=chat, **options), prompts)
         )
@@ -153,13 +156,13 @@ class Model:
             pass
         return [sequence.result() for sequence in sequences]
 
+    @public
     def begin(
-        self, prompt: Prompt, max_tokens: int, temperature: float = 0.0, chat: bool = False, *,
-        top_k: int | None = None, top_p: float | None = None, seed: int | None = None, stop: Sequence[str] = (),
-        reasoning_format: str = "auto", streaming: bool = False,
+        self, prompt: Prompt, max_tokens: Count, temperature: Annotated[float, Within(0)] = 0.0, chat: bool = False, *,
+        top_k: Count | None = None, top_p: Annotated[float, Within(0, 1)] | None = None, seed: int | None = None,
+        stop: str | Sequence[str] = (), reasoning_format: str = "auto", streaming: bool = False,
     ) -> Continuation:  # fmt: skip
-        if not isinstance(max_tokens, int) or max_tokens < 0:
-            raise WorkbenchError(f"max_tokens must be a whole number, 0 or more, not {max_tokens!r}.")
+        """Prepares one sequence. The three ways of generating have their arguments checked here."""
         ids = self.encode(prompt, chat)
         sampler = Sampler(temperature, top_k, top_p, seed, self.backend.device)
         ending = self.tokenizer.decode(ids[-16:], special=True)
@@ -177,12 +180,13 @@ def build(file: GGUFFile, backend: Backend) -> Model:
     return Model(file, Parts(config, used, tokenizer), backend, report)
 
 
+@public
 def load(
     source: Source = DEFAULT_SOURCE,
     backend: str = "auto",
     *,
-    device: str | torch.device | None = None,
-    threads: int | None = None,
+    device: str | int | torch.device | None = None,
+    threads: Threads | None = None,
 ) -> Model:
     """Opens a GGUF as a model. `backend` is "auto", "reference", "cpu" or "triton"."""
     chosen = make_backend(backend, device, threads)

@@ -1,11 +1,7 @@
 """Choosing the next token, on the device that holds the logits."""
 
-import math
-
 import torch
 from torch import Tensor
-
-from workbench.errors import WorkbenchError
 
 
 def greedy(logits: Tensor) -> int:
@@ -16,12 +12,6 @@ class Sampler:
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None, device: torch.device
     ) -> None:
-        if not 0 <= temperature < math.inf:
-            raise WorkbenchError(f"temperature must be 0 (greedy) or more, not {temperature}.")
-        if top_k is not None and top_k < 0:
-            raise WorkbenchError(f"top_k must be 0 (no limit) or more, not {top_k}.")
-        if top_p is not None and not 0 <= top_p <= 1:
-            raise WorkbenchError(f"top_p must lie between 0 and 1, not {top_p}.")
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
         self.generator = torch.Generator(device)
         self.generator.manual_seed(self.generator.seed() if seed is None else seed % 2**64)

@@ -1,15 +1,14 @@
 """Named places in the forward pass, where a trace records and a fault may interfere."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.arguments import PathLike, as_path, public
 from workbench.files.writer import atomic
 
 Hook = Callable[[Tensor], Tensor]
@@ -68,11 +67,12 @@ class Trace(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._tensors)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    @public
+    def save(self, path: PathLike) -> None:
         """Writes an .npz that `compare` reads: the taps, `ids`, and the format's version."""
         arrays: dict[str, Any] = {tap: x.numpy() for tap, x in self.items()}
         arrays |= {"ids": self.ids, TRACE_FORMAT_KEY: TRACE_FORMAT}
-        with atomic(Path(path)) as stream:
+        with atomic(as_path(path)) as stream:
             np.savez(stream, **arrays)
 
     def __repr__(self) -> str:

@@ -65,7 +65,7 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except WorkbenchError as error:
-        raise WorkbenchError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
 
 
 def open_part(path: Path) -> GGUFFile:

@@ -5,9 +5,10 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
+from workbench.arguments import PathLike, as_path
 from workbench.errors import WorkbenchError, explained, unknown
 
-Source = str | os.PathLike[str]
+Source = PathLike
 DEFAULT_SOURCE = "specimen:gemma2"
 SPECIMENS = ("gemma2", "gemma3")
 HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?", re.IGNORECASE)
@@ -24,7 +25,7 @@ def resolve(source: Source) -> Path:
         if (name := text.removeprefix("specimen:")) not in SPECIMENS:
             raise unknown("specimen", name, SPECIMENS)
         return packaged(f"data/{name}.gguf")
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = as_path(text)
     with explained(f"read {path}"):
         if path.is_file():
             return path

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
+from workbench.arguments import Positive, Within, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.engine.cache import check_fits
@@ -12,6 +14,8 @@ from workbench.engine.model import Model, as_model
 from workbench.errors import WorkbenchError
 from workbench.files.source import Source
 from workbench.result import Result, result
+
+Context = Annotated[int, Within(4)]  # the second half of a chunk must hold a token to score
 
 
 def exp(nats: float) -> float:
@@ -56,12 +60,11 @@ class Perplexity(Result):
         return [Table("By chunk", self._rows(), folded=True)]
 
 
-def perplexity(model: Model | Source, text: str, context: int = 512, *, chunks: int | None = None) -> Perplexity:
+@public
+def perplexity(
+    model: Model | Source, text: str, context: Context = 512, *, chunks: Positive | None = None
+) -> Perplexity:
     """Cuts the text into chunks of `context` tokens, and scores the second half of each, given the first."""
-    if not isinstance(text, str):
-        raise WorkbenchError("perplexity takes the text itself. For a file, pass path.read_text().")
-    if context < 4 or (chunks is not None and chunks < 1):
-        raise WorkbenchError("The context must be 4 tokens or more, and there must be at least one chunk.")
     model = as_model(model)
     check_fits(context, model.config)
     ids, bos = model.tokenizer.encode(text, special=False), model.tokenizer.encode("")

@@ -1,7 +1,6 @@
 """Tokens a second, with the ceiling that memory sets."""
 
 import math
-import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -11,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from workbench.arguments import Count, PathLike, Positive, as_path, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.engine.cache import Cache, check_fits
 from workbench.engine.model import Model, as_model
 from workbench.engine.sampling import greedy
-from workbench.errors import WorkbenchError
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.measure.llama_bench import Round, check_baseline, own_peak, run_round
 from workbench.result import Result, result
@@ -186,19 +185,18 @@ def time_rounds(
     )  # fmt: skip
 
 
+@public
 def benchmark(
     model: Model | Source = DEFAULT_SOURCE,
-    prompt_tokens: int = 256,
-    new_tokens: int = 64,
+    prompt_tokens: Positive = 256,
+    new_tokens: Positive = 64,
     *,
-    depth: int = 0,
-    repeats: int = 3,
-    against: str | os.PathLike[str] | None = None,
+    depth: Count = 0,
+    repeats: Positive = 3,
+    against: PathLike | None = None,
 ) -> Throughput:
     """Times prefill and decode with `depth` tokens in the cache. `against` is a llama-bench to take turns with."""
-    if min(prompt_tokens, new_tokens, repeats) < 1 or depth < 0:
-        raise WorkbenchError("prompt_tokens, new_tokens and repeats must be 1 or more, and depth 0 or more.")
-    peer = Path(against).expanduser() if against else None
+    peer = as_path(against) if against else None
     if peer:
         check_baseline(peer)
     model = as_model(model)

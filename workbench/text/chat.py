@@ -56,7 +56,11 @@ _sandbox = Sandbox()
 
 
 def render_template(template: str, variables: dict[str, Any]) -> str:
-    line = _sandbox.ask(json.dumps({"template": template, "variables": variables}))
+    try:
+        request = json.dumps({"template": template, "variables": variables})
+    except (TypeError, ValueError) as error:
+        raise WorkbenchError(f"Chat messages can hold only what JSON can: {error}.") from None
+    line = _sandbox.ask(request)
     reply = json.loads(line) if line else {"error": f"it ran past the time limit of {SECONDS} s"}
     if "error" in reply:
         raise WorkbenchError(f"The file's chat template failed: {reply['error']}. Try a raw prompt, without chat.")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.arguments import public
 from workbench.errors import WorkbenchError, unknown
 from workbench.files.config import GEMMAS
 from workbench.files.container import GGUFFile, naming, open_gguf
@@ -38,6 +39,7 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"Tokenizer({'BPE' if self.vocabulary.bpe else 'SentencePiece'}, {len(self):,} tokens)"
 
+    @public
     def encode(self, text: str, add_bos: bool | None = None, special: bool = True) -> list[int]:
         """Token ids. A BOS is added if the file asks for one, or if `add_bos` does, unless the text begins with it.
 
@@ -65,6 +67,7 @@ class Tokenizer:
                 parts = [piece for part in parts for piece in _cut(part, special, id)]
         return parts
 
+    @public
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The inverse of `encode`. Control tokens are left out unless `special` is set."""
         pieces, opens_text = [], True
@@ -143,6 +146,7 @@ def read_tokenizer(file: GGUFFile) -> tuple[Tokenizer, list[Setting]]:
     return tokenizer, keys.log
 
 
+@public
 def load_tokenizer(source: Source = DEFAULT_SOURCE) -> Tokenizer:
     """The tokenizer of a GGUF, which need not hold a model."""
     file = open_gguf(source)

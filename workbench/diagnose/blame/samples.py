@@ -5,13 +5,13 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from workbench.arguments import as_path
 from workbench.errors import WorkbenchError, explained
 from workbench.text.vocabulary import utf8
 
-Samples = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+Samples = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]  # each is checked as it is read
 NUMBER = (int, float)
 
 
@@ -94,7 +94,7 @@ def read_samples(samples: Samples) -> dict[str, Sample]:
     """By the name that an error should call them: a line of a JSON Lines file, or a place in a list."""
     if isinstance(samples, str | os.PathLike):
         with explained(f"read {samples}"):
-            lines = Path(samples).expanduser().read_text("utf-8-sig").split("\n")
+            lines = as_path(samples).read_text("utf-8-sig").split("\n")
         records: dict[str, Any] = {f"{samples}, line {n}": line for n, line in enumerate(lines, 1) if line.strip()}
     else:
         records = {f"Sample {n}": r for n, r in enumerate([samples] if isinstance(samples, Mapping) else samples, 1)}

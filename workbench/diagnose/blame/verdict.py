@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from workbench.arguments import public
 from workbench.diagnose.blame.decision import Decision, Verdict, investigate
 from workbench.diagnose.blame.replay import Replayer
 from workbench.diagnose.blame.samples import Samples, read_samples
@@ -33,6 +34,10 @@ class Blame(Result):
     curves: dict[str, dict[float, float]]  # for a fitted fault, the mean regret at each value
     notes: list[str]
     _passages: list[Passage]
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "healthy"
 
     @property
     def summary(self) -> str:
@@ -119,6 +124,7 @@ def marked(search: Search) -> Iterator[Passage]:
         yield Passage(f"After {prompt if len(prompt) <= 80 else '…' + prompt[-79:]!r}", spans)
 
 
+@public
 def blame(model: Model | Source, samples: Samples) -> Blame:
     """Names the fault, if any, of the engine that printed the samples from this file.
 

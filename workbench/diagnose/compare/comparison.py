@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.arguments import public
 from workbench.diagnose.compare.activations import Pairing, TapError
 from workbench.diagnose.compare.logits import LogitDifference, compare_logits
 from workbench.diagnose.compare.noise import PRECISIONS
@@ -124,6 +125,7 @@ def remarks(pairing: Pairing, precisions: list[str]) -> Iterator[str]:
         yield f"The {len(pairing.ids)} tokens fit in the sliding window of {window}. Only a longer text can test it."
 
 
+@public
 def compare(a: Any, b: Any, text: str | Sequence[int] | None = None, *, precision: str | None = None) -> Comparison:
     """Runs both sides on one text, or on token ids, and finds the first tap where they differ beyond rounding.
 

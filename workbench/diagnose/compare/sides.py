@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from workbench.arguments import as_path
 from workbench.diagnose.compare.checkpoint import Checkpoint, open_checkpoint
 from workbench.engine.model import Model, load
 from workbench.engine.taps import LAYER_TAPS, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
@@ -115,12 +116,15 @@ def open_side(given: Any) -> Side:
     if isinstance(given, Model):
         return ModelSide(given)
     if isinstance(given, Mapping):
-        return SavedSide("activations", given)
+        return SavedSide(
+            "activations",
+            {str(name): array for name, array in given.items()} if not isinstance(given, Trace) else given,
+        )
     if isinstance(given, torch.nn.Module):
         return CheckpointSide(given)
     if not isinstance(given, str | os.PathLike):
         raise WorkbenchError(f"Cannot compare a {type(given).__name__}. Give a GGUF, a checkpoint or activations.")
-    path = Path(os.path.expanduser(given))  # noqa: PTH111
+    path = as_path(given)
     if str(given).startswith("hf:"):
         return CheckpointSide(open_checkpoint(str(given).removeprefix("hf:")))
     if (path / "config.json").exists():

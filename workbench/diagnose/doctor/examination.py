@@ -1,14 +1,13 @@
 """Runs every check on a file, and reports."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from gguf import TokenType
 
+from workbench.arguments import PathLike, as_path, public
 from workbench.diagnose.doctor import structure, suspects
 from workbench.diagnose.doctor.finding import SEVERITIES, Edit, Finding, some
 from workbench.diagnose.doctor.repair import Repair, write_repaired
@@ -52,9 +51,10 @@ class Diagnosis(Result):
         mendable = sum(finding._edit is not None for finding in faults)
         return f"Damage in {self.file}: {some([f.subject for f in faults], 2)} ({mendable} of {len(faults)} repairable)"
 
-    def repair(self, out_path: str | os.PathLike[str]) -> Repair:
+    @public
+    def repair(self, out_path: PathLike) -> Repair:
         """Writes a new file with every edit that the findings call for. Other tensors are copied byte for byte."""
-        return write_repaired(self._file, self.findings, Path(out_path).expanduser())
+        return write_repaired(self._file, self.findings, as_path(out_path))
 
     def _rows(self) -> Sequence[Row]:
         return [
@@ -129,6 +129,7 @@ def check_gemma_norms(file: GGUFFile) -> Iterator[Finding]:
         yield Finding("warning", suspect.subject, message, Edit(str(suspect.repair), {}, suspect.undo(file.tensors)))
 
 
+@public
 def doctor(source: Source | Model = DEFAULT_SOURCE, *, probe: bool = True) -> Diagnosis:
     """Examines a GGUF for damage. Without `probe` the model is not run, which is faster and finds less."""
     file = source.file if isinstance(source, Model) else open_gguf(source)

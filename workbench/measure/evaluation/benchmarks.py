@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 
 from lm_eval.api.instance import Instance
 
 import workbench
+from workbench.arguments import as_path
 from workbench.display.progress import progress
 from workbench.engine.catalogue import FAULTS
 from workbench.engine.model import Model
@@ -76,7 +76,7 @@ class Benchmark:
             "backend": type(model.backend).__name__, "workbench": workbench.__version__, "lm_eval": version("lm_eval"),
         }  # fmt: skip
         key = {"sha256": sha256, "faults": model.faults, "task": self.name, "settings": settings}
-        return Journal(Path(self.settings.results).expanduser(), key)
+        return Journal(as_path(self.settings.results), key)
 
     def run(self, model: Model, sha256: str, shard: int = 0, shards: int = 1) -> Score | None:
         """Scores one of `shards` consecutive parts of the chosen items. None if that part is empty."""

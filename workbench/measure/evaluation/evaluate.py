@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from workbench.arguments import PathLike, Positive, public
 from workbench.engine.model import Model, as_model
 from workbench.errors import WorkbenchError
 from workbench.files.source import Source
@@ -47,7 +48,10 @@ def run(model: Model, benchmarks: Sequence["Benchmark"]) -> Evaluation:
     return Evaluation(model.name, sha256, model.faults, model.backend.name, scores)
 
 
-def evaluate(model: Model | Source, tasks: str | Iterable[str], limit: int | None = None, **options: Any) -> Evaluation:
+@public
+def evaluate(
+    model: Model | Source, tasks: PathLike | Iterable[PathLike], limit: Positive | None = None, **options: Any
+) -> Evaluation:
     """Runs "mmlu", "humaneval", "ifeval" or any other task of lm-evaluation-harness, on `limit` items of each.
 
     The options are data (a folder to read instead of the Hub), results (a file to append to and resume from),

@@ -22,6 +22,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 from lm_eval.tasks import TaskManager
 
+from workbench.arguments import as_path
 from workbench.errors import WorkbenchError
 from workbench.measure.evaluation.adapter import Adapter
 from workbench.measure.evaluation.local_data import Folder
@@ -171,7 +172,7 @@ def load(name: str, settings: Settings) -> Mapping[str, list[Subject]]:
     index, unchecked = find(name, settings), frozenset[str]()
     with inside_harness(f"load {name}"), ExitStack() as substitutes:
         if settings.data is not None:
-            folder = Folder(Path(settings.data).expanduser())
+            folder = Folder(as_path(settings.data))
             substitutes.enter_context(patch.object(datasets, "load_dataset", folder.load_dataset))
         if name.startswith(USE_CODE_EVAL):
             substitutes.enter_context(own_code_eval())

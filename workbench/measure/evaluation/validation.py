@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from workbench.arguments import PathLike, Threads, public
 from workbench.display.document import Part, Row, Table
 from workbench.engine.fault import Fault
 from workbench.engine.model import Model, load
@@ -17,7 +18,7 @@ from workbench.measure.evaluation.pairing import BASELINE, UNPAIRED, Line
 from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import Settings, names
 from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
-from workbench.measure.perplexity import Perplexity, perplexity
+from workbench.measure.perplexity import Context, Perplexity, perplexity
 from workbench.measure.throughput import benchmark
 from workbench.result import Result, result
 
@@ -180,11 +181,12 @@ def method_notes(measured: Sequence[Measured], margin: float, text_name: str) ->
     return [note for note in dict.fromkeys(notes) if note]
 
 
+@public
 def validate(
-    baseline: Model | Source = DEFAULT_SOURCE, candidates: Iterable[Model | Source] = (),
-    faults: Iterable[str | Fault] = (), tasks: str | Iterable[str] = "perplexity", *,
-    text: str | None = None, context: int = 512, margin: float = MARGIN,
-    backend: str = "auto", threads: int | None = None, **options: Any,
+    baseline: Model | Source = DEFAULT_SOURCE, candidates: Model | Source | Iterable[Model | Source] = (),
+    faults: str | Fault | Iterable[str | Fault] = (), tasks: PathLike | Iterable[PathLike] = "perplexity", *,
+    text: str | None = None, context: Context = 512, margin: float = MARGIN,
+    backend: str = "auto", threads: Threads | None = None, **options: Any,
 ) -> Validation:  # fmt: skip
     """Scores the baseline, each candidate, and the baseline with each fault. "a,b" makes two faults at once.
 

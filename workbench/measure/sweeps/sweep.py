@@ -4,9 +4,9 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench.arguments import PathLike, Positive, Threads, as_path, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.engine.catalogue import find_fault
@@ -16,6 +16,7 @@ from workbench.kernels.select import BACKENDS
 from workbench.measure.evaluation.evaluate import check_tasks, needing
 from workbench.measure.evaluation.settings import Settings, names
 from workbench.measure.evaluation.validation import default_text, listed
+from workbench.measure.perplexity import Context
 from workbench.measure.sweeps.jobs import OWN_JOBS, Job, Outcome, Plan, forget, perform
 from workbench.result import Result, result
 
@@ -64,7 +65,7 @@ class Sweep(Result):
 
 def located(name: Source) -> str:
     """A path that exists is made absolute, for workers that were started in another folder."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = as_path(name)
     return str(path.absolute()) if os.path.exists(path) else os.fspath(name)  # noqa: PTH110 (nor may this raise)
 
 
@@ -88,10 +89,12 @@ def perform_here(plan: Plan, jobs: Sequence[Job]) -> list[Outcome]:
         forget()
 
 
+@public
 def sweep(
-    files: Source | Iterable[Source], faults: str | Iterable[str] = (), jobs: str | Iterable[str] = OWN_JOBS, *,
-    shards: int = 1, scheduler: str | None = None, text: str | None = None, context: int = 512,
-    backend: str = "auto", threads: int | None = None, **options: Any,
+    files: Source | Iterable[Source], faults: str | Iterable[str | None] = (),
+    jobs: PathLike | Iterable[PathLike] = OWN_JOBS, *,
+    shards: Positive = 1, scheduler: str | None = None, text: str | None = None, context: Context = 512,
+    backend: str = "auto", threads: Threads | None = None, **options: Any,
 ) -> Sweep:  # fmt: skip
     """Runs each job on each file, as it is and with each fault. "a,b" makes two faults at once.
 
@@ -99,10 +102,8 @@ def sweep(
     into `shards`. `scheduler` is the address of a Dask scheduler. The DataFrame is in the result's `.table`.
     """
     files, faults, jobs, settings = listed(files), listed(faults), names(jobs), Settings(**options)
-    if not all(isinstance(f, str | os.PathLike) for f in files) or not all(isinstance(f, str | None) for f in faults):
-        raise WorkbenchError("A sweep takes files and faults by name, so that each worker can make its own models.")
-    if not files or not jobs or shards < 1:
-        raise WorkbenchError("A sweep needs at least one file, one job and one shard.")
+    if not files or not jobs:
+        raise WorkbenchError("A sweep needs at least one file and one job.")
     if backend not in ("auto", *BACKENDS):
         raise unknown("back end", backend, ("auto", *BACKENDS))
     mistakes = list(dict.fromkeys([(), *(tuple(names(fault or "")) for fault in faults)]))
@@ -113,7 +114,7 @@ def sweep(
     settings = replace(
         settings,
         data=settings.data and located(settings.data),
-        results=settings.results and Path(settings.results).expanduser().absolute(),
+        results=settings.results and as_path(settings.results).absolute(),
     )
     text = "" if "perplexity" not in jobs else default_text() if text is None else text
     plan = Plan(uuid.uuid4().hex, settings, text, context, shards, backend, threads)
