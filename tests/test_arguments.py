@@ -16,10 +16,10 @@ from workbench.measure.evaluation.validation import validate
 
 TEXT = "All human beings are born free and equal in dignity and rights."
 ODD = [
-    None, True, -1, 0, 3, 2.5, math.nan, math.inf, -(10**400), "", "no", "a\0b", "\ud800", "~nobody/x", "x" * 5000, b"x",
+    None, True, -1, 0, 3, 2.5, math.nan, math.inf, -(10**400), "", "no", "a\0b", "\ud800", "~nobody/x", "x" * 5000,
     Path(), [], [[]], [None], ["a", 1], [1.5], [-1], [10**30], [[1, 2]], {}, {"a": 1}, {1: 2}, [{}], [{"role": 1}],
     [{"role": "user", "content": object()}], [{"prompt": [None], "output": "a"}], {"embed": "x"}, object(), len,
-    np.int64(2), np.float32(0.5), np.array([[1]]), torch.tensor(2), torch.tensor([0.5]),
+    np.int64(2), np.float32(0.5), np.array([[1]]), torch.tensor(2), torch.tensor([0.5]), b"x",
 ]  # fmt: skip
 SAMPLING = {"top_k": 2, "top_p": 0.5, "seed": 1, "stop": ["x"], "reasoning_format": "none", "temperature": 0.5}
 SCORING = {"data": None, "results": None, "allow_code": False, "chat": None, "shots": 0, "max_tokens": 1}

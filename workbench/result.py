@@ -69,11 +69,65 @@ class Result(ABC):
     def to_dict(self) -> dict[str, Any]:
         return {name: plain(getattr(self, name)) for name in ("summary", *self._derived)} | _public_fields(self)
 
+    def _document(self) -> Sequence[Part]:
+        return self._parts()
+
     def to_markdown(self) -> str:
-        return document.to_markdown(self.summary, self._parts())
+        return document.to_markdown(self.summary, self._document())
 
     def __repr__(self) -> str:
-        return document.to_text(self.summary, self._parts())
+        return document.to_text(self.summary, self._document())
 
     def _repr_html_(self) -> str:
-        return document.to_html(self.summary, self._parts())
+        return document.to_html(self.summary, self._document())
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap:
+    """A check that could not be made. It is neither a pass nor a finding."""
+
+    check: str  # in a few words, for the headline
+    reason: str  # and what would let it run
+    essential: bool = False  # the answer hangs on it, so without it there is no pass
+
+
+@result
+class Verdict(Result):
+    """A result that can fail. It says what was checked, and its headline names what was not."""
+
+    checked: Sequence[str] = dataclasses.field(default=(), kw_only=True)
+    unchecked: Sequence[Gap] = dataclasses.field(default=(), kw_only=True)
+
+    @property
+    @abstractmethod
+    def _found(self) -> bool:
+        """Whether a check that ran found something wrong."""
+
+    @property
+    @abstractmethod
+    def _headline(self) -> str:
+        """What the checks that ran have shown."""
+
+    @property
+    def undecided(self) -> bool:
+        return not self._found and any(gap.essential for gap in self.unchecked)
+
+    @property
+    def ok(self) -> bool:
+        return not (self._found or self.undecided)
+
+    @property
+    def summary(self) -> str:
+        if not self.unchecked:
+            return self._headline
+        gaps = "; ".join(dict.fromkeys(gap.check for gap in self.unchecked))
+        if self.undecided:
+            return f"Undecided. Not checked: {gaps}. As for the rest: {self._headline}"
+        return f"{self._headline}. Not checked: {gaps}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"summary": self.summary, "ok": self.ok, "undecided": self.undecided} | super().to_dict()
+
+    def _document(self) -> Sequence[Part]:
+        gaps = [f"Not checked: {gap.check}. {gap.reason}" for gap in self.unchecked]
+        return [*gaps, *self._parts(), f"Checked: {'; '.join(self.checked)}." if self.checked else ""]

@@ -66,7 +66,7 @@ def test_shards_cover_the_items_once_and_evaluate_reuses_them(data, tmp_path, sh
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"faults": "norm_plus_1"}, "Did you mean"), ({"shards": 0}, "one shard"), ({"backend": "gpu"}, "back end")],
+    [({"faults": "norm_plus_1"}, "Did you mean"), ({"shards": 0}, "shards must be"), ({"backend": "gpu"}, "back end")],
 )
 def test_a_mistake_in_the_request_stops_the_sweep_before_it_starts(options, message):
     with pytest.raises(wb.WorkbenchError, match=message):

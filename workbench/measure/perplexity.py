@@ -13,7 +13,7 @@ from workbench.engine.cache import check_fits
 from workbench.engine.model import Model, as_model
 from workbench.errors import WorkbenchError
 from workbench.files.source import Source
-from workbench.result import Result, result
+from workbench.result import Verdict, result
 
 Context = Annotated[int, Within(4)]  # the second half of a chunk must hold a token to score
 
@@ -23,7 +23,7 @@ def exp(nats: float) -> float:
 
 
 @result
-class Perplexity(Result):
+class Perplexity(Verdict):
     model: str
     context: int
     _losses: np.ndarray  # [chunks, scored tokens], in nats
@@ -36,6 +36,8 @@ class Perplexity(Result):
     @property
     def error(self) -> float:
         """One standard error."""
+        if self._found:
+            return math.nan
         return float(self.value * self._losses.std() / math.sqrt(max(1, self.tokens - 1)))
 
     @property
@@ -47,7 +49,14 @@ class Perplexity(Result):
         return len(self._losses)
 
     @property
-    def summary(self) -> str:
+    def _found(self) -> bool:
+        return not np.isfinite(self._losses).all()
+
+    @property
+    def _headline(self) -> str:
+        if self._found:
+            lost = int((~np.isfinite(self._losses)).sum())
+            return f"No perplexity: {self.model} gives NaN or infinity for {lost:,} of {self.tokens:,} tokens"
         return (
             f"Perplexity {self.value:.5g} ± {self.error:.2g} for {self.model}, "
             f"on {self.tokens:,} tokens in {self.chunks} chunks of {self.context}"
@@ -77,4 +86,4 @@ def perplexity(
         model.losses(bos + ids[start + len(bos) : start + context], first=context // 2 + 1)
         for start in progress(starts, "Perplexity")
     ]
-    return Perplexity(model.name, context, np.array(losses, np.float64))
+    return Perplexity(model.name, context, np.array(losses, np.float64), checked=["that every loss is finite"])

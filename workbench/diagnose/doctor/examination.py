@@ -25,26 +25,25 @@ from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.kernels.blocks import DECODABLE
 from workbench.kernels.select import make_backend
-from workbench.result import Result, result
+from workbench.result import Verdict, result
 from workbench.text.tokenizer import read_tokenizer
 
 TRIAL_BUDGET = 4e9  # weights times suspects: every norm of a tiny model is tried, and the likeliest 12 of a large one
 
 
 @result
-class Diagnosis(Result):
+class Diagnosis(Verdict):
     file: str
     findings: list[Finding]  # the worst first
     perplexity: float | None  # of the probe on the file as it is, if the model could be run
     _file: GGUFFile
-    _derived = ("ok",)
 
     @property
-    def ok(self) -> bool:
-        return all(finding.severity == "note" for finding in self.findings)
+    def _found(self) -> bool:
+        return any(finding.severity != "note" for finding in self.findings)
 
     @property
-    def summary(self) -> str:
+    def _headline(self) -> str:
         if self.ok:
             return f"No damage found in {self.file}"
         faults = [finding for finding in self.findings if finding.severity != "note"]

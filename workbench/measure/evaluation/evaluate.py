@@ -45,7 +45,8 @@ def prepare(tasks: Sequence[str], settings: Settings) -> list["Benchmark"]:
 def run(model: Model, benchmarks: Sequence["Benchmark"]) -> Evaluation:
     sha256 = model.file.sha256()
     scores = [score for benchmark in benchmarks if (score := benchmark.run(model, sha256))]
-    return Evaluation(model.name, sha256, model.faults, model.backend.name, scores)
+    checked, gaps = [score.task for score in scores], [gap for score in scores for gap in score.gaps]
+    return Evaluation(model.name, sha256, model.faults, model.backend.name, scores, checked=checked, unchecked=gaps)
 
 
 @public

@@ -72,6 +72,11 @@ def said(item: Item) -> str:
     return f"choice {np.argmax(likelihoods) + 1}" if likelihoods[1:] else f"log p {likelihoods[0]:.4g}"
 
 
+def by_finiteness(baseline: bool, candidate: bool) -> str:
+    """The verdict where one of the two, or both, gave NaN."""
+    return WORSE if baseline else BETTER if candidate else UNPAIRED
+
+
 def score_line(model: str, score: Score) -> Line:
     return Line(model, score.task, score.estimate, score.correct, len(score.items), score.gibberish)
 
@@ -87,6 +92,8 @@ def pair_scores(model: str, baseline: Score, score: Score, margin: float) -> Lin
 
 def pair_marks(model: str, baseline: Score, score: Score, margin: float) -> Line:
     line = score_line(model, score)
+    if not (baseline.finite and score.finite):
+        return replace(line, verdict=by_finiteness(baseline.finite, score.finite))
     if baseline.marks is None or score.marks is None:
         return replace(line, verdict=UNPAIRED)
     differences, flips = np.subtract(score.marks, baseline.marks), list[Row]()
@@ -115,7 +122,7 @@ def pair_perplexities(model: str, baseline: Perplexity, perplexity: Perplexity, 
     before, after = baseline._losses[:chunks].ravel(), perplexity._losses[:chunks].ravel()
     sound = bool(np.isfinite(before).all()), bool(np.isfinite(after).all())
     if not all(sound):
-        return replace(line, verdict=WORSE if sound[0] else BETTER if sound[1] else UNPAIRED)
+        return replace(line, verdict=by_finiteness(*sound))
     change = statistics.change_in_mean(after - before)
     relative = change._replace(estimate=Estimate(*(exp(nats) - 1 for nats in change.estimate)))
     return replace(line, verdict=relative.verdict(margin, higher_is_better=False), change=relative.estimate)

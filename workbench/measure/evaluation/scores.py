@@ -12,7 +12,7 @@ from workbench.errors import unknown
 from workbench.measure.evaluation import statistics
 from workbench.measure.evaluation.journal import Item
 from workbench.measure.evaluation.statistics import Estimate
-from workbench.result import Result, plain, result
+from workbench.result import Gap, Verdict, plain, result
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,6 +48,15 @@ class Score:
         values: list[Any] = [item.metrics.get(self.metric) for item in self.items]
         numbers = all(isinstance(value, int | float) for value in values)
         return list(map(float, values)) if numbers and math.isclose(sum(values) / len(values), self.value) else None
+
+    @property
+    def finite(self) -> bool:
+        """If not, the score means nothing: of NaN likelihoods the first is taken, and that is right now and then."""
+        return not any(
+            (response[0] if isinstance(response, list) else response) is None  # NaN is stored as JSON's null
+            for item in self.items
+            for response in item.responses
+        )
 
     @property
     def binary(self) -> bool:
@@ -96,18 +105,21 @@ class Score:
             "total": len(self.items), "low": low, "high": high, "gibberish": self.gibberish,
         }  # fmt: skip
 
-    def notes(self) -> list[str]:
-        notes = [f"{self.task}: {self.metric} on {len(self.items):,} of {self.available:,} items; {self.method}."]
-        if self.unchecked:
-            notes.append(
-                f"{self.task}: NLTK's sentence data is missing, so these instruction types went unchecked, and items "
-                f"with no other were left out: {', '.join(self.unchecked)}. Run `python -m nltk.downloader punkt_tab`."
-            )
-        return notes
+    @property
+    def note(self) -> str:
+        return f"{self.task}: {self.metric} on {len(self.items):,} of {self.available:,} items; {self.method}."
+
+    @property
+    def gaps(self) -> list[Gap]:
+        reason = (
+            f"NLTK's sentence data is missing, so items with no other type than {', '.join(self.unchecked)} were left "
+            "out. Run `python -m nltk.downloader punkt_tab`."
+        )
+        return [Gap(f"{len(self.unchecked)} instruction types of {self.task}", reason)] if self.unchecked else []
 
 
 @result
-class Evaluation(Result):
+class Evaluation(Verdict):
     model: str
     sha256: str
     faults: tuple[str, ...]
@@ -125,8 +137,16 @@ class Evaluation(Result):
         return list(self._scores)
 
     @property
-    def summary(self) -> str:
-        return f"{self.model}: {', '.join(map(str, self._scores))}"
+    def _found(self) -> bool:
+        return not all(score.finite for score in self._scores)
+
+    @property
+    def _headline(self) -> str:
+        scores = (
+            str(score) if score.finite else f"{score.task} has likelihoods that are not numbers"
+            for score in self._scores
+        )
+        return f"{self.model}: {', '.join(scores)}"
 
     def to_dict(self) -> dict[str, Any]:
         details = ("metrics", "available", "method", "unchecked", "resumed")
@@ -146,6 +166,6 @@ class Evaluation(Result):
         return [
             Table("Scores", [score.row() for score in self._scores]),
             Table("Other metrics", others, folded=True),
-            *(note for score in self._scores for note in score.notes()),
+            *(score.note for score in self._scores),
             f"{resumed:,} items were read from the results file, and not run again." if resumed else "",
         ]

@@ -20,7 +20,7 @@ from workbench.measure.evaluation.settings import Settings, names
 from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.measure.perplexity import Context, Perplexity, perplexity
 from workbench.measure.throughput import benchmark
-from workbench.result import Result, result
+from workbench.result import Gap, Verdict, result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,16 +39,16 @@ class Entrant:
 
 
 @result
-class Validation(Result):
+class Validation(Verdict):
     models: list[Entrant]  # the baseline first
     notes: list[str]
     _lines: list[Line]
-    _derived = ("ok", "rows", "flipped")
+    _derived = ("rows", "flipped")
 
     @property
-    def ok(self) -> bool:
-        """No candidate was shown to be worse, which is not to say that they all match."""
-        return all(line.verdict != WORSE for line in self._lines)
+    def _found(self) -> bool:
+        """A candidate was shown to be worse. If none was, that is not to say that they all match."""
+        return any(line.verdict == WORSE for line in self._lines)
 
     @property
     def rows(self) -> list[Row]:
@@ -65,7 +65,7 @@ class Validation(Result):
         return pd.DataFrame(self.flipped, columns=["model", "item", "flip", "baseline", "candidate"])
 
     @property
-    def summary(self) -> str:
+    def _headline(self) -> str:
         baseline, verdicts = self.models[0].name, [line.verdict for line in self._lines if line.verdict != BASELINE]
         if not verdicts:
             return f"{baseline} was scored alone. Give candidates or faults to compare with it"
@@ -168,10 +168,23 @@ def distinct_name(model: Model, taken: Sequence[str]) -> str:
     return next(name for name in choices if name not in taken)
 
 
+def gaps(baseline: Measured, lines: Sequence[Line]) -> Iterator[Gap]:
+    broken = [score.task for score in baseline.scores if not score.finite]
+    if baseline.perplexity and not baseline.perplexity.ok:
+        broken.append("perplexity")
+    for task in broken:
+        yield Gap(task, "The baseline gives NaN, so nothing can be measured against it.", essential=True)
+    for line in lines:
+        if line.verdict == UNPAIRED and line.benchmark not in broken:
+            reason = "Its tokens differ from the baseline's, or the metric is no mean over items."
+            yield Gap(f"{line.model} on {line.benchmark}", reason)
+    yield from (gap for score in baseline.scores for gap in score.gaps)
+
+
 def method_notes(measured: Sequence[Measured], margin: float, text_name: str) -> list[str]:
     first = measured[0].perplexity
     notes = [f"perplexity: llama-perplexity's method on {text_name}, in chunks of {first.context}."] if first else []
-    notes += [note for each in measured for score in each.scores for note in score.notes()]
+    notes += [score.note for each in measured for score in each.scores]
     notes += [published.note_for(each.entrant._file) for each in measured]
     notes.append(
         f"Each model is paired with the baseline, item by item. Worse or better: p < 0.05, and a change of at least "
@@ -220,9 +233,12 @@ def validate(
         measured.append(Measured(entrant, on_text, tokens, evaluation.scores))
 
     by_model = [list(each.lines(measured[0], margin)) for each in measured]
+    lines = [line for on_benchmark in zip(*by_model, strict=True) for line in on_benchmark]
     text_name = "the Universal Declaration of Human Rights" if text is None else f"a text of {len(text):,} characters"
     return Validation(
         [each.entrant for each in measured],
         method_notes(measured, margin, text_name),
-        [line for on_benchmark in zip(*by_model, strict=True) for line in on_benchmark],
+        lines,
+        checked=list(dict.fromkeys(line.benchmark for line in lines if line.verdict != UNPAIRED)),
+        unchecked=list(gaps(measured[0], lines)),
     )

@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +15,7 @@ from workbench.errors import WorkbenchError
 from workbench.measure.evaluation.evaluate import prepare
 from workbench.measure.evaluation.settings import Settings
 from workbench.measure.perplexity import perplexity
+from workbench.result import Gap
 
 if TYPE_CHECKING:
     from workbench.measure.evaluation.benchmarks import Benchmark
@@ -86,13 +88,23 @@ def forget() -> None:
     benchmarks.cache_clear()
 
 
+def left_out(gaps: Iterable[Gap]) -> str | None:
+    return "; ".join(gap.check for gap in gaps) or None
+
+
 def examine(job: Job, file: Opened) -> dict[str, Any]:
     try:
         diagnosis = doctor(file.model)
     except WorkbenchError:  # the doctor can often say why a file does not load
         diagnosis = doctor(job.source)
     damage = sum(finding.severity != "note" for finding in diagnosis.findings)
-    return job.row(metric="findings", value=damage, ok=diagnosis.ok, summary=diagnosis.summary)
+    return job.row(
+        metric="findings",
+        value=damage,
+        ok=diagnosis.ok,
+        summary=diagnosis.summary,
+        unchecked=left_out(diagnosis.unchecked),
+    )
 
 
 def measure(plan: Plan, job: Job, file: Opened) -> list[dict[str, Any]]:
@@ -101,13 +113,14 @@ def measure(plan: Plan, job: Job, file: Opened) -> list[dict[str, Any]]:
     model = file.model.with_fault(*job.faults) if job.faults else file.model
     if job.name == "perplexity":
         found = perplexity(model, plan.text, plan.context)
-        return [job.row(metric="perplexity", value=found.value, total=found.tokens, ok=True, summary=found.summary)]
+        return [job.row(metric="perplexity", value=found.value, total=found.tokens, ok=found.ok, summary=found.summary)]
     rows = []
     for benchmark in benchmarks(plan, job.name):
         row = job.row(job=benchmark.name, total=0, ok=True, summary="There are more shards than items")
         if score := benchmark.run(model, file.sha256, job.shard or 0, plan.shards):
             row |= {"metric": score.metric, "value": score.value, "correct": score.correct, "total": len(score.items)}
-            row |= {"gibberish": score.gibberish, "summary": str(score), "unchecked": ",".join(score.unchecked) or None}
+            row["ok"] = score.finite
+            row |= {"gibberish": score.gibberish, "summary": str(score), "unchecked": left_out(score.gaps)}
         rows.append(row)
     return rows
 

@@ -18,7 +18,7 @@ from workbench.measure.evaluation.settings import Settings, names
 from workbench.measure.evaluation.validation import default_text, listed
 from workbench.measure.perplexity import Context
 from workbench.measure.sweeps.jobs import OWN_JOBS, Job, Outcome, Plan, forget, perform
-from workbench.result import Result, result
+from workbench.result import Gap, Verdict, result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,23 +31,24 @@ COUNTS = ("shard", "correct", "total", "gibberish")
 
 
 @result
-class Sweep(Result):
+class Sweep(Verdict):
     rows: list[Row]  # the same wherever the jobs ran
     runs: list[Row]  # for each row: its worker, its seconds, and whether it loaded the model
-    _derived = ("ok",)
 
     @property
-    def ok(self) -> bool:
-        return all(row["ok"] for row in self.rows)
+    def _found(self) -> bool:
+        return not all(row["ok"] for row in self.rows)
 
     @property
-    def summary(self) -> str:
-        errors = sum(row["error"] is not None for row in self.rows)
-        damaged = sum(not row["ok"] for row in self.rows) - errors
-        failed = (
-            f"{errors} of {len(self.rows)} jobs failed" if errors else f"{len(self.rows)} of {len(self.rows)} jobs ran"
-        )
-        return failed + (f", and the doctor found damage in {damaged} of the files" if damaged else "")
+    def _headline(self) -> str:
+        errors, count = sum(row["error"] is not None for row in self.rows), len(self.rows)
+        findings = [row["job"] for row in self.rows if not row["ok"] and row["error"] is None]
+        clauses = [f"{errors} of {count} jobs failed" if errors else f"{count} of {count} jobs ran"]
+        if damaged := findings.count("doctor"):
+            clauses.append(f"the doctor found damage in {damaged} of the files")
+        if len(findings) > damaged:
+            clauses.append(f"{len(findings) - damaged} gave NaN")
+        return ", and ".join(clauses)
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -59,7 +60,6 @@ class Sweep(Result):
     def _parts(self) -> Sequence[Part]:
         used = [name for name in COLUMNS[:-3] if any(row[name] not in (None, "") for row in self.rows)]
         troubles = [row["error"] or row["summary"] for row in self.rows if not row["ok"]]
-        troubles += [f"Unchecked, for lack of NLTK's data: {row['unchecked']}" for row in self.rows if row["unchecked"]]
         return [Table("Jobs", [{name: row[name] for name in used} for row in self.rows]), *dict.fromkeys(troubles)]
 
 
@@ -123,7 +123,11 @@ def sweep(
         with needing("dask"):
             from workbench.measure.sweeps.cluster import perform_on
     outcomes = perform_on(scheduler, plan, work) if scheduler else perform_here(plan, work)
+    rows: list[Row] = [{name: row.get(name) for name in COLUMNS} for outcome in outcomes for row in outcome.rows]
+    gaps = [Gap(f"part of {row['job']}", f"In {row['file']}: {row['unchecked']}.") for row in rows if row["unchecked"]]
     return Sweep(
-        [{name: row.get(name) for name in COLUMNS} for outcome in outcomes for row in outcome.rows],
+        rows,
         [{"worker": o.worker, "seconds": o.seconds, "loaded": o.loaded} for o in outcomes for _ in o.rows],
+        checked=list(dict.fromkeys(row["job"] for row in rows if row["error"] is None)),
+        unchecked=list(dict.fromkeys(gaps)),
     )

@@ -1,0 +1,65 @@
+"""What could not be checked is neither a pass nor a finding, and NaN is never a score."""
+
+import numpy as np
+import pytest
+from support import edited, run
+from validation.validation_samples import write_data
+
+import workbench as wb
+from workbench.diagnose.probes import probe
+from workbench.measure.evaluation.validation import validate
+from workbench.result import Gap, Verdict, result
+
+
+@result
+class Example(Verdict):
+    wrong: bool
+    _headline = "Looked"
+
+    @property
+    def _found(self):
+        return self.wrong
+
+    def _rows(self):
+        return []
+
+
+@pytest.mark.parametrize(
+    ("wrong", "essential", "ok", "summary"),
+    [
+        (False, False, True, "Looked. Not checked: the roof"),
+        (False, True, False, "Undecided. Not checked: the roof. As for the rest: Looked"),
+        (True, True, False, "Looked. Not checked: the roof"),
+    ],
+)
+def test_a_gap_is_in_the_headline_and_in_every_rendering(wrong, essential, ok, summary):
+    verdict = Example(wrong, checked=["the walls"], unchecked=[Gap("the roof", "No ladder.", essential)])
+    assert (verdict.ok, verdict.summary, verdict.to_dict()["ok"]) == (ok, summary, ok)
+    for shown in repr(verdict), verdict.to_markdown(), verdict._repr_html_(), str(verdict.to_dict()):
+        assert "No ladder." in shown and "the walls" in shown
+
+
+@pytest.fixture(scope="module")
+def nan_file(tmp_path_factory):
+    return edited(tmp_path_factory.mktemp("nan") / "m.gguf", tensors={"blk.1.ffn_norm.weight": lambda w: w * np.nan})
+
+
+def test_a_nan_perplexity_fails(nan_file, tmp_path):
+    (tmp_path / "t.txt").write_text(probe("rights"))
+    done = run("perplexity", nan_file, tmp_path / "t.txt", "--context", 16)
+    assert (done.returncode, done.stderr) == (1, "") and done.stdout.startswith("No perplexity")
+    swept = wb.sweep(nan_file, jobs="perplexity", text=probe("rights"), context=16)
+    assert not swept.ok and "1 gave NaN" in swept.summary
+
+
+def test_nothing_matches_a_baseline_of_nan(nan_file):
+    validation = validate(nan_file, [nan_file], text=probe("rights"), context=16)
+    assert validation.undecided and not validation.ok
+
+
+def test_nan_likelihoods_are_no_score(nan_file, tmp_path):
+    pytest.importorskip("lm_eval", reason="needs the eval extra")
+    options = {"limit": 3, "data": write_data(tmp_path), "shots": 0}
+    evaluation = wb.evaluate(nan_file, "mmlu_anatomy", **options)
+    assert not evaluation.ok and "not numbers" in evaluation.summary and "%" not in evaluation.summary
+    assert validate("specimen:gemma2", [nan_file], tasks="mmlu_anatomy", **options).summary.startswith("Worse")
