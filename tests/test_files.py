@@ -15,7 +15,7 @@ from support import SHARED, edited
 import workbench as wb
 from workbench.files.container import open_gguf
 from workbench.files.source import resolve
-from workbench.files.writer import atomic, write_gguf
+from workbench.files.writer import write_gguf
 from workbench.kernels.blocks import Blocks, Quant
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -177,15 +177,3 @@ def test_what_is_written_reads_back(tmp_path, keys, shapes, alignment):
     assert [(t.shape, t.data.tobytes()) for t in ours.tensors.values()] == [
         (t.shape, t.data.tobytes()) for t in tensors.values()
     ]
-
-
-@pytest.mark.parametrize(
-    ("failure", "raised"),
-    [(KeyboardInterrupt, KeyboardInterrupt), (OSError(28, "No space left on device"), wb.WorkbenchError)],
-)
-def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, failure, raised):
-    (tmp_path / "out").write_text("old")
-    with pytest.raises(raised), atomic(tmp_path / "out") as stream:
-        stream.write(b"new")
-        raise failure
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out", "old")]

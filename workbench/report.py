@@ -24,8 +24,8 @@ from workbench.display.notebook import VERDICT_TYPE
 from workbench.display.progress import progress
 from workbench.errors import WorkbenchError, explained, unknown
 from workbench.files.container import open_gguf
+from workbench.files.output import atomic, output_path
 from workbench.files.source import Source, packaged
-from workbench.files.writer import atomic
 from workbench.result import Result, result
 
 USUAL = ("gibberish", "norms", "doctor", "compare", "blame", "throughput")
@@ -163,12 +163,14 @@ def write_report(source: Source, folder: Path, only: Sequence[str] = (), paramet
     given = share_out(names, {**parameters, "source": os.fspath(file.paths[0])})
     with explained(f"create {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
+    inputs = [*file.paths, *(value for value in parameters.values() if os.path.isfile(str(value)))]  # noqa: PTH113
+    outputs = {name: output_path(folder / f"{name}.html", inputs) for name in [*names, "index"]}
     pages = [run_notebook(name, given[name]) for name in progress(names, "Running notebooks")]
     versions = {name: version(name) for name in LIBRARIES} | {"Python": platform.python_version()}
     made = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC, on {platform.system()} {platform.machine()}"
-    report = Report(folder / "index.html", file.name, file.size, file.sha256(), versions, made, pages)
+    report = Report(outputs["index"], file.name, file.size, file.sha256(), versions, made, pages)
     for page in [*pages, None]:
-        with atomic(folder / f"{page.name}.html" if page else report.index) as stream:
+        with atomic(outputs[page.name if page else "index"]) as stream:
             stream.write(page_html(report, page))
     return report
 

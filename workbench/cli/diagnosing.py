@@ -64,14 +64,15 @@ def blame(
 ) -> None:
     """Is my engine right? A server's API key is read from OPENAI_API_KEY."""
     from workbench.diagnose.blame.endpoint import gather
-    from workbench.files.writer import atomic
+    from workbench.files.output import atomic, output_path
 
     if (samples is None) == (endpoint is None):
         raise WorkbenchError("Give a file of samples or --endpoint URL, and not both.")
+    kept = save_samples and output_path(save_samples, [source, samples])
     model = load(source, backend, threads)
     gathered, notes = gather(model, endpoint, served_model=served_model, timeout=timeout) if endpoint else ([], [])
-    if gathered and save_samples:
-        with atomic(save_samples) as stream:
+    if gathered and kept:
+        with atomic(kept) as stream:
             stream.writelines(f"{json.dumps(sample)}\n".encode() for sample in gathered)
     verdict = wb.blame(model, samples or gathered)
     finish(replace(verdict, notes=[*verdict.notes, *notes]), as_json, markdown)

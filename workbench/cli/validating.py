@@ -11,6 +11,7 @@ from workbench.cli.common import Backend, Faults, Json, Markdown, Source, Thread
 from workbench.files.source import DEFAULT_SOURCE
 
 RESULTS = Path("workbench-results.jsonl")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 Limit = Annotated[int | None, Option(help="Items for each task, over all of its subjects.")]
 Data = Annotated[Path | None, Option(metavar="DIR", help="Read the data sets from this folder, not from the Hub.")]
@@ -28,6 +29,11 @@ Variants = Annotated[
 
 def passage(path: Path | None) -> str | None:
     return read_text(path).removesuffix("\n") if path else None  # as llama.cpp reads it
+
+
+def as_text(cell: object) -> object:
+    """A spreadsheet takes a cell that starts like a formula for one, unless an apostrophe comes first."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
 
 
 @app.command("eval")
@@ -114,8 +120,10 @@ def sweep(
     markdown: Markdown = False,
 ) -> None:
     """Run jobs on many files and faults, here or on Dask."""
-    from workbench.files.writer import atomic
+    from workbench.files.output import atomic, output_path
+    from workbench.measure.evaluation.settings import names
 
+    csv = csv and output_path(csv, [*sources, *names(jobs or ()), text, data, results])
     with atomic(csv) if csv else nullcontext() as stream:  # opened first, so that a bad path costs no work
         swept = wb.sweep(
             sources, fault or (), jobs or ("doctor", "perplexity"), shards=shards, scheduler=scheduler,
@@ -123,5 +131,8 @@ def sweep(
             data=data, results=results, allow_code=allow_code, chat=chat, shots=shots, max_tokens=max_tokens,
         )  # fmt: skip
         if stream:
-            swept.table.to_csv(stream, index=False, errors="backslashreplace")
+            table = swept.table
+            for column in table.select_dtypes(exclude="number"):
+                table[column] = table[column].map(as_text)
+            table.to_csv(stream, index=False, errors="backslashreplace")
     finish(swept, as_json, markdown)

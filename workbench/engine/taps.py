@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 from torch import Tensor
 
-from workbench.arguments import PathLike, as_path, public
-from workbench.files.writer import atomic
+from workbench.arguments import PathLike, public
+from workbench.files.output import atomic, output_path
 
 Hook = Callable[[Tensor], Tensor]
 LAYER_TAPS = ("attn_norm", "q", "k", "v", "attn_heads", "attn_out", "ffn_norm", "ffn_act", "ffn_out", "out")
@@ -69,11 +70,15 @@ class Trace(Mapping[str, Tensor]):
 
     @public
     def save(self, path: PathLike) -> None:
-        """Writes an .npz that `compare` reads: the taps, `ids`, and the format's version."""
+        """Writes the taps, `ids` and the format's version, for `compare`: as .safetensors if so named, or else .npz."""
+        target = output_path(path)
         arrays: dict[str, Any] = {tap: x.numpy() for tap, x in self.items()}
-        arrays |= {"ids": self.ids, TRACE_FORMAT_KEY: TRACE_FORMAT}
-        with atomic(as_path(path)) as stream:
-            np.savez(stream, **arrays)
+        arrays |= {"ids": np.array(self.ids), TRACE_FORMAT_KEY: np.array(TRACE_FORMAT)}
+        with atomic(target) as stream:
+            if target.suffix.lower() == ".safetensors":
+                stream.write(safetensors.numpy.save(arrays))
+            else:
+                np.savez(stream, **arrays)
 
     def __repr__(self) -> str:
         return f"Trace({len(self)} taps, {len(self.ids)} tokens)"

@@ -99,10 +99,16 @@ def as_rows(array: Any) -> Tensor:
     return (x[0] if x.ndim > 2 and len(x) == 1 else torch.atleast_2d(x)).flatten(1)
 
 
+def is_npz(path: Path) -> bool:
+    with explained(f"read {path}"), path.open("rb") as stream:
+        return stream.read(4) == b"PK\3\4"
+
+
 def read_saved(path: Path) -> Mapping[str, Any]:
     try:
         with explained(f"read {path}"):
-            if path.suffix.lower() == ".safetensors":
+            # The first release wrote an .npz under any name, so the contents decide.
+            if path.suffix.lower() == ".safetensors" and not is_npz(path):
                 return safetensors.torch.load_file(path)
             with path.open("rb") as stream:
                 return dict(np.lib.npyio.NpzFile(stream))
@@ -129,6 +135,6 @@ def open_side(given: Any) -> Side:
         return CheckpointSide(open_checkpoint(str(given).removeprefix("hf:")))
     if (path / "config.json").exists():
         return CheckpointSide(open_checkpoint(str(path)))
-    if path.suffix.lower() in (".npz", ".safetensors"):
+    if path.suffix.lower() in (".npz", ".safetensors") or (path.is_file() and is_npz(path)):
         return SavedSide(path.name, read_saved(path))
     return ModelSide(load(given, "reference"))

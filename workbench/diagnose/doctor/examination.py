@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from gguf import TokenType
 
-from workbench.arguments import PathLike, as_path, public
+from workbench.arguments import PathLike, public
 from workbench.diagnose.doctor import structure, suspects
 from workbench.diagnose.doctor.finding import SEVERITIES, Edit, Finding, some
 from workbench.diagnose.doctor.repair import Repair, write_repaired
@@ -22,6 +22,7 @@ from workbench.engine.model import Model, build
 from workbench.errors import WorkbenchError
 from workbench.files.config import GEMMAS, read_config, why_not_runnable
 from workbench.files.container import GGUFFile, open_gguf
+from workbench.files.output import output_path
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.kernels.blocks import DECODABLE
 from workbench.kernels.select import make_backend
@@ -53,7 +54,7 @@ class Diagnosis(Verdict):
     @public
     def repair(self, out_path: PathLike) -> Repair:
         """Writes a new file with every edit that the findings call for. Other tensors are copied byte for byte."""
-        return write_repaired(self._file, self.findings, as_path(out_path))
+        return write_repaired(self._file, self.findings, output_path(out_path, self._file.paths, gguf=True))
 
     def _rows(self) -> Sequence[Row]:
         return [

@@ -6,7 +6,6 @@ from typing import Any
 
 from workbench.diagnose.doctor.finding import Finding
 from workbench.display.document import Part, Row
-from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
 from workbench.files.header import alignment_of
 from workbench.files.writer import write_gguf
@@ -38,8 +37,6 @@ class Repair(Result):
 
 
 def write_repaired(file: GGUFFile, findings: Sequence[Finding], path: Path) -> Repair:
-    if path.exists() and any(map(path.samefile, file.paths)):
-        raise WorkbenchError(f"{path} is the input file, and a repair never writes over that. Give a new path.")
     edits = [finding._edit for finding in findings if finding._edit]
     keys: dict[str, Any] = {key: value for key, value in file.encoded.items() if not key.startswith("split.")}
     tensors: dict[str, Any] = dict(file.tensors)
