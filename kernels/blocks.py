@@ -12,6 +12,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Quant
 
+from workbench.kernels.mapping import MappedFile
+
 FLOATS = frozenset({Quant.F32, Quant.F16, Quant.BF16})
 DECODABLE = FLOATS | frozenset(gguf.quants._type_traits)
 SLICE_WEIGHTS = 1 << 21  # 8 MB as float32
@@ -29,7 +31,7 @@ class Blocks:
     quant: Quant
     shape: tuple[int, ...]
     data: np.ndarray  # uint8 [rows, bytes in a row]
-    mapping: mmap.mmap | None = None  # the mapped file that `data` is a view of,
+    mapping: MappedFile | None = None  # the mapped file that `data` is a view of,
     offset: int = 0  # and where in it
 
     @classmethod
@@ -49,17 +51,23 @@ class Blocks:
     def block_weights(self) -> int:
         return gguf.GGML_QUANT_SIZES[self.quant][0]
 
+    def read(self) -> np.ndarray:
+        """`data`, unless its file has changed since it was opened."""
+        if self.mapping is not None:
+            self.mapping.check_unchanged()
+        return self.data
+
     def values(self) -> np.ndarray:
         """The weights as float32. Change a copy: an F32 tensor in memory gives its own bytes."""
         with np.errstate(all="ignore"):  # a damaged file decodes to NaN
-            return np.require(gguf.dequantize(self.data, self.quant), np.float32, ["W", "C"]).reshape(self.shape)
+            return np.require(gguf.dequantize(self.read(), self.quant), np.float32, ["W", "C"]).reshape(self.shape)
 
     def take(self, rows: np.ndarray) -> Blocks:
         """A copy of these rows, still quantized."""
-        return Blocks(self.quant, (len(rows), self.columns), self.data[rows])
+        return Blocks(self.quant, (len(rows), self.columns), self.read()[rows])
 
     def view(self, start: int, stop: int) -> Blocks:
-        data = self.data[start:stop]
+        data = self.read()[start:stop]
         return Blocks(self.quant, (len(data), self.columns), data, self.mapping, self.offset + start * data.shape[1])
 
     def slices(self, rows: int | None = None) -> Iterator[Blocks]:

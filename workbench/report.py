@@ -166,6 +166,10 @@ def write_report(source: Source, folder: Path, only: Sequence[str] = (), paramet
     inputs = [*file.paths, *(value for value in parameters.values() if os.path.isfile(str(value)))]  # noqa: PTH113
     outputs = {name: output_path(folder / f"{name}.html", inputs) for name in [*names, "index"]}
     pages = [run_notebook(name, given[name]) for name in progress(names, "Running notebooks")]
+    if not all(mapping.still_at_path for mapping in file.mappings):  # each notebook opened it anew
+        raise WorkbenchError(
+            f"{file.paths[0]} changed while the notebooks ran, so no report was written. Run it again."
+        )
     versions = {name: version(name) for name in LIBRARIES} | {"Python": platform.python_version()}
     made = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC, on {platform.system()} {platform.machine()}"
     report = Report(outputs["index"], file.name, file.size, file.sha256(), versions, made, pages)

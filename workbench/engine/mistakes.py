@@ -30,7 +30,7 @@ def _embedding_of(parts: Parts, levels: np.ndarray, scale: float) -> Parts:
 
 def embedding_bytes_as_floats(parts: Parts) -> Parts:
     """Each byte of a row, scales and all, becomes a weight. The row is repeated or cut to fit the width."""
-    data = parts.tensors[EMBEDDING].data
+    data = parts.tensors[EMBEDDING].read()
     return _embedding_of(parts, data.take(np.arange(parts.config.width), axis=1, mode="wrap").view(np.int8), 1.0)
 
 
@@ -43,7 +43,7 @@ def embedding_not_loaded(parts: Parts) -> Parts:
 def nibble_order(parts: Parts) -> Parts:
     def misread(tensor: Blocks) -> Blocks:
         start, size, run = NIBBLES[tensor.quant]
-        blocks = tensor.data.reshape(-1, row_bytes(tensor.quant, 2 * size)).copy()
+        blocks = tensor.read().reshape(-1, row_bytes(tensor.quant, 2 * size)).copy()
         runs = blocks[:, start : start + size].reshape(-1, 2, run // 2)
         first, second = runs[:, 0], runs[:, 1]  # read alternating, the first half of the bytes fills the low nibbles
         pairs = np.stack([first & 15 | second << 4, first >> 4 | second & 240], axis=-1)

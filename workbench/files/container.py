@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import math
-import mmap
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,13 +17,16 @@ from workbench.errors import WorkbenchError, explained
 from workbench.files.header import AGAIN, parse_header
 from workbench.files.source import Source, resolve
 from workbench.kernels.blocks import Blocks, row_bytes
+from workbench.kernels.mapping import MappedFile
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-\d{5}(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
+HASHED_AT_ONCE = 16 << 20  # bytes
 
 
 @dataclass(frozen=True, repr=False)
 class GGUFFile:
     paths: tuple[Path, ...]
+    mappings: tuple[MappedFile, ...]
     version: int
     metadata: dict[str, Any]
     encoded: dict[str, memoryview]
@@ -40,14 +43,19 @@ class GGUFFile:
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.paths)
+        return sum(map(len, self.mappings))
+
+    def check_unchanged(self) -> None:
+        for mapping in self.mappings:
+            mapping.check_unchanged()
 
     def sha256(self) -> str:
-        """Of the file, or of a split's parts one after another."""
+        """Of the file that was opened, whatever is at its path now; or of a split's parts one after another."""
         digest = hashlib.sha256()
-        for path in self.paths:
-            with path.open("rb") as stream:
-                hashlib.file_digest(stream, lambda: digest)
+        for mapping in self.mappings:
+            for start in range(0, len(mapping), HASHED_AT_ONCE):
+                digest.update(os.pread(mapping.descriptor, HASHED_AT_ONCE, start))
+        self.check_unchanged()
         return digest.hexdigest()
 
     def overlaps(self) -> list[tuple[str, str]]:
@@ -72,7 +80,7 @@ def open_part(path: Path) -> GGUFFile:
     with explained(f"read {path}"), path.open("rb") as stream, naming(path):
         if path.stat().st_size == 0:
             raise WorkbenchError(f"The file is empty (0 bytes). {AGAIN}")
-        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping = MappedFile.of(stream)
         header = parse_header(mapping)
         end = max((header.data_start + info.offset + info.size for info in header.tensors.values()), default=0)
         if end > len(mapping):
@@ -86,7 +94,7 @@ def open_part(path: Path) -> GGUFFile:
         data = np.frombuffer(mapping, np.uint8, info.size, offset)
         rows = data.reshape(math.prod(info.shape[:-1]), row_bytes(info.quant, info.shape[-1]))
         tensors[name] = Blocks(info.quant, info.shape, rows, mapping, offset)
-    return GGUFFile((path,), header.version, header.metadata, header.encoded, tensors)
+    return GGUFFile((path,), (mapping,), header.version, header.metadata, header.encoded, tensors)
 
 
 def join_parts(path: Path, count: int) -> GGUFFile:
@@ -111,7 +119,8 @@ def join_parts(path: Path, count: int) -> GGUFFile:
     expected = parts[0].metadata.get("split.tensors.count", len(tensors))
     if not np.array_equal(expected, len(tensors)):
         raise WorkbenchError(f"{path}: The parts of the split hold {len(tensors)} tensors, not {expected}. {AGAIN}")
-    return replace(parts[0], paths=tuple(part.paths[0] for part in parts), tensors=tensors)
+    paths, mappings = tuple(part.paths[0] for part in parts), tuple(part.mappings[0] for part in parts)
+    return replace(parts[0], paths=paths, mappings=mappings, tensors=tensors)
 
 
 def open_gguf(source: Source) -> GGUFFile:

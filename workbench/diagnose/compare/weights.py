@@ -60,7 +60,7 @@ def classify(name: str, a: Blocks, b: Blocks) -> WeightDifference:
         a, b = a.view(0, min(a.rows, b.rows)), b.view(0, min(a.rows, b.rows))
     if a.shape != b.shape:
         return WeightDifference(name, f"shape {list(a.shape)} against {list(b.shape)}")
-    if a is b or (a.quant == b.quant and np.array_equal(a.data, b.data)):
+    if a is b or (a.quant == b.quant and np.array_equal(a.read(), b.read())):
         return WeightDifference(name, IDENTICAL, 0.0, 0.0)
     rows = row_moments(a, b)
     _, d, aa, ad, dd = map(float, rows.sum(1))

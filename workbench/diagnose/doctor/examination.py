@@ -133,6 +133,7 @@ def check_gemma_norms(file: GGUFFile) -> Iterator[Finding]:
 def doctor(source: Source | Model = DEFAULT_SOURCE, *, probe: bool = True) -> Diagnosis:
     """Examines a GGUF for damage. Without `probe` the model is not run, which is faster and finds less."""
     file = source.file if isinstance(source, Model) else open_gguf(source)
+    file.check_unchanged()
     findings, spare = check_description(file)
     runnable = not why_not_runnable(file)
     damage, wild = check_tensors(file, spare)

@@ -37,6 +37,7 @@ class Repair(Result):
 
 
 def write_repaired(file: GGUFFile, findings: Sequence[Finding], path: Path) -> Repair:
+    file.check_unchanged()
     edits = [finding._edit for finding in findings if finding._edit]
     keys: dict[str, Any] = {key: value for key, value in file.encoded.items() if not key.startswith("split.")}
     tensors: dict[str, Any] = dict(file.tensors)

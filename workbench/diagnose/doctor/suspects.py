@@ -117,7 +117,7 @@ def wild_values(found: Scan) -> Iterator[tuple[float, Suspect]]:
 
     def blank(tensors: Tensors) -> Tensors:
         tensor = tensors[name]
-        data = tensor.data.copy()
+        data = tensor.read().copy()
         units = groups_in_row if tensor.block_weights == 1 else tensor.columns // tensor.block_weights
         data.reshape(len(data), units, -1)[rows, groups * units // groups_in_row] = 0
         return {name: Blocks(tensor.quant, tensor.shape, data)}
