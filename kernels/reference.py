@@ -6,8 +6,10 @@ Activations are contiguous float32 [tokens, features], with heads side by side.
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -63,10 +65,27 @@ class LayerCache:
 class Backend:
     name = "reference"
     tuned: frozenset[Quant] = frozenset()  # the types that `pack` takes
+    forked = False  # OpenMP's threads do not survive a fork, and a child that asks for them waits for ever
 
     def __init__(self, device: torch.device, threads: int) -> None:
-        self.device, self.threads = device, threads
+        self.device, self._threads = device, threads
         self._packed: WeakKeyDictionary[Blocks, Any] = WeakKeyDictionary()
+
+    @property
+    def threads(self) -> int:
+        return 1 if Backend.forked else self._threads
+
+    @contextmanager
+    def own_threads(self) -> Iterator[None]:
+        """PyTorch has one thread count for the whole process, so it is ours only while we compute."""
+        if (before := torch.get_num_threads()) == self.threads:
+            yield
+            return
+        torch.set_num_threads(self.threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def describe(self) -> str:
         return f"{self.name} on {self.device}"
@@ -172,7 +191,16 @@ class Backend:
         seconds = []
         for _ in range(32):
             began = time.perf_counter()
-            self.read_through(data)
+            with self.own_threads():
+                self.read_through(data)
             self.synchronize()
             seconds.append(time.perf_counter() - began)
         return data.nbytes / min(seconds)
+
+
+def after_fork() -> None:
+    Backend.forked = True
+    torch.set_num_threads(1)
+
+
+os.register_at_fork(after_in_child=after_fork)

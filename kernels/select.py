@@ -54,11 +54,9 @@ def make_backend(name: str = "auto", device: Device | None = None, threads: int 
         raise unknown("back end", name, ("auto", *BACKENDS))
     if reason := why_unavailable(name):
         raise WorkbenchError(f"The {name} back end is not available. {reason}")
-    if threads is not None:
-        torch.set_num_threads(threads)
     kind_of_backend = Backend
     if name == "cpu":
         from workbench.kernels.cpu.backend import CpuBackend as kind_of_backend
     elif name == "triton":
         from workbench.kernels.gpu.backend import TritonBackend as kind_of_backend
-    return kind_of_backend(choose_device(name, device), torch.get_num_threads())
+    return kind_of_backend(choose_device(name, device), threads or torch.get_num_threads())

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from support import edited
 
 import workbench as wb
@@ -48,3 +49,26 @@ for use in (
 """
     done = python(code, edited(tmp_path / "m.gguf"))
     assert (done.returncode, done.stdout.count("was cut short")) == (0, 5), done.stderr
+
+
+def test_a_forked_process_runs_the_model_and_its_template():
+    code = """
+import multiprocessing, workbench as wb
+models = [wb.load(backend=backend, threads=2) for backend in ("cpu", "reference")]
+def answer(number):
+    return [model.generate(f"Article {number} " * 30, 4, chat=True).ids for model in models]
+expected = list(map(answer, range(4)))
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    assert pool.map_async(answer, range(4)).get(30) == expected
+assert answer(0) == expected[0]
+"""
+    done = python(code)
+    assert done.returncode == 0, done.stderr
+
+
+def test_threads_belong_to_one_model():
+    usual, seen = torch.get_num_threads(), []
+    spy = wb.Fault("spy", "", lambda parts: parts.at("embed", lambda x: seen.append(torch.get_num_threads()) or x))
+    wb.load(threads=usual + 1).on("reference").with_fault(spy).generate("All", 2)
+    assert seen == [usual + 1] * 2
+    assert torch.get_num_threads() == wb.load().backend.threads == usual

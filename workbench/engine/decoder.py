@@ -116,9 +116,10 @@ class Decoder:
         return (outs * shares[..., None]).sum(1)
 
     def logits(self, states: Tensor, tap: Taps | None = None) -> Tensor:
-        (logits,) = self.ops.linear(states.contiguous(), self.output)
-        if cap := self.config.final_softcap:
-            logits.div_(cap).tanh_().mul_(cap)
+        with self.ops.own_threads():
+            (logits,) = self.ops.linear(states.contiguous(), self.output)
+            if cap := self.config.final_softcap:
+                logits.div_(cap).tanh_().mul_(cap)
         return (tap or self.taps)("", "logits", logits)
 
     def new_cache(self) -> Cache:
@@ -138,7 +139,8 @@ class Decoder:
                 if rows.start < rows.stop:
                     runs.append(Run(cache, rows, torch.tensor([cache.length], device=self.ops.device)))
                     cache.length += rows.stop - rows.start
-            states.append(self.forward(flat[first : first + CHUNK], runs, tap or self.taps))
+            with self.ops.own_threads():
+                states.append(self.forward(flat[first : first + CHUNK], runs, tap or self.taps))
         return torch.cat(states).split([len(ids) for _, ids in feeds])
 
     def stepper(self, cache: Cache) -> Callable[[int], Tensor]:
@@ -147,7 +149,8 @@ class Decoder:
         captured: dict[int, Callable[[], Tensor]] = {}  # by capacity, since a cache moves when it grows
 
         def run() -> Tensor:
-            return self.logits(self.forward(ids, [Run(cache, slice(0, 1), start)], self.taps))
+            with self.ops.own_threads():
+                return self.logits(self.forward(ids, [Run(cache, slice(0, 1), start)], self.taps))
 
         def step(token: int) -> Tensor:
             cache.reserve(cache.length + 1)

@@ -79,7 +79,9 @@ class Model:
 
     def on(self, backend: str) -> Model:
         """The same model on another back end."""
-        return self if backend == self.backend.name else replace(self, backend=make_backend(backend))
+        if backend == self.backend.name:
+            return self
+        return replace(self, backend=make_backend(backend, threads=self.backend.threads))
 
     def precise(self) -> Model:
         """The same model, with as little rounding as its back end can manage."""

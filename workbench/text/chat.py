@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -24,9 +25,13 @@ class Sandbox:
     """Starts template_sandbox.py when it is first needed, and again after it has been stopped."""
 
     def __init__(self) -> None:
+        self.forget()
+        atexit.register(self.stop)
+        os.register_at_fork(after_in_child=self.forget)  # or two processes would read each other's replies
+
+    def forget(self) -> None:
         self.process: subprocess.Popen[str] | None = None
         self.lock = threading.Lock()
-        atexit.register(self.stop)
 
     def stop(self) -> None:
         if self.process:
