@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pandas as pd
+import psutil
 import pytest
 from typer.testing import CliRunner
 from validation_samples import write_data
@@ -105,7 +105,7 @@ def test_a_scheduler_without_workers_is_explained(scheduler, monkeypatch):
 @pytest.mark.slow
 def test_a_killed_worker_loses_and_doubles_nothing(scheduler, data, cut_off, tmp_path):
     files, faults = ["specimen:gemma2", cut_off, "specimen:gemma3"], ["norm_plus_one"]
-    options = {"jobs": "doctor,perplexity,mmlu_anatomy", "shards": 3, "data": data, **SHORT}
+    options = {"jobs": "doctor,perplexity,mmlu_anatomy", "shards": 3, "data": data, "threads": 1, **SHORT}
     results, address, state = tmp_path / "cluster.jsonl", scheduler.scheduler_address, scheduler.scheduler
     command = [sys.executable, "-m", "distributed.cli.dask_worker", address, "--host", "127.0.0.1", "--nthreads", "1"]
     with ExitStack() as stack:
@@ -113,7 +113,7 @@ def test_a_killed_worker_loses_and_doubles_nothing(scheduler, data, cut_off, tmp
         stack.callback(scheduler.close)  # so that a failure cannot leave the sweep waiting
         for name in "victim", "survivor":
             words = [*command, "--no-nanny", "--no-dashboard", "--name", name, "--local-directory", tmp_path]
-            workers[name] = stack.enter_context(subprocess.Popen(words, env=os.environ | {"OMP_NUM_THREADS": "1"}))
+            workers[name] = stack.enter_context(subprocess.Popen(words))
             stack.callback(workers[name].kill)
         wait_until(lambda: len(state.workers) == 2)
         victim = next(worker for worker in state.workers.values() if worker.name == "victim")
@@ -130,3 +130,11 @@ def test_a_killed_worker_loses_and_doubles_nothing(scheduler, data, cut_off, tmp
         (run["worker"], row["file"]) for row, run in zip(swept.rows, swept.runs, strict=True) if run["loaded"]
     )
     assert set(loads.values()) == {1}
+
+
+@pytest.mark.slow
+def test_a_worker_under_a_nanny_uses_every_core(scheduler):
+    scheduler.scale(1)
+    swept = wb.sweep("specimen:gemma2", jobs="perplexity", scheduler=scheduler.scheduler_address)
+    cores = min(psutil.cpu_count(logical=False), pytest.importorskip("dask.system").CPU_COUNT)
+    assert [run["threads"] for run in swept.runs] == [cores]

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
+import psutil
+from dask.system import CPU_COUNT
 from distributed import Client, Future, KilledWorker, as_completed
 
 from workbench.display.progress import progress
@@ -28,6 +31,13 @@ def connect(address: str) -> Client:
     return client
 
 
+def perform_there(plan: Plan, job: Job) -> Outcome:
+    """Dask's nanny sets OMP_NUM_THREADS=1 for its workers, so PyTorch's own count would be one core."""
+    return perform(
+        replace(plan, threads=plan.threads or min(CPU_COUNT, psutil.cpu_count(logical=False) or CPU_COUNT)), job
+    )
+
+
 def outcome(future: Future, job: Job) -> Outcome:
     try:
         return future.result()
@@ -43,7 +53,7 @@ def perform_on(address: str, plan: Plan, jobs: Sequence[Job]) -> list[Outcome]:
     with connect(address) as client:
         # Earlier jobs go first, so that each worker meets the files in order and is done with one before the next.
         futures = {
-            client.submit(perform, plan, job, key=(f"sweep-{plan.id}", index), priority=-index): job
+            client.submit(perform_there, plan, job, key=(f"sweep-{plan.id}", index), priority=-index): job
             for index, job in enumerate(jobs)
         }
         finished = as_completed(futures, loop=client.loop)

@@ -53,6 +53,7 @@ class Outcome(NamedTuple):
     worker: str = ""
     seconds: float = 0.0
     loaded: bool = False  # whether this job was the one that loaded the model
+    threads: int | None = None  # the model's, if it loaded
 
 
 class Opened:
@@ -136,4 +137,5 @@ def perform(plan: Plan, job: Job) -> Outcome:
             cause = str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"
             rows = [job.row(ok=False, error=cause)]
         worker = f"{socket.gethostname()}:{os.getpid()}"
-        return Outcome(rows, worker, time.perf_counter() - began, file.loaded and not was_loaded)
+        threads = file.model.backend.threads if file.loaded else None
+        return Outcome(rows, worker, time.perf_counter() - began, file.loaded and not was_loaded, threads)

@@ -33,7 +33,7 @@ COUNTS = ("shard", "correct", "total", "gibberish")
 @result
 class Sweep(Verdict):
     rows: list[Row]  # the same wherever the jobs ran
-    runs: list[Row]  # for each row: its worker, its seconds, and whether it loaded the model
+    runs: list[Row]  # for each row: its worker, its seconds and threads, and whether it loaded the model
 
     @property
     def _found(self) -> bool:
@@ -127,7 +127,11 @@ def sweep(
     gaps = [Gap(f"part of {row['job']}", f"In {row['file']}: {row['unchecked']}.") for row in rows if row["unchecked"]]
     return Sweep(
         rows,
-        [{"worker": o.worker, "seconds": o.seconds, "loaded": o.loaded} for o in outcomes for _ in o.rows],
+        [
+            {"worker": o.worker, "seconds": o.seconds, "loaded": o.loaded, "threads": o.threads}
+            for o in outcomes
+            for _ in o.rows
+        ],
         checked=list(dict.fromkeys(row["job"] for row in rows if row["error"] is None)),
         unchecked=list(dict.fromkeys(gaps)),
     )
