@@ -15,13 +15,21 @@ from gguf import GGMLQuantizationType as Quant
 from workbench.kernels.mapping import MappedFile
 
 FLOATS = frozenset({Quant.F32, Quant.F16, Quant.BF16})
-DECODABLE = FLOATS | frozenset(gguf.quants._type_traits)
+DECODABLE = FLOATS | frozenset(gguf.quants._type_traits) | {Quant.Q1_0}
 SLICE_WEIGHTS = 1 << 21  # 8 MB as float32
 
 
 def row_bytes(quant: Quant, columns: int) -> int:
     weights, size = gguf.GGML_QUANT_SIZES[quant]
     return columns // weights * size
+
+
+def dequantize(data: np.ndarray, quant: Quant) -> np.ndarray:
+    if quant != Quant.Q1_0:  # which the gguf package names, and cannot decode
+        return gguf.dequantize(data, quant)
+    blocks = data.reshape(-1, 18)  # a float16 scale, then 128 signs from the lowest bit up
+    signs = 2 * np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32) - 1
+    return blocks[:, :2].view(np.float16) * signs
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,7 +68,7 @@ class Blocks:
     def values(self) -> np.ndarray:
         """The weights as float32. Change a copy: an F32 tensor in memory gives its own bytes."""
         with np.errstate(all="ignore"):  # a damaged file decodes to NaN
-            return np.require(gguf.dequantize(self.read(), self.quant), np.float32, ["W", "C"]).reshape(self.shape)
+            return np.require(dequantize(self.read(), self.quant), np.float32, ["W", "C"]).reshape(self.shape)
 
     def take(self, rows: np.ndarray) -> Blocks:
         """A copy of these rows, still quantized."""

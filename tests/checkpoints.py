@@ -45,6 +45,14 @@ CASES = {
     "llama3": ("llama", "LlamaConfig", {"rope_parameters": LLAMA3_ROPE}, {"rope.freq_base": 5e5}),
     "qwen2": ("qwen2", "Qwen2Config", BASE, {"rope.freq_base": 1e6}),
     "qwen3-yarn": ("qwen3", "Qwen3Config", {"rope_parameters": YARN}, YARN_KEYS | {"rope.freq_base": 1e4}),
+    "qwen3-yarn-tuned": (
+        "qwen3", "Qwen3Config",
+        {"rope_parameters": YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "attention_factor": 0.9, "truncate": False}},
+        YARN_KEYS | {
+            "rope.freq_base": 1e4, "rope.scaling.beta_fast": 8.0, "rope.scaling.yarn_beta_slow": 2.0,
+            "rope.scaling.yarn_attn_factor": 0.9, "rope.scaling.yarn_truncate": False,
+        },
+    ),
     "qwen3moe": (
         "qwen3moe", "Qwen3MoeConfig",
         BASE | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
@@ -91,9 +99,8 @@ def write(path, case, model, quant=gguf.GGMLQuantizationType.F32):
         "attention.value_length": 32, "attention.layer_norm_rms_epsilon": 1e-6,
     }  # fmt: skip
     for key, value in (sizes | keys).items():
-        {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)](
-            f"{family}.{key}", value
-        )
+        adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, bool: writer.add_bool}
+        adders[type(value)](f"{family}.{key}", value)
     vocabulary = open_gguf("specimen:gemma2").metadata
     writer.add_tokenizer_model("llama")
     writer.add_token_list(vocabulary["tokenizer.ggml.tokens"])

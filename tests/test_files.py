@@ -112,12 +112,12 @@ def test_inspect_and_doctor_take_any_architecture(tmp_path, architecture):
 
 def test_the_load_report_hides_nothing(tmp_path):
     path = edited(
-        tmp_path / "m.gguf", keys={"gemma2.attn_logit_softcapping": None}, tensors={"x.weight": Blocks.of(np.ones(4))}
+        tmp_path / "m.gguf", keys={"gemma2.attn_logit_softcapping": None}, tensors={"v.x.weight": Blocks.of(np.ones(4))}
     )
     report = wb.load(path).load_report
     origins = {setting.name: setting.origin for setting in report.settings}
     assert (origins["gemma2.attn_logit_softcapping"], origins["gemma2.block_count"]) == ("assumed", "read")
-    assert (list(report.unused), len(report.used)) == (["x.weight"], 46)
+    assert (list(report.unused), len(report.used)) == (["v.x.weight"], 46)
 
 
 @pytest.fixture(scope="module")

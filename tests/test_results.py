@@ -19,7 +19,7 @@ NASTY = "<script>alert(1)</script> $\\bad{$ \x1b[2J ![x](http:x) | ``` 語"
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     path = tmp_path_factory.mktemp("nasty") / "<script>$\\bad{$.gguf"
-    tensors = {f"blk.0.{NASTY.replace('.', '')}norm.weight": Blocks.of(torch.rand(32).numpy())}
+    tensors = {f"v.blk.0.{NASTY.replace('.', '')}norm.weight": Blocks.of(torch.rand(32).numpy())}
     model = wb.load(edited(path, keys={"general.name": NASTY}, tensors=tensors))
     fault = wb.Fault(NASTY, NASTY, wb.FAULTS["rope_pairing"].apply)
     return [

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def result(cls: type[T]) -> type[T]:
     """Makes a subclass of Result a frozen dataclass that keeps its own repr."""
     return dataclasses.dataclass(frozen=True, repr=False)(cls)

@@ -64,7 +64,7 @@ class Inspection(Result):
         return [
             f"It cannot be run. {self.problem}" if self.problem else "",
             Table("Metadata", keys, folded=len(keys) > 80),
-            Table("Settings assumed or repaired", [asdict(s) for s in self.settings if s.origin != "read"]),
+            Table("Settings assumed, repaired or ignored", [asdict(s) for s in self.settings if s.origin != "read"]),
             Table("Tensors", self.tensors, folded=True),
             self.norms.summary,
             *self.norms._parts(),
@@ -87,13 +87,15 @@ def inspect(source: Source = DEFAULT_SOURCE) -> Inspection:
         architecture=file.architecture,
         version=file.version,
         size=file.size,
-        parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
+        parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values())
+        + sum(math.prod(tensor.shape) for tensor in file.opaque.values()),
         problem=problem,
         metadata={key: abridged(value) for key, value in file.metadata.items()},
         settings=settings,
         tensors=[
             {"name": name, "type": tensor.quant.name, "shape": list(tensor.shape), "bytes": tensor.data.size}
             for name, tensor in file.tensors.items()
-        ],
+        ]
+        + [{"name": name, "type": t.kind, "shape": list(t.shape), "bytes": None} for name, t in file.opaque.items()],
         norms=NormWeights(float(file.architecture in GEMMAS), find_norms(file.tensors)),
     )

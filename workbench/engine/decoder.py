@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from workbench.engine.cache import CHUNK, Cache
-from workbench.engine.layer import Layer
+from workbench.engine.layer import Adjustments, Layer
 from workbench.engine.parts import Parts
 from workbench.engine.rope import frequencies, turns_at
 from workbench.engine.taps import UNTRACED, Taps
 from workbench.kernels.blocks import FLOATS
-from workbench.kernels.reference import Backend, Turns
+from workbench.kernels.reference import Backend, Matrix, Turns
 
 
 class Run(NamedTuple):
@@ -29,6 +29,7 @@ class Decoder:
         tensors = parts.tensors
         self.embedding = backend.matrix(tensors["token_embd.weight"])
         self.output = backend.matrix(tensors.get("output.weight", tensors["token_embd.weight"]))
+        self.adjust = Adjustments("", ["output"], tensors, backend)
         self.output_norm = backend.floats(tensors["output_norm.weight"])
         self.layers = [Layer(index, self.config, tensors, backend) for index in range(self.config.layers)]
         divisors = backend.floats(tensors["rope_freqs.weight"]) if "rope_freqs.weight" in tensors else None
@@ -65,8 +66,7 @@ class Decoder:
     def attention(self, layer: Layer, x: Tensor, turns: Turns | None, runs: Sequence[Run], tap: Taps) -> Tensor:
         ops, config = self.ops, self.config
         q, k, v = ops.linear(x, *layer.qkv)
-        if layer.biases:
-            q, k, v = layer.biased("attn_q", q), layer.biased("attn_k", k), layer.biased("attn_v", v)
+        q, k, v = layer.adjust("attn_q", q), layer.adjust("attn_k", k), layer.adjust("attn_v", v)
         if layer.q_norm is not None and layer.k_norm is not None:
             q, k = ops.rms_norm(q, layer.q_norm, config.norm_eps), ops.rms_norm(k, layer.k_norm, config.norm_eps)
         if tap and turns:  # untapped, `attend` rotates as it writes the cache
@@ -85,18 +85,24 @@ class Decoder:
                 own_turns, own_cache = turns and turns.of(rows), cache.layers[layer.index]
                 heads[rows] = ops.attend(q[rows], k[rows], v[rows], own_turns, own_cache, start, layer.scoring)
         (out,) = ops.linear(tap(layer.name, "attn_heads", heads), layer.attn_output)
-        return layer.biased("attn_output", out)
+        return layer.adjust("attn_output", out)
 
     def feed_forward(self, layer: Layer, x: Tensor, tap: Taps) -> Tensor:
         if self.config.experts:
             return self.mixture(layer, x, tap)
-        if "ffn_gate" in layer.biases or "ffn_up" in layer.biases:
-            gate, up = self.ops.linear(x, layer.ffn_gate, layer.ffn_up)
-            hidden = self.ops.gate(layer.biased("ffn_gate", gate), layer.biased("ffn_up", up), self.config.activation)
-        else:
-            hidden = self.ops.gated_linear(x, layer.ffn_gate, layer.ffn_up, self.config.activation)
+        hidden = self.gated(layer, x, layer.ffn_gate, layer.ffn_up)
         (out,) = self.ops.linear(tap(layer.name, "ffn_act", hidden), layer.ffn_down)
-        return layer.biased("ffn_down", out)
+        return layer.adjust("ffn_down", out)
+
+    def gated(self, layer: Layer, x: Tensor, gate: Matrix, up: Matrix, expert: int = 0) -> Tensor:
+        """act(gate(x)) * up(x): one fused operation, unless a scale or a bias comes between."""
+        names = ("ffn_gate_exps", "ffn_up_exps") if self.config.experts else ("ffn_gate", "ffn_up")
+        if names[0] not in layer.adjust and names[1] not in layer.adjust:
+            return self.ops.gated_linear(x, gate, up, self.config.activation)
+        gates, ups = (
+            layer.adjust(name, y, expert) for name, y in zip(names, self.ops.linear(x, gate, up), strict=True)
+        )
+        return self.ops.gate(gates, ups, self.config.activation)
 
     def mixture(self, layer: Layer, x: Tensor, tap: Taps) -> Tensor:
         """Each token goes to its top experts alone. An expert is packed when it is first chosen."""
@@ -108,16 +114,18 @@ class Decoder:
         hidden = x.new_empty(*chosen.shape, config.ffn_width)
         for expert, route in routes.items():
             gate, up = ops.matrix(gates[expert]), ops.matrix(ups[expert])
-            hidden[route] = ops.gated_linear(x[route[0]], gate, up, config.activation)
+            hidden[route] = self.gated(layer, x[route[0]], gate, up, expert)
         hidden = tap(layer.name, "ffn_act", hidden.flatten(1)).view_as(hidden)
         outs = x.new_empty(*chosen.shape, config.width)
         for expert, route in routes.items():
-            (outs[route],) = ops.linear(hidden[route], ops.matrix(downs[expert]))
+            (out,) = ops.linear(hidden[route], ops.matrix(downs[expert]))
+            outs[route] = layer.adjust("ffn_down_exps", out, expert)
         return (outs * shares[..., None]).sum(1)
 
     def logits(self, states: Tensor, tap: Taps | None = None) -> Tensor:
         with self.ops.own_threads():
             (logits,) = self.ops.linear(states.contiguous(), self.output)
+            logits = self.adjust("output", logits)
             if cap := self.config.final_softcap:
                 logits.div_(cap).tanh_().mul_(cap)
         return (tap or self.taps)("", "logits", logits)

@@ -1,12 +1,36 @@
 """One layer's weights, made ready for a back end. Names are the GGUF's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from workbench.files.config import Config
 from workbench.kernels.blocks import Blocks
 from workbench.kernels.reference import Backend, Matrix, Scoring
+
+PROJECTIONS = (
+    "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down",
+    "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps",
+)  # fmt: skip
+
+
+class Adjustments:
+    """What follows a product where the file has it: y * scale + bias."""
+
+    def __init__(self, prefix: str, matrices: Sequence[str], tensors: Mapping[str, Blocks], backend: Backend) -> None:
+        def present(kind: str) -> dict[str, Tensor]:
+            names = {matrix: f"{prefix}{matrix}.{kind}" for matrix in matrices}
+            return {matrix: backend.floats(tensors[name]) for matrix, name in names.items() if name in tensors}
+
+        self.scales, self.biases = present("scale"), present("bias")
+
+    def __contains__(self, matrix: str) -> bool:
+        return matrix in self.scales or matrix in self.biases
+
+    def __call__(self, matrix: str, y: Tensor, expert: int = 0) -> Tensor:
+        if matrix in self.scales:
+            y = y * self.scales[matrix][expert]
+        return y + self.biases[matrix] if matrix in self.biases else y
 
 
 class Layer:
@@ -30,13 +54,9 @@ class Layer:
         )
         self.q_norm, self.k_norm = optional("attn_q_norm.weight"), optional("attn_k_norm.weight")
         self.qkv, self.attn_output = [matrix(f"attn_{letter}") for letter in "qkv"], matrix("attn_output")
-        projections = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
-        self.biases = {name: bias for name in projections if (bias := optional(f"{name}.bias")) is not None}
+        self.adjust = Adjustments(self.name, PROJECTIONS, tensors, backend)
         if config.experts:
             self.router = vector("ffn_gate_inp.weight")
             self.experts = [tensors[f"{self.name}ffn_{name}_exps.weight"].matrices for name in ("gate", "up", "down")]
         else:
             self.ffn_gate, self.ffn_up, self.ffn_down = matrix("ffn_gate"), matrix("ffn_up"), matrix("ffn_down")
-
-    def biased(self, name: str, x: Tensor) -> Tensor:
-        return x + self.biases[name] if name in self.biases else x

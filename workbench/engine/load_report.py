@@ -22,9 +22,10 @@ class LoadReport(Result):
     def summary(self) -> str:
         origins = [setting.origin for setting in self.settings]
         slow = f", {len(self.untuned)} of them by the slow reference route" if self.untuned else ""
+        ignored = f", {origins.count('ignored')} ignored" if "ignored" in origins else ""
         return (
             f"{len(self.used)} tensors used{slow}, {len(self.unused)} not used; {origins.count('read')} settings read, "
-            f"{origins.count('assumed')} assumed, {origins.count('repaired')} repaired"
+            f"{origins.count('assumed')} assumed, {origins.count('repaired')} repaired{ignored}"
         )
 
     def _rows(self) -> Sequence[Row]:
@@ -41,7 +42,7 @@ class LoadReport(Result):
 
     def _parts(self) -> Sequence[Part]:
         return [
-            Table("Settings assumed or repaired", [asdict(s) for s in self.settings if s.origin != "read"]),
+            Table("Settings assumed, repaired or ignored", [asdict(s) for s in self.settings if s.origin != "read"]),
             Table("Tensors not used", self._unused_rows(), folded=len(self.unused) > 12),
             Table("Settings read", [asdict(s) for s in self.settings if s.origin == "read"], folded=True),
             Table("Tensors used", self._tensor_rows(), folded=True),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -192,7 +193,10 @@ def load(
 ) -> Model:
     """Opens a GGUF as a model. `backend` is "auto", "reference", "cpu" or "triton"."""
     chosen = make_backend(backend, device, threads)
-    return build(open_gguf(source), chosen)
+    model = build(open_gguf(source), chosen)
+    if ignored := [setting.name for setting in model.load_report.settings if setting.origin == "ignored"]:
+        warnings.warn(f"{model.name} has keys that the workbench ignores: {', '.join(ignored)}.", stacklevel=3)
+    return model
 
 
 def as_model(model: Model | Source) -> Model:

@@ -16,12 +16,14 @@ def frequencies(rope: Rope, divisors: Tensor | None) -> Tensor:
     if (context := rope.yarn_context) is None:
         return (plain / rope.factor).float()
 
-    def pair_that_turns(times: int) -> float:
+    def pair_that_turns(times: float) -> float:
         return rope.pairs * math.log(context / (2 * math.pi * times)) / math.log(rope.base)
 
-    # YaRN stretches the pairs that turned less than once in the original context, spares those that turned
-    # more than 32 times, and blends between.
-    low, high = max(0, math.floor(pair_that_turns(32))), min(2 * rope.pairs - 1, math.ceil(pair_that_turns(1)))
+    # YaRN spares the pairs below `low`, stretches those above `high`, and blends between.
+    low, high = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
+    if rope.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(0, low), min(2 * rope.pairs - 1, high)
     return torch.lerp(plain, plain / rope.factor, ((pair - low) / max(1e-3, high - low)).clamp(0, 1)).float()
 
 

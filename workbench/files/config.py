@@ -6,9 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from workbench.errors import WorkbenchError
+from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.container import GGUFFile
 from workbench.files.settings import REQUIRED, Setting, Settings
+from workbench.files.unread import check_unread
 
 GEMMAS = ("gemma", "gemma2", "gemma3")
 ARCHITECTURES = (*GEMMAS, "llama", "qwen2", "qwen3", "qwen3moe")
@@ -23,6 +24,9 @@ class Rope:
     factor: float = 1.0
     yarn_context: int | None = None  # the length before YaRN stretched it; None for linear scaling
     magnitude: float = 1.0  # multiplies cos and sin
+    beta_fast: float = 32.0  # YaRN spares the pairs that turned more often than this in the original context,
+    beta_slow: float = 1.0  # and stretches those that turned less often than this
+    truncate: bool = True  # whether it rounds those two bounds to whole pairs
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ def why_not_runnable(file: GGUFFile) -> str | None:
             f"The architecture {file.architecture!r} cannot be run" if file.architecture else "No architecture is named"
         )
         return f"{found}; these can: {', '.join(ARCHITECTURES)}. `inspect` and `doctor` work on any."
-    if not file.tensors:
+    if not (file.tensors or file.opaque):
         return "The file holds a vocabulary and no tensors. Open it with load_tokenizer."
     return None
 
@@ -93,35 +97,51 @@ def read_window(keys: Settings, family: str, layers: int) -> tuple[int | None, t
     return (window, tuple(layer for layer in range(layers) if pattern[layer])) if window else (None, ())
 
 
-def read_ropes(keys: Settings, family: str, head_size: int, context: int) -> tuple[Rope, Rope]:
-    def first_present(*names: str) -> str:
-        return next((name for name in names if name in keys), names[0])
+def read_yarn(keys: Settings, rope: Rope, context: int) -> Rope:
+    """As transformers does. For these families llama.cpp reads only the factor and the original context."""
 
+    def number(name: str, default: float) -> float:
+        return keys.number(keys.first_present(f"rope.scaling.yarn_{name}", f"rope.scaling.{name}"), default)  # ollama's
+
+    return replace(
+        rope,
+        yarn_context=keys.size("rope.scaling.original_context_length", context),
+        magnitude=rope.magnitude
+        * keys.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(rope.factor, 1))),
+        beta_fast=number("beta_fast", rope.beta_fast),
+        beta_slow=number("beta_slow", rope.beta_slow),
+        truncate=keys.flag("rope.scaling.yarn_truncate", True),
+    )
+
+
+def read_ropes(keys: Settings, family: str, head_size: int, context: int) -> tuple[Rope, Rope]:
     turning = keys.size("rope.dimension_count", head_size, "the head size", most=head_size)
     if turning % 2:
         raise keys.impossible("rope.dimension_count", f"RoPE turns pairs, and {turning} features is an odd number")
     # ollama's Gemma 3 files give the bases other names, or have no RoPE key at all.
-    base_key = first_present("rope.freq_base", "rope.global.freq_base")
+    base_key = keys.first_present("rope.freq_base", "rope.global.freq_base")
     base = keys.number(base_key, 1e6, "as in every Gemma 3") if family == "gemma3" else keys.number(base_key, 1e4)
-    factor_key = first_present("rope.scaling.factor", "rope.scale_linear")
+    factor_key = keys.first_present("rope.scaling.factor", "rope.scale_linear")
     if family == "gemma3" and "rope.freq_base" not in keys and context >= 131072:
         factor = keys.number(factor_key, 8.0, "as in every Gemma 3 of this context length", zero=True) or 1.0
     else:
         factor = keys.number(factor_key, 1.0, zero=True) or 1.0
-    plain = Rope(turning // 2, family == "llama", base)
+    magnitude = keys.number("rope.scaling.attn_factor") if "rope.scaling.attn_factor" in keys else 1.0
+    plain = Rope(turning // 2, family == "llama", base, magnitude=magnitude)
     match keys.text("rope.scaling.type", "linear"):
         case "none":
             rope = plain
         case "linear":
             rope = replace(plain, factor=factor)
         case "yarn" if base > 1:
-            original = keys.size("rope.scaling.original_context_length", context)
-            magnitude = (1 + 0.1 * math.log(max(factor, 1))) * keys.number("rope.scaling.attn_factor", 1.0)
-            rope = replace(plain, factor=factor, yarn_context=original, magnitude=magnitude)
+            rope = read_yarn(keys, replace(plain, factor=factor), context)
+        case "yarn":
+            raise keys.impossible(base_key, "YaRN needs a base over 1")
         case _:
-            raise keys.impossible("rope.scaling.type", "only none, linear and yarn (with a base over 1) can be run")
+            raise keys.unsupported("rope.scaling.type", "the workbench runs only none, linear and yarn")
     if family == "gemma3":
-        return rope, replace(plain, base=keys.number(first_present("rope.freq_base_swa", "rope.local.freq_base"), 1e4))
+        local_key = keys.first_present("rope.freq_base_swa", "rope.local.freq_base")
+        return rope, replace(plain, base=keys.number(local_key, 1e4))
     return rope, replace(rope, base=keys.number("rope.freq_base_swa", base)) if family == "gemma2" else rope
 
 
@@ -129,6 +149,8 @@ def read_softcaps(keys: Settings, family: str) -> tuple[float | None, float | No
     attention, final = "attn_logit_softcapping", "final_logit_softcapping"
     if family == "gemma2":
         return keys.number(attention, 50.0, zero=True) or None, keys.number(final, 30.0, zero=True) or None
+    if family == "gemma3" and attention in keys:
+        keys.repair(keys.prefix + attention, None, "Gemma 3 has no such cap, and llama.cpp does not read it")
     if family != "gemma3" or final not in keys:
         return None, None
     if "rope.freq_base" not in keys:
@@ -148,9 +170,34 @@ def read_experts(keys: Settings, family: str) -> tuple[int, int, int]:
     return experts, used, keys.size("feed_forward_length") // (used if mixture else 1)
 
 
+def neutral_values(config: Config) -> dict[str, float | str]:
+    """For keys that these families do not read, the value that says what the decoder does anyway."""
+    ones = (
+        "attention.causal", "logit_scale", "residual_scale", "expert_weights_scale", "expert_weights_norm",
+        "norm_top_k_prob", "expert_gating_func", "expert_group_count", "expert_group_used_count",
+        "rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor",
+    )  # fmt: skip
+    return {
+        **dict.fromkeys(ones, 1),
+        "attention.scale": config.attention_scale,
+        "attention.sliding_window": config.context_length,
+        "attention.key_length_swa": config.head_size,
+        "attention.value_length_swa": config.head_size,
+        "rope.dimension_count_swa": 2 * config.local_rope.pairs,
+        "embedding_scale": config.embedding_scale,
+        "hidden_activation": {"gelu": "gelu_pytorch_tanh", "silu": "silu"}[config.activation],
+    }
+
+
 def read_config(file: GGUFFile) -> tuple[Config, list[Setting]]:
     if reason := why_not_runnable(file):
-        raise WorkbenchError(reason)
+        raise Unsupported(reason)
+    if file.opaque:
+        name, tensor = next(iter(file.opaque.items()))
+        raise Unsupported(
+            f"The type of {name} is {tensor.kind}, which the gguf package does not know. If it is new, upgrade that "
+            "package; if it belongs to a fork of llama.cpp, use a file in another quantization."
+        )
     if "token_embd.weight" not in file.tensors:
         raise WorkbenchError("The tensor token_embd.weight is missing. Convert the model again.")
     family, keys = file.architecture, Settings(file.metadata, f"{file.architecture}.")
@@ -162,7 +209,7 @@ def read_config(file: GGUFFile) -> tuple[Config, list[Setting]]:
         raise keys.impossible("attention.head_count_kv", f"it must divide the {heads} query heads")
     head_size = keys.size("attention.key_length", width // heads, "width / heads")
     if keys.size("attention.value_length", head_size, "the key length") != head_size:
-        raise keys.impossible("attention.value_length", f"it must equal the key length, {head_size}")
+        raise keys.unsupported("attention.value_length", f"the workbench needs the key length there, {head_size}")
     if LAYERS_OF_27B.get(family) == layers:
         scale = keys.assume(
             "attention scale", (width / heads) ** -0.5, f"1/sqrt(width / heads): {layers} layers is 27B"
@@ -199,4 +246,5 @@ def read_config(file: GGUFFile) -> tuple[Config, list[Setting]]:
         experts=experts,
         experts_used=experts_used,
     )
+    check_unread(keys, neutral_values(config))
     return config, keys.log

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError, explained
-from workbench.files.header import AGAIN, parse_header
+from workbench.files.header import AGAIN, OpaqueTensor, parse_header
 from workbench.files.source import Source, resolve
 from workbench.kernels.blocks import Blocks, row_bytes
 from workbench.kernels.mapping import MappedFile
@@ -31,6 +31,7 @@ class GGUFFile:
     metadata: dict[str, Any]
     encoded: dict[str, memoryview]
     tensors: dict[str, Blocks]
+    opaque: dict[str, OpaqueTensor]  # the rest of the tensors
 
     @property
     def name(self) -> str:
@@ -88,13 +89,16 @@ def open_part(path: Path) -> GGUFFile:
                 f"The file is cut off: it is {end - len(mapping):,} bytes short of the {end:,} that its tensors need. "
                 "Resume or repeat the download."
             )
-    tensors = {}
+    tensors, opaque = {}, {}
     for name, info in header.tensors.items():
+        if isinstance(info, OpaqueTensor):
+            opaque[name] = info
+            continue
         offset = header.data_start + info.offset
         data = np.frombuffer(mapping, np.uint8, info.size, offset)
         rows = data.reshape(math.prod(info.shape[:-1]), row_bytes(info.quant, info.shape[-1]))
         tensors[name] = Blocks(info.quant, info.shape, rows, mapping, offset)
-    return GGUFFile((path,), (mapping,), header.version, header.metadata, header.encoded, tensors)
+    return GGUFFile((path,), (mapping,), header.version, header.metadata, header.encoded, tensors, opaque)
 
 
 def join_parts(path: Path, count: int) -> GGUFFile:
@@ -116,11 +120,12 @@ def join_parts(path: Path, count: int) -> GGUFFile:
             raise WorkbenchError(f"{sibling}: {min(repeated)!r} is a duplicate of a tensor in an earlier part. {AGAIN}")
         parts.append(part)
         tensors |= part.tensors
-    expected = parts[0].metadata.get("split.tensors.count", len(tensors))
-    if not np.array_equal(expected, len(tensors)):
-        raise WorkbenchError(f"{path}: The parts of the split hold {len(tensors)} tensors, not {expected}. {AGAIN}")
+    opaque = {name: tensor for part in parts for name, tensor in part.opaque.items()}
+    expected = parts[0].metadata.get("split.tensors.count", held := len(tensors) + len(opaque))
+    if not np.array_equal(expected, held):
+        raise WorkbenchError(f"{path}: The parts of the split hold {held} tensors, not {expected}. {AGAIN}")
     paths, mappings = tuple(part.paths[0] for part in parts), tuple(part.mappings[0] for part in parts)
-    return replace(parts[0], paths=paths, mappings=mappings, tensors=tensors)
+    return replace(parts[0], paths=paths, mappings=mappings, tensors=tensors, opaque=opaque)
 
 
 def open_gguf(source: Source) -> GGUFFile:

@@ -34,7 +34,19 @@ REMOVED_TYPES = {
     4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8",
     36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8",
 }  # fmt: skip
+NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}  # in llama.cpp, and not yet in the gguf package
+HIGHEST_TYPE = 1023  # forks of llama.cpp number theirs up to about 400
 AGAIN = "Download or convert it again."
+
+
+@dataclass(frozen=True)
+class OpaqueTensor:
+    """Of a type whose block size is unknown, so that it can be listed and not read."""
+
+    kind: str
+    shape: tuple[int, ...]
+    offset: int
+    size = 1  # the least that it can be, in bytes
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,7 @@ class Header:
     version: int
     metadata: dict[str, Any]  # arrays of numbers are NumPy arrays; bytes that are not UTF-8 are surrogate escapes
     encoded: dict[str, memoryview]  # each value as stored, type first, so that a writer can copy it
-    tensors: dict[str, TensorInfo]
+    tensors: dict[str, TensorInfo | OpaqueTensor]
     data_start: int
 
 
@@ -140,7 +152,7 @@ def read_version(cursor: Cursor) -> int:
     return version
 
 
-def read_tensor(cursor: Cursor, alignment: int) -> TensorInfo:
+def read_tensor(cursor: Cursor, alignment: int) -> TensorInfo | OpaqueTensor:
     rank = cursor.count("dimension count", MOST_DIMENSIONS, "<I")
     shape = tuple(cursor.count("length of a dimension", 1 << 40) for _ in range(rank))[::-1] or (1,)
     kind, offset = cursor.number("<I"), cursor.number("<Q")
@@ -149,11 +161,10 @@ def read_tensor(cursor: Cursor, alignment: int) -> TensorInfo:
             f"The type of {cursor.place} is {REMOVED_TYPES[kind]} ({kind}), which was removed from GGUF. "
             "Use a file in another quantization, such as Q4_0."
         )
+    if kind > HIGHEST_TYPE:
+        raise corrupt(f"the type of {cursor.place} is {kind}, which is unknown")
     if kind not in gguf.GGML_QUANT_SIZES:
-        raise WorkbenchError(
-            f"The type of {cursor.place} is {kind}, which is unknown. If it is new, upgrade the gguf package; "
-            "if it belongs to a fork of llama.cpp, use a file in another quantization."
-        )
+        return OpaqueTensor(NEWER_TYPES.get(kind, f"type {kind}"), shape, offset)
     quant, block = Quant(kind), gguf.GGML_QUANT_SIZES[kind][0]
     if shape[-1] % block:
         raise corrupt(f"the shape of {cursor.place} has rows of {shape[-1]}, but a {quant.name} block holds {block}")
@@ -191,7 +202,7 @@ def parse_header(data: bytes | mmap.mmap) -> Header:
         metadata[key] = cursor.value(cursor.kind())
         encoded[key] = memoryview(data)[start : cursor.at]
     alignment = alignment_of(metadata)
-    tensors: dict[str, TensorInfo] = {}
+    tensors: dict[str, TensorInfo | OpaqueTensor] = {}
     for _ in range(tensor_count):
         name = new_name("tensor", tensors)
         tensors[name] = read_tensor(cursor, alignment)

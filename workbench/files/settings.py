@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from workbench.errors import WorkbenchError
+from workbench.errors import Unsupported, WorkbenchError
 
 T = TypeVar("T")
 REQUIRED: Any = object()
@@ -16,7 +16,7 @@ REQUIRED: Any = object()
 class Setting:
     name: str
     value: Any
-    origin: Literal["read", "assumed", "repaired"]
+    origin: Literal["read", "assumed", "repaired", "ignored"]
     note: str = ""
 
 
@@ -29,6 +29,9 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self.metadata
 
+    def first_present(self, *keys: str) -> str:
+        return next((key for key in keys if key in self), keys[0])
+
     def assume(self, name: str, value: T, note: str) -> T:
         self.log.append(Setting(name, value, "assumed", note))
         return value
@@ -36,6 +39,14 @@ class Settings:
     def repair(self, name: str, value: T, note: str) -> T:
         self.log.append(Setting(name, value, "repaired", note))
         return value
+
+    def ignore(self, name: str, note: str) -> None:
+        self.log.append(Setting(name, f"{self.metadata[name]!r:.60}", "ignored", note))
+
+    def unsupported(self, key: str, limit: str) -> Unsupported:
+        return Unsupported(
+            f"The setting {self.prefix}{key} is {self.metadata.get(self.prefix + key)!r:.60}, but {limit}."
+        )
 
     def impossible(self, key: str, need: str) -> WorkbenchError:
         value = self.metadata.get(self.prefix + key)
@@ -50,6 +61,8 @@ class Settings:
         value = self.metadata[name]
         if isinstance(value, np.ndarray) and np.ndarray not in kinds and len(np.unique(value)) == 1:
             value = value[0].item()  # one value for each layer, all the same
+        if isinstance(value, np.ndarray) and np.ndarray not in kinds and value.size and str not in kinds:
+            raise self.unsupported(key, "the workbench runs only models with one value for all layers")
         if type(value) not in kinds:
             raise self.impossible(key, f"it must be {need}")
         self.log.append(
