@@ -8,8 +8,9 @@ import torch
 from support import edited, random_blocks
 
 import workbench as wb
-from workbench.engine.mistakes import NIBBLES, nibble_order
+from workbench.engine.mistakes import nibble_order
 from workbench.engine.parts import Parts
+from workbench.files.nibbles import NIBBLES
 from workbench.kernels.blocks import Quant
 
 IDS = np.random.default_rng(0).integers(4096, size=48).tolist()

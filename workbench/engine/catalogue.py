@@ -6,6 +6,7 @@ from workbench.engine import mistakes
 from workbench.engine.fault import Fault
 from workbench.errors import WorkbenchError, unknown
 from workbench.files.config import GEMMAS
+from workbench.files.nibbles import NIBBLES
 from workbench.kernels.blocks import FLOATS
 
 VLLM = "https://github.com/vllm-project/vllm/issues/"
@@ -196,7 +197,7 @@ KNOWN = (
         mistakes.nibble_order,
         needs=(
             "tensors of a 4-bit or 5-bit type",
-            lambda parts: any(t.quant in mistakes.NIBBLES for t in parts.tensors.values()),
+            lambda parts: any(t.quant in NIBBLES for t in parts.tensors.values()),
         ),
         fix="A run of bytes holds its first weights in all the low nibbles, and the rest in the high ones.",
         first_visible_at="q", report=GITHUB + "kekzl/imp/issues/567",

@@ -8,15 +8,10 @@ from torch import Tensor
 
 from workbench.engine.parts import Parts
 from workbench.engine.taps import UNTRACED
-from workbench.kernels.blocks import Blocks, Quant, row_bytes
+from workbench.files.nibbles import NIBBLES, PAIRS, repacked
+from workbench.kernels.blocks import Blocks, Quant
 
 EMBEDDING = "token_embd.weight"
-# Where a block's nibbles start, how many bytes they fill, and the length of a run. A run of n bytes holds
-# n weights in its low nibbles and the next n in its high ones.
-NIBBLES = {
-    Quant.Q4_0: (2, 16, 16), Quant.Q4_1: (4, 16, 16), Quant.Q5_0: (6, 16, 16), Quant.Q5_1: (8, 16, 16),
-    Quant.IQ4_NL: (2, 16, 16), Quant.Q4_K: (16, 128, 32), Quant.Q5_K: (48, 128, 32), Quant.IQ4_XS: (8, 128, 16),
-}  # fmt: skip
 
 
 def _embedding_of(parts: Parts, levels: np.ndarray, scale: float) -> Parts:
@@ -41,16 +36,7 @@ def embedding_not_loaded(parts: Parts) -> Parts:
 
 
 def nibble_order(parts: Parts) -> Parts:
-    def misread(tensor: Blocks) -> Blocks:
-        start, size, run = NIBBLES[tensor.quant]
-        blocks = tensor.read().reshape(-1, row_bytes(tensor.quant, 2 * size)).copy()
-        runs = blocks[:, start : start + size].reshape(-1, 2, run // 2)
-        first, second = runs[:, 0], runs[:, 1]  # read alternating, the first half of the bytes fills the low nibbles
-        pairs = np.stack([first & 15 | second << 4, first >> 4 | second & 240], axis=-1)
-        blocks[:, start : start + size] = pairs.reshape(-1, size)
-        return Blocks(tensor.quant, tensor.shape, blocks.reshape(tensor.data.shape))
-
-    return parts.with_tensors({name: misread(t) for name, t in parts.tensors.items() if t.quant in NIBBLES})
+    return parts.with_tensors({name: repacked(t, PAIRS) for name, t in parts.tensors.items() if t.quant in NIBBLES})
 
 
 def kv_heads_tiled(parts: Parts) -> Parts:
