@@ -10,7 +10,7 @@ from support import edited, norm_names, peer
 import workbench as wb
 from workbench.diagnose.probes import probe
 from workbench.files.container import open_gguf
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.blocks import Blocks, Quant
 
 KEY = "tokenizer.ggml."
 
@@ -85,6 +85,100 @@ def test_llama_rows(shared, tmp_path, damage):
     source = shared / "data/stories260K/stories260K.gguf"
     path = edited(tmp_path / "m.gguf", source, tensors=reordered(source, change))
     assert damage in assert_repair_restores(path, source, tmp_path).findings[0].message
+
+
+@pytest.mark.parametrize(("kinds", "groups"), [("k", 8), ("q", 2), ("qk", 1)])
+def test_rows_reordered_for_any_head_count(tmp_path, kinds, groups):
+    tensors = reordered("specimen:gemma2", lambda name, t: permuted(t, groups) if name[-8] in kinds else t)
+    diagnosis = assert_repair_restores(edited(tmp_path / "m.gguf", tensors=tensors), "specimen:gemma2", tmp_path)
+    assert f"as if there were {groups} heads" in diagnosis.findings[0].message
+
+
+def mispacked(source, pack):
+    """`pack` takes each Q4_0 block's 32 codes, in the order of their weights, to 16 bytes."""
+    tensors = {name: tensor for name, tensor in open_gguf(source).tensors.items() if tensor.quant == Quant.Q4_0}
+    for name, tensor in tensors.items():
+        blocks = tensor.data.reshape(-1, 18).copy()
+        blocks[:, 2:] = pack(np.hstack([blocks[:, 2:] & 15, blocks[:, 2:] >> 4]))
+        tensors[name] = Blocks(tensor.quant, tensor.shape, blocks.reshape(tensor.data.shape))
+    return tensors
+
+
+PACKINGS = {
+    "neighbouring pairs, as signed": lambda codes: (codes[:, ::2] - 8) & 15 | (codes[:, 1::2] - 8) << 4,
+    "pairs, high nibble first": lambda codes: codes[:, 1::2] | codes[:, ::2] << 4,
+    "high nibbles first": lambda codes: codes[:, 16:] | codes[:, :16] << 4,
+    "right order, as signed": lambda codes: (codes[:, :16] - 8) & 15 | (codes[:, 16:] - 8) << 4,
+}
+
+
+@pytest.mark.parametrize("words", PACKINGS)
+def test_nibbles_in_another_layout(tmp_path, words):
+    path = edited(tmp_path / "m.gguf", tensors=mispacked("specimen:gemma2", PACKINGS[words]))
+    assert words in assert_repair_restores(path, "specimen:gemma2", tmp_path).findings[0].message
+
+
+def shuffled_rows(source, kind):
+    random = np.random.default_rng(0)
+    return {name: t.take(random.permutation(t.rows)) for name, t in open_gguf(source).tensors.items() if kind in name}
+
+
+@pytest.mark.parametrize("kind", ["attn_k.", "ffn_up."])
+def test_a_model_that_cannot_predict_text_is_not_ok_though_no_cause_is_found(tmp_path, kind):
+    diagnosis = wb.doctor(edited(tmp_path / "m.gguf", tensors=shuffled_rows("specimen:gemma2", kind)))
+    assert not diagnosis.ok and "cannot predict plain text, and no cause" in diagnosis.summary
+    assert diagnosis.repair(tmp_path / "out.gguf").changes == []
+
+
+def test_a_model_need_not_know_english(monkeypatch):
+    monkeypatch.setattr("workbench.diagnose.doctor.passages.probe", lambda _: probe("facts"))  # which it never saw
+    assert wb.doctor().ok
+
+
+def test_a_diagnosis_without_a_run_says_so():
+    assert wb.doctor(probe=False).summary == "No damage found in gemma2.gguf. Not checked: a run of the model"
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "words"),
+    [
+        ({}, {"cls.output.weight": Blocks.of(np.ones((2, 160)))}, ""),
+        ({}, {"v.patch_embd.weight": Blocks.of(np.ones((2, 32)))}, ""),
+        ({}, {"output.bias": Blocks.of(np.full(4096, 0.01))}, ""),
+        ({"gemma3.final_logit_softcapping": 80.0}, {}, ""),
+        ({}, {"blk.0.attn_sinks.weight": Blocks.of(np.ones(4))}, "a run of the model"),
+        ({"gemma3.rope.scaling.type": "longrope"}, {}, "the settings, the list of tensors, a run of the model"),
+        ({"prism.hadamard.version": 1}, {}, "the settings, the list of tensors, a run of the model"),
+        ({KEY + "model": "t5"}, {}, "the tokenizer; a run of the model"),
+        ({"gemma3.mood": 7}, {}, "gemma3.mood"),
+    ],
+)
+def test_what_is_unusual_or_unsupported_is_no_damage_and_is_kept(tmp_path, keys, tensors, words):
+    diagnosis = wb.doctor(path := edited(tmp_path / "m.gguf", "specimen:gemma3", keys, tensors))
+    assert diagnosis.ok and diagnosis.summary.partition(". Not checked: ")[2] == words
+    before, after = open_gguf(path), open_gguf(diagnosis.repair(tmp_path / "out.gguf"))
+    assert after.encoded.items() >= before.encoded.items() and list(after.tensors) == list(before.tensors)
+
+
+def test_a_gemma3_with_a_cap_and_no_window_is_sound(tmp_path):
+    keys = {"gemma3.final_logit_softcapping": 30.0, "gemma3.attention.sliding_window": None}
+    diagnosis = wb.doctor(edited(tmp_path / "m.gguf", "specimen:gemma3", keys), probe=False)
+    assert diagnosis.ok and diagnosis.repair(tmp_path / "out.gguf").changes == []
+
+
+def test_a_missing_pre_tokenizer_is_ours_to_answer_for(tmp_path):
+    keys = {KEY + "model": "gpt2", KEY + "merges": ["a b"], KEY + "pre": "tekken"}
+    diagnosis = wb.doctor(edited(tmp_path / "m.gguf", keys=keys))
+    assert {finding.severity for finding in diagnosis.findings} == {"note"} and "tekken" in diagnosis.summary
+    assert diagnosis.undecided  # with these merges it cannot read the probe, and that is no pass either
+
+
+def test_qwen2_may_have_no_biases_but_not_some(shared, tmp_path):
+    source = shared / "cases/parity/qwen2.gguf"
+    biases = [name for name in open_gguf(source).tensors if name.endswith(".bias")]
+    for gone, expected in (biases, []), (biases[:1], biases[:1]):
+        path = edited(tmp_path / "m.gguf", source, tensors=dict.fromkeys(gone))
+        assert [finding.subject for finding in faults(path, probe=False) if finding.severity == "error"] == expected
 
 
 def set_bytes(name, start, data):
@@ -195,7 +289,8 @@ def test_a_repair_never_writes_over_its_input(tmp_path):
 def test_llama_cpp_runs_the_specimens_and_a_repaired_file(tmp_path):
     keys = {"gemma3.attention.layer_norm_rms_epsilon": None, KEY + "tokens": TOKENS[:-1]}
     tensors = dict.fromkeys(norm_names("specimen:gemma3"), lambda w: w - 1) | {"v.x.weight": Blocks.of(np.ones(8))}
-    repaired = wb.doctor(edited(tmp_path / "m.gguf", "specimen:gemma3", keys, tensors)).repair(tmp_path / "out.gguf")
+    diagnosis = wb.doctor(edited(tmp_path / "m.gguf", "specimen:gemma3", keys, tensors))
+    repaired = diagnosis.repair(tmp_path / "out.gguf", text_only=True)
     for path in repaired.path, *(open_gguf(f"specimen:gemma{n}").paths[0] for n in (2, 3)):
         command = [peer("llama/bin/llama-completion"), "-m", path, "-p", "All human beings are born", "-n", "8"]
         done = subprocess.run(
@@ -213,3 +308,20 @@ def test_smollm(tmp_path, damage):
     assert assert_repair_restores(path, source, tmp_path).findings[0].subject == damage
     before, after = (wb.perplexity(file, probe("story"), 64).value for file in (source, tmp_path / "repaired.gguf"))
     assert after == pytest.approx(before, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["as if there were 6 heads", "neighbouring pairs, as signed"])
+def test_smollm_packed_wrongly(tmp_path, words):
+    source = peer("models/smol-Q4_0.gguf")
+    rows = reordered(source, lambda name, t: permuted(permuted(t, 3, undo=True), 6) if "_k." in name else t)
+    path = edited(tmp_path / "m.gguf", source, tensors=rows if "heads" in words else mispacked(source, PACKINGS[words]))
+    (finding,) = assert_repair_restores(path, source, tmp_path).findings
+    assert words in finding.message and finding.perplexity_before > 100
+
+
+@pytest.mark.slow
+def test_smollm_is_run_without_its_pre_tokenizer(tmp_path):
+    diagnosis = wb.doctor(edited(tmp_path / "m.gguf", peer("models/smol-Q8_0.gguf"), {KEY + "pre": "tekken"}))
+    assert diagnosis.ok and diagnosis.perplexity < 20
+    assert diagnosis.summary.endswith("Not checked: the pre-tokenizer tekken")

@@ -163,7 +163,7 @@ def write_report(source: Source, folder: Path, only: Sequence[str] = (), paramet
     given = share_out(names, {**parameters, "source": os.fspath(file.paths[0])})
     with explained(f"create {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-    inputs = [*file.paths, *(value for value in parameters.values() if os.path.isfile(str(value)))]  # noqa: PTH113
+    inputs: list[Source] = [*file.paths, *(value for value in parameters.values() if os.path.isfile(str(value)))]  # noqa: PTH113
     outputs = {name: output_path(folder / f"{name}.html", inputs) for name in [*names, "index"]}
     pages = [run_notebook(name, given[name]) for name in progress(names, "Running notebooks")]
     if not all(mapping.still_at_path for mapping in file.mappings):  # each notebook opened it anew

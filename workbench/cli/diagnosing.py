@@ -24,12 +24,13 @@ def doctor(
     source: Source = DEFAULT_SOURCE,
     repair: Annotated[Path | None, Option(metavar="OUT", help="Write a repaired copy here.")] = None,
     probe: Annotated[bool, Option(help="Run the model, to confirm damage that leaves plausible values.")] = True,
+    text_only: Annotated[bool, Option("--text-only", help="Leave any vision encoder out of the copy.")] = False,
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
     """Is my file right?"""
     diagnosis = wb.doctor(source, probe=probe)
-    finish(diagnosis, as_json, markdown, repair=repair and diagnosis.repair(repair))
+    finish(diagnosis, as_json, markdown, repair=repair and diagnosis.repair(repair, text_only=text_only))
 
 
 @app.command()

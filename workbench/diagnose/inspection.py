@@ -39,7 +39,7 @@ class Inspection(Result):
     problem: str | None  # why `load` would refuse the file
     metadata: dict[str, Any]
     settings: list[Setting]
-    tensors: list[Row]
+    tensors: Sequence[Row]
     norms: NormWeights
 
     @property

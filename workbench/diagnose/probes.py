@@ -6,10 +6,10 @@ from workbench.engine.model import Model
 from workbench.files.source import packaged
 
 
-def paragraphs(language: str) -> list[str]:
+def paragraphs(language: str, longer_than: int = 150) -> list[str]:
     """The long paragraphs of the Universal Declaration of Human Rights, which is all that the specimens know."""
     lines = packaged(f"data/udhr/{language}.txt").read_text("utf-8").splitlines()
-    return [line for line in lines if len(line.encode()) > 150]
+    return [line for line in lines if len(line.encode()) > longer_than]
 
 
 def probe(name: str) -> str:

@@ -118,6 +118,6 @@ def select_tensors(file: GGUFFile, config: Config) -> tuple[dict[str, Blocks], d
     if unknown := [name for name, reason in unused.items() if reason is None]:
         raise Unsupported(
             f"The tensor {unknown[0]}{f' (and {len(unknown) - 1} more)' if unknown[1:] else ''} has no place in the "
-            f"workbench's {config.architecture} of {config.layers} layers, and to run without it could give wrong results."
+            f"workbench's {config.architecture} of {config.layers} layers, and the results might be wrong without it."
         )
     return used, {name: reason for name, reason in unused.items() if reason}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.arguments import public
-from workbench.errors import WorkbenchError, unknown
+from workbench.errors import WorkbenchError
 from workbench.files.config import GEMMAS
 from workbench.files.container import GGUFFile, naming, open_gguf
 from workbench.files.settings import Setting, Settings
@@ -119,7 +119,7 @@ def read_tokenizer(file: GGUFFile) -> tuple[Tokenizer, list[Setting]]:
 
     pre = keys.text("pre", "default", "not in the file; digits and punctuation may split wrongly") if bpe else None
     if pre is not None and pre not in PRE_TOKENIZERS:
-        raise unknown("pre-tokenizer", pre, PRE_TOKENIZERS)
+        raise keys.unsupported("pre", f"the pre-tokenizers that the workbench has are {', '.join(PRE_TOKENIZERS)}")
     bos, eos = token_id("bos", 2 if gemma else 1), token_id("eos", 1 if gemma else 2)
     stops = [eos, *(token_id(role) for role in ("eot", "eom") if f"{role}_token_id" in keys)]
     stop_ids = frozenset(id for id in [*stops, *map(vocabulary.ids.get, END_MARKERS)] if id is not None)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from gguf import TokenType
 
-from workbench.errors import WorkbenchError
+from workbench.errors import Unsupported
 from workbench.files.config import GEMMAS
 from workbench.files.container import GGUFFile
 from workbench.files.settings import Settings
@@ -94,9 +94,7 @@ def strings(keys: Settings, key: str) -> list[str]:
 def read_vocabulary(file: GGUFFile, keys: Settings) -> Vocabulary:
     model = keys.text("model")
     if model not in ("llama", "gpt2"):
-        raise WorkbenchError(
-            f"The tokenizer model is {model!r}. Only llama (SentencePiece) and gpt2 (BPE) can be read."
-        )
+        raise Unsupported(f"The tokenizer model is {model!r}. Only llama (SentencePiece) and gpt2 (BPE) can be read.")
     tokens = strings(keys, "tokens")
     rows = file.tensors["token_embd.weight"].rows if "token_embd.weight" in file.tensors else len(tokens)
     if rows != len(tokens):

@@ -1,6 +1,5 @@
 """Runs every check on a file, and reports."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,28 +7,31 @@ import numpy as np
 from gguf import TokenType
 
 from workbench.arguments import PathLike, public
-from workbench.diagnose.doctor import structure, suspects
-from workbench.diagnose.doctor.finding import SEVERITIES, Edit, Finding, some
+from workbench.diagnose.doctor import packing, structure, suspects
+from workbench.diagnose.doctor.finding import SEVERITIES, Finding, some
 from workbench.diagnose.doctor.repair import Repair, write_repaired
 from workbench.diagnose.doctor.scan import check_values, scan
 from workbench.diagnose.doctor.suspects import Suspect
 from workbench.diagnose.doctor.tokens import check_tokens
-from workbench.diagnose.doctor.trial import Trial, perplexity
+from workbench.diagnose.doctor.trial import FLUENT, Trial, perplexity
 from workbench.diagnose.norms import find_norms
 from workbench.display.document import Part, Row
 from workbench.display.progress import progress
 from workbench.engine.model import Model, build
-from workbench.errors import WorkbenchError
+from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.config import GEMMAS, read_config, why_not_runnable
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.output import output_path
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.kernels.blocks import DECODABLE
+from workbench.kernels.reference import Backend
 from workbench.kernels.select import make_backend
-from workbench.result import Verdict, result
+from workbench.result import Gap, Verdict, result
+from workbench.text.merging import PRE_TOKENIZERS
 from workbench.text.tokenizer import read_tokenizer
 
-TRIAL_BUDGET = 4e9  # weights times suspects: every norm of a tiny model is tried, and the likeliest 12 of a large one
+RUN, PRE = "a run of the model", "tokenizer.ggml.pre"
+FEWEST_NORMS, MOST_WILD = 12, 4  # the suspects of each kind that even a large model is put through
 
 
 @result
@@ -45,16 +47,21 @@ class Diagnosis(Verdict):
 
     @property
     def _headline(self) -> str:
-        if self.ok:
-            return f"No damage found in {self.file}"
         faults = [finding for finding in self.findings if finding.severity != "note"]
+        if not faults:
+            return f"No damage found in {self.file}"
+        if [finding.subject for finding in faults] == ["probe"]:
+            return f"{self.file} cannot predict plain text, and no cause was found"
         mendable = sum(finding._edit is not None for finding in faults)
         return f"Damage in {self.file}: {some([f.subject for f in faults], 2)} ({mendable} of {len(faults)} repairable)"
 
     @public
-    def repair(self, out_path: PathLike) -> Repair:
-        """Writes a new file with every edit that the findings call for. Other tensors are copied byte for byte."""
-        return write_repaired(self._file, self.findings, output_path(out_path, self._file.paths, gguf=True))
+    def repair(self, out_path: PathLike, *, text_only: bool = False) -> Repair:
+        """Writes a new file with every edit that the findings call for. All else is copied byte for byte.
+
+        `text_only` also leaves out an encoder for images or sound, with which llama.cpp refuses a file.
+        """
+        return write_repaired(self._file, self.findings, output_path(out_path, self._file.paths, gguf=True), text_only)
 
     def _rows(self) -> Sequence[Row]:
         return [
@@ -68,65 +75,127 @@ class Diagnosis(Verdict):
         ]
 
     def _parts(self) -> Sequence[Part]:
-        scanned = f"{len(self._file.tensors)} tensors were examined."
-        probed = f" The probe's perplexity is {self.perplexity:.4g}." if self.perplexity else ""
-        return [*map(str, self.findings), scanned + probed]
+        reasons = {gap.reason for gap in self.unchecked}  # these are shown already
+        probed = f"The probe's perplexity is {self.perplexity:.4g}." if self.perplexity else ""
+        return [*(str(finding) for finding in self.findings if finding.message not in reasons), probed]
 
 
-def check_description(file: GGUFFile) -> tuple[list[Finding], np.ndarray]:
-    """All that the header alone shows, and the ids of the tokens that text never becomes."""
-    findings, spare = [*structure.check_overlaps(file), *structure.check_key_types(file)], np.empty(0, int)
-    if reason := why_not_runnable(file):
-        findings.append(Finding("note", "general.architecture", f"No model was built or run. {reason}"))
-    else:
+class Examination:
+    """The checks, in the order in which they are to be made, and what they have come to so far."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        self.file = file
+        self.findings = [*structure.check_overlaps(file), *structure.check_key_types(file)]
+        self.checked, self.gaps = list[str](), list[Gap]()
+        self.doubts = list[str]()  # why a sound file might predict poorly when we run it
+        self.perplexity: float | None = None
+        self.fluent = False
+
+    def unsupported(self, subject: str, reason: str, *checks: str) -> None:
+        self.findings.append(Finding("note", subject, reason))
+        self.gaps.append(Gap(", ".join(checks), reason))
+
+    def check_settings(self) -> bool:
+        """Returns whether the workbench knows this kind of model."""
         try:
-            config, _ = read_config(file)
-            findings += [*structure.check_tensor_list(file, config), *structure.check_settings(file, config)]
+            config, settings = read_config(self.file)
+        except Unsupported as error:
+            subject = "general.architecture" if why_not_runnable(self.file) else "settings"
+            self.unsupported(subject, str(error), "the settings", "the list of tensors", RUN)
+            return False
         except WorkbenchError as error:
-            findings.append(Finding("error", "settings", str(error)))
-    try:
-        tokenizer, _ = read_tokenizer(file)
-        findings += check_tokens(file, tokenizer)
-        spare = np.flatnonzero(np.array(tokenizer.vocabulary.types) != TokenType.NORMAL)
-    except WorkbenchError as error:
-        findings += [] if reason else [Finding("error", "tokenizer", str(error))]
-    return findings, spare
+            self.findings.append(Finding("error", "settings", str(error)))
+            return True
+        self.findings += [*structure.check_tensor_list(self.file, config), *structure.check_settings(self.file, config)]
+        self.checked += ["the settings", "the list of tensors"]
+        if ignored := [setting.name for setting in settings if setting.origin == "ignored"]:
+            self.doubts.append(f"The workbench does not know what {some(ignored)} means.")
+            self.unsupported(some(ignored), self.doubts[-1], some(ignored))
+        if np.any(self.file.metadata.get(f"{config.architecture}.pooling_type", 0) != 0):
+            self.doubts.append("It is made to embed or rank texts.")
+        return True
 
+    def check_tokenizer(self) -> np.ndarray:
+        """Returns the ids of the tokens that text never becomes."""
+        pre = self.file.metadata.get(PRE)
+        if (
+            self.file.metadata.get("tokenizer.ggml.model") == "gpt2"
+            and isinstance(pre, str)
+            and pre not in PRE_TOKENIZERS
+        ):
+            # They all split plain English much alike, so the other checks can go on.
+            self.doubts.append(f"The workbench lacks the pre-tokenizer {pre!r}, so `load` refuses the file.")
+            self.unsupported(PRE, self.doubts[-1], f"the pre-tokenizer {pre}")
+            self.file = replace(self.file, metadata=self.file.metadata | {PRE: "default"})
+        try:
+            tokenizer, _ = read_tokenizer(self.file)
+        except WorkbenchError as error:
+            if isinstance(error, Unsupported) or why_not_runnable(self.file):
+                self.unsupported("tokenizer", str(error), "the tokenizer")
+            else:
+                self.findings.append(Finding("error", "tokenizer", str(error)))
+            return np.empty(0, int)
+        self.findings += check_tokens(self.file, tokenizer)
+        self.checked.append("the vocabulary and the chat template")
+        return np.flatnonzero(np.array(tokenizer.vocabulary.types) != TokenType.NORMAL)
 
-def check_tensors(file: GGUFFile, spare: np.ndarray) -> tuple[list[Finding], list[Suspect]]:
-    readable = {name: t for name, t in file.tensors.items() if t.quant in DECODABLE and t.data.size}
-    findings, wild = list[Finding](), list[tuple[float, Suspect]]()
-    for name, tensor in progress(readable.items(), "Reading tensors"):
-        found = scan(name, tensor)
-        findings += check_values(found, spare)
-        wild += suspects.wild_values(found)
-    if unread := [name for name in file.tensors if name not in readable]:
-        findings.append(Finding("note", some(unread), "Not examined: empty, or of a type that cannot be dequantized."))
-    return findings, [suspect for _, suspect in sorted(wild, key=lambda pair: -pair[0])]
+    def check_values(self, spare: np.ndarray) -> list[Suspect]:
+        """Returns the tensors with values far out, the farthest first."""
+        readable = {name: t for name, t in self.file.tensors.items() if t.quant in DECODABLE and t.data.size}
+        wild = list[tuple[float, Suspect]]()
+        for name, tensor in progress(readable.items(), "Reading tensors"):
+            found = scan(name, tensor)
+            self.findings += check_values(found, spare)
+            wild += suspects.wild_values(found)
+        self.checked.append(f"the values of {len(readable)} tensors")
+        if unread := [name for name in [*self.file.tensors, *self.file.opaque] if name not in readable]:
+            reason = f"Empty, or of a type that cannot be dequantized: {some(unread)}."
+            self.unsupported(some(unread), reason, f"the values of {len(unread)} of the tensors")
+        return [suspect for _, suspect in sorted(wild, key=lambda pair: -pair[0])]
 
-
-def check_by_running(model: Model, wild: list[Suspect]) -> tuple[list[Finding], float | None, bool]:
-    """The findings, the probe's perplexity before any change, and whether the probe told anything."""
-    trial, norms = Trial(model), find_norms(model.parts.tensors)
-    if not trial.passages:
-        return [], None, False
-    budget = max(12, int(TRIAL_BUDGET / sum(math.prod(tensor.shape) for tensor in model.parts.tensors.values())))
-    trial.hear([*suspects.all_norms_shifted(norms, model.config), *suspects.rows_misordered(model.config)])
-    trial.hear(suspects.one_norm_shifted(norms)[:budget] + [s for s in wild if s.subject in model.parts.tensors][:4])
-    findings = list(trial.findings())
-    if any(name not in model.file.tensors for name in model.parts.tensors):  # Q, K and V are fused in the file
-        findings = [replace(f, _edit=None) if f.subject.startswith("attn_") else f for f in findings]
-    known = trial.known(trial.undone)
-    return findings, perplexity(trial.score([], known or trial.passages)), bool(known)
+    def check_by_running(self, backend: Backend, wild: list[Suspect]) -> None:
+        if any(finding.severity == "error" for finding in self.findings):
+            self.gaps.append(Gap(RUN, "It was not run, because of the errors. They may hide others."))
+            return
+        try:
+            model = build(self.file, backend)
+        except Unsupported as error:
+            self.unsupported("model", str(error), RUN)
+            return
+        trial, norms = Trial(model), find_norms(model.parts.tensors)
+        if not trial.passages:
+            self.gaps.append(Gap(RUN, "Its context is too short for the probe."))
+            return
+        trial.hear(
+            [
+                *suspects.all_norms_shifted(norms, model.config),
+                *packing.rows_misordered(model.config),
+                *packing.nibbles_mispacked(model.parts.tensors),
+            ]
+        )
+        wild = [suspect for suspect in wild if suspect.subject in model.parts.tensors]
+        trial.hear(suspects.one_norm_shifted(norms)[: max(FEWEST_NORMS, trial.affordable)] + wild[:MOST_WILD])
+        self.findings += trial.findings()
+        known = trial.known(trial.undone)
+        self.fluent, self.perplexity = bool(known), perplexity(trial.score([], known or trial.passages))
+        self.checked.append(RUN)
+        if not known:
+            message = (
+                f"The model cannot predict plain text, as it is or with any known damage undone: it takes "
+                f"{trial.best([]):.3g} bits a byte, where a sound one takes under {FLUENT}."
+            )
+            if self.doubts:
+                self.gaps.append(Gap("whether it predicts text", " ".join([message, *self.doubts]), essential=True))
+            else:
+                self.findings.append(Finding("warning", "probe", f"{message} Compare it with its checkpoint."))
 
 
 def check_gemma_norms(file: GGUFFile) -> Iterator[Finding]:
     """Where no run can decide, one sign remains: stored without their +1, untrained norms centre on zero."""
     norms = [norm for norm in find_norms(file.tensors) if norm.name.startswith(("blk.", "output_norm."))]
     if file.architecture in GEMMAS and norms and all(abs(norm.values.mean()) < 0.5 for norm in norms):
-        suspect = suspects.shifted_norms(norms, -1)
         message = "The weights all centre on zero, so the converter's +1 is probably missing. No run confirmed it."
-        yield Finding("warning", suspect.subject, message, Edit(str(suspect.repair), {}, suspect.undo(file.tensors)))
+        yield Finding("warning", suspects.shifted_norms(norms, -1).subject, message)
 
 
 @public
@@ -134,20 +203,14 @@ def doctor(source: Source | Model = DEFAULT_SOURCE, *, probe: bool = True) -> Di
     """Examines a GGUF for damage. Without `probe` the model is not run, which is faster and finds less."""
     file = source.file if isinstance(source, Model) else open_gguf(source)
     file.check_unchanged()
-    findings, spare = check_description(file)
-    runnable = not why_not_runnable(file)
-    damage, wild = check_tensors(file, spare)
-    findings += damage
-    before, told = None, False
-    if probe and runnable and any(finding.severity == "error" for finding in findings):
-        findings.append(Finding("note", "probe", "The model was not run, because of the errors. They may hide others."))
-    elif probe and runnable:
-        backend = source.backend if isinstance(source, Model) else make_backend()
-        found, before, told = check_by_running(build(file, backend), wild)
-        findings += found
-        if not told:
-            message = "The model makes no sense of plain English, as it is or with any known damage undone."
-            findings.append(Finding("note", "probe", f"{message} If it should, compare it with its checkpoint."))
-    if not told:
-        findings += check_gemma_norms(file)
-    return Diagnosis(file.name, sorted(findings, key=lambda f: SEVERITIES.index(f.severity)), before, file)
+    exam = Examination(file)
+    runnable = exam.check_settings()
+    wild = exam.check_values(exam.check_tokenizer())
+    if runnable and probe:
+        exam.check_by_running(source.backend if isinstance(source, Model) else make_backend(), wild)
+    elif runnable:
+        exam.gaps.append(Gap(RUN, "The probe was turned off. Only a run shows shifted norms and misplaced weights."))
+    if not exam.fluent:
+        exam.findings += check_gemma_norms(file)
+    findings = sorted(exam.findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    return Diagnosis(file.name, findings, exam.perplexity, file, checked=exam.checked, unchecked=exam.gaps)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.diagnose.doctor.finding import Finding
+from workbench.diagnose.doctor.finding import Edit, Finding, some
 from workbench.display.document import Part, Row
+from workbench.errors import Unsupported
 from workbench.files.container import GGUFFile
 from workbench.files.header import alignment_of
+from workbench.files.tensors import OTHER_TOWERS
 from workbench.files.writer import write_gguf
 from workbench.result import Result, result
 
@@ -36,9 +38,13 @@ class Repair(Result):
         return [*self.changes, *(f"Cannot be repaired. {finding}" for finding in self.unrepaired)]
 
 
-def write_repaired(file: GGUFFile, findings: Sequence[Finding], path: Path) -> Repair:
+def write_repaired(file: GGUFFile, findings: Sequence[Finding], path: Path, text_only: bool) -> Repair:
+    if file.opaque:
+        raise Unsupported(f"{some(list(file.opaque))} is of an unknown type and size, so the file cannot be copied.")
     file.check_unchanged()
     edits = [finding._edit for finding in findings if finding._edit]
+    if text_only and (tower := [name for name in file.tensors if name.startswith(OTHER_TOWERS)]):
+        edits.append(Edit(f"Left out {len(tower)} tensors of an encoder: {some(tower)}.", tensors=dict.fromkeys(tower)))
     keys: dict[str, Any] = {key: value for key, value in file.encoded.items() if not key.startswith("split.")}
     tensors: dict[str, Any] = dict(file.tensors)
     for edit in edits:

@@ -10,7 +10,6 @@ from workbench.diagnose.doctor.finding import some
 from workbench.diagnose.doctor.scan import Scan, describe_wild
 from workbench.diagnose.norms import Norm
 from workbench.files.config import Config
-from workbench.files.conventions import interleaved_rows, reordered
 from workbench.kernels.blocks import Blocks
 
 Tensors = Mapping[str, Blocks]
@@ -26,6 +25,7 @@ class Suspect:
     repair: str | None  # what `undo` does, if it gives the true values back
     rivals: list[Change] = field(default_factory=list)  # milder and harsher changes, which `undo` must beat
     glaring: bool = False  # statistics alone make it likely, so a small gain is enough
+    far_fetched: bool = False  # one of dozens, which a large model is put through only if it predicts poorly
 
 
 def shift(names: list[str], amount: float, tensors: Tensors) -> Tensors:
@@ -71,40 +71,6 @@ def one_norm_shifted(norms: list[Norm]) -> list[Suspect]:
         replace(shifted_norms([norm], excess), glaring=rank < 5 and 0.4 < promise(norm, excess) < np.inf)
         for rank, (norm, excess) in enumerate(ranked)
     ]
-
-
-def reorder(orders: Mapping[str, np.ndarray], tensors: Tensors) -> Tensors:
-    return {
-        name: reordered(tensor, order)
-        for name, tensor in tensors.items()
-        for kind, order in orders.items()
-        if f".{kind}." in name
-    }
-
-
-def rows_misordered(config: Config) -> Iterator[Suspect]:
-    size, key_rows = config.head_size, config.kv_heads * config.head_size
-    if size % 2:
-        return
-    forward = {"attn_q": interleaved_rows(config.heads * size, config.heads)}
-    forward["attn_k"] = interleaved_rows(key_rows, config.kv_heads)
-    backward = {kind: np.argsort(order) for kind, order in forward.items()}
-
-    def suspect(orders: Mapping[str, np.ndarray], damage: str) -> Suspect:
-        which = " and ".join(orders)
-        return Suspect(which, damage, partial(reorder, orders), f"Reordered the rows of {which} in every layer.")
-
-    for kinds in (["attn_q", "attn_k"], ["attn_q"], ["attn_k"]):
-        if config.rope.interleaved:
-            damage = "The rows are in the checkpoint's order. A llama GGUF needs them permuted for interleaved RoPE."
-            yield suspect({kind: forward[kind] for kind in kinds}, damage)
-        why = (
-            "once too often" if config.rope.interleaved else f"as for llama, which {config.architecture} does not need"
-        )
-        yield suspect({kind: backward[kind] for kind in kinds}, f"The rows were permuted out of order, {why}.")
-    if config.rope.interleaved and config.heads != config.kv_heads and key_rows % (2 * config.heads) == 0:
-        order = np.argsort(interleaved_rows(key_rows, config.heads))[forward["attn_k"]]
-        yield suspect({"attn_k": order}, "The rows were reordered with the query head count, not the KV head count.")
 
 
 def wild_values(found: Scan) -> Iterator[tuple[float, Suspect]]:

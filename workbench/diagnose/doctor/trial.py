@@ -7,13 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.diagnose.doctor.finding import Edit, Finding
+from workbench.diagnose.doctor.passages import Passage, english, others
 from workbench.diagnose.doctor.suspects import Change, Suspect
-from workbench.diagnose.probes import probe
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 
-PASSAGES = ("facts", "story", "rights")
-PASSAGE_TOKENS, GLANCE_TOKENS = 96, 32
+# In bits a byte, on the passage that a model predicts best. Sound ones as small as stories260K and SmolLM2-135M take
+# 0.5 to 0.7, and with Q or K in the wrong order they take 1.5 or more. Counting letter triples takes about 3.
+FLUENT, BEYOND_DOUBT = 1.25, 0.9
+BUDGET = 4e9  # weights times suspects: all are tried on a tiny model, and the likeliest on a large one
+GLANCE_TOKENS = 32
 LEAST_GAIN, LEAST_GAIN_IF_GLARING = 0.1, 0.02  # nats a token
 LEAST_SCORE = 2.5  # standard errors of the paired differences
 MOST_CONVICTIONS = 4
@@ -32,10 +35,10 @@ class Trial:
     """A model is scored only on text that it knows. On other text, damage that makes it less sure would look good."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.convicted = model, list[Suspect]()
-        length = min(PASSAGE_TOKENS, model.config.context_length)
-        self.passages = [ids for name in PASSAGES if len(ids := model.tokenizer.encode(probe(name))[:length]) > 2]
-        self.understood = 0.6 * math.log(model.config.vocabulary)  # the loss of blind guessing, times 0.6
+        self.model, self.convicted, self.passages = model, list[Suspect](), english(model)
+        if self.best([]) >= FLUENT:
+            self.passages += [each for each in others(model) if each.bits_per_byte(model) < FLUENT][:1]
+        self.affordable = int(BUDGET / sum(math.prod(tensor.shape) for tensor in model.parts.tensors.values()))
 
     def changed(self, changes: Sequence[Change]) -> Model:
         parts = self.model.parts
@@ -43,17 +46,21 @@ class Trial:
             parts = parts.with_tensors(change(parts.tensors))
         return replace(self.model, parts=parts)
 
-    def losses(self, changes: Sequence[Change], passages: Sequence[list[int]]) -> list[np.ndarray]:
+    def rates(self, changes: Sequence[Change]) -> list[float]:
         model = self.changed(changes)
-        return [np.nan_to_num(model.losses(ids), nan=100.0, posinf=100.0) for ids in passages]
+        return [each.bits_per_byte(model) for each in self.passages]
 
-    def known(self, changes: Sequence[Change]) -> list[list[int]]:
-        """The passages that the changed model understands, best first."""
-        means = [losses.mean() for losses in self.losses(changes, self.passages)]
-        return [self.passages[index] for index in np.argsort(means) if means[index] < self.understood]
+    def best(self, changes: Sequence[Change]) -> float:
+        return min(self.rates(changes), default=math.inf)
 
-    def score(self, changes: Sequence[Change], passages: Sequence[list[int]]) -> np.ndarray:
-        return np.concatenate(self.losses(changes, passages))
+    def known(self, changes: Sequence[Change]) -> list[Passage]:
+        """The passages that the changed model predicts, best first."""
+        rates = self.rates(changes)
+        return [self.passages[index] for index in np.argsort(rates) if rates[index] < FLUENT]
+
+    def score(self, changes: Sequence[Change], passages: Sequence[Passage]) -> np.ndarray:
+        model = self.changed(changes)
+        return np.concatenate([each.losses(model) for each in passages])
 
     @property
     def undone(self) -> list[Change]:
@@ -62,7 +69,9 @@ class Trial:
     def hear(self, suspects: Sequence[Suspect]) -> None:
         """Convicts, one at a time, whichever suspect's undoing helps most, for as long as that clearly helps."""
         while suspects and len(self.convicted) < MOST_CONVICTIONS:
-            glance = [ids[:GLANCE_TOKENS] for ids in self.known(self.undone)[:1] or self.passages]
+            if len(suspects) > self.affordable and self.best(self.undone) < BEYOND_DOUBT:
+                suspects = [suspect for suspect in suspects if not suspect.far_fetched]
+            glance = [each.opening(GLANCE_TOKENS) for each in self.known(self.undone)[:1] or self.passages]
             before = self.score(self.undone, glance).mean()
             gains = {
                 s: before - self.score([*self.undone, s.undo], glance).mean() for s in progress(suspects, "Probing")
@@ -97,5 +106,6 @@ class Trial:
             before = perplexity(self.score([other.undo for other in self.convicted if other is not suspect], passages))
             evidence = f"With that undone, the probe's perplexity falls from {before:.4g} to {after:.4g}."
             touched = {name: mended[name] for name in suspect.undo(mended)}
-            edit = Edit(suspect.repair, tensors=touched) if suspect.repair else None
+            in_file = touched.keys() <= self.model.file.tensors.keys()  # not so if Q, K and V are one tensor there
+            edit = Edit(suspect.repair, tensors=touched) if suspect.repair and in_file else None
             yield Finding("error", suspect.subject, f"{suspect.damage} {evidence}", edit, before, after)

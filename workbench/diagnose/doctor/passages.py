@@ -1,0 +1,55 @@
+"""The plain texts that a sound model predicts, and the measure of how well it does."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.diagnose.probes import paragraphs, probe
+from workbench.engine.model import Model
+from workbench.errors import WorkbenchError
+from workbench.text.vocabulary import utf8
+
+PASSAGE_TOKENS = 96
+OTHER_LANGUAGES = ("spa", "rus", "cmn_hans", "jpn", "kor", "arb", "hin")
+
+
+class Passage(NamedTuple):
+    ids: list[int]
+    first: int = 1  # the tokens before this one are given, and not scored
+    weight: float = 1.0  # how many bytes of English one byte of it is worth
+
+    def losses(self, model: Model) -> np.ndarray:
+        return np.nan_to_num(model.losses(self.ids, self.first), nan=100.0, posinf=100.0)
+
+    def bits_per_byte(self, model: Model) -> float:
+        """Unlike perplexity, this means the same for every vocabulary."""
+        size = self.weight * len(utf8(model.tokenizer.decode(self.ids[self.first :])))
+        return float(self.losses(model).sum()) / math.log(2) / max(1, size)
+
+    def opening(self, tokens: int) -> "Passage":
+        return self._replace(ids=self.ids[: self.first + tokens])
+
+
+def passage(model: Model, text: str, prompt: str = "", weight: float = 1.0) -> Iterator[Passage]:
+    """Nothing, if the context has no room for it."""
+    first = max(1, len(model.tokenizer.encode(prompt)))
+    ids = model.tokenizer.encode(prompt + text)[: min(first + PASSAGE_TOKENS, model.config.context_length)]
+    if len(ids) > first + 1:
+        yield Passage(ids, first, weight)
+
+
+def english(model: Model) -> list[Passage]:
+    return [each for name in ("facts", "story", "rights") for each in passage(model, probe(name))]
+
+
+def others(model: Model) -> Iterator[Passage]:
+    """For a model that knows only chat, code or another language."""
+    with suppress(WorkbenchError):  # it has no template that works
+        yield from passage(model, probe("story"), model.tokenizer.render_chat("Tell me a short story."))
+    yield from passage(model, probe("code"))
+    size = {language: len("".join(paragraphs(language, 0)).encode()) for language in ("eng", *OTHER_LANGUAGES)}
+    for language in OTHER_LANGUAGES:  # the translations all say the same, in more bytes or fewer
+        yield from passage(model, "\n".join(paragraphs(language)[:2]), weight=size["eng"] / size[language])
