@@ -1,15 +1,21 @@
 """Comparisons between files, checkpoints and saved activations."""
 
+import json
 import re
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import checkpoints
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import ROOT, edited, peer
+from support import ROOT, edited, peer, run
 
 import workbench as wb
+from workbench.diagnose.compare.checkpoint import open_checkpoint
+from workbench.files.container import open_gguf
 from workbench.kernels.blocks import Blocks, Quant
 
 IDS = np.random.default_rng(0).integers(4096, size=40).tolist()
@@ -95,9 +101,111 @@ def test_saved_activations(tmp_path, gemma2, fault, tap, backend):
     assert wb.compare(gemma2.trace(IDS), tmp_path / "t.safetensors", precision="int8").first_mismatch == tap
 
 
-def test_a_trace_of_format_1_opens(tmp_path, gemma2):
-    np.savez(tmp_path / "t.npz", format_version=1, ids=IDS, embed=gemma2.trace(IDS)["embed"].numpy())
-    assert wb.compare(gemma2, tmp_path / "t.npz").ok
+@pytest.mark.parametrize("quant", [Quant.Q8_0, Quant.Q5_1, Quant.Q4_0], ids=lambda quant: quant.name)
+def test_a_lora_that_was_never_merged(tmp_path, quant):
+    source = checkpoints.random_model("qwen2")
+    path = checkpoints.write(tmp_path / "m.gguf", "qwen2", source, quant)
+    assert wb.compare(source, path, IDS).ok
+    add_lora(source.model.layers[1].self_attn.q_proj.weight)
+    comparison = wb.compare(source, path, IDS)
+    (odd,) = (each for each in comparison.weights if not each.explained)
+    assert not comparison.ok and odd.name == "blk.1.attn_q.weight"
+    assert 0.4 < float(re.search(r"update of about ([\d.]+)%", odd.difference)[1]) < 2.5
+
+
+def add_lora(weight, rank=16, size=0.01):
+    update = torch.randn(len(weight), rank) @ torch.randn(rank, weight.shape[1])
+    weight.data += update * (size * weight.norm() / update.norm())
+
+
+def test_a_scale_tensor_is_part_of_its_matrix(llama, tmp_path):
+    folder, path = llama
+    raw = safetensors.torch.load_file(folder / "model.safetensors")["model.layers.1.mlp.up_proj.weight"].numpy()
+    for scale, ok in (1 / 64, True), (1 / 32, False):
+        tensors = {NAME: Blocks.of(raw * 64, Quant.Q4_0), "blk.1.ffn_up.scale": Blocks.of(np.array([scale]))}
+        assert wb.compare(folder, edited(tmp_path / "m.gguf", path, tensors=tensors), IDS).ok == ok
+
+
+def test_the_headline_gives_what_rounding_costs(llama):
+    comparison = wb.compare(*llama, IDS)
+    changed = 1 - comparison.logits.top_agreement
+    assert (
+        changed > 0.1 and f"No mismatch in 23 taps beyond rounding, which changes {changed:.0%}" in comparison.summary
+    )
+
+
+@pytest.mark.parametrize("name", ["blk.1.ffn_output", "layers.1.mlp", "blk.9.out", "Logits"])
+def test_an_array_that_is_no_tap_is_no_pass(gemma2, name):
+    trace = gemma2.on("reference").trace(IDS)
+    saved = {"ids": IDS, "embed": trace["embed"], "mask": np.ones(len(IDS), int)}
+    assert wb.compare("specimen:gemma2", saved).summary.startswith("No mismatch in 1 tap. Not checked: what follows")
+    comparison = wb.compare("specimen:gemma2", saved | {name: trace["blk.1.ffn_out"]})
+    assert comparison.undecided and not comparison.ok and name in comparison.summary
+
+
+@pytest.mark.parametrize("taps", [["logits"], ["blk.3.out", "logits"], ["blk.0.attn_out", "blk.0.out"]])
+def test_a_fault_does_not_pass_for_a_precision_that_nobody_stated(gemma2, taps):
+    exact = gemma2.on("reference")
+    healthy, faulty = (
+        {"ids": IDS} | {tap: model.trace(IDS)[tap] for tap in taps}
+        for model in (exact, exact.with_fault("attention_scale:1.01"))
+    )
+    assert wb.compare(exact, healthy).ok
+    comparison = wb.compare(exact, faulty)
+    assert comparison.undecided and "state the precision" in comparison.summary
+    assert wb.compare(exact, faulty, precision="float32").first_mismatch == taps[0]
+    assert wb.compare(exact, faulty, precision="int8").ok
+
+
+def test_a_precision_that_the_taps_show_need_not_be_stated(gemma2):
+    rounded = {"ids": IDS, **gemma2.trace(IDS)}  # as the first release saved it, with no word of int8
+    assert wb.compare("specimen:gemma2", rounded).ok
+    early = {tap: x.bfloat16() for tap, x in gemma2.on("reference").trace(IDS).items() if "out" in tap}
+    assert wb.compare("specimen:gemma2", early, IDS).ok
+
+
+def test_logits_of_a_few_tokens_of_the_vocabulary_are_no_pass(gemma2):
+    exact = gemma2.on("reference")
+    assert wb.compare(exact, {"logits": exact.logits(IDS)[:, :100]}, IDS).undecided
+
+
+def test_a_text_in_a_file(tmp_path):
+    (tmp_path / "notes.txt").write_text("All human beings are born free.\n")
+    words = ["compare", "specimen:gemma2", "specimen:gemma2", "--json"]
+    named, read = (run(*words, flag, "notes.txt", cwd=tmp_path) for flag in ("--text", "--text-file"))
+    assert "--text-file" in named.stderr and read.stderr == ""
+    assert len(json.loads(read.stdout)["logits"]["kl"]) == len(wb.load().encode("All human beings are born free."))
+
+
+def test_slices_change_nothing(llama, monkeypatch):
+    whole = wb.compare(*llama, IDS)
+    monkeypatch.setattr("workbench.diagnose.compare.activations.SLICE_VALUES", 7 * 4096)
+    sliced = wb.compare(*llama, IDS)
+    assert sliced.kl == pytest.approx(whole.kl, abs=1e-4)
+    assert sliced.logits.top_agreement == pytest.approx(whole.logits.top_agreement)
+    assert sliced.table["error"].tolist() == pytest.approx(whole.table["error"].tolist(), rel=1e-4)
+
+
+def test_what_cannot_fit_is_refused_before_it_runs(gemma2, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=500_000))
+    monkeypatch.setattr("workbench.engine.decoder.Decoder.extend", None)
+    for work in gemma2.trace, gemma2.logits, lambda ids: wb.compare(gemma2, gemma2, ids):
+        with pytest.raises(wb.WorkbenchError, match=r"40 tokens would take .* Shorten the text to \d+ tokens"):
+            work(IDS)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.parametrize(
+    ("work", "most"), [("model.trace(ids)", 1.2), ("wb.compare(model, model.on('reference'), ids)", 0.5)]
+)
+def test_megabytes_a_token_at_gemmas_vocabulary(tmp_path, work, most):
+    rows = open_gguf("specimen:gemma2").tensors["token_embd.weight"].take(np.arange(256000) % 4096)
+    path = edited(tmp_path / "m.gguf", tensors={"token_embd.weight": rows})
+    code = f"import sys, workbench as wb; model, ids = wb.load(sys.argv[1]), [5] * int(sys.argv[2]); {work}; "
+    code += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    few, many = (int(subprocess.check_output([sys.executable, "-c", code, path, str(n)])) for n in (256, 512))
+    assert (many - few) / 256 / 1000 < most
 
 
 def test_the_recipe_in_the_docs(llama, tmp_path, monkeypatch):
@@ -136,3 +244,14 @@ def test_two_different_models(gemma2, gemma3):
 @pytest.mark.slow
 def test_smollm_against_its_checkpoint():
     assert wb.compare(peer("models/smol"), peer("models/smol-Q4_K_M.gguf")).ok
+
+
+@pytest.mark.slow
+def test_a_lora_on_smollm():
+    source = open_checkpoint(str(peer("models/smol")))
+    for layer in source.model.layers:
+        add_lora(layer.self_attn.v_proj.weight)
+    comparison = wb.compare(source, peer("models/smol-Q4_K_M.gguf"), "The capital of France is")
+    assert {each.name for each in comparison.weights if not each.explained} == {
+        f"blk.{n}.attn_v.weight" for n in range(30)
+    }

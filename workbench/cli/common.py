@@ -41,3 +41,7 @@ def load(source: str, backend: str, threads: int | None, faults: list[str] | Non
 def read_text(path: Path) -> str:
     with explained(f"read {path}"):
         return path.read_text("utf-8-sig")
+
+
+def read_passage(path: Path) -> str:
+    return read_text(path).removesuffix("\n")  # as llama.cpp reads it

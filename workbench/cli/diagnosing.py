@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import workbench as wb
-from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load
+from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load, read_passage
 from workbench.errors import WorkbenchError
 from workbench.files.source import DEFAULT_SOURCE
 
@@ -38,12 +38,16 @@ def compare(
     a: Annotated[str, Argument(help="A GGUF source, a checkpoint's folder, hf:owner/repo, or saved activations.")],
     b: Annotated[str, Argument(help="The same, for the other side.")],
     text: Annotated[str | None, Option(help="What to run both sides on.")] = None,
+    text_file: Annotated[Path | None, Option(metavar="FILE", help="The same, from a file.")] = None,
     fault: Annotated[list[str] | None, Option(help="A fault for B to make. Repeatable.")] = None,
     precision: Annotated[str | None, Option(help="How saved activations were computed, such as bfloat16.")] = None,
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
     """Where do these two part?"""
+    if text is not None and text_file:
+        raise WorkbenchError("Give --text or --text-file, and not both.")
+    text = read_passage(text_file) if text_file else text
     comparison = wb.compare(a, load(b, "reference", None, fault) if fault else b, text, precision=precision)
     finish(comparison, as_json, markdown)
 

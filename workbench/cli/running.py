@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 import workbench as wb
-from workbench.cli.common import Backend, Faults, Json, Markdown, Source, Threads, app, finish, load, read_text
+from workbench.cli.common import Backend, Faults, Json, Markdown, Source, Threads, app, finish, load, read_passage
 from workbench.display.document import printable
 from workbench.files.source import DEFAULT_SOURCE
 
@@ -71,5 +71,5 @@ def perplexity(
     as_json: Json = False,
 ) -> None:
     """Score a text file by llama-perplexity's method."""
-    text = read_text(text_file).removesuffix("\n")  # as llama.cpp reads it
+    text = read_passage(text_file)
     finish(wb.perplexity(load(source, backend, threads, fault), text, context, chunks=chunks), as_json)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import workbench as wb
-from workbench.cli.common import Backend, Faults, Json, Markdown, Source, Threads, app, finish, load, read_text
+from workbench.cli.common import Backend, Faults, Json, Markdown, Source, Threads, app, finish, load, read_passage
 from workbench.files.source import DEFAULT_SOURCE
 
 RESULTS = Path("workbench-results.jsonl")
@@ -28,7 +28,7 @@ Variants = Annotated[
 
 
 def passage(path: Path | None) -> str | None:
-    return read_text(path).removesuffix("\n") if path else None  # as llama.cpp reads it
+    return read_passage(path) if path else None
 
 
 def as_text(cell: object) -> object:

@@ -122,13 +122,13 @@ class Decoder:
             outs[route] = layer.adjust("ffn_down_exps", out, expert)
         return (outs * shares[..., None]).sum(1)
 
-    def logits(self, states: Tensor, tap: Taps | None = None) -> Tensor:
+    def logits(self, states: Tensor) -> Tensor:
         with self.ops.own_threads():
             (logits,) = self.ops.linear(states.contiguous(), self.output)
             logits = self.adjust("output", logits)
             if cap := self.config.final_softcap:
                 logits.div_(cap).tanh_().mul_(cap)
-        return (tap or self.taps)("", "logits", logits)
+        return self.taps("", "logits", logits)
 
     def new_cache(self) -> Cache:
         return Cache(self.ops, self.config, exact=self.unquantized)

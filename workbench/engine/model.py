@@ -20,6 +20,7 @@ from workbench.engine.decoder import Decoder
 from workbench.engine.fault import Fault
 from workbench.engine.generation import Continuation, Generation, decode_many, decode_one
 from workbench.engine.load_report import LoadReport, report_load
+from workbench.engine.memory import activation_bytes, check_room
 from workbench.engine.parts import Parts
 from workbench.engine.sampling import Sampler
 from workbench.engine.taps import Taps, Trace
@@ -62,6 +63,13 @@ class Model:
     @property
     def name(self) -> str:
         return " + ".join([self.file.name, *self.faults])
+
+    @property
+    def precision(self) -> str:
+        """The coarsest arithmetic in a forward pass, as `compare` names it."""
+        if self.backend.name == "triton":
+            return "bfloat16"
+        return "float32" if self.backend.name == "reference" or self.decoder.unquantized else "int8"
 
     def __repr__(self) -> str:
         return (
@@ -106,10 +114,14 @@ class Model:
     @public
     def logits(self, ids: Prompt) -> Tensor:
         """float32 [len(ids), vocabulary], on the CPU."""
-        states = self.states(ids)
+        ids = self.encode(ids)
+        check_room("The logits", len(ids), 4 * self.config.vocabulary)
+        return self.logits_of(self.states(ids))
+
+    def logits_of(self, states: Tensor) -> Tensor:
         logits = torch.empty(len(states), self.config.vocabulary)
         for out, chunk in zip(logits.split(CHUNK), states.split(CHUNK), strict=True):
-            out.copy_(self.decoder.logits(chunk))
+            out.copy_(self.decoder.logits(chunk.to(self.backend.device)))
         return logits
 
     def losses(self, ids: Sequence[int], first: int = 1) -> np.ndarray:
@@ -121,10 +133,16 @@ class Model:
     @public
     def trace(self, text_or_ids: Prompt) -> Trace:
         """The activations at every tap."""
-        ids, taps = self.encode(text_or_ids), Taps(self.parts.hooks, recording=True)
-        (states,) = self.decoder.extend([(self.decoder.new_cache(), ids)], taps)
-        self.decoder.logits(states, taps)
-        return taps.trace(ids)
+        ids = self.encode(text_or_ids)
+        check_room("A trace", len(ids), activation_bytes(self.config) + 4 * self.config.vocabulary)
+        taps = self.activations(ids)
+        return Trace(ids, taps | {"logits": self.logits_of(taps["output_norm"])}, self.precision)
+
+    def activations(self, ids: list[int]) -> dict[str, Tensor]:
+        """At every tap but the logits."""
+        taps = Taps(self.parts.hooks, tokens=len(ids))
+        self.decoder.extend([(self.decoder.new_cache(), ids)], taps)
+        return taps.records
 
     def generate(
         self, prompt: Prompt, max_tokens: int = 64, temperature: float = 0.0, chat: bool = False, **options: Any

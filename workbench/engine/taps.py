@@ -1,5 +1,6 @@
 """Named places in the forward pass, where a trace records and a fault may interfere."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from workbench.files.output import atomic, output_path
 Hook = Callable[[Tensor], Tensor]
 LAYER_TAPS = ("attn_norm", "q", "k", "v", "attn_heads", "attn_out", "ffn_norm", "ffn_act", "ffn_out", "out")
 TRACE_FORMAT_KEY, TRACE_FORMAT = "format_version", 1
+PRECISION_KEY = "precision"
 UNTRACED = "attn_query"  # the queries on their way into attention, after the tap `q`
 
 
@@ -28,28 +30,32 @@ def hook_points(layers: int) -> list[str]:
 
 
 class Taps:
-    """Applies hooks, then records if asked to. With neither to do, it is false and costs next to nothing."""
+    """Applies hooks, then records so many `tokens`. With neither to do, it is false and costs next to nothing."""
 
-    def __init__(self, hooks: Iterable[tuple[str, Hook]], *, recording: bool = False) -> None:
+    def __init__(self, hooks: Iterable[tuple[str, Hook]], *, tokens: int = 0) -> None:
         self.hooks: dict[str, list[Hook]] = {}
         for name, hook in hooks:
             self.hooks.setdefault(name, []).append(hook)
-        self.recording = recording
-        self.records: dict[str, list[Tensor]] = {}
+        self.tokens = tokens
+        self.records: dict[str, Tensor] = {}
+        self.filled = Counter[str]()
 
     def __bool__(self) -> bool:
-        return self.recording or bool(self.hooks)
+        return bool(self.tokens or self.hooks)
 
     def __call__(self, prefix: str, tap: str, x: Tensor) -> Tensor:
         if self.hooks:
             for hook in self.hooks.get(prefix + tap, ()):
                 x = hook(x).to(x.dtype).expand_as(x).contiguous()
-        if self.recording and tap != UNTRACED:
-            self.records.setdefault(prefix + tap, []).append(x.to("cpu", copy=True))
+        if self.tokens and tap != UNTRACED:
+            self.record(prefix + tap, x)
         return x
 
-    def trace(self, ids: list[int]) -> "Trace":
-        return Trace(ids, {name: torch.cat(chunks) for name, chunks in self.records.items()})
+    def record(self, name: str, x: Tensor) -> None:
+        if name not in self.records:
+            self.records[name] = torch.empty(self.tokens, x.shape[1])
+        self.records[name][self.filled[name] : self.filled[name] + len(x)] = x
+        self.filled[name] += len(x)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -58,6 +64,7 @@ class Trace(Mapping[str, Tensor]):
 
     ids: list[int]
     _tensors: dict[str, Tensor]
+    precision: str | None = None  # of the arithmetic, as `compare` names it
 
     def __getitem__(self, tap: str) -> Tensor:
         return self._tensors[tap]
@@ -74,6 +81,8 @@ class Trace(Mapping[str, Tensor]):
         target = output_path(path)
         arrays: dict[str, Any] = {tap: x.numpy() for tap, x in self.items()}
         arrays |= {"ids": np.array(self.ids), TRACE_FORMAT_KEY: np.array(TRACE_FORMAT)}
+        if self.precision:  # as bytes, since safetensors holds no strings
+            arrays[PRECISION_KEY] = np.frombuffer(self.precision.encode(), np.uint8)
         with atomic(target) as stream:
             if target.suffix.lower() == ".safetensors":
                 stream.write(safetensors.numpy.save(arrays))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.display.document import some
 from workbench.errors import Unsupported
 from workbench.files.settings import Settings
 
@@ -37,11 +38,10 @@ def changes_nothing(value: Any, neutral: Any) -> bool:
 def check_unread(keys: Settings, neutral: Mapping[str, Any]) -> None:
     """`neutral` has, for some keys, the value that agrees with what the decoder does anyway."""
     if refused := list(sort_unread(keys, neutral)):
-        shown = ", ".join(f"{name} = {keys.metadata[name]!r:.30}" for name in refused[:3])
+        shown = some([f"{name} = {keys.metadata[name]!r:.30}" for name in refused])
         raise Unsupported(
-            f"These keys change the arithmetic in a way that the workbench cannot run: {shown}"
-            f"{f' and {len(refused) - 3} more' if refused[3:] else ''}. If your engine ignores one, remove it with "
-            "`gguf-new-metadata --remove-metadata KEY`."
+            f"These keys change the arithmetic in a way that the workbench cannot run: {shown}. "
+            "If your engine ignores one, remove it with `gguf-new-metadata --remove-metadata KEY`."
         )
 
 

@@ -48,6 +48,11 @@ class Checkpoint:
             )
         self.family, self.head_size = FAMILIES[self.config.model_type], self.body.layers[0].self_attn.head_dim
 
+    def bytes_per_token(self) -> int:
+        """Roughly, of a trace. transformers gives all the logits at once, and copies them to apply a soft cap."""
+        layer = 9 * self.config.hidden_size + self.config.intermediate_size
+        return 4 * (len(self.body.layers) * layer + 2 * self.config.vocab_size)
+
     def encode(self, text: str) -> list[int] | None:
         """By the checkpoint's own tokenizer, if it has one."""
         import transformers

@@ -1,8 +1,10 @@
 """Compares two sides, and says where they first part."""
 
 import itertools
+import os
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,15 +12,25 @@ import numpy as np
 
 from workbench.arguments import public
 from workbench.diagnose.compare.activations import Pairing, TapError
-from workbench.diagnose.compare.logits import LogitDifference, compare_logits
+from workbench.diagnose.compare.coverage import gaps, remarks
+from workbench.diagnose.compare.logits import LogitDifference
 from workbench.diagnose.compare.noise import PRECISIONS
+from workbench.diagnose.compare.precision import infer_precision, is_shown, taken_as
 from workbench.diagnose.compare.sides import SavedSide, Side, open_side
 from workbench.diagnose.compare.weights import WeightDifference, compare_weights
 from workbench.diagnose.probes import probe
 from workbench.display.document import Part, Row, Table
 from workbench.engine.catalogue import FAULTS
+from workbench.engine.memory import check_room
+from workbench.engine.model import Prompt
 from workbench.errors import WorkbenchError, unknown
-from workbench.result import Result, result
+from workbench.result import Gap, Verdict, result
+
+CONTROL_RUNS = 3  # exact, with the other side's weights, and with rounding
+UPDATE_HINT = (
+    "An update under the rounding means that one side is no rounding of the other. A LoRA that was never merged does "
+    "that, and so do another revision of the model and a quantizer that adjusts weights, as GPTQ does."
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,7 @@ class TokenDifference:
 
 
 @result
-class Comparison(Result):
+class Comparison(Verdict):
     a: str
     b: str
     taps: list[TapError]  # in the order of the forward pass
@@ -40,7 +52,7 @@ class Comparison(Result):
     weights: list[WeightDifference]
     tokenizers: TokenDifference | None
     notes: list[str]
-    _derived = ("ok", "first_mismatch")
+    _derived = ("first_mismatch",)
 
     @property
     def first_mismatch(self) -> str | None:
@@ -52,20 +64,26 @@ class Comparison(Result):
         return self.logits.kl if self.logits else None
 
     @property
-    def ok(self) -> bool:
-        return not (self.first_mismatch or self.tokenizers) and all(each.explained for each in self.weights)
+    def _found(self) -> bool:
+        return bool(self.first_mismatch or self.tokenizers) or not all(each.explained for each in self.weights)
 
     @property
-    def summary(self) -> str:
-        findings = [f"no mismatch in {len(self.taps)} taps"]
-        for first in [each for each in self.taps if each.mismatch][:1]:
-            findings = [f"first mismatch at {first.tap} (error {first.unexplained:.2g}, floor {first.floor:.2g})"]
+    def _headline(self) -> str:
+        if first := next((each for each in self.taps if each.mismatch), None):
+            findings = [f"First mismatch at {first.tap} (error {first.unexplained:.2g}, floor {first.floor:.2g})"]
+        else:
+            findings = [f"No mismatch in {len(self.taps)} tap{'s' if self.taps[1:] else ''}"]
+            if self.logits and (changed := 1 - self.logits.top_agreement):
+                findings[0] += (
+                    f" beyond rounding, which changes {changed:.{0 if changed > 0.01 else 1}%} of the top tokens"
+                )
         if odd := [each for each in self.weights if not each.explained]:
             findings.append(
                 f"{len(odd)} of {len(self.weights)} tensors differ, first {odd[0].name} ({odd[0].difference})"
             )
-        text = "; ".join(findings + [str(self.tokenizers)] * bool(self.tokenizers))
-        return text[0].upper() + text[1:]
+        if self.tokenizers:
+            findings.append(str(self.tokenizers))
+        return "; ".join(findings)
 
     def plot(self) -> Any:
         from workbench.display.comparison_plots import tap_map
@@ -86,58 +104,82 @@ class Comparison(Result):
             f"Known faults that first show at this kind of tap: {suspects}." if suspects else "",
             f"Weights: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}." if kinds else "",
             Table("Tensors that differ beyond rounding", odd, folded=len(odd) > 8),
+            UPDATE_HINT if any(each.difference.startswith("an update") for each in self.weights) else "",
             Table("Logits", self.logits.rows() if self.logits else []),
             *self.notes,
             Table("Error by tap", self._rows(), folded=True),
         ]
 
 
-def choose_ids(a: Side, b: Side, text: str | Sequence[int] | None) -> tuple[list[int], TokenDifference | None]:
-    """The tokens to run both sides on, and where the two would tokenize the text differently."""
+def choose_ids(a: Side, b: Side, text: Prompt | None) -> tuple[list[int], Sequence[list[int] | None]]:
+    """The tokens to run both sides on, and the tokens of each side's own, where it has any."""
     if text is not None and not isinstance(text, str):
         engine = a.model or b.model
-        return engine.encode(text) if engine else [int(id) for id in text], None
+        if not engine and not (text and all(isinstance(id, int) and id >= 0 for id in text)):
+            raise WorkbenchError("Token ids must be a list of whole numbers, 0 or more.")
+        ids: Any = engine.encode(text) if engine else text
+        return ids, [a.ids or ids, b.ids or ids] if a.ids or b.ids else []
     saved = [side for side in (a, b) if isinstance(side, SavedSide)]
     recorded = next((side.ids for side in saved if side.ids), None)
     if saved and text is None:
         if recorded is None and len(saved) == 1:
             raise WorkbenchError(f"{saved[0].name} has no array named ids. Add it, or give the text that was run.")
-        first, second = a.ids, b.ids
-    else:
-        text = f"{probe('rights')}\n{probe('code')}" if text is None else text
-        first, second = (side.ids or side.encode(text) for side in (a, b))
+        return recorded or [], [a.ids, b.ids] if a.ids and b.ids else []
+    text = f"{probe('rights')}\n{probe('code')}" if text is None else text
+    first, second = (side.ids or side.encode(text) for side in (a, b))
     ids = recorded or first or second or []
     if not ids and len(saved) < 2:
         raise WorkbenchError("Neither side has a tokenizer. Give token ids in place of the text.")
-    pairs = enumerate(itertools.zip_longest(first, second)) if first and second else ()
-    return ids, next((TokenDifference(position, x, y) for position, (x, y) in pairs if x != y), None)
+    return ids, [first, second]
 
 
-def remarks(pairing: Pairing, precisions: list[str]) -> Iterator[str]:
-    for side, precision in zip(pairing.sides, precisions, strict=True):
+def first_difference(first: list[int], second: list[int]) -> TokenDifference | None:
+    pairs = enumerate(itertools.zip_longest(first, second))
+    return next((TokenDifference(position, x, y) for position, (x, y) in pairs if x != y), None)
+
+
+def open_sides(a: Any, b: Any, precision: str | None) -> tuple[Side, Side]:
+    sides = open_side(a), open_side(b)
+    for side in sides:
         if isinstance(side, SavedSide):
-            yield f"The floors take the precision of {side.name} to be {precision}. To change that, give `precision`."
-            if side.ignored:
-                yield f"Not taps, and so not compared: {', '.join(side.ignored[:8])}."
-    if pairing.control is None:
-        yield "With no GGUF on either side, the floors are estimated from the precision and not simulated."
-    elif (window := pairing.control.model.config.sliding_window or 0) >= len(pairing.ids):
-        yield f"The {len(pairing.ids)} tokens fit in the sliding window of {window}. Only a longer text can test it."
+            side.precision = precision or side.precision
+        for name in {precision, side.precision} - {None, *PRECISIONS}:
+            raise unknown("precision", name, PRECISIONS)
+    return sides
 
 
 @public
-def compare(a: Any, b: Any, text: str | Sequence[int] | None = None, *, precision: str | None = None) -> Comparison:
+def compare(a: Any, b: Any, text: Prompt | None = None, *, precision: str | None = None) -> Comparison:
     """Runs both sides on one text, or on token ids, and finds the first tap where they differ beyond rounding.
 
     A side is a model, a GGUF source, a transformers model or its folder or "hf:owner/repo", or activations under
     the tap names: a mapping, or an .npz or .safetensors file. `precision` says how such activations were computed.
     """
-    if precision is not None and precision not in PRECISIONS:
-        raise unknown("precision", precision, PRECISIONS)
-    a, b = open_side(a), open_side(b)
-    ids, tokenizers = choose_ids(a, b, text)
+    if isinstance(text, str) and os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on a long name)
+        warnings.warn(f"The text is the name {text!r} itself. For that file's contents, use --text-file.", stacklevel=3)
+    a, b = open_sides(a, b, precision)
+    ids, tokenized = choose_ids(a, b, text)
+    control = CONTROL_RUNS * (a if a.model else b).bytes_per_token if a.model or b.model else 0
+    check_room("A comparison", len(ids), a.bytes_per_token + b.bytes_per_token + control)
     weights = list(compare_weights(a.tensors, b.tensors))
     pairing = Pairing(a, b, ids, weights)
-    precisions = pairing.precisions(precision)
-    errors, logits = list(pairing.errors(precisions)), compare_logits(pairing, precisions)
-    return Comparison(a.name, b.name, errors, logits, weights, tokenizers, list(remarks(pairing, precisions)))
+    guess = "float32" if a.precision and b.precision else infer_precision(pairing)
+    shown, precisions = is_shown(pairing, guess), taken_as(pairing, guess)
+    errors, unchecked = [pairing.error_at(tap, precisions) for tap in pairing.taps], list(gaps(pairing, weights))
+    if not shown:
+        reason = (
+            f"The first taps agree only if the arithmetic is {guess} or coarser; in anything finer, this much error is "
+            f"a fault. State the precision, as `precision` or --precision: {', '.join(PRECISIONS)}."
+        )
+        unchecked.insert(0, Gap(f"whether the error is rounding in {guess} (state the precision)", reason, True))
+    checked = [f"{len(errors)} taps", *([f"{len(weights)} tensors"] if weights else [])]
+    tokenizers = None
+    if tokenized and tokenized[0] and tokenized[1]:
+        checked.append("the token ids")
+        tokenizers = first_difference(tokenized[0], tokenized[1])
+    elif tokenized:
+        unchecked.append(Gap("the tokenizers", "One side has none."))
+    notes = list(remarks(pairing, precisions))
+    return Comparison(
+        a.name, b.name, errors, pairing.logits, weights, tokenizers, notes, checked=checked, unchecked=unchecked
+    )

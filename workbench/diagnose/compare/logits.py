@@ -1,12 +1,13 @@
 """How far apart two sides' predictions are."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from torch import Tensor
 
-from workbench.diagnose.compare.activations import Pairing, aligned
 from workbench.display.document import Row
 
 
@@ -32,6 +33,22 @@ class LogitDifference:
     kl_floor: np.ndarray | None  # what rounding alone gives
     top_agreement_floor: float | None
 
+    @classmethod
+    def of(cls, a: Tensor, b: Tensor, rounded: Tensor | None) -> Self:
+        """`rounded` is A with the effect of rounding alone, where that can be simulated."""
+        if rounded is None:
+            return cls(divergence(a, b), agreement(a, b), None, None)
+        return cls(divergence(a, b), agreement(a, b), divergence(a, rounded), agreement(a, rounded))
+
+    @classmethod
+    def joined(cls, slices: Sequence[Self]) -> Self:
+        kl, counts = np.concatenate([each.kl for each in slices]), [len(each.kl) for each in slices]
+        top = float(np.average([each.top_agreement for each in slices], weights=counts))
+        if slices[0].kl_floor is None:
+            return cls(kl, top, None, None)
+        top_floor = float(np.average([each.top_agreement_floor or 0 for each in slices], weights=counts))
+        return cls(kl, top, np.hstack([each.kl_floor for each in slices if each.kl_floor is not None]), top_floor)
+
     def rows(self) -> list[Row]:
         count, share = len(self.kl), self.top_agreement
         return [
@@ -48,13 +65,3 @@ class LogitDifference:
                 "rounding alone": self.top_agreement_floor,
             },
         ]
-
-
-def compare_logits(pairing: Pairing, precisions: list[str]) -> LogitDifference | None:
-    if "logits" not in pairing.taps:
-        return None
-    a, b = aligned("logits", pairing.a["logits"], pairing.b["logits"])
-    if (noise := pairing.noise("logits", precisions)) is None:
-        return LogitDifference(divergence(a, b), agreement(a, b), None, None)
-    rounded = a + pairing.explained("logits") + noise
-    return LogitDifference(divergence(a, b), agreement(a, b), divergence(a, rounded), agreement(a, rounded))

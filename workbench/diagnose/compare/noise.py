@@ -1,13 +1,13 @@
 """What rounding alone does to each tap. It is simulated on the reference back end, never taken from either side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from workbench.diagnose.compare.sides import Side
+from workbench.diagnose.compare.sides import Side, Taps, run
 from workbench.diagnose.compare.weights import rounding_error
 from workbench.engine.model import Model
 from workbench.kernels.blocks import FLOATS
@@ -19,7 +19,6 @@ class Precision(NamedTuple):
     overall: float  # of a whole step, with what Rounding adds to its products
 
 
-Taps = Mapping[str, Tensor]
 # Finest first. int8 rounds the input of each quantized product, as llama.cpp and the cpu back end do. A side that is
 # "unquantized" ran the checkpoint, so its weights differ from the file's by the file's quantization.
 PRECISIONS = {
@@ -70,7 +69,7 @@ class Control:
 
     def run(self, key: object, **changes: Any) -> Taps:
         if key not in self.runs:
-            self.runs[key] = replace(self.model, **changes).trace(self.ids)
+            self.runs[key] = run(replace(self.model, **changes), self.ids)
         return self.runs[key]
 
     @property
@@ -80,17 +79,17 @@ class Control:
     def with_weights_of(self, side: Side) -> Taps:
         if side.model is self.source:
             return self.exact
+        if side in self.runs:
+            return self.runs[side]
         theirs = {name: side.tensors.get(name, side.tensors["token_embd.weight"]) for name in self.rounded}
-        return self.run(side, parts=self.model.parts.with_tensors(theirs))
+        scales = [name.replace(".weight", ".scale") for name in self.rounded if name.endswith(".weight")]
+        tensors = {name: tensor for name, tensor in self.model.parts.tensors.items() if name not in scales}
+        theirs |= {name: side.tensors[name] for name in scales if name in side.tensors}
+        return self.run(side, parts=replace(self.model.parts, tensors=tensors | theirs))
 
     def in_precision(self, precision: str) -> Taps:
+        if precision in self.runs:
+            return self.runs[precision]
+        self.runs = {key: taps for key, taps in self.runs.items() if key not in PRECISIONS}  # one at a time
         backend = Rounding(precision)
         return self.run(precision, backend=backend, parts=self.model.parts.at("*", backend.jitter))
-
-
-def relative_error(difference: Tensor, scale: Tensor) -> float:
-    """Token by token, so that the huge activations of the first token do not drown the rest."""
-    norms = scale.double().norm(dim=-1)
-    return float(
-        (difference.double().norm(dim=-1) / norms.clamp(min=1e-3 * norms.median() + 1e-30)).square().mean().sqrt()
-    )

@@ -15,12 +15,34 @@ from torch import Tensor
 
 from workbench.arguments import as_path
 from workbench.diagnose.compare.checkpoint import Checkpoint, open_checkpoint
+from workbench.engine.memory import activation_bytes
 from workbench.engine.model import Model, load
-from workbench.engine.taps import LAYER_TAPS, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
+from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
 from workbench.errors import WorkbenchError, explained
 from workbench.kernels.blocks import Blocks
 
 TAP_NAME = re.compile(rf"embed|output_norm|logits|blk\.\d{{1,3}}\.(?:{'|'.join(LAYER_TAPS)})")
+
+
+class LazyLogits:
+    """A model's logits, computed for the rows that are asked for. At Gemma's vocabulary, each takes 1 MB."""
+
+    def __init__(self, model: Model, states: Tensor) -> None:
+        self.model, self.states, self.shape = model, states, (len(states), model.config.vocabulary)
+        self.last: tuple[slice, Tensor] | None = None
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        if self.last is None or self.last[0] != rows:
+            self.last = rows, self.model.logits_of(self.states[rows])
+        return self.last[1]
+
+
+Taps = Mapping[str, Tensor | LazyLogits]
+
+
+def run(model: Model, ids: list[int]) -> Taps:
+    taps = model.activations(model.encode(ids))
+    return {**taps, "logits": LazyLogits(model, taps["output_norm"])}
 
 
 class Side:
@@ -28,6 +50,7 @@ class Side:
     precision: str | None = None  # of its arithmetic, where that is known: see noise.PRECISIONS
     model: Model | None = None  # if the workbench runs it
     ids: list[int] | None = None  # if it was run beforehand
+    bytes_per_token = 0  # that running it takes
 
     @cached_property
     def tensors(self) -> Mapping[str, Blocks]:
@@ -36,7 +59,7 @@ class Side:
     def encode(self, text: str) -> list[int] | None:
         return None
 
-    def trace(self, ids: list[int]) -> Mapping[str, Tensor]:
+    def trace(self, ids: list[int]) -> Taps:
         raise NotImplementedError
 
 
@@ -45,14 +68,13 @@ class ModelSide(Side):
 
     def __init__(self, model: Model) -> None:
         self.model, self.name, self.tensors = model, model.name, model.parts.tensors
-        self.precision = "float32" if model.backend.name == "reference" or model.decoder.unquantized else "int8"
-        self.precision = "bfloat16" if model.backend.name == "triton" else self.precision
+        self.precision, self.bytes_per_token = model.precision, activation_bytes(model.config)
 
     def encode(self, text: str) -> list[int]:
         return self.model.encode(text)
 
-    def trace(self, ids: list[int]) -> Trace:
-        return self.model.trace(ids)
+    def trace(self, ids: list[int]) -> Taps:
+        return run(self.model, ids)
 
 
 class CheckpointSide(Side):
@@ -60,6 +82,7 @@ class CheckpointSide(Side):
         self.checkpoint = Checkpoint(model)
         self.name = f"{Path(model.name_or_path).name or type(model).__name__} (transformers)"
         self.precision = {torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(model.dtype, "float32")
+        self.bytes_per_token = self.checkpoint.bytes_per_token()
 
     @cached_property
     def tensors(self) -> Mapping[str, Blocks]:
@@ -73,24 +96,41 @@ class CheckpointSide(Side):
 
 
 class SavedSide(Side):
-    def __init__(self, name: str, arrays: Mapping[str, Any]) -> None:
-        if TRACE_FORMAT_KEY in arrays and int(arrays[TRACE_FORMAT_KEY]) > TRACE_FORMAT:
-            raise WorkbenchError(f"{name} is a trace of a later release. Upgrade.")
-        self.name = name
-        self.ignored = [key for key in arrays if not TAP_NAME.fullmatch(key) and key not in ("ids", TRACE_FORMAT_KEY)]
+    def __init__(self, name: str, given: Mapping[Any, Any]) -> None:
+        self.name, arrays = name, {str(key): array for key, array in given.items()}
         try:
-            self.taps = {tap: as_rows(arrays[tap]) for tap in arrays if TAP_NAME.fullmatch(tap)}
-            self.ids = torch.as_tensor(arrays["ids"]).flatten().tolist() if "ids" in arrays else None
+            if int(arrays.pop(TRACE_FORMAT_KEY, TRACE_FORMAT)) > TRACE_FORMAT:
+                raise WorkbenchError(f"{name} is a trace of a later release. Upgrade.")
+            self.taps = {tap: as_rows(arrays.pop(tap)) for tap in list(arrays) if TAP_NAME.fullmatch(tap)}
+            self.ids = torch.as_tensor(arrays.pop("ids")).flatten().tolist() if "ids" in arrays else None
+            self.precision = as_word(arrays.pop(PRECISION_KEY)) if PRECISION_KEY in arrays else None
         except (TypeError, ValueError, RuntimeError) as error:
             raise WorkbenchError(f"{name} must hold arrays of numbers: {error}") from None
-        if isinstance(arrays, Trace):
-            self.ids = arrays.ids
+        if isinstance(given, Trace):
+            self.ids, self.precision = given.ids, given.precision
+        self.ignored = list(arrays)
+        self.misnamed = [key for key, array in arrays.items() if is_activation(array)]
+        if empty := [tap for tap, x in self.taps.items() if not x.numel()]:
+            raise WorkbenchError(f"The tap {empty[0]} of {name} is empty.")
         if not self.taps:
             found = ", ".join(map(repr, self.ignored[:3])) or "nothing"
             raise WorkbenchError(f"{name} holds no taps, only {found}. Tap names look like embed and blk.0.attn_out.")
 
     def trace(self, ids: list[int]) -> Mapping[str, Tensor]:
         return self.taps
+
+
+def as_word(array: Any) -> str:
+    """From a string, or from its bytes, which is how safetensors can hold one."""
+    value = np.asarray(array).tolist()
+    return bytes(value).decode() if isinstance(value, list) else str(value)
+
+
+def is_activation(array: Any) -> bool:
+    """Rather than a mask, a list of positions or a remark."""
+    if isinstance(array, Tensor):
+        return array.is_floating_point() and array.ndim > 0
+    return isinstance(array, list) or (isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.ndim > 0)
 
 
 def as_rows(array: Any) -> Tensor:
@@ -122,10 +162,7 @@ def open_side(given: Any) -> Side:
     if isinstance(given, Model):
         return ModelSide(given)
     if isinstance(given, Mapping):
-        return SavedSide(
-            "activations",
-            {str(name): array for name, array in given.items()} if not isinstance(given, Trace) else given,
-        )
+        return SavedSide("activations", given)
     if isinstance(given, torch.nn.Module):
         return CheckpointSide(given)
     if not isinstance(given, str | os.PathLike):

@@ -14,6 +14,11 @@ from workbench.kernels.blocks import Blocks, Quant
 IDENTICAL, NOISE = "identical", "quantization noise"
 FLOAT_ERRORS = {Quant.F32: 1e-7, Quant.F16: 2.5e-4, Quant.BF16: 2e-3, Quant.MXFP4: 0.12, Quant.NVFP4: 0.1}
 ALLOWANCE = 2.5  # times the typical error, since real weights have heavier tails than normal ones
+GROUPS_OF_16 = {Quant.Q2_K, Quant.Q3_K, Quant.Q6_K, Quant.NVFP4}  # the other types have a scale for 32 weights or more
+CODEBOOKS = {quant for quant in Quant if re.match("IQ[123]", quant.name)}  # these round several weights together
+SAMPLED_WEIGHTS = 1 << 19  # of each tensor. In these, an update of 1% swaps hundreds of pairs, and rounding none.
+FEWEST_SWAPS = 3
+LEAST_UPDATE = 1e-3  # one weight computed in two ways can differ by a bit of float16
 
 
 def rounding_error(quant: Quant) -> float:
@@ -34,6 +39,51 @@ class WeightDifference:
     @property
     def explained(self) -> bool:
         return self.difference in (IDENTICAL, NOISE)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Scaled(Blocks):
+    """A matrix with its .scale tensor folded in."""
+
+    row_scales: np.ndarray
+
+    def values(self) -> np.ndarray:
+        return super().values() * self.row_scales.reshape(*self.shape[:-1], 1)
+
+    def view(self, start: int, stop: int) -> Blocks:
+        part = super().view(start, stop)
+        return Scaled(part.quant, part.shape, part.data, row_scales=self.row_scales[start:stop])
+
+
+def with_scales(tensors: Mapping[str, Blocks]) -> dict[str, Blocks]:
+    folded = dict(tensors)
+    for name in [name for name in tensors if name.endswith(".scale")]:
+        if matrix := tensors.get(weight := name.removesuffix("scale") + "weight"):
+            scales = folded.pop(name).values()
+            row_scales = scales.repeat(matrix.rows // len(scales))
+            folded[weight] = Scaled(matrix.quant, matrix.shape, matrix.read(), row_scales=row_scales)
+    return folded
+
+
+def hidden_update(a: Blocks, b: Blocks) -> float:
+    """The relative size of a change that lies under the quantization noise, such as a LoRA's; or 0 if there is none.
+
+    Rounding to the nearest level keeps the order of the weights that share a scale, however that scale was chosen.
+    An update of deviation s swaps pairs that were on average 0.75 s apart.
+    """
+    group = 16 if {a.quant, b.quant} & GROUPS_OF_16 else 32
+    if a.columns % group or {a.quant, b.quant} & CODEBOOKS:
+        return 0.0
+    rows = max(1, SAMPLED_WEIGHTS // 8 // a.columns)
+    starts = range(0, a.rows, max(rows, a.rows // 8))
+    fine, coarse = (
+        torch.from_numpy(np.concatenate([side.view(start, start + rows).values() for start in starts])).view(-1, group)
+        for side in sorted((a, b), key=lambda side: rounding_error(side.quant))
+    )
+    fine, order = fine.sort(1)
+    gaps = fine.diff(dim=1)[(coarse.gather(1, order).diff(dim=1) < 0) & (fine.diff(dim=1) > 0)]
+    size = float(gaps.mean() / 0.75 / fine.square().mean().sqrt()) if len(gaps) >= FEWEST_SWAPS else 0.0
+    return size if size > LEAST_UPDATE else 0.0
 
 
 def row_moments(a: Blocks, b: Blocks) -> np.ndarray:
@@ -60,7 +110,7 @@ def classify(name: str, a: Blocks, b: Blocks) -> WeightDifference:
         a, b = a.view(0, min(a.rows, b.rows)), b.view(0, min(a.rows, b.rows))
     if a.shape != b.shape:
         return WeightDifference(name, f"shape {list(a.shape)} against {list(b.shape)}")
-    if a is b or (a.quant == b.quant and np.array_equal(a.read(), b.read())):
+    if a is b or (a.quant == b.quant and Scaled not in (type(a), type(b)) and np.array_equal(a.read(), b.read())):
         return WeightDifference(name, IDENTICAL, 0.0, 0.0)
     rows = row_moments(a, b)
     _, d, aa, ad, dd = map(float, rows.sum(1))
@@ -82,13 +132,19 @@ def classify(name: str, a: Blocks, b: Blocks) -> WeightDifference:
         difference = "all zero in B" if abs(1 + stretch) < 1e-6 else f"scale of {1 + stretch:.4g}"
     elif within_noise(dd):
         strays = (rows[4] > (2 * floor) ** 2 * np.maximum(rows[2], aa / a.rows)).sum()
-        difference = f"other values in {strays:,} row{'s' * int(strays > 1)}" if strays else NOISE
+        if strays:
+            difference = f"other values in {strays:,} row{'s' * int(strays > 1)}"
+        elif update := hidden_update(a, b):
+            difference = f"an update of about {float(f'{update:.1g}'):.1%} under the rounding"
+        else:
+            difference = NOISE
     else:
         difference = "row order" if rows_moved(a, b, floor) else "other values"
     return WeightDifference(name, difference, error, floor)
 
 
 def compare_weights(a: Mapping[str, Blocks], b: Mapping[str, Blocks]) -> Iterator[WeightDifference]:
+    a, b = with_scales(a), with_scales(b)
     for name in progress({**b, **a}, "Comparing weights") if a and b else ():
         # A tied model's output matrix is its embedding.
         x, y = (side.get(name, side["token_embd.weight"] if name == "output.weight" else None) for side in (a, b))

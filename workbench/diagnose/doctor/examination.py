@@ -8,14 +8,14 @@ from gguf import TokenType
 
 from workbench.arguments import PathLike, public
 from workbench.diagnose.doctor import packing, structure, suspects
-from workbench.diagnose.doctor.finding import SEVERITIES, Finding, some
+from workbench.diagnose.doctor.finding import SEVERITIES, Finding
 from workbench.diagnose.doctor.repair import Repair, write_repaired
 from workbench.diagnose.doctor.scan import check_values, scan
 from workbench.diagnose.doctor.suspects import Suspect
 from workbench.diagnose.doctor.tokens import check_tokens
 from workbench.diagnose.doctor.trial import FLUENT, Trial, perplexity
 from workbench.diagnose.norms import find_norms
-from workbench.display.document import Part, Row
+from workbench.display.document import Part, Row, some
 from workbench.display.progress import progress
 from workbench.engine.model import Model, build
 from workbench.errors import Unsupported, WorkbenchError

@@ -34,7 +34,3 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.severity.capitalize()} in {self.subject}: {self.message}"
-
-
-def some(names: list[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

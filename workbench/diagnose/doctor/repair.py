@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.diagnose.doctor.finding import Edit, Finding, some
-from workbench.display.document import Part, Row
+from workbench.diagnose.doctor.finding import Edit, Finding
+from workbench.display.document import Part, Row, some
 from workbench.errors import Unsupported
 from workbench.files.container import GGUFFile
 from workbench.files.header import alignment_of

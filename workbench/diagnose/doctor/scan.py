@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.diagnose.doctor.finding import Finding, some
+from workbench.diagnose.doctor.finding import Finding
+from workbench.display.document import some
 from workbench.kernels.blocks import FLOATS, Blocks
 
 TOKEN_TABLES = ("token_embd.weight", "output.weight")

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 from gguf import GGUFValueType as Value
 
-from workbench.diagnose.doctor.finding import Edit, Finding, set_key, some
+from workbench.diagnose.doctor.finding import Edit, Finding, set_key
+from workbench.display.document import some
 from workbench.files.config import GEMMAS, Config
 from workbench.files.container import GGUFFile
 from workbench.files.tensors import OTHER_TOWERS, past_the_last_layer, split_fused, tensor_problems, unused_tensors

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from workbench.diagnose.doctor.finding import some
 from workbench.diagnose.doctor.scan import Scan, describe_wild
 from workbench.diagnose.norms import Norm
+from workbench.display.document import some
 from workbench.files.config import Config
 from workbench.kernels.blocks import Blocks
 

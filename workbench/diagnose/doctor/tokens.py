@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 from gguf import TokenType
 
-from workbench.diagnose.doctor.finding import Edit, Finding, set_key, some
+from workbench.diagnose.doctor.finding import Edit, Finding, set_key
+from workbench.display.document import some
 from workbench.errors import WorkbenchError
 from workbench.files.config import GEMMAS
 from workbench.files.container import GGUFFile
