@@ -62,8 +62,9 @@ def test_download_errors_token_and_offline(tmp_path):
         assert no_quant.endswith("On offer: BF16, IQ4_XS, Q4_K_M, Q4_K_S.")
         assert "is gated" in gated and "not found" in absent
         assert attempt(url, tmp_path, "o/gated:Q4_K_M", HF_TOKEN="hf_right") == ["m-Q4_K_M.gguf"]
-        cached, uncached = attempt(url, tmp_path, "o/open:Q4_K_M", "o/open:Q4_K_S", HF_HUB_OFFLINE="1")
-        assert cached == "m-Q4_K_M.gguf" and "HF_HUB_OFFLINE" in uncached
+        sources = ["o/open:Q4_K_M", f"o/open@{COMMIT}:Q4_K_M", "o/open:Q4_K_S", "o/open@old:Q4_K_M"]
+        cached, pinned, uncached, other = attempt(url, tmp_path, *sources, HF_HUB_OFFLINE="1")
+        assert cached == pinned == "m-Q4_K_M.gguf" and "HF_HUB_OFFLINE" in uncached and other == uncached
 
 
 def test_an_unreachable_hub(tmp_path):
@@ -79,6 +80,43 @@ def test_choosing_among_files():
         choose("o/r", FILES, "F16", None)
     with pytest.raises(wb.WorkbenchError, match=r"ambiguous.*a-Q4_0.gguf.*b-Q4_0.gguf"):
         choose("o/r", ["a-Q4_0.gguf", "b-Q4_0.gguf"], "Q4_0", None)
+
+
+@pytest.mark.parametrize(
+    ("names", "tag", "chosen"),
+    [
+        (["m-Q8_0.gguf", "mtp-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "x/dflash-m-Q8_0.gguf"], "Q8_0", "m-Q8_0.gguf"),
+        (["m-MTP-Q8_0.gguf", "m.imatrix.gguf"], None, "m-MTP-Q8_0.gguf"),
+        (["m-Q4_0-imatrix.gguf", "imatrix.gguf"], None, "m-Q4_0-imatrix.gguf"),
+        (["m-NVFP4.gguf", "m-F8_E4M3.gguf"], "nvfp4", "m-NVFP4.gguf"),
+        (["m-NVFP4.gguf", "m-F8_E4M3.gguf"], "F8_E4M3", "m-F8_E4M3.gguf"),
+        (["m.i1-Q4_K_M.gguf", "m.Q4_K_M.gguf"], "i1-Q4_K_M", "m.i1-Q4_K_M.gguf"),
+        (["m-UD-Q4_K_XL.gguf", "m-Q4_K_M.gguf"], "Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        (FILES, None, "m-Q4_K_M.gguf"),
+    ],
+)
+def test_the_file_that_llama_cpp_would_take(names, tag, chosen):
+    assert choose("o/r", names, tag, None) == [chosen]
+
+
+def test_a_draft_model_is_never_taken_for_the_model():
+    with pytest.raises(wb.WorkbenchError, match="no Q8_0"):
+        choose("o/r", ["m-Q4_0.gguf", "mtp-m-Q8_0.gguf"], "Q8_0", None)
+
+
+@pytest.mark.parametrize(
+    ("source", "parts"),
+    [
+        ("hf.co/o/r:Q4_0", (None, "Q4_0", None)),
+        ("o/r@v1.0:Q4_0", ("v1.0", "Q4_0", None)),
+        ("https://huggingface.co/o/r/", (None, None, None)),
+        ("https://huggingface.co/o/r/blob/main/a%20b/m.gguf", ("main", None, "a b/m.gguf")),
+        ("https://huggingface.co/o/r/resolve/refs%2Fpr%2F1/m.gguf?download=true", ("refs/pr/1", None, "m.gguf")),
+    ],
+)
+def test_sources_as_people_paste_them(monkeypatch, source, parts):
+    monkeypatch.setattr("workbench.files.hub.download", lambda *given: given)
+    assert resolve(source) == ("o/r", *parts)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import os
 import re
 from importlib.resources import files
 from pathlib import Path
+from urllib.parse import unquote
 
 from workbench.arguments import PathLike, as_path
 from workbench.errors import WorkbenchError, explained, unknown
@@ -11,7 +12,13 @@ from workbench.errors import WorkbenchError, explained, unknown
 Source = PathLike
 DEFAULT_SOURCE = "specimen:gemma2"
 SPECIMENS = ("gemma2", "gemma3")
-HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?", re.IGNORECASE)
+HUB_PREFIX = r"(?:https?://)?(?:hf|huggingface)\.co/"
+HUB_SOURCE = re.compile(
+    rf"(?P<site>{HUB_PREFIX})?(?P<repo>\w[\w.-]*/[\w.-]+)"
+    r"(?:(?:@|/(?:blob|resolve|tree)/)(?P<revision>[\w.%-]+))?"
+    r"(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?(?(site)/?(?:\?.*)?)",
+    re.IGNORECASE,
+)
 
 
 def packaged(name: str) -> Path:
@@ -35,8 +42,10 @@ def resolve(source: Source) -> Path:
             raise WorkbenchError(f"{path} is {kind}. Give the path of a GGUF file.")
         hub = HUB_SOURCE.fullmatch(source) if isinstance(source, str) else None
         # models/x.gguf, or a name under a folder that exists here, is a mistyped path and no repository.
-        if hub and (hub["quant"] or not (hub["repo"].lower().endswith(".gguf") or Path(path.parts[0]).exists())):
+        local = hub and (hub["repo"].lower().endswith(".gguf") or Path(path.parts[0]).exists())
+        if hub and (hub["quant"] or hub["site"] or not local):
             from workbench.files.hub import download
 
-            return download(hub["repo"], hub["quant"], hub["file"])
+            revision, file = (hub[part] and unquote(hub[part]) for part in ("revision", "file"))
+            return download(hub["repo"], revision, hub["quant"], file)
     raise WorkbenchError(f"No such file: {path}. A source is a path, owner/repo:QUANT on the Hub, or specimen:gemma2.")
