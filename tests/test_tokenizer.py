@@ -1,17 +1,22 @@
 """Token ids against llama.cpp and sentencepiece, and chat templates."""
 
 import time
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import sentencepiece
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import edited, peer
+from transformers.utils.chat_template_utils import render_jinja_template
 from vocabularies import TEXTS, sentencepiece_keys
 
 import workbench as wb
 from workbench.files.writer import write_gguf
 
+KEY = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
@@ -117,3 +122,65 @@ def test_a_bad_template_is_stopped(tmp_path, gemma2, template, cause):
         tokenizer.render_chat("Hi")
     assert time.monotonic() - began < 30
     assert "Hi" in gemma2.tokenizer.render_chat("Hi")
+
+
+def with_template(gemma2, template):
+    return replace(gemma2, parts=gemma2.parts.with_tokenizer(chat_template=template))
+
+
+PARTS = [{"role": "user", "content": [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]}]
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("{{ messages[0].content | trim }}", "One\nTwo"),
+        ("{{ '>' + messages[0].content }}", ">One\nTwo"),
+        ("{% for part in messages[0].content %}({{ part.text }}){% endfor %}", "(One)(Two)"),
+    ],
+)
+def test_content_in_parts(gemma2, template, text):
+    assert with_template(gemma2, template).tokenizer.render_chat(PARTS) == text
+
+
+@pytest.mark.parametrize("turn", [{"role": "user", "content": [{"type": "image"}]}, {"role": "user"}, {"text": "Hi"}])
+def test_content_that_is_no_text_is_refused(gemma2, turn):
+    with pytest.raises(wb.WorkbenchError, match="content"):
+        gemma2.encode([turn])
+
+
+def test_templates_render_as_in_transformers(gemma2):
+    template = (
+        "{% for m in messages %}{% generation %}[{{ m.content }}]{% endgeneration %}{% endfor %}"
+        "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}"
+    )
+    model, turns = with_template(gemma2, template), [{"role": "user", "content": "Hi"}]
+    for variables in {}, {"enable_thinking": False}, {"enable_thinking": True}:
+        (expected,), _ = render_jinja_template([turns], chat_template=template, **variables)
+        assert model.generate(turns, 0, **variables).prompt_ids == model.tokenizer.encode(expected)
+
+
+@pytest.mark.parametrize("scheme", ["always", "first", "never"])
+def test_the_space_prefix_as_hugging_face_puts_it(tmp_path, scheme):
+    keys = {KEY + "add_space_prefix": True, KEY + "metaspace.prepend_scheme": scheme}
+    tokenizer, text = wb.load_tokenizer(edited(tmp_path / "m.gguf", keys=keys)), "All<start_of_turn>human"
+    theirs = tokenizers.Tokenizer(tokenizers.models.Unigram([(token, -1.0) for token in "▁Alhuman"], None))
+    theirs.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    theirs.add_special_tokens(["<start_of_turn>"])
+    ids = tokenizer.encode(text)
+    assert "".join(tokenizer.vocabulary.tokens[id] for id in ids[1:]) == "".join(theirs.encode(text).tokens)
+    assert tokenizer.decode(ids, special=True) == "<bos>" + text
+
+
+@pytest.mark.parametrize(("kind", "stops"), [(3, True), (4, False), (1, False)])
+def test_an_end_marker_that_is_also_a_tag_stops_only_as_a_control_token(tmp_path, gemma2, kind, stops):
+    tokens, types = list(gemma2.tokenizer.vocabulary.tokens), np.array(gemma2.tokenizer.vocabulary.types, np.int32)
+    tokens[999], types[999] = "</s>", kind
+    path = edited(tmp_path / "m.gguf", keys={KEY + "tokens": tokens, KEY + "token_type": types})
+    assert (999 in wb.load_tokenizer(path).stop_ids) == stops
+
+
+def test_a_suppressed_token_is_never_generated(tmp_path, gemma2):
+    usual = gemma2.generate("All human beings", 4).ids
+    model = wb.load(edited(tmp_path / "m.gguf", keys={KEY + "suppress_tokens": np.array(usual[:1], np.int32)}))
+    assert usual[0] not in model.generate("All human beings", 4).ids

@@ -74,6 +74,8 @@ def conform(value: Any, hint: Any) -> Any:
     if origin is Any:
         return value
     if origin in UNIONS:
+        if value is None and type(None) in parts:
+            return None
         for part in parts:
             with suppress(ValueError):
                 return conform(value, part)

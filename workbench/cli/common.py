@@ -20,6 +20,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Markdown = Annotated[bool, Option("--markdown", help="Print the result as Markdown, for a pull request.")]
 Backend = Annotated[str, Option(help="auto, reference, cpu or triton.")]
 Threads = Annotated[int | None, Option(help="By default, one for each core.")]
+Thinking = Annotated[bool | None, Option("--thinking/--no-thinking", help="Set enable_thinking in the chat template.")]
 Faults = Annotated[list[str] | None, Option("--fault", help="A fault to make, as NAME or NAME:VALUE. Repeatable.")]
 
 

@@ -7,7 +7,19 @@ from typing import Annotated
 from typer import Option
 
 import workbench as wb
-from workbench.cli.common import Backend, Faults, Json, Markdown, Source, Threads, app, finish, load, read_passage
+from workbench.cli.common import (
+    Backend,
+    Faults,
+    Json,
+    Markdown,
+    Source,
+    Thinking,
+    Threads,
+    app,
+    finish,
+    load,
+    read_passage,
+)
 from workbench.display.document import printable
 from workbench.files.source import DEFAULT_SOURCE
 
@@ -23,6 +35,7 @@ def generate(
     seed: int | None = None,
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the file's chat template.")] = False,
     reasoning_format: Annotated[str, Option(help="auto, none, deepseek or deepseek-legacy.")] = "auto",
+    thinking: Thinking = None,
     fault: Faults = None,
     backend: Backend = "auto",
     threads: Threads = None,
@@ -31,6 +44,7 @@ def generate(
     """Continue a prompt. Any thinking goes to standard error."""
     model = load(source, backend, threads, fault)
     options = {"top_k": top_k, "top_p": top_p, "seed": seed, "reasoning_format": reasoning_format}
+    options["enable_thinking"] = thinking
     if as_json:
         finish(model.generate(prompt, max_tokens, temperature, chat, **options), as_json)
     for piece in model.stream(prompt, max_tokens, temperature, chat, **options):

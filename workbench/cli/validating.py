@@ -7,7 +7,19 @@ from typing import Annotated
 from typer import Argument, Option
 
 import workbench as wb
-from workbench.cli.common import Backend, Faults, Json, Markdown, Source, Threads, app, finish, load, read_passage
+from workbench.cli.common import (
+    Backend,
+    Faults,
+    Json,
+    Markdown,
+    Source,
+    Thinking,
+    Threads,
+    app,
+    finish,
+    load,
+    read_passage,
+)
 from workbench.files.source import DEFAULT_SOURCE
 
 RESULTS = Path("workbench-results.jsonl")
@@ -47,6 +59,7 @@ def evaluate(
     chat: Chat = None,
     shots: Shots = None,
     max_tokens: MaxTokens = None,
+    thinking: Thinking = None,
     fault: Faults = None,
     backend: Backend = "auto",
     threads: Threads = None,
@@ -57,6 +70,7 @@ def evaluate(
     evaluation = wb.evaluate(
         load(source, backend, threads, fault), tasks, limit,
         data=data, results=results, allow_code=allow_code, chat=chat, shots=shots, max_tokens=max_tokens,
+        enable_thinking=thinking,
     )  # fmt: skip
     finish(evaluation, as_json, markdown)
 
@@ -79,6 +93,7 @@ def validate(
     chat: Chat = None,
     shots: Shots = None,
     max_tokens: MaxTokens = None,
+    thinking: Thinking = None,
     backend: Backend = "auto",
     threads: Threads = None,
     as_json: Json = False,
@@ -91,6 +106,7 @@ def validate(
         baseline, candidates or (), fault or (), tasks or "perplexity",
         text=passage(text), context=context, margin=margin, backend=backend, threads=threads, limit=limit,
         data=data, results=results, allow_code=allow_code, chat=chat, shots=shots, max_tokens=max_tokens,
+        enable_thinking=thinking,
     )  # fmt: skip
     finish(validation, as_json, markdown)
 
@@ -114,6 +130,7 @@ def sweep(
     chat: Chat = None,
     shots: Shots = None,
     max_tokens: MaxTokens = None,
+    thinking: Thinking = None,
     backend: Backend = "auto",
     threads: Threads = None,
     as_json: Json = False,
@@ -129,6 +146,7 @@ def sweep(
             sources, fault or (), jobs or ("doctor", "perplexity"), shards=shards, scheduler=scheduler,
             text=passage(text), context=context, backend=backend, threads=threads, limit=limit,
             data=data, results=results, allow_code=allow_code, chat=chat, shots=shots, max_tokens=max_tokens,
+            enable_thinking=thinking,
         )  # fmt: skip
         if stream:
             table = swept.table

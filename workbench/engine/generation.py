@@ -56,6 +56,8 @@ class Continuation:
         self.held = ""  # text that may turn out to be the start of a stop string
 
     def advance(self, logits: torch.Tensor) -> Piece:
+        if self.tokenizer.suppressed_ids:
+            logits[list(self.tokenizer.suppressed_ids)] = -torch.inf
         token = self.sampler(logits)
         self.times.append(time.perf_counter())
         if token in self.tokenizer.stop_ids:

@@ -31,6 +31,7 @@ from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.files.tensors import select_tensors
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import make_backend
+from workbench.text.chat import thinking
 from workbench.text.reasoning import Piece, ReasoningSplitter
 from workbench.text.tokenizer import Messages, Tokenizer, read_tokenizer
 
@@ -96,12 +97,14 @@ class Model:
         """The same model, with as little rounding as its back end can manage."""
         return replace(self, backend=self.backend.precise())
 
-    def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
+    def encode(self, prompt: Prompt, chat: bool = False, enable_thinking: bool | None = None) -> list[int]:
         """The ids that the model is given for a text, a list of ids, or a list of chat messages."""
         given: Any = prompt
         messages = isinstance(given, list | tuple) and given and all(isinstance(turn, Mapping) for turn in given)
         if messages or (chat and isinstance(given, str)):
-            given = self.tokenizer.render_chat(given)
+            given = self.tokenizer.render_chat(given, **thinking(enable_thinking))
+        elif enable_thinking is not None:
+            raise WorkbenchError("enable_thinking is a variable of the chat template, so it needs chat.")
         ids = self.tokenizer.encode(given) if isinstance(given, str) else self.tokenizer.checked(given)
         if not ids:
             raise WorkbenchError("The input is empty. The model needs at least one token.")
@@ -147,7 +150,7 @@ class Model:
     def generate(
         self, prompt: Prompt, max_tokens: int = 64, temperature: float = 0.0, chat: bool = False, **options: Any
     ) -> Generation:
-        """Continues a prompt. The options are top_k, top_p, seed, stop (strings) and reasoning_format."""
+        """Continues a prompt. The options are top_k, top_p, seed, stop, reasoning_format and enable_thinking."""
         sequence = self.begin(prompt, max_tokens, temperature, chat, **options)
         for _ in decode_one(self.decoder, sequence):
             pass
@@ -181,10 +184,11 @@ class Model:
     def begin(
         self, prompt: Prompt, max_tokens: Count, temperature: Annotated[float, Within(0)] = 0.0, chat: bool = False, *,
         top_k: Count | None = None, top_p: Annotated[float, Within(0, 1)] | None = None, seed: int | None = None,
-        stop: str | Sequence[str] = (), reasoning_format: str = "auto", streaming: bool = False,
+        stop: str | Sequence[str] = (), reasoning_format: str = "auto", enable_thinking: bool | None = None,
+        streaming: bool = False,
     ) -> Continuation:  # fmt: skip
         """Prepares one sequence. The three ways of generating have their arguments checked here."""
-        ids = self.encode(prompt, chat)
+        ids = self.encode(prompt, chat, enable_thinking)
         sampler = Sampler(temperature, top_k, top_p, seed, self.backend.device)
         ending = self.tokenizer.decode(ids[-16:], special=True)
         splitter = ReasoningSplitter(reasoning_format, prompt=ending, streaming=streaming)

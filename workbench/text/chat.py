@@ -3,9 +3,12 @@
 import atexit
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -70,3 +73,38 @@ def render_template(template: str, variables: dict[str, Any]) -> str:
     if "error" in reply:
         raise WorkbenchError(f"The file's chat template failed: {reply['error']}. Try a raw prompt, without chat.")
     return reply["text"]
+
+
+@cache
+def reads_parts(template: str) -> bool:
+    """Whether the template takes a message's content as a list of parts. Most would print the list, or fail."""
+    turn = {"role": "user", "content": [{"type": "text", "text": "PART"}]}
+    try:
+        text = render_template(template, {"messages": [turn], "bos_token": "", "eos_token": ""})
+    except WorkbenchError:
+        return False
+    return "PART" in text and not re.search(r"""['"]PART['"]""", text)
+
+
+def as_turn(message: Mapping[str, Any], template: str) -> dict[str, Any]:
+    """The message with its content in a form that the template takes. Servers join parts by line breaks too."""
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str):
+        raise WorkbenchError(f"A chat message needs a role and content. This has {', '.join(map(str, message))}.")
+    if isinstance(content, str) or (content is None and message.get("tool_calls")):
+        return dict(message)
+    given = content if isinstance(content, list | tuple) else [content]
+    parts = [{"text": part} if isinstance(part, str) else part for part in given]
+    for part in parts:
+        if not (isinstance(part, Mapping) and part.get("type", "text") == "text" and isinstance(part.get("text"), str)):
+            if role in ("tool", "ipython"):  # a result, which templates write as JSON
+                return dict(message)
+            raise WorkbenchError(f"A message's content must be text or a list of text parts, not {part!r:.60}.")
+    texts = [part["text"] for part in parts]
+    parted = [{"type": "text", "text": text} for text in texts]
+    return {**message, "content": parted if texts[1:] and reads_parts(template) else "\n".join(texts)}
+
+
+def thinking(enable: bool | None) -> dict[str, Any]:
+    """The template's variables for that choice. Templates tell an unset variable from one that is None."""
+    return {} if enable is None else {"enable_thinking": enable}

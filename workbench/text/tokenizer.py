@@ -6,17 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from workbench.arguments import public
 from workbench.errors import WorkbenchError
 from workbench.files.config import GEMMAS
 from workbench.files.container import GGUFFile, naming, open_gguf
 from workbench.files.settings import Setting, Settings
 from workbench.files.source import DEFAULT_SOURCE, Source
-from workbench.text.chat import GEMMA_TEMPLATE, render_template
+from workbench.text.chat import GEMMA_TEMPLATE, as_turn, render_template
 from workbench.text.merging import LLAMA3_NAMES, PRE_TOKENIZERS, bpe_ids, sentencepiece_ids
-from workbench.text.vocabulary import END_MARKERS, GEMMA_MARKERS, Vocabulary, read_vocabulary
+from workbench.text.vocabulary import GEMMA_MARKERS, Vocabulary, read_vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
+PREPEND_SCHEME = "metaspace.prepend_scheme"  # of Hugging Face's tokenizers; llama.cpp takes it to be "always"
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +35,8 @@ class Tokenizer:
     chat_template: str | None
     nfc: bool = False
     match_specials: bool = True
+    prefix_after_specials: bool = True  # otherwise only the very start of a text gets the space
+    suppressed_ids: tuple[int, ...] = ()  # never to be generated
 
     def __len__(self) -> int:
         return len(self.vocabulary.tokens)
@@ -46,7 +51,7 @@ class Tokenizer:
         With `special`, the text of a control token such as <end_of_turn> becomes that token.
         """
         ids: list[int] = []
-        for part in self._cut_specials(text, special):
+        for index, part in enumerate(self._cut_specials(text, special)):
             if isinstance(part, int):
                 ids.append(part)
                 continue
@@ -54,7 +59,8 @@ class Tokenizer:
             if self.pre_tokenizer:
                 ids += bpe_ids(part, self.vocabulary, self.pre_tokenizer)
             else:
-                ids += sentencepiece_ids(" " * self.space_prefix + part, self.vocabulary, self.unknown_id)
+                prefixed = self.space_prefix and (index == 0 or self.prefix_after_specials)
+                ids += sentencepiece_ids(f" {part}" if prefixed else part, self.vocabulary, self.unknown_id)
         count = self.leading_bos if add_bos is None else int(add_bos)
         if not count or self.bos_id is None:
             return ids
@@ -75,7 +81,7 @@ class Tokenizer:
         for id in self.checked(ids):
             piece = self.vocabulary.piece(id) if special or not self.vocabulary.is_control(id) else b""
             pieces.append(piece.removeprefix(b" ") if self.space_prefix and opens_text and id not in whole else piece)
-            opens_text = id in whole
+            opens_text = id in whole and (self.prefix_after_specials or (opens_text and id == self.bos_id))
         return b"".join(pieces).decode("utf-8", "replace")
 
     def checked(self, ids: Iterable[int]) -> list[int]:
@@ -93,10 +99,11 @@ class Tokenizer:
         if self.chat_template is None:
             raise WorkbenchError("This file has no chat template. Give it a raw prompt, without chat.")
         bos, eos = ("" if id is None else self.vocabulary.tokens[id] for id in (self.bos_id, self.eos_id))
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(map(dict, messages))
+        given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        turns = [as_turn(message, self.chat_template) for message in given]
         variables.update(messages=turns, add_generation_prompt=add_generation_prompt, bos_token=bos, eos_token=eos)
         text = render_template(self.chat_template, variables)
-        return text.removeprefix(bos) if self.leading_bos else text
+        return text.removeprefix(bos) if self.leading_bos and self.prefix_after_specials else text
 
 
 def _cut(part: str | int, special: str, id: int) -> list[str | int]:
@@ -122,7 +129,7 @@ def read_tokenizer(file: GGUFFile) -> tuple[Tokenizer, list[Setting]]:
         raise keys.unsupported("pre", f"the pre-tokenizers that the workbench has are {', '.join(PRE_TOKENIZERS)}")
     bos, eos = token_id("bos", 2 if gemma else 1), token_id("eos", 1 if gemma else 2)
     stops = [eos, *(token_id(role) for role in ("eot", "eom") if f"{role}_token_id" in keys)]
-    stop_ids = frozenset(id for id in [*stops, *map(vocabulary.ids.get, END_MARKERS)] if id is not None)
+    stop_ids = frozenset(id for id in [*stops, *vocabulary.end_markers] if id is not None)
     keys.assume(
         "stop tokens", " ".join(vocabulary.tokens[id] for id in sorted(stop_ids)), "eos, and end markers by name"
     )
@@ -131,6 +138,12 @@ def read_tokenizer(file: GGUFFile) -> tuple[Tokenizer, list[Setting]]:
         usable = gemma and all(marker in vocabulary.ids for marker in GEMMA_MARKERS)
         template = GEMMA_TEMPLATE if usable else None
         keys.assume("tokenizer.chat_template", "Gemma's" if usable else None, "not in the file")
+    for key in ("normalizer.lowercase", "normalizer.strip_accents"):
+        if key in keys and keys.flag(key, False):
+            raise keys.unsupported(key, "the workbench's tokenizers cannot do that")
+    scheme = keys.text(PREPEND_SCHEME) if PREPEND_SCHEME in keys else "always"
+    suppressed = keys.get("suppress_tokens", (np.ndarray,), "an array of ids") if "suppress_tokens" in keys else ()
+    nfc_by_default = pre in ("qwen2", "deepseek-r1-qwen")
     tokenizer = Tokenizer(
         vocabulary,
         bos_id=bos,
@@ -138,10 +151,15 @@ def read_tokenizer(file: GGUFFile) -> tuple[Tokenizer, list[Setting]]:
         unknown_id=None if bpe else token_id("unknown", 3 if gemma else 0),
         stop_ids=stop_ids,
         leading_bos=int(keys.flag("add_bos_token", not bpe or pre in LLAMA3_NAMES)),
-        space_prefix=not bpe and keys.flag("add_space_prefix", not gemma, "as in every Gemma" * gemma),
+        space_prefix=not bpe
+        and keys.flag("add_space_prefix", not gemma, "as in every Gemma" * gemma)
+        and scheme != "never",
+        prefix_after_specials=scheme != "first",
+        suppressed_ids=tuple(int(id) for id in suppressed if 0 <= id < len(vocabulary.tokens)),
         pre_tokenizer=pre,
         chat_template=template,
-        nfc=pre in ("qwen2", "deepseek-r1-qwen") and keys.flag("normalizer.nfc", True, "as Qwen's own tokenizer does"),
+        nfc=(nfc_by_default or "normalizer.nfc" in keys)
+        and keys.flag("normalizer.nfc", True, "as Qwen's own tokenizer does"),
     )
     return tokenizer, keys.log
 

@@ -18,6 +18,10 @@ END_MARKERS = (
     "<end_of_turn>", "<eos>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
     "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
 )  # fmt: skip
+# These end a text only if they are control tokens: Gemma and Qwen have </s> as a tag of HTML.
+CONTROL_END_MARKERS = (
+    "</s>", "<EOT>", "_<EOT>", "<|eot|>", "[EOT]", "[EOS]", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "<turn|>",
+)  # fmt: skip
 # Gemma's SentencePiece model matches these whole, and gives them a score of 0.
 GEMMA_USER_DEFINED = re.compile(r"<.+>|\[.+\]|\n+|\t+|[▁ ]{2,}")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -55,6 +59,12 @@ class Vocabulary:
         whole = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
         found = [(self._whole_text(id), id) for id, kind in enumerate(self.types) if kind in whole and self.tokens[id]]
         return sorted(found, key=lambda special: -len(special[0]))
+
+    @property
+    def end_markers(self) -> list[int]:
+        """The tokens that are known by name to end a text."""
+        named = [self.ids[text] for text in END_MARKERS + CONTROL_END_MARKERS if text in self.ids]
+        return [id for id in named if self.tokens[id] in END_MARKERS or self.types[id] == TokenType.CONTROL]
 
     def _whole_text(self, id: int) -> str:
         token = self.tokens[id]

@@ -14,15 +14,16 @@ from workbench.engine.generation import Generation
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.measure.evaluation.prefixes import Ids, generations, likelihoods
+from workbench.text.chat import thinking
 
 Responses = Iterator[tuple[int, Any]]  # each with the index of its request, in the order that they finish
 
 
 class Adapter(LM):
-    def __init__(self, model: Model, max_tokens: int | None = None) -> None:
+    def __init__(self, model: Model, max_tokens: int | None = None, enable_thinking: bool | None = None) -> None:
         """`max_tokens` caps each task's own limit on new tokens."""
         super().__init__()
-        self.model, self.max_tokens = model, max_tokens
+        self.model, self.max_tokens, self.variables = model, max_tokens, thinking(enable_thinking)
         self.tokenizer, self.context = model.tokenizer, model.config.context_length
 
     def respond(self, requests: Sequence[Instance]) -> Responses:
@@ -48,10 +49,10 @@ class Adapter(LM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         try:
-            text = self.tokenizer.render_chat(chat_history, add_generation_prompt)
+            text = self.tokenizer.render_chat(chat_history, add_generation_prompt, **self.variables)
         except WorkbenchError:  # Gemma 2's template refuses a system turn, and the harness's own models then drop it
             turns = [turn for turn in chat_history if turn["role"] != "system"]
-            text = self.tokenizer.render_chat(turns, add_generation_prompt)
+            text = self.tokenizer.render_chat(turns, add_generation_prompt, **self.variables)
         if add_generation_prompt:
             return text
         # The model is to continue the last turn, so the marker that closes it goes. A template may have trimmed it.

@@ -93,7 +93,7 @@ class Benchmark:
         return self.add_up([items[f"{name}/{index}"] for name, index in chosen], model, resumed) if chosen else None
 
     def answers(self, chosen: Sequence[tuple[str, int]], model: Model, known: Known) -> Iterator[Item]:
-        adapter = Adapter(model, self.settings.max_tokens)
+        adapter = Adapter(model, self.settings.max_tokens, self.settings.enable_thinking)
         for name, subject in self.subjects.items():
             if indices := [index for owner, index in chosen if owner == name]:
                 yield from answer(subject, subject.requests(indices, adapter, self.chats_with(model)), adapter, known)
@@ -109,6 +109,8 @@ class Benchmark:
             f"{first.task.config.num_fewshot or 0}-shot",
             "chat template" if self.chats_with(model) else "raw prompts",
         ]
+        if self.settings.enable_thinking is not None and self.chats_with(model):
+            method.append(f"thinking {'on' if self.settings.enable_thinking else 'off'}")
         if self.settings.max_tokens and isinstance(items[0].responses[0], str):
             method.append(f"at most {self.settings.max_tokens} new tokens")
         return Score(

@@ -56,7 +56,7 @@ def evaluate(
     """Runs "mmlu", "humaneval", "ifeval" or any other task of lm-evaluation-harness, on `limit` items of each.
 
     The options are data (a folder to read instead of the Hub), results (a file to append to and resume from),
-    allow_code, chat, shots and max_tokens.
+    allow_code, chat, shots, max_tokens and enable_thinking.
     """
     settings, tasks = Settings(limit=limit, **options), names(tasks)
     if not tasks:

@@ -23,3 +23,4 @@ class Settings:
     chat: bool | None = None  # by default, for IFEval and tasks named "instruct", if the file has a template
     shots: Count | None = None  # by default, the task's own number
     max_tokens: Positive | None = None  # a cap on the task's own limit
+    enable_thinking: bool | None = None  # for the chat template; by default, as the template has it
