@@ -71,6 +71,35 @@ def test_scores_equal_those_of_the_harness_own_loop(model, tmp_path, config):
     assert [item.prompt for item in ours.items] == [sample["arguments"][0][0] for sample in theirs["samples"]["own"]]
 
 
+@pytest.mark.parametrize("weighted", [True, False, None])
+def test_a_group_is_added_up_as_the_harness_does(model, tmp_path, monkeypatch, weighted):
+    from lm_eval.tasks import TaskManager
+
+    choosing = {"output_type": "multiple_choice", "doc_to_choice": ["right to life", "xqzj"]}
+    for name, target, count in ("most", 0, 6), ("few", 1, 2):
+        (folder := tmp_path / name).mkdir()
+        own_task(folder, task=name, doc_to_target=target, **choosing)
+        (folder / "rows.jsonl").write_text("\n".join((folder / "rows.jsonl").read_text().splitlines()[:count]))
+    aggregate = [] if weighted is None else [{"metric": "acc", "weight_by_size": weighted}]
+    group = {"group": "both", "task": ["most", "few"], "aggregate_metric_list": aggregate or None}
+    (tmp_path / "both.yaml").write_text(json.dumps(group))
+    manager = TaskManager(include_path=tmp_path, include_defaults=False)
+    monkeypatch.setattr("workbench.measure.evaluation.harness.index_of", lambda _: manager)
+    theirs = lm_eval.evaluate(Adapter(model), manager.load("both"), bootstrap_iters=0)["results"]
+    ours = {score.task: score.value for score in wb.evaluate(model, "both").scores}
+    assert ours == pytest.approx(
+        {name: theirs[name]["acc,none"] for name in (["both"] if aggregate else ["few", "most"])}
+    )
+    assert theirs["few"]["acc,none"] != theirs["most"]["acc,none"]
+
+
+def test_thinking_can_be_turned_off(model, data):
+    template = "{{ messages[0].content }}{{ ' (no thinking)' if enable_thinking is false }}"
+    thinker = replace(model, parts=model.parts.with_tokenizer(chat_template=template))
+    (score,) = wb.evaluate(thinker, "ifeval", 1, data=data, max_tokens=1, enable_thinking=False).scores
+    assert score.items[0].prompt.endswith("(no thinking)") and "thinking off" in score.method
+
+
 def test_mmlu_asks_for_each_letter_and_prints_nothing(model, data, capfd):
     score = wb.evaluate(model, "mmlu_anatomy", 3, data=data)["mmlu_anatomy"]
     assert capfd.readouterr() == ("", "")

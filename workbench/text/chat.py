@@ -94,7 +94,7 @@ def as_turn(message: Mapping[str, Any], template: str) -> dict[str, Any]:
     if isinstance(content, str) or (content is None and message.get("tool_calls")):
         return dict(message)
     given = content if isinstance(content, list | tuple) else [content]
-    parts = [{"text": part} if isinstance(part, str) else part for part in given]
+    parts: list[Any] = [{"text": part} if isinstance(part, str) else part for part in given]
     for part in parts:
         if not (isinstance(part, Mapping) and part.get("type", "text") == "text" and isinstance(part.get("text"), str)):
             if role in ("tool", "ipython"):  # a result, which templates write as JSON

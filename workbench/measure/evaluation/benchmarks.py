@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from statistics import fmean
 
 from lm_eval.api.instance import Instance
 
@@ -57,6 +58,8 @@ class Benchmark:
     name: str
     subjects: dict[str, Subject]
     settings: Settings
+    stored_as: str
+    unweighted: frozenset[str]  # see harness.Pool
 
     def chats_with(self, model: Model) -> bool:
         if self.settings.chat is not None:
@@ -75,7 +78,7 @@ class Benchmark:
             "chat": self.chats_with(model), "shots": self.settings.shots, "max_tokens": self.settings.max_tokens,
             "backend": type(model.backend).__name__, "workbench": workbench.__version__, "lm_eval": version("lm_eval"),
         }  # fmt: skip
-        key = {"sha256": sha256, "faults": model.faults, "task": self.name, "settings": settings}
+        key = {"sha256": sha256, "faults": model.faults, "task": self.stored_as, "settings": settings}
         return Journal(as_path(self.settings.results), key)
 
     def run(self, model: Model, sha256: str, shard: int = 0, shards: int = 1) -> Score | None:
@@ -100,15 +103,21 @@ class Benchmark:
 
     def add_up(self, items: list[Item], model: Model, resumed: int) -> Score:
         first = next(iter(self.subjects.values()))
-        values: dict[str, list[object]] = {}
+        values: dict[str, dict[str, list[object]]] = {}  # by metric, then by subject where subjects count the same
         for item in items:
             for metric, value in item.metrics.items():
-                values.setdefault(metric, []).append(restored(value))
-        metrics = {metric: first.aggregate(metric, each) for metric, each in values.items()}
+                subject = item.id.rpartition("/")[0] if metric.partition(",")[0] in self.unweighted else ""
+                values.setdefault(metric, {}).setdefault(subject, []).append(restored(value))
+        metrics = {
+            metric: fmean(first.aggregate(metric, each) for each in by_subject.values())
+            for metric, by_subject in values.items()
+        }
         method = [
             f"{first.task.config.num_fewshot or 0}-shot",
             "chat template" if self.chats_with(model) else "raw prompts",
         ]
+        if self.unweighted:
+            method.append("the mean of the tasks' scores")
         if self.settings.enable_thinking is not None and self.chats_with(model):
             method.append(f"thinking {'on' if self.settings.enable_thinking else 'off'}")
         if self.settings.max_tokens and isinstance(items[0].responses[0], str):
@@ -128,7 +137,7 @@ def restored(value: object) -> object:
 
 def load_benchmarks(tasks: Sequence[str], settings: Settings) -> list[Benchmark]:
     return [
-        Benchmark(name, {subject.name: subject for subject in subjects}, settings)
+        Benchmark(pool.name, {each.name: each for each in pool.subjects}, settings, pool.stored_as, pool.unweighted)
         for task in tasks
-        for name, subjects in harness.load(task, settings).items()
+        for pool in harness.load(task, settings)
     ]

@@ -6,14 +6,14 @@ import json
 import logging
 import random
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import datasets
@@ -167,8 +167,17 @@ class Subject:
         return self.task.OUTPUT_TYPE, *filters, *(m.get("metric") for m in self.task.config.metric_list or ())
 
 
-def load(name: str, settings: Settings) -> Mapping[str, list[Subject]]:
-    """The subjects by benchmark. A group is one benchmark if its tasks are scored alike, and otherwise one for each."""
+class Pool(NamedTuple):
+    """Subjects that have one score between them."""
+
+    name: str
+    subjects: list[Subject]
+    stored_as: str  # the task that its items have in a results file
+    unweighted: frozenset[str] = frozenset()  # the metrics in which each subject counts the same, whatever its size
+
+
+def load(name: str, settings: Settings) -> list[Pool]:
+    """One pool if the harness would give one score. A tag, or a group with no aggregate, has one for each task."""
     index, unchecked = find(name, settings), frozenset[str]()
     with inside_harness(f"load {name}"), ExitStack() as substitutes:
         if settings.data is not None:
@@ -181,9 +190,9 @@ def load(name: str, settings: Settings) -> Mapping[str, list[Subject]]:
 
             unchecked = ifeval.uncheckable(download=settings.data is None)
             substitutes.enter_context(ifeval.importing())
-        tasks = index.load(name)["tasks"]
+        loaded = index.load(name)
     subjects = []
-    for label, task in sorted(tasks.items()):
+    for label, task in sorted(loaded["tasks"].items()):
         if getattr(task, "UNSAFE_CODE", False) and not settings.allow_code:
             raise refusal(label)
         if getattr(task, "MULTIMODAL", False):
@@ -193,5 +202,10 @@ def load(name: str, settings: Settings) -> Mapping[str, list[Subject]]:
         instructed = "instruction_id_list" in getattr(task, "features", ())
         subjects.append(Subject(label, task, unchecked if instructed else frozenset()))
     if len({subject.kind() for subject in subjects}) > 1 or (name.endswith(".yaml") and len(subjects) == 1):
-        return {subject.name: [subject] for subject in subjects}
-    return {Path(name).stem if name.endswith(".yaml") else name: subjects}
+        return [Pool(subject.name, [subject], subject.name) for subject in subjects]
+    label = Path(name).stem if name.endswith(".yaml") else name
+    group = next(iter(loaded["groups"].values()), None)  # the outermost
+    aggregates = (group.aggregate_metric_list or []) if group is not None else []
+    if len(subjects) > 1 and not aggregates:
+        return [Pool(subject.name, [subject], label) for subject in subjects]
+    return [Pool(label, subjects, label, frozenset(each.metric for each in aggregates if not each.weight_by_size))]
