@@ -71,3 +71,10 @@ def test_lab_keeps_an_edited_notebook(tmp_path):
     (tmp_path / "norms.ipynb").write_text("mine")
     assert copy_notebooks(tmp_path) == ["norms"]
     assert (tmp_path / "norms.ipynb").read_text() == "mine" and len(list(tmp_path.iterdir())) == len(NOTEBOOKS)
+
+
+def test_the_notebooks_run_in_this_python(tmp_path, monkeypatch):
+    (spec := tmp_path / "kernels/python3").mkdir(parents=True)
+    (spec / "kernel.json").write_text(json.dumps({"argv": [str(tmp_path / "gone")], "display_name": "Stale"}))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    assert write_report("specimen:gemma2", tmp_path, ["doctor"]).ok

@@ -16,6 +16,8 @@ from typing import Any
 
 import nbformat
 import papermill
+from jupyter_client import AsyncKernelManager
+from jupyter_client.kernelspec import KernelSpecManager
 from nbclient.exceptions import DeadKernelError
 
 from workbench.display.document import Part, Row, Table
@@ -111,6 +113,14 @@ def share_out(names: Sequence[str], parameters: Mapping[str, str]) -> dict[str, 
     }
 
 
+class OwnPython(AsyncKernelManager):
+    """Starts this interpreter, whatever the user's own kernelspec named python3 points to."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
+
+
 def execute(name: str, parameters: Mapping[str, Any]) -> list[Any]:
     """The cells, as far as they ran."""
     with tempfile.TemporaryDirectory() as folder:
@@ -118,7 +128,7 @@ def execute(name: str, parameters: Mapping[str, Any]) -> list[Any]:
         with suppress(papermill.PapermillExecutionError, DeadKernelError):
             papermill.execute_notebook(
                 copy, executed, dict(parameters), progress_bar=False, request_save_on_cell_execute=False,
-                extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
+                kernel_manager_class=OwnPython, extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
             )  # fmt: skip
         cells = nbformat.read(executed, 4).cells
     cells = [cell for cell in cells if "papermill-error-cell-tag" not in cell.metadata.get("tags", ())]
