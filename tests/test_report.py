@@ -78,3 +78,10 @@ def test_the_notebooks_run_in_this_python(tmp_path, monkeypatch):
     (spec / "kernel.json").write_text(json.dumps({"argv": [str(tmp_path / "gone")], "display_name": "Stale"}))
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
     assert write_report("specimen:gemma2", tmp_path, ["doctor"]).ok
+
+
+def test_a_model_that_cannot_be_run_here_neither_passes_nor_fails(tmp_path):
+    path = edited(tmp_path / "m.gguf", keys={"gemma2.rope.scaling.type": "longrope"})
+    report = write_report(path, tmp_path, ["doctor", "blame"])
+    assert report.undecided and [page.outcome for page in report.pages] == ["Pass", "Undecided"]
+    assert "longrope" in report.index.read_text() and "Fail" not in report.index.read_text()

@@ -22,13 +22,13 @@ from nbclient.exceptions import DeadKernelError
 
 from workbench.display.document import Part, Row, Table
 from workbench.display.html_export import cells_html, page_html
-from workbench.display.notebook import VERDICT_TYPE
+from workbench.display.notebook import VERDICT_TYPE, Undecided
 from workbench.display.progress import progress
-from workbench.errors import WorkbenchError, explained, unknown
+from workbench.errors import Unsupported, WorkbenchError, explained, unknown
 from workbench.files.container import open_gguf
 from workbench.files.output import atomic, output_path
 from workbench.files.source import Source, packaged
-from workbench.result import Result, result
+from workbench.result import Gap, Verdict, result
 
 USUAL = ("gibberish", "norms", "doctor", "compare", "blame", "throughput")
 NOTEBOOKS = (*USUAL, "validation")
@@ -40,15 +40,22 @@ class Page:
     name: str
     question: str
     ok: bool
+    undecided: bool  # it could not check what it was asked, which is neither a pass nor a failure
     demonstration: bool  # it ran on a fault that was made on purpose
     verdict: str
     failed: list[str]  # the checks that do not hold
     _body: str
     _headline: str  # the outputs of the cells tagged "headline", for the index
 
+    @property
+    def outcome(self) -> str:
+        if not self.ok:
+            return "Undecided" if self.undecided else "Fail"
+        return "Demo" if self.demonstration else "Pass"
+
 
 @result
-class Report(Result):
+class Report(Verdict):
     index: Path
     file: str
     size: int
@@ -56,19 +63,19 @@ class Report(Result):
     versions: dict[str, str]
     made: str
     pages: list[Page]
-    _derived = ("ok",)
 
     @property
-    def ok(self) -> bool:
-        return all(page.ok for page in self.pages)
+    def _found(self) -> bool:
+        return any(page.outcome == "Fail" for page in self.pages)
 
     @property
-    def summary(self) -> str:
-        failed = ", ".join(page.name for page in self.pages if not page.ok)
-        return f"{self.file} fails checks in: {failed}" if failed else f"{self.file} passes every check"
+    def _headline(self) -> str:
+        if failed := ", ".join(page.name for page in self.pages if page.outcome == "Fail"):
+            return f"{self.file} fails checks in: {failed}"
+        return f"{self.file} passes every check{' that ran' if self.unchecked else ''}"
 
     def _rows(self) -> Sequence[Row]:
-        return [{"notebook": p.name, "result": "pass" if p.ok else "FAIL", "verdict": p.verdict} for p in self.pages]
+        return [{"notebook": page.name, "result": page.outcome, "verdict": page.verdict} for page in self.pages]
 
     def _parts(self) -> Sequence[Part]:
         return [Table("Verdicts", self._rows()), f"Wrote {self.index}"]
@@ -142,7 +149,8 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> Page:
     cells = execute(name, parameters)
     title, _, cells[0].source = cells[0].source.partition("\n")
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
-    error = next((output.evalue or output.ename for output in outputs if output.output_type == "error"), None)
+    raised = next((output for output in outputs if output.output_type == "error"), None)
+    error = raised and (raised.evalue or raised.ename)
     unfinished = {
         "verdict": f"The notebook stopped. {error or 'Its kernel died, perhaps for lack of memory.'}",
         "checks": {},
@@ -155,6 +163,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> Page:
         name=name,
         question=title.removeprefix("# "),
         ok=error is None and ending is not unfinished,
+        undecided=raised is not None and raised.ename in (Unsupported.__name__, Undecided.__name__),
         demonstration=ending.get("demonstration", False),
         verdict=ending["verdict"],
         failed=[claim for claim, holds in ending["checks"].items() if not holds],
@@ -182,7 +191,11 @@ def write_report(source: Source, folder: Path, only: Sequence[str] = (), paramet
         )
     versions = {name: version(name) for name in LIBRARIES} | {"Python": platform.python_version()}
     made = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC, on {platform.system()} {platform.machine()}"
-    report = Report(outputs["index"], file.name, file.size, file.sha256(), versions, made, pages)
+    gaps = [Gap(page.name, page.verdict, essential=True) for page in pages if page.undecided]
+    report = Report(
+        outputs["index"], file.name, file.size, file.sha256(), versions, made, pages,
+        checked=[page.name for page in pages if not page.undecided], unchecked=gaps,
+    )  # fmt: skip
     for page in [*pages, None]:
         with atomic(outputs[page.name if page else "index"]) as stream:
             stream.write(page_html(report, page))

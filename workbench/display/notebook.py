@@ -18,14 +18,25 @@ class CheckFailed(AssertionError):
     pass
 
 
-def conclude(verdict: str, checks: Mapping[str, object], *, demonstration: bool = False) -> None:
-    """Shows the checks, and fails the notebook if one does not hold. A demonstration is labelled so in a report."""
-    held = {claim: bool(holds) for claim, holds in checks.items()}
+class Undecided(CheckFailed):
+    pass
+
+
+def conclude(
+    verdict: str, checks: Mapping[str, object], *, demonstration: bool = False, undecided: bool = False
+) -> None:
+    """Shows the checks, and fails the notebook if one does not hold or if the result is `undecided`.
+
+    A demonstration is labelled so in a report.
+    """
+    held = {} if undecided else {claim: bool(holds) for claim, holds in checks.items()}
     parts = [
         Table("Checks", [{"result": "pass" if holds else "FAIL", "check": claim} for claim, holds in held.items()])
     ]
     shown = {"text/plain": document.to_text(verdict, parts), "text/html": document.to_html(verdict, parts)}
     display(shown | {VERDICT_TYPE: {"verdict": verdict, "checks": held, "demonstration": demonstration}}, raw=True)
+    if undecided:
+        raise Undecided(verdict)
     if failed := [claim for claim, holds in held.items() if not holds]:
         raise CheckFailed("; ".join(failed))
 
