@@ -37,20 +37,31 @@ def serve(answer):
             server.shutdown()
 
 
-@contextmanager
-def program(command, ready, **options):
-    """Runs a server that takes --port, until the path `ready` answers."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
-    with subprocess.Popen([*map(str, command), "--port", str(port)], stdout=quiet, stderr=quiet, **options) as process:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command, ready, **options):
+    """Runs a server, from when the URL `ready` answers."""
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, **options) as process:
         try:
             for _ in range(600):
                 assert process.poll() is None, f"{command[0]} has ended"
-                with suppress(OSError), urllib.request.urlopen(url + ready, timeout=5):
+                with suppress(OSError), urllib.request.urlopen(ready, timeout=5):
                     break
                 time.sleep(0.2)
-            yield url
+            yield
         finally:
             process.terminate()
+
+
+@contextmanager
+def program(command, ready, **options):
+    """Runs a server that takes --port, from when the path `ready` answers."""
+    port = free_port()
+    with running([*command, "--port", port], f"http://127.0.0.1:{port}{ready}", **options):
+        yield f"http://127.0.0.1:{port}"

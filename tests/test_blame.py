@@ -1,7 +1,9 @@
 """The text comes from the reference back end or another program, and is judged on the cpu back end."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support import peer
@@ -103,6 +105,72 @@ def test_log_probabilities_show_what_greedy_text_cannot(gemma2):
     assert "final_softcap_missing" in wb.blame(gemma2, [s | {"logprobs": None} for s in samples]).not_excluded
 
 
+def detailed(model, prompts=PROMPTS):
+    engine = model.on("reference")
+    return [
+        {"prompt": prompt, "output": made.text, "ids": np.array(made.ids), "prompt_ids": made.prompt_ids,
+         "logprobs": -engine.losses(made.prompt_ids + made.ids, len(made.prompt_ids))}
+        for prompt, made in zip(prompts, engine.generate_many(prompts, 32), strict=True)
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("change", "healthy"),
+    [
+        (lambda logprobs: logprobs.round(2), True),
+        (lambda logprobs: logprobs - 0.16, False),
+        (lambda logprobs: logprobs - 0.03, False),
+        (lambda logprobs: -abs(logprobs + np.random.default_rng(0).normal(0, 0.1, len(logprobs))), False),
+    ],
+    ids=["two decimals", "lower", "a little lower", "noisy"],
+)
+def test_log_probabilities_must_agree_too(gemma2, change, healthy):
+    result = wb.blame(gemma2, [sample | {"logprobs": change(sample["logprobs"])} for sample in detailed(gemma2)])
+    assert result.ok == (result.verdict == "healthy") == healthy
+    assert healthy or result.logprob_error > 0.02
+
+
+@pytest.mark.parametrize(
+    ("change", "healthy"),
+    [
+        (str.strip, True),
+        (lambda text: "Something else altogether", False),
+        (lambda text: text.replace(" ", "▁"), False),
+        (lambda text: text[:20], False),
+        (lambda text: text + " and more", False),
+    ],
+)
+def test_ids_must_spell_the_output(gemma2, change, healthy):
+    (sample,) = detailed(gemma2, PROMPTS[:1])
+    result = wb.blame(gemma2, [sample | {"output": change(sample["output"])}])
+    assert (result.verdict, "do not spell" in result.summary) == ("healthy" if healthy else "unknown", not healthy)
+
+
+def test_prompt_ids_must_be_the_prompts(gemma2):
+    result = wb.blame(gemma2, detailed(gemma2.with_fault("bos_missing"), PROMPTS[:1]))
+    assert (result.verdict, result.faults) == ("fault", ["bos_missing"])
+    assert wb.blame(gemma2, detailed(gemma2, PROMPTS[:1])[0] | {"prompt": "Another text"}).verdict == "unknown"
+
+
+def test_log_probabilities_of_other_tokens_are_no_evidence(gemma2):
+    (sample,) = printed(gemma2, prompts=PROMPTS[:1])
+    result = wb.blame(gemma2, sample | {"logprobs": [{"token": "zz", "logprob": -0.1}] * 32})
+    assert result.undecided and "Not checked: log-probabilities" in result.summary
+
+
+def test_text_past_the_context_is_not_called_healthy(gemma2):
+    short = replace(gemma2, parts=gemma2.parts.with_config(context_length=24))
+    (sample,) = printed(gemma2, prompts=PROMPTS[:1])
+    result = wb.blame(short, sample | {"output": sample["output"] + " zq#" * 9})
+    assert (result.verdict, result.undecided) == ("unknown", True) and "past the model's context" in result.summary
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("engine", "healthy"), ("temprature", "unknown")])
+def test_a_field_that_is_not_read_is_named(gemma2, name, verdict):
+    result = wb.blame(gemma2, printed(gemma2, prompts=PROMPTS[:1], tokens=8)[0] | {name: 1})
+    assert result.verdict == verdict and f'"{name}"' in result.summary
+
+
 @pytest.mark.parametrize("output", ["", "\ufffd\ufffd🦙", " " * 9, "\udc80"])
 def test_odd_outputs_are_not_called_healthy(gemma2, output):
     assert (
@@ -118,6 +186,9 @@ def test_samples_as_people_save_them(tmp_path):
     text = "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records)
     (tmp_path / "s.jsonl").write_bytes(b"\xef\xbb\xbf" + text.encode() + b"\r\n  \r\n")
     assert list(read_samples(tmp_path / "s.jsonl").values()) == list(read_samples(records).values())
+    for indent in None, 2:
+        (tmp_path / "s.json").write_text(json.dumps(records, indent=indent))
+        assert list(read_samples(tmp_path / "s.json").values()) == list(read_samples(records).values())
 
 
 @pytest.mark.parametrize(
@@ -125,7 +196,7 @@ def test_samples_as_people_save_them(tmp_path):
     [
         ("{oops", "not a line of JSON"),
         ("[1]", "must be an object"),
-        ('{"prompt": "a"}', 'no "output"'),
+        ('{"prompt": "a", "completion": "b"}', 'no "output", and "completion"'),
         ('{"prompt": "a", "output": 5}', "must be text"),
         ('{"prompt": "a", "output": "b", "ids": [99999]}', "out of range"),
         ('{"prompt": "a", "output": "b", "logprobs": ["x"]}', "logprobs"),

@@ -1,11 +1,16 @@
 """Gathering samples from servers on loopback: stand-ins for each shape of reply, and a real llama-server."""
 
+import itertools
 import json
+import os
+import subprocess
 import time
+from contextlib import suppress
+from dataclasses import replace
 
 import pytest
-from servers import program, serve
-from support import peer, run
+from servers import free_port, program, running, serve
+from support import edited, peer, run
 
 import workbench as wb
 from workbench.diagnose.blame.endpoint import gather
@@ -16,6 +21,8 @@ def engine(model, shape):
     def answer(request):
         if request.command == "GET":
             return 200, b'{"data": [{"id": "m"}]}', {}
+        if not request.path.startswith("/v1/"):
+            return 404, b"{}", {}
         asked = json.loads(request.body)
         if shape == "refuses" and "logprobs" in asked:
             return 400, b'{"error": "logprobs are not supported"}', {}
@@ -45,9 +52,79 @@ def engine(model, shape):
 def test_each_shape_of_reply(gemma2, shape):
     fault = "final_softcap_missing" if shape in ("lists", "entries") else "sliding_window_ignored"
     with serve(engine(gemma2.with_fault(fault), shape)) as url:
-        samples, notes = gather(gemma2, url + "/v1/")
+        samples, gaps = gather(gemma2, url + "/v1/")
     assert wb.blame(gemma2, samples).faults == [fault]
-    assert ("no log-probabilities" in " ".join(notes)) == (shape in ("none", "refuses"))
+    assert ([gap.check for gap in gaps] == ["log-probabilities"]) == (shape in ("none", "refuses"))
+
+
+def drip(request, opening):
+    """A byte at a time, each well within the timeout, for twice as long as it."""
+    with suppress(ConnectionError):
+        for data in [opening] + [b" "] * 20:
+            request.wfile.write(data)
+            time.sleep(0.1)
+    return 200, b"{}", {}
+
+
+def test_a_busy_server_is_asked_again_for_the_same(gemma2):
+    answer, calls = engine(gemma2, "entries"), itertools.count()
+    with serve(lambda request: (429, b"{}", {}) if next(calls) in (1, 4) else answer(request)) as url:
+        samples, gaps = gather(gemma2, url)
+    assert (len(samples), gaps) == (6, []) and all("logprobs" in sample for sample in samples if sample["output"])
+
+
+def ollama(model):
+    """Its OpenAI route templates every prompt. Its own has a repetition penalty, unless that is turned off."""
+
+    def answer(request):
+        if request.command == "GET":
+            return 200, b'{"data": [{"id": "m"}]}', {}
+        asked = json.loads(request.body)
+        made = model.generate(asked["prompt"], 24, chat=not asked.get("raw"))
+        reply = {"system_fingerprint": "fp_ollama", "choices": [{"text": made.text}]}
+        if request.path == "/api/generate":
+            assert asked["options"]["repeat_penalty"] == 1
+            reply = {"response": made.text, "done_reason": made.stop_reason}
+        return 200, json.dumps(reply).encode(), {}
+
+    return answer
+
+
+def test_ollama_is_asked_by_its_own_route(gemma2):
+    with serve(ollama(gemma2)) as url:
+        done = run("blame", "specimen:gemma2", "--endpoint", url)
+    assert done.returncode == 0 and "Not checked: ollama's chat template" in done.stdout.splitlines()[0]
+
+
+def vllm(model, ids):
+    """It adds no BOS to a chat, and tells its ids on request, or else only their number."""
+
+    def answer(request):
+        if not request.path.endswith("completions"):
+            return 404, b"{}", {}
+        asked, encode = json.loads(request.body), model.tokenizer.encode
+        if "prompt" in asked:
+            prompt = encode(asked["prompt"])
+        else:
+            prompt = encode(model.tokenizer.render_chat(asked["messages"]), add_bos=False)
+        made = model.generate(prompt, 24)
+        choice = {"text": made.text, "message": {"content": made.text}}
+        choice |= {"token_ids": made.ids, "prompt_token_ids": prompt} if ids and asked["return_token_ids"] else {}
+        return 200, json.dumps({"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}).encode(), {}
+
+    return answer
+
+
+@pytest.mark.parametrize("ids", [True, False])
+@pytest.mark.parametrize("faults", [[], ["bos_doubled"]])
+def test_what_a_server_says_of_its_prompts_is_used(gemma3, ids, faults):
+    template = gemma3.tokenizer.chat_template.replace("{{ bos_token }}", "")
+    model = replace(gemma3, parts=gemma3.parts.with_tokenizer(chat_template=template))
+    assert not model.tokenizer.template_has_bos
+    with serve(vllm(model.with_fault(*faults), ids)) as url:
+        samples, _ = gather(model, url)
+    result = wb.blame(model, samples)
+    assert (result.verdict, result.faults, result.unchecked) == ("fault" if faults else "healthy", faults, [])
 
 
 @pytest.mark.parametrize(
@@ -61,6 +138,10 @@ def test_each_shape_of_reply(gemma2, shape):
         (lambda _: (200, b"<html>", {}), "did not answer in JSON"),
         (lambda _: (200, b'{"choices": []}', {}), "no completion"),
         (lambda _: time.sleep(2) or (200, b"{}", {}), "timed out"),
+        (lambda request: drip(request, b"HTTP/1.0 200 OK\r\n\r\n"), "timed out"),
+        (lambda request: drip(request, b"HTTP/1.0 200 OK\r\nX-Slow: "), "timed out"),
+        (lambda _: (200, b" " * (17 << 20), {}), "over 16 MB"),
+        (lambda _: (429, b"{}", {}), "stayed busy"),
     ],
 )
 def test_failures_are_explained_and_the_key_stays_secret(gemma2, monkeypatch, answer, cause):
@@ -90,4 +171,36 @@ def test_a_real_llama_server(options, verdict, faults):
         done = run("blame", "specimen:gemma3", "--endpoint", url, "--json")
     result = json.loads(done.stdout)
     assert (done.returncode, result["verdict"], result["faults"]) == (bool(faults), verdict, faults)
-    assert not any("left out" in note or "text alone" in note for note in result["notes"])
+    assert result["unchecked"] == []
+
+
+THINKING = (
+    "{{ bos_token }}{{ date_string | default('long ago') }}{% for m in messages %}<start_of_turn>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+    "{{ m.content }}<end_of_turn>\n{% endfor %}{% if add_generation_prompt %}<start_of_turn>assistant\n<think>\n"
+    "{% if not enable_thinking %}\n</think>\n\n{% endif %}{% endif %}"
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "status"), [([], 0), (["--chat-template", "chatml"], 1)])
+def test_llama_servers_template_variables_and_echo(tmp_path, options, status):
+    path = edited(tmp_path / "m.gguf", "specimen:gemma3", {"tokenizer.chat_template": THINKING})
+    command = [peer("llama/bin/llama-server"), "-m", path, "--host", "127.0.0.1", "-t", 1, "--jinja", *options]
+    with program(command, "/health") as url:
+        done = run("blame", path, "--endpoint", url, "--save-samples", tmp_path / "s.jsonl")
+    assert done.returncode == status and ("not the file's" in done.stdout) == bool(status), done.stdout
+    chat = json.loads((tmp_path / "s.jsonl").read_text().splitlines()[-1])
+    assert "<think>" not in chat["output"] and ("date_string" in chat.get("chat_template_kwargs", ())) == (not status)
+
+
+@pytest.mark.slow
+def test_a_real_ollama(tmp_path):
+    source, command, address = peer("models/smol-Q8_0.gguf"), peer("ollama/bin/ollama"), f"127.0.0.1:{free_port()}"
+    settings = ["PARAMETER repeat_penalty 1.3", 'PARAMETER stop "the"', "SYSTEM Be brief."]
+    (tmp_path / "Modelfile").write_text("\n".join([f"FROM {source}", *settings]))
+    environment = os.environ | {"HOME": str(tmp_path), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
+    with running([command, "serve"], f"http://{address}/api/version", env=environment):
+        subprocess.run([command, "create", "smol"], cwd=tmp_path, env=environment, check=True, capture_output=True)
+        result = json.loads(run("blame", source, "--endpoint", address, "--json").stdout)
+    assert (result["verdict"], [gap["check"] for gap in result["unchecked"]]) == ("healthy", ["ollama's chat template"])

@@ -1,7 +1,6 @@
 """The commands that diagnose."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -55,12 +54,12 @@ def compare(
 @app.command()
 def blame(
     source: Source,
-    samples: Annotated[Path | None, Argument(help='JSON Lines of {"prompt": ..., "output": ...}.')] = None,
+    samples: Annotated[Path | None, Argument(help='JSON or JSON Lines of {"prompt": ..., "output": ...}.')] = None,
     endpoint: Annotated[
         str | None, Option(metavar="URL", help="Gather samples from this OpenAI-compatible server.")
     ] = None,
     served_model: Annotated[str | None, Option("--model", help="The server's name for the model.")] = None,
-    timeout: Annotated[float, Option(help="Seconds to wait for each reply.")] = 120,
+    timeout: Annotated[float, Option(help="Seconds to wait for each reply, in all.")] = 120,
     save_samples: Annotated[Path | None, Option(metavar="OUT", help="Keep the gathered samples here.")] = None,
     backend: Backend = "auto",
     threads: Threads = None,
@@ -75,9 +74,9 @@ def blame(
         raise WorkbenchError("Give a file of samples or --endpoint URL, and not both.")
     kept = save_samples and output_path(save_samples, [source, samples])
     model = load(source, backend, threads)
-    gathered, notes = gather(model, endpoint, served_model=served_model, timeout=timeout) if endpoint else ([], [])
+    gathered, gaps = gather(model, endpoint, served_model=served_model, timeout=timeout) if endpoint else ([], [])
     if gathered and kept:
         with atomic(kept) as stream:
             stream.writelines(f"{json.dumps(sample)}\n".encode() for sample in gathered)
     verdict = wb.blame(model, samples or gathered)
-    finish(replace(verdict, notes=[*verdict.notes, *notes]), as_json, markdown)
+    finish(verdict._with_gaps(gaps), as_json, markdown)

@@ -3,7 +3,7 @@
 import operator
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,12 @@ class Tokenizer:
 
     def __repr__(self) -> str:
         return f"Tokenizer({'BPE' if self.vocabulary.bpe else 'SentencePiece'}, {len(self):,} tokens)"
+
+    @property
+    def template_has_bos(self) -> bool:
+        """If not, llama.cpp adds one to a chat, and transformers and vLLM do not."""
+        bos = "" if self.bos_id is None else self.vocabulary.tokens[self.bos_id]
+        return bool(bos) and replace(self, leading_bos=0).render_chat("Hi").startswith(bos)
 
     @public
     def encode(self, text: str, add_bos: bool | None = None, special: bool = True) -> list[int]:

@@ -4,13 +4,13 @@ from typing import Literal, NamedTuple
 
 from workbench.diagnose.blame.search import FAR_BETTER, NEARLY, Search, Trial
 
-Verdict = Literal["healthy", "fault", "ambiguous", "unknown"]
+Answer = Literal["healthy", "fault", "ambiguous", "unknown"]
 DECISIVE = 5.0  # nats of lead, beyond luck, that a further fault must earn: odds of 150 to 1
 OVER_NOISE = 2.0  # nats by which it must also beat the plea that the engine is merely noisier
 
 
 class Decision(NamedTuple):
-    verdict: Verdict
+    verdict: Answer
     accused: list[Trial]  # the simplest hypotheses that nothing beats decisively, best first
     alike: list[Trial]  # those with further faults, which fit no worse
     finalists: list[Trial]
@@ -26,7 +26,7 @@ def decide(search: Search) -> Decision:
     accused = [trial for trial in tied if len(trial.hypothesis) == fewest]
     alike = [trial for trial in tied if trial.faults > accused[0].faults]
     if not fewest:
-        return Decision("healthy", accused, alike, finalists)
+        return Decision("healthy" if evidence(accused[0]).logprobs_agree else "unknown", accused, alike, finalists)
     search.race([accused[0].hypothesis[:-1]], NEARLY)
     simpler = search.trials[accused[0].hypothesis[:-1]]
     if search.retry(simpler, accused[0]):

@@ -1,100 +1,30 @@
-"""Gathers samples from an OpenAI-compatible server."""
+"""Gathers samples from an OpenAI-compatible server, allowing for what each kind does to a prompt."""
 
-import http.client
-import json
-import os
-import urllib.error
-import urllib.parse
-import urllib.request
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date
 from typing import Any
 
+from workbench.diagnose.blame.audit import parting
+from workbench.diagnose.blame.server import Refused, Server
 from workbench.diagnose.probes import opening, paragraphs, probe
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.result import Gap
+from workbench.text.chat import thinking
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 NEW_TOKENS = 48
 LONG_PROMPT = 400  # tokens; more if the sliding window is longer
 # Greedy, with nothing between the logits and the choice. Servers ignore the fields that they do not know.
-SETTINGS = {
-    "temperature": 0, "max_tokens": NEW_TOKENS, "frequency_penalty": 0, "presence_penalty": 0, "repeat_penalty": 1.0,
-    "repetition_penalty": 1.0, "cache_prompt": False, "reasoning_format": "none",
+GREEDY = {"temperature": 0, "frequency_penalty": 0, "presence_penalty": 0, "repeat_penalty": 1.0}
+SETTINGS = GREEDY | {
+    "max_tokens": NEW_TOKENS, "repetition_penalty": 1.0, "cache_prompt": False, "reasoning_format": "none",
 }  # fmt: skip
+OPEN_THOUGHT = re.compile(r"<think>\s*(?:</think>\s*)?$")
 
-
-class Refused(WorkbenchError):
-    """The server is there, and answered with an error or with something else than a completion."""
-
-
-class Server:
-    def __init__(self, url: str, timeout: float) -> None:
-        try:
-            parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid or parts.username or parts.query:
-            raise WorkbenchError(f"The endpoint must look like http://localhost:8080. A key goes in {KEY_VARIABLE}.")
-        if not 0 < timeout < 1e6:
-            raise WorkbenchError(f"The timeout must be a positive number of seconds, not {timeout}.")
-        path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-        self.base, self.timeout = f"{parts.scheme}://{parts.netloc}{path}/v1", timeout
-        self.key = os.environ.get(KEY_VARIABLE, "").strip()
-
-    def hidden(self, text: object) -> str:
-        """Some servers quote a key that they refuse."""
-        return " ".join((str(text).replace(self.key, "[key]") if self.key else str(text)).split())[:300]
-
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        url, data = f"{self.base}/{path}", json.dumps(body).encode() if body else None
-        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-        if self.key:
-            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
-        try:
-            with urllib.request.urlopen(request, timeout=self.timeout) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            if error.code in (401, 403):
-                raise WorkbenchError(f"{url} answered HTTP {error.code}. Put its API key in {KEY_VARIABLE}.") from None
-            raise Refused(
-                f"{url} answered HTTP {error.code}: {self.hidden(error.read().decode(errors='replace'))}"
-            ) from None
-        except (json.JSONDecodeError, UnicodeDecodeError):
-            raise Refused(f"{url} did not answer in JSON. Is it an OpenAI-compatible server?") from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            if isinstance(reason, TimeoutError):
-                raise WorkbenchError(f"{url} timed out after {self.timeout:g} s. Raise the timeout.") from None
-            raise WorkbenchError(f"Cannot reach {url}: {self.hidden(reason)}. Is the server running?") from None
-
-    def served_model(self) -> str | None:
-        try:
-            names = [str(entry["id"]) for entry in self.ask("models")["data"]]
-        except (Refused, KeyError, TypeError):
-            return None
-        if len(names) > 1:
-            raise WorkbenchError(
-                f"The server has several models. Name one with --model: {self.hidden(', '.join(names))}."
-            )
-        return next(iter(names), None)
-
-    def complete(self, name: str | None, prompt: str, chat: bool, logprobs: bool) -> dict[str, Any]:
-        body = SETTINGS | ({"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt})
-        body |= {"model": name} if name else {}
-        body |= ({"logprobs": True, "top_logprobs": 1} if chat else {"logprobs": 1}) if logprobs else {}
-        reply = self.ask("chat/completions" if chat else "completions", body)
-        try:
-            choice = reply["choices"][0]
-            output = (choice["message"]["content"] or "") if chat else choice["text"]
-            if chat and (choice["message"].get("reasoning_content") or choice["message"].get("reasoning")):
-                raise Refused("The server took the thinking out of its reply, so the text cannot be replayed.")
-        except (KeyError, IndexError, TypeError):
-            raise Refused(f"The reply of {self.base} holds no completion: {self.hidden(reply)}") from None
-        return {"prompt": prompt, "output": output, "chat": chat} | {
-            key: choice[key] for key in ("logprobs", "finish_reason") if choice.get(key)
-        }
+Record = dict[str, Any]  # a sample, as `blame` reads it
 
 
 def probes(model: Model) -> Iterator[tuple[str, bool]]:
@@ -111,24 +41,120 @@ def probes(model: Model) -> Iterator[tuple[str, bool]]:
         yield "Say hello, in one word.", True
 
 
+def template_variables() -> list[dict[str, Any]]:
+    """What a sound server may give a template beside the messages, least first."""
+    dates = [{}, {"date_string": f"{date.today():%d %b %Y}"}]
+    return [dated | thinking(enable) for dated in dates for enable in (None, True, False)]
+
+
+def present(record: Record) -> Record:
+    return {name: value for name, value in record.items() if value or name in ("prompt", "output", "chat")}
+
+
+class Interview:
+    def __init__(self, model: Model, server: Server, name: str | None) -> None:
+        self.model, self.server, self.gaps = model, server, list[Gap]()
+        self.named = {"model": name} if name or (name := self.served_model()) else {}
+        self.ollama = False
+
+    def served_model(self) -> str | None:
+        try:
+            names = [str(entry["id"]) for entry in self.server.ask("v1/models")["data"]]
+        except (Refused, KeyError, TypeError):
+            return None
+        if len(names) > 1:
+            shown = self.server.hidden(", ".join(names))
+            raise WorkbenchError(f"The server has several models. Name one with --model: {shown}.")
+        return next(iter(names), None)
+
+    def sample(self, prompt: str, chat: bool) -> Record:
+        try:
+            return self.complete(prompt, chat, details=True)
+        except Refused:  # some servers refuse a request for log-probabilities or ids that they cannot give
+            return self.complete(prompt, chat, details=False)
+
+    def complete(self, prompt: str, chat: bool, *, details: bool) -> Record:
+        if self.ollama:
+            return self.complete_raw(prompt, chat, details)
+        asked = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+        wanted = {"logprobs": True, "top_logprobs": 1} if chat else {"logprobs": 1}
+        body = SETTINGS | self.named | asked | (wanted | {"return_token_ids": True} if details else {})
+        reply = self.server.ask("v1/chat/completions" if chat else "v1/completions", body)
+        try:
+            if reply.get("system_fingerprint") == "fp_ollama":
+                self.ollama = True
+                return self.complete_raw(prompt, chat, details)
+            choice = reply["choices"][0]
+            if chat and (choice["message"].get("reasoning_content") or choice["message"].get("reasoning")):
+                raise Refused("The server took the thinking out of its reply, so the text cannot be replayed.")
+            record = {
+                "prompt": prompt, "output": (choice["message"]["content"] or "") if chat else choice["text"],
+                "chat": chat, "logprobs": choice.get("logprobs"), "finish_reason": choice.get("finish_reason"),
+                "ids": choice.get("token_ids"), "prompt_tokens": (reply.get("usage") or {}).get("prompt_tokens"),
+                "prompt_ids": choice.get("prompt_token_ids") or reply.get("prompt_token_ids"),
+            }  # fmt: skip
+            return self.as_templated(present(record), asked) if chat else present(record)
+        except (KeyError, IndexError, TypeError, AttributeError):
+            raise Refused(f"The reply of {self.server.root} holds no completion: {self.server.hidden(reply)}") from None
+
+    def complete_raw(self, prompt: str, chat: bool, details: bool) -> Record:
+        """ollama's OpenAI routes put every prompt in a template of its own, and keep its repetition penalty."""
+        text = self.model.tokenizer.render_chat(prompt) if chat else prompt
+        longest = max(len(self.model.encode(*each)) for each in probes(self.model))
+        options = GREEDY | {"num_predict": NEW_TOKENS, "num_ctx": longest + 2 * NEW_TOKENS, "stop": []}
+        body = self.named | {"prompt": text, "raw": True, "stream": False, "logprobs": details, "options": options}
+        reply = self.server.ask("api/generate", body)
+        if not isinstance(reply, dict) or "response" not in reply:
+            raise Refused(f"The reply of {self.server.root} holds no completion: {self.server.hidden(reply)}")
+        if chat:
+            self.gaps.append(Gap("ollama's chat template", "It has its own, so the chat was sent in the file's."))
+        record = {"prompt": prompt, "output": reply["response"], "chat": chat, "logprobs": reply.get("logprobs")}
+        return present(record | {"finish_reason": reply.get("done_reason")})
+
+    def as_templated(self, record: Record, asked: Record) -> Record:
+        """Adds the template's variables as the server set them, and cuts any echo of the prompt from the output."""
+        tokenizer, theirs = self.model.tokenizer, None
+        with suppress(Refused, KeyError, TypeError):  # llama-server will say what it made of the messages
+            theirs = str(self.server.ask("apply-template", SETTINGS | self.named | asked)["prompt"])
+
+        def agrees(text: str) -> bool:
+            if theirs is not None:
+                return tokenizer.encode(text) == tokenizer.encode(theirs)
+            ids = [tokenizer.encode(text), tokenizer.encode(text, add_bos=False)]
+            return (
+                record["prompt_ids"] in ids
+                if "prompt_ids" in record
+                else record.get("prompt_tokens") in [len(each) for each in ids]
+            )
+
+        texts = [
+            (variables, tokenizer.render_chat(record["prompt"], **variables)) for variables in template_variables()
+        ]
+        variables, text = next((each for each in texts if agrees(each[1])), texts[0])
+        if theirs is not None and not agrees(text):
+            reason = f"The two give {parting(theirs, text)}."
+            self.gaps.append(Gap("the server's chat template, which is not the file's", reason, essential=True))
+            record, variables, text = record | {"prompt": theirs, "chat": False}, {}, theirs
+        # llama-server starts its reply with a <think> that the template opened.
+        tokens = (record.get("logprobs") or {}).get("content") or [{"token": ""}]
+        if (echo := OPEN_THOUGHT.search(text)) and not tokens[0]["token"].startswith("<"):
+            record["output"] = record["output"].removeprefix(echo[0])
+        return present(record | {"chat_template_kwargs": variables})
+
+
 def gather(
     model: Model, url: str, *, served_model: str | None = None, timeout: float = 120
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """Samples for `blame`, and notes on what the server would not give."""
-    server = Server(url, timeout)
-    name, logprobs = served_model or server.served_model(), True
-    samples, notes = list[dict[str, Any]](), list[str]()
+) -> tuple[list[Record], list[Gap]]:
+    """Samples for `blame`, and what the server would not give."""
+    interview, samples, refusals = Interview(model, Server(url, timeout), served_model), list[Record](), 0
     for prompt, chat in progress(list(probes(model)), "Asking the server"):
         try:
-            try:
-                samples.append(server.complete(name, prompt, chat, logprobs))
-            except Refused:
-                samples.append(server.complete(name, prompt, chat, logprobs=False))
-                logprobs = False
+            samples.append(interview.sample(prompt, chat))
         except Refused as error:
-            notes.append(f"The {'chat' if chat else f'{len(prompt)}-character'} probe was left out. {error}")
-            if len(notes) == 2 and not samples:
+            if (refusals := refusals + 1) == 2 and not samples:
                 raise WorkbenchError(str(error)) from None
+            which = "the chat probe" if chat else f"the probe of {len(model.encode(prompt))} tokens"
+            interview.gaps.append(Gap(which, str(error)))
     if not any("logprobs" in sample for sample in samples):
-        notes.append("The server gave no log-probabilities, so this rests on its text alone.")
-    return samples, notes
+        interview.gaps.append(Gap("log-probabilities", "The server gave none, so this rests on its text alone."))
+    return samples, interview.gaps

@@ -28,6 +28,11 @@ CAP = 8.0  # nats. One token counts for no more, since the walk can misread a sp
 MISSED_STOP = 25.0  # nats
 LEAST_NOISE = 1e-4
 SURE = -1e-3  # a log-probability above this says little, since servers round it
+# A reported log-probability's error, in units of what the rough run's noise would do to it. Over 200 tokens llama.cpp
+# averages up to 0.9 and transformers in bfloat16 1.0, and neither leans one way by more than 0.1.
+MOST_LOGPROB_ERROR, MOST_LOGPROB_BIAS = 1.7, 0.5
+LOGPROB_CAP = 8.0  # of one token, in those units
+LOGPROB_ROUNDING = 3e-3  # what printing two decimals does
 CONTENDERS, BINS, BIN = 64, 256, 0.125
 
 
@@ -42,6 +47,7 @@ class Evidence:
     floors: np.ndarray  # [tokens]: the regret to expect from the roughest engine's noise
     favourites: list[int]  # the token that the hypothesis would have printed
     places: np.ndarray  # [tokens]: the sample and the character, as one number, for pairing with another hypothesis
+    logprob_errors: list[np.ndarray]  # for each sample, [2, reported tokens]: each one's error, and the error to expect
 
     @property
     def level(self) -> int:
@@ -70,6 +76,25 @@ class Evidence:
         forgiven = CAP * max(1, len(self.regrets) / 150)
         near = self.excess.sum() <= 3 * math.sqrt(self.variance[ROUGHEST].sum()) + forgiven
         return bool(near and self.unexplained.sum() <= 2 + len(self.regrets) / 50)  # chaos is no excuse for those
+
+    @property
+    def logprob_error(self) -> float:
+        """The mean distance of the reported log-probabilities from the hypothesis's."""
+        errors = np.hstack(self.logprob_errors)[0]
+        return float(abs(errors).mean()) if len(errors) else 0.0
+
+    @property
+    def logprobs_agree(self) -> bool:
+        """In each sample and in all together, allowing three standard errors."""
+        for errors, expected in [*self.logprob_errors, np.hstack(self.logprob_errors)]:
+            if len(errors):
+                scores, luck = (errors / expected).clip(-LOGPROB_CAP, LOGPROB_CAP), 3 / math.sqrt(len(errors))
+                if (
+                    abs(scores).mean() > MOST_LOGPROB_ERROR + luck
+                    or abs(scores.mean()) > MOST_LOGPROB_BIAS + 1.5 * luck
+                ):
+                    return False
+        return True
 
     def lead_over(self, other: "Evidence") -> float:
         """By how many nats this is the likelier, after allowing three standard deviations for luck."""
@@ -140,9 +165,12 @@ def logprob_terms(ours: np.ndarray, theirs: np.ndarray, noise: np.ndarray) -> np
 
 def weigh(samples: Sequence[Sample], routes: Sequence[Route], readings: Sequence[Reading], stops: Set[int]) -> Evidence:
     overall = np.median(np.concatenate([reading.noise for reading in readings]))
-    terms, places = [], []
+    terms, places, errors = [], [], []
     for number, (sample, route, reading) in enumerate(zip(samples, routes, readings, strict=True)):
-        noise = np.maximum(LEAST_NOISE, LEVELS[:, None] * np.hypot(reading.noise, overall) / math.sqrt(2))
+        measured = np.hypot(reading.noise, overall) / math.sqrt(2)
+        noise = np.maximum(LEAST_NOISE, LEVELS[:, None] * measured)
+        usual = measured * -np.expm1(reading.logprobs) + LOGPROB_ROUNDING  # d log p = (1 - p) d logit
+        errors.append(np.stack([route.reported - reading.logprobs, usual])[:, ~np.isnan(route.reported)])
         term = choice_terms(reading, np.hypot(noise, sample.temperature * SHARPENINGS[:, None]))
         term += logprob_terms(reading.logprobs, route.reported, 1.5 * noise)
         if sample.chat:  # a raw prompt is often run for a fixed length, so only a chat shows that an engine never stops
@@ -152,4 +180,4 @@ def weigh(samples: Sequence[Sample], routes: Sequence[Route], readings: Sequence
     surprise, expected, variance, floors = np.concatenate(terms, axis=-1)
     regrets = np.concatenate([reading.regrets for reading in readings])
     favourites = [token for reading in readings for token in reading.favourites]
-    return Evidence(surprise, expected, variance, regrets, floors[ROUGHEST], favourites, np.array(places))
+    return Evidence(surprise, expected, variance, regrets, floors[ROUGHEST], favourites, np.array(places), errors)

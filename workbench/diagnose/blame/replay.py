@@ -72,12 +72,16 @@ class Pace(NamedTuple):
         return sum(route.costs.sum() for route in routes.values()) > self.share * paid + self.slack
 
 
+def prompt_ids(model: Model, sample: Sample) -> list[int]:
+    return model.encode(sample.prompt_ids or sample.text(model.tokenizer))
+
+
 class Follower:
     """One sample under one hypothesis: its walk, and the cache that keeps pace with it."""
 
     def __init__(self, model: Model, sample: Sample, spelling: Spelling, known: dict[Place, int]) -> None:
         self.sample, self.walk = sample, Walk(sample, model.tokenizer, spelling, known)
-        self.prompt = model.encode(sample.prompt_ids or sample.prompt, sample.chat)
+        self.prompt = prompt_ids(model, sample)
         self.cache, self.room = model.decoder.new_cache(), model.config.context_length - len(self.prompt) + 1
         self.stride, self.guesses = FIRST_STRIDE, list[int]()
 
@@ -125,8 +129,8 @@ class Replayer:
         self.samples, lengths = list[Sample](), list[int]()
         for place, sample in samples.items():
             try:
-                lengths.append(len(model.encode(sample.prompt_ids or sample.prompt, sample.chat)))
                 self.samples.append(self.completed(sample, model))
+                lengths.append(len(prompt_ids(model, self.samples[-1])))
             except WorkbenchError as error:
                 raise WorkbenchError(f"{place}: {error}") from None
         self.known = [dict[Place, int]() for _ in samples]
@@ -138,6 +142,9 @@ class Replayer:
 
     def completed(self, sample: Sample, model: Model) -> Sample:
         """With the ids of its log-probabilities, if those account for all of its text, and the text of its ids."""
+        if sample.chat and sample.prompt_tokens and not (sample.prompt_ids or model.tokenizer.template_has_bos):
+            bare = model.tokenizer.encode(sample.text(model.tokenizer), add_bos=False)
+            sample = replace(sample, prompt_ids=bare) if len(bare) == sample.prompt_tokens else sample
         ids = [entry.id for entry in sample.entries if entry.id is not None]
         if not sample.ids and ids and all(0 <= id < len(model.tokenizer) for id in ids):
             texts = (model.tokenizer.decode(ids, special).strip() for special in (False, True))
@@ -148,7 +155,7 @@ class Replayer:
         return replace(sample, output=utf8(sample.output).decode("utf-8", "replace"))
 
     def prompts(self, model: Model) -> list[list[int]]:
-        return [model.encode(sample.prompt_ids or sample.prompt, sample.chat) for sample in self.samples]
+        return [prompt_ids(model, sample) for sample in self.samples]
 
     def replay(self, model: Model, pace: Pace | None = None, opening: int | None = None) -> Replay:
         """Stops when it falls behind the `pace`, or after an `opening` of so many tokens of the shortest samples."""

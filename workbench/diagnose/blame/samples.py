@@ -3,16 +3,24 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from workbench.arguments import as_path
+from workbench.arguments import PathLike, as_path, unwrapped
+from workbench.display.document import some
 from workbench.errors import WorkbenchError, explained
+from workbench.text.tokenizer import Tokenizer
 from workbench.text.vocabulary import utf8
 
 Samples = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]  # each is checked as it is read
 NUMBER = (int, float)
+NOT_SPACE = re.compile(r"\S")
+FIELDS = (
+    "prompt", "messages", "output", "chat", "chat_template_kwargs", "temperature", "prompt_ids", "prompt_tokens",
+    "ids", "output_ids", "token_ids", "logprobs", "finish_reason",
+)  # fmt: skip
 
 
 class Entry(NamedTuple):
@@ -33,10 +41,17 @@ class Sample:
     ids: list[int] | None = None  # of the output
     entries: tuple[Entry, ...] = ()
     stopped: bool = False  # the engine says that it met a stop token
+    variables: Mapping[str, Any] | None = None  # for the chat template
+    prompt_tokens: int | None = None  # by the engine's count
+    unknown_fields: tuple[str, ...] = ()
+
+    def text(self, tokenizer: Tokenizer) -> str:
+        """The prompt as the tokenizer is to be given it."""
+        return tokenizer.render_chat(self.prompt, **self.variables or {}) if self.chat else str(self.prompt)
 
 
 def field(record: Mapping[str, Any], name: str, kinds: tuple[type, ...], what: str) -> Any:
-    value = record.get(name)
+    value = unwrapped(record.get(name))
     if value is not None and not isinstance(value, kinds):
         raise WorkbenchError(f'"{name}" must be {what}, not {value!r:.40}')
     return value
@@ -45,9 +60,10 @@ def field(record: Mapping[str, Any], name: str, kinds: tuple[type, ...], what: s
 def token_ids(record: Mapping[str, Any], *names: str) -> list[int] | None:
     name = next((name for name in names if record.get(name) is not None), names[0])
     ids = field(record, name, (list, tuple), "a list of token ids")
-    if ids and not all(type(id) is int for id in ids):
+    ids = list(map(unwrapped, ids or ()))
+    if not all(type(id) is int for id in ids):
         raise WorkbenchError(f'"{name}" must be a list of token ids')
-    return list(ids) if ids else None
+    return ids or None
 
 
 def read_entries(logprobs: Any) -> tuple[Entry, ...]:
@@ -76,26 +92,54 @@ def read_sample(record: Any) -> Sample:
     prompt = field(record, "prompt", (str, list), "text") or field(record, "messages", (list,), "a list") or ""
     output, prompt_ids = field(record, "output", (str,), "text"), token_ids(record, "prompt_ids")
     ids = token_ids(record, "ids", "output_ids", "token_ids")
+    unknown = tuple(str(name) for name in record if name not in FIELDS)
+    instead = f", and {some([json.dumps(name) for name in unknown])} cannot stand for it" if unknown else ""
     if not (prompt or prompt_ids or record.get("prompt") == ""):
-        raise WorkbenchError('it has no "prompt"')
+        raise WorkbenchError(f'it has no "prompt"{instead}')
     if output is None and ids is None:
-        raise WorkbenchError('it has no "output"')
+        raise WorkbenchError(f'it has no "output"{instead}')
+    if isinstance(prompt, list) and not all(isinstance(turn, Mapping) for turn in prompt):
+        prompt, prompt_ids = "", prompt_ids or token_ids(record, "prompt")
     temperature = field(record, "temperature", NUMBER, "a number") or 0.0
     if not 0 <= temperature < math.inf:
         raise WorkbenchError(f'"temperature" must be 0 or more, not {temperature}')
     chat = bool(field(record, "chat", (bool,), "true or false")) or any(isinstance(turn, Mapping) for turn in prompt)
-    entries = read_entries(record.get("logprobs"))
+    entries = read_entries(unwrapped(record.get("logprobs")))
+    variables = field(record, "chat_template_kwargs", (Mapping,), "an object")
+    if variables and not all(isinstance(name, str) and name not in ("self", "messages") for name in variables):
+        raise WorkbenchError('"chat_template_kwargs" must name variables of the template')
     return Sample(
-        prompt, output or "", chat, temperature, prompt_ids, ids, entries, record.get("finish_reason") == "stop"
-    )
+        prompt, output or "", chat, temperature, prompt_ids, ids, entries, record.get("finish_reason") == "stop",
+        variables, field(record, "prompt_tokens", (int,), "a count"), unknown,
+    )  # fmt: skip
+
+
+def read_records(path: PathLike) -> dict[str, Any]:
+    """From JSON Lines, or from one JSON array or object, however it is indented."""
+    with explained(f"read {path}"):
+        text = as_path(path).read_text("utf-8-sig")
+    decoder, values, at = json.JSONDecoder(), list[tuple[int, Any]](), 0
+    while start := NOT_SPACE.search(text, at):
+        line = text.count("\n", 0, start.start()) + 1
+        try:
+            value, at = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg}, line {error.lineno}, column {error.colno}"
+            raise WorkbenchError(f"{path}, line {line}: not a line of JSON ({cause}).") from None
+        except (ValueError, RecursionError) as error:
+            raise WorkbenchError(f"{path}, line {line}: {error}.") from None
+        values.append((line, value))
+    if len(values) == 1 and isinstance(values[0][1], list):
+        return {f"{path}, item {number}": record for number, record in enumerate(values[0][1], 1)}
+    if len(dict(values)) < len(values):
+        raise WorkbenchError(f"{path} has several samples on one line. Give each its own, or put them in an array.")
+    return {f"{path}, line {line}": record for line, record in values}
 
 
 def read_samples(samples: Samples) -> dict[str, Sample]:
-    """By the name that an error should call them: a line of a JSON Lines file, or a place in a list."""
+    """By the name that an error should call them: a line of a file, or a place in a list."""
     if isinstance(samples, str | os.PathLike):
-        with explained(f"read {samples}"):
-            lines = as_path(samples).read_text("utf-8-sig").split("\n")
-        records: dict[str, Any] = {f"{samples}, line {n}": line for n, line in enumerate(lines, 1) if line.strip()}
+        records = read_records(samples)
     else:
         records = {f"Sample {n}": r for n, r in enumerate([samples] if isinstance(samples, Mapping) else samples, 1)}
     if not records:
@@ -103,9 +147,7 @@ def read_samples(samples: Samples) -> dict[str, Sample]:
     parsed = {}
     for place, record in records.items():
         try:
-            parsed[place] = read_sample(json.loads(record) if isinstance(samples, str | os.PathLike) else record)
-        except json.JSONDecodeError as error:
-            raise WorkbenchError(f"{place}: not a line of JSON ({error.msg}, column {error.colno}).") from None
-        except (WorkbenchError, RecursionError) as error:
+            parsed[place] = read_sample(record)
+        except WorkbenchError as error:
             raise WorkbenchError(f"{place}: {error}.") from None
     return parsed

@@ -1,10 +1,14 @@
 """`blame`, and what it shows."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from workbench.arguments import public
-from workbench.diagnose.blame.decision import Decision, Verdict, investigate
+from workbench.diagnose.blame.audit import Audit
+from workbench.diagnose.blame.decision import Answer, Decision, investigate
 from workbench.diagnose.blame.replay import Replayer
 from workbench.diagnose.blame.samples import Samples, read_samples
 from workbench.diagnose.blame.search import Search, Trial
@@ -12,9 +16,10 @@ from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.engine.catalogue import FAULTS
 from workbench.engine.model import Model, as_model
 from workbench.files.source import Source
-from workbench.result import Result, result
+from workbench.result import Gap, Verdict, result
 
 RUNNERS_UP = 5
+OPTIONAL_BOS = "The chat template writes no BOS. llama.cpp adds one; transformers and vLLM do not, and mean not to."
 CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
 LEANING = "{} fits a little better, but not decisively. More samples would tell."
 UNKNOWN_HINT = (
@@ -24,33 +29,49 @@ UNKNOWN_HINT = (
 
 
 @result
-class Blame(Result):
-    verdict: Verdict
+class Blame(Verdict):
+    verdict: Answer
     faults: list[str]  # those that the verdict rests on, each with any value after a colon
     not_excluded: dict[str, str]  # from a fault that these samples could not have shown to a sample that would
     tokens: int
     unexplained: int  # the tokens that the correct model would not have printed
+    logprob_error: float | None  # the mean distance from the correct model's, if that is more than rounding
     ranking: list[Row]
     curves: dict[str, dict[float, float]]  # for a fitted fault, the mean regret at each value
     notes: list[str]
+    conflicts: list[str]  # what is wrong in the samples, whatever model printed them
+    _text_fits: bool  # the correct model explains all that was replayed
     _passages: list[Passage]
 
     @property
-    def ok(self) -> bool:
-        return self.verdict == "healthy"
+    def _found(self) -> bool:
+        return bool(self.conflicts) or not self._text_fits
 
     @property
-    def summary(self) -> str:
-        left = f"the correct model leaves {self.unexplained} of {self.tokens} tokens unexplained"
-        left = (
-            left if self.unexplained else f"the correct model misses slightly, but too often, in {self.tokens} tokens"
-        )
+    def _headline(self) -> str:
+        names = " and ".join(self.faults) if self.verdict == "fault" else ", ".join(self.faults)
+        if self._text_fits:
+            fits = f"the correct model explains the engine's {self.tokens} tokens, within noise"
+            if not self.conflicts:
+                return fits if self.undecided else f"Healthy: {fits}"
+            return f"{self.verdict.capitalize()}: {self.conflicts[0]}{names and f', as with {names}'}; otherwise {fits}"
+        if self.logprob_error and not self.unexplained:
+            left = f"the log-probabilities are off by {self.logprob_error:.2g} on average, which is more than rounding"
+        elif self.unexplained:
+            left = f"the correct model leaves {self.unexplained} of {self.tokens} tokens unexplained"
+        else:
+            left = f"the correct model misses slightly, but too often, in {self.tokens} tokens"
+        left = "; ".join([left, *self.conflicts[:1]])
         return {
-            "healthy": f"Healthy: the correct model explains the engine's {self.tokens} tokens, within noise",
-            "fault": f"Fault: {' and '.join(self.faults)} explains the engine's text; {left}",
-            "ambiguous": f"Ambiguous: {', '.join(self.faults)} fit equally; {left}",
+            "fault": f"Fault: {names} explains the engine's text; {left}",
+            "ambiguous": f"Ambiguous: {names} fit equally; {left}",
             "unknown": f"Unknown: no known fault explains the engine's text; {left}",
         }[self.verdict]
+
+    def _with_gaps(self, gaps: Sequence[Gap]) -> "Blame":
+        """An engine is not called healthy while the answer hangs on something that was not checked."""
+        blamed = replace(self, unchecked=[*self.unchecked, *gaps])
+        return replace(blamed, verdict="unknown") if blamed.undecided else blamed
 
     def plot(self) -> Any:
         from workbench.display.blame_plots import ranking_and_curves
@@ -75,7 +96,8 @@ class Blame(Result):
         untested = [{"fault": name, "would show in": sample} for name, sample in self.not_excluded.items()]
         return [
             *advice,
-            UNKNOWN_HINT if self.verdict == "unknown" else "",
+            *(f"{conflict}." for conflict in self.conflicts[1:]),
+            UNKNOWN_HINT if self.verdict == "unknown" and not self._text_fits else "",
             *self.notes,
             *self._passages,
             Table("Faults that these samples could not have shown", untested),
@@ -124,32 +146,61 @@ def marked(search: Search) -> Iterator[Passage]:
         yield Passage(f"After {prompt if len(prompt) <= 80 else '…' + prompt[-79:]!r}", spans)
 
 
+def without_suppressed(model: Model) -> Model:
+    """A sound engine never prints the tokens that the file suppresses, however likely they are."""
+    if not (ids := list(model.tokenizer.suppressed_ids)):
+        return model
+
+    def suppress(logits: Tensor) -> Tensor:
+        logits[:, ids] = logits.amin(1, keepdim=True)
+        return logits
+
+    return replace(model, parts=model.parts.at("logits", suppress))
+
+
 @public
 def blame(model: Model | Source, samples: Samples) -> Blame:
     """Names the fault, if any, of the engine that printed the samples from this file.
 
-    A sample is {"prompt": ..., "output": ...}, and may add "chat", "temperature", "ids", "prompt_ids", "logprobs" and
-    "finish_reason". `samples` is a list of them or the path of a JSON Lines file. Every fault in FAULTS is considered.
+    A sample is {"prompt": ..., "output": ...}, and may add "chat", "temperature", "ids", "logprobs" and more. `samples`
+    is a list of them, or the path of a file of JSON or JSON Lines. Every fault in FAULTS is considered.
     """
     parsed = read_samples(samples)
-    model = as_model(model)
-    search = Search(model, Replayer(model, parsed))
+    model = without_suppressed(as_model(model))
+    search, audit = Search(model, Replayer(model, parsed)), Audit(model, parsed)
     decision = investigate(search)
     search.finish_runners_up(RUNNERS_UP)
-    healthy = search.evidence(search.trials[()])
+    healthy, routes = search.evidence(search.trials[()]), search.trials[()].replay.routes
     accused = [] if decision.verdict == "unknown" else decision.accused
     fitted = [guess for guess in accused[0].hypothesis if guess.value] if decision.verdict == "fault" else []
-    hidden = [name for trial in decision.alike for name in sorted(trial.faults - accused[0].faults)]
-    rows = list(ranking(search, decision))
-    return Blame(
-        verdict=decision.verdict,
-        faults=list(dict.fromkeys(str(guess) for trial in accused for guess in trial.hypothesis)),
-        not_excluded={name: FAULTS[name].shown_by for name in FAULTS if name in hidden},
+    hidden = [name for trial in decision.alike if accused for name in sorted(trial.faults - accused[0].faults)]
+    verdict, faults = (
+        decision.verdict,
+        list(dict.fromkeys(str(guess) for trial in accused for guess in trial.hypothesis)),
+    )
+    if verdict == "healthy" and audit.conflicts:
+        verdict, faults = "ambiguous" if audit.faults[1:] else "fault" if audit.faults else "unknown", audit.faults
+    elif verdict == "fault" and len(audit.faults) == 1:
+        faults = list(dict.fromkeys(faults + audit.faults))
+    rows, notes = list(ranking(search, decision)), []
+    if decision.verdict == "healthy" and rows[0]["hypothesis"] != "healthy":
+        notes.append(LEANING.format(rows[0]["hypothesis"]))
+    if "bos_missing" in faults and all(s.chat for s in parsed.values()) and not model.tokenizer.template_has_bos:
+        notes.append(OPTIONAL_BOS)
+    reported = sum(errors.shape[1] for errors in healthy.logprob_errors)
+    blamed = Blame(
+        verdict=verdict,
+        faults=faults,
+        not_excluded={name: FAULTS[name].shown_by for name in FAULTS if name in hidden and name not in faults},
         tokens=len(healthy.regrets),
         unexplained=int(healthy.unexplained.sum()),
+        logprob_error=None if healthy.logprobs_agree else healthy.logprob_error,
         ranking=rows,
         curves={guess.fault: search.curve(accused[0].hypothesis, guess, CURVE_FACTORS) for guess in fitted},
-        notes=[LEANING.format(rows[0]["hypothesis"])]
-        * (decision.verdict == "healthy" and rows[0]["hypothesis"] != "healthy"),
+        notes=notes,
+        conflicts=audit.conflicts,
+        _text_fits=decision.verdict == "healthy",
         _passages=list(marked(search)),
+        checked=[f"{len(healthy.regrets)} tokens and {reported} log-probabilities, in {len(parsed)} samples"],
     )
+    return blamed._with_gaps([*audit.gaps, *audit.unread(search.replayer.samples, routes, model.config.context_length)])

@@ -1,0 +1,106 @@
+"""What a replay takes on trust: that a sample's ids spell its text, and that all of the sample was read."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from workbench.diagnose.blame.replay import Route
+from workbench.diagnose.blame.samples import FIELDS, Sample
+from workbench.display.document import some
+from workbench.engine.catalogue import FAULTS
+from workbench.engine.model import Model
+from workbench.result import Gap
+from workbench.text.tokenizer import Tokenizer
+
+LONGEST_STOP = 40  # characters that a stop string may have cut from an output, and not from its ids
+MISSPELT = 0.85  # difflib's ratio: "logprob" and "temprature" are above it, and "id" is below
+
+
+def tidy(text: str) -> str:
+    """Without what sound engines differ in: the ends, a last broken character, and spaces before punctuation."""
+    return re.sub(r" (?=[.,!?']|n't)", "", text.strip().rstrip("\ufffd"))
+
+
+def spellings(ids: Sequence[int], tokenizer: Tokenizer) -> list[str]:
+    return [tidy(tokenizer.decode(ids, special)) for special in (False, True)]
+
+
+def parting(spelt: str, text: str) -> str:
+    at = next((at for at, (x, y) in enumerate(zip(spelt, text, strict=False)) if x != y), min(len(spelt), len(text)))
+    return f"{spelt[at : at + 24]!r} against {text[at : at + 24]!r}, from character {at}"
+
+
+def output_conflict(sample: Sample, tokenizer: Tokenizer) -> str | None:
+    if not (sample.ids and sample.output):
+        return None
+    output, spelt = tidy(sample.output), spellings(sample.ids, tokenizer)
+    if any(text.startswith(output) and len(text) - len(output) <= LONGEST_STOP * sample.stopped for text in spelt):
+        return None
+    return f"its ids do not spell its output: {parting(spelt[0], output)}"
+
+
+def tokenized_alike(sample: Sample, tokenizer: Tokenizer) -> bool:
+    """Whether this tokenizer gives what the engine says of its prompt. BOS is optional if a template has none."""
+    text = sample.text(tokenizer)
+    ours = [tokenizer.encode(text)]
+    if sample.chat and not tokenizer.template_has_bos:
+        ours.append(tokenizer.encode(text, add_bos=False))
+    return sample.prompt_ids in ours if sample.prompt_ids else sample.prompt_tokens in [len(ids) for ids in ours]
+
+
+def rewritten_chat(sample: Sample, tokenizer: Tokenizer) -> bool:
+    """Whether its prompt_ids spell another chat than the file's template writes, as with another system prompt."""
+    if not (sample.chat and sample.prompt_ids):
+        return False
+    theirs, ours = (
+        tokenizer.decode(ids, special=True) for ids in (sample.prompt_ids, tokenizer.encode(sample.text(tokenizer)))
+    )
+    bos = tokenizer.decode([] if tokenizer.bos_id is None else [tokenizer.bos_id], special=True)
+    return theirs.replace(bos, "").split() != ours.replace(bos, "").split()
+
+
+class Audit:
+    """`conflicts` are wrong whatever the arithmetic; `faults` are the tokenizer's faults that would explain them."""
+
+    def __init__(self, model: Model, samples: dict[str, Sample]) -> None:
+        self.samples, tokenizer = samples, model.tokenizer
+        self.conflicts = [f"{place}: {why}" for place, s in samples.items() if (why := output_conflict(s, tokenizer))]
+        self.faults, self.gaps = list[str](), list(self.unknown_fields())
+        told = {place: s for place, s in samples.items() if s.prompt and (s.prompt_ids or s.prompt_tokens)}
+        if rewritten := [place for place, sample in told.items() if rewritten_chat(sample, tokenizer)]:
+            self.gaps.append(
+                Gap("the chat template", f"{some(rewritten)}: prompt_ids spell another chat than it writes.")
+            )
+            told = {place: sample for place, sample in told.items() if place not in rewritten}
+        if any(sample.prompt_ids and not sample.prompt for sample in samples.values()):
+            self.gaps.append(Gap("the tokenizer", "A prompt is given as ids alone. Give its text too."))
+        if odd := [place for place, sample in told.items() if not tokenized_alike(sample, tokenizer)]:
+            self.faults = [
+                name
+                for name, fault in FAULTS.items()
+                if fault.first_visible_at is None and not fault.why_not(model.parts)
+                for faulty in [fault.inject(model.parts).tokenizer]
+                if all(tokenized_alike(sample, faulty) for sample in told.values())
+            ]
+            if self.faults or told[odd[0]].prompt_ids:
+                self.conflicts.append(f"{odd[0]}: the engine's tokens for the prompt are not the file's")
+            else:  # servers count in their own ways
+                self.gaps.append(Gap("the prompts' tokens", f"{some(odd)}: the engine counts other tokens than we do."))
+
+    def unknown_fields(self) -> Iterator[Gap]:
+        for name in dict.fromkeys(name for sample in self.samples.values() for name in sample.unknown_fields):
+            close = difflib.get_close_matches(name.lower(), FIELDS, n=1, cutoff=MISSPELT)
+            reason = f'Did you mean "{close[0]}"?' if close else f"The fields that are read are {', '.join(FIELDS)}."
+            yield Gap(f'the field "{name}"', reason, essential=bool(close))
+
+    def unread(self, read: Sequence[Sample], routes: Sequence[Route], context: int) -> Iterator[Gap]:
+        for place, sample, route in zip(self.samples, read, routes, strict=True):
+            left = len(sample.output) - route.ends[-1]
+            if len(route.prompt) + len(route.tokens) > context and (left or len(route.tokens) < len(sample.ids or ())):
+                reason = f"{place}: its last {left:,} characters lie past the {context:,} tokens. Cut them off."
+                yield Gap("text past the model's context", reason, essential=True)
+            given = np.isfinite([entry.logprob for entry in sample.entries[: len(route.tokens)]]).sum()
+            if 2 * np.isfinite(route.reported).sum() < given - 1:
+                yield Gap("log-probabilities", f"{place}: their tokens do not spell its output.", essential=True)
