@@ -13,7 +13,7 @@ from servers import free_port, program, running, serve
 from support import edited, peer, run
 
 import workbench as wb
-from workbench.diagnose.blame.endpoint import gather
+from workbench.diagnose.blame.endpoint import gather, without_echo
 from workbench.files.source import resolve
 
 
@@ -71,6 +71,13 @@ def test_a_busy_server_is_asked_again_for_the_same(gemma2):
     with serve(lambda request: (429, b"{}", {}) if next(calls) in (1, 4) else answer(request)) as url:
         samples, gaps = gather(gemma2, url)
     assert (len(samples), gaps) == (6, []) and all("logprobs" in sample for sample in samples if sample["output"])
+
+
+@pytest.mark.parametrize("ending", ["<think>\n", "<|sep|><|open|>think<|sep|>", "[THINK]"])
+def test_an_echo_of_the_prompts_end_is_cut_unless_it_was_generated(ending):
+    record, prompt = {"output": f"{ending}Hm"}, f"<|user|>Hi<|assistant|>{ending}"
+    assert without_echo(record, prompt) == "Hm"
+    assert without_echo(record | {"logprobs": {"content": [{"token": ending}]}}, prompt) == record["output"]
 
 
 def ollama(model):

@@ -22,7 +22,6 @@ GREEDY = {"temperature": 0, "frequency_penalty": 0, "presence_penalty": 0, "repe
 SETTINGS = GREEDY | {
     "max_tokens": NEW_TOKENS, "repetition_penalty": 1.0, "cache_prompt": False, "reasoning_format": "none",
 }  # fmt: skip
-OPEN_THOUGHT = re.compile(r"<think>\s*(?:</think>\s*)?$")
 
 Record = dict[str, Any]  # a sample, as `blame` reads it
 
@@ -49,6 +48,16 @@ def template_variables() -> list[dict[str, Any]]:
 
 def present(record: Record) -> Record:
     return {name: value for name, value in record.items() if value or name in ("prompt", "output", "chat")}
+
+
+def without_echo(record: Record, prompt: str) -> str:
+    """llama-server starts a reply with the markers that end its prompt, such as <think>, though it generated none."""
+    output, entries = record["output"], (record.get("logprobs") or {}).get("content") or []
+    generated = "".join(entry["token"] for entry in entries)
+    endings = (prompt[marker.start() :] for marker in re.finditer(r"[<\[]", prompt))
+    return output.removeprefix(
+        next((end for end in endings if output.startswith(end) and not generated.startswith(end)), "")
+    )
 
 
 class Interview:
@@ -135,10 +144,7 @@ class Interview:
             reason = f"The two give {parting(theirs, text)}."
             self.gaps.append(Gap("the server's chat template, which is not the file's", reason, essential=True))
             record, variables, text = record | {"prompt": theirs, "chat": False}, {}, theirs
-        # llama-server starts its reply with a <think> that the template opened.
-        tokens = (record.get("logprobs") or {}).get("content") or [{"token": ""}]
-        if (echo := OPEN_THOUGHT.search(text)) and not tokens[0]["token"].startswith("<"):
-            record["output"] = record["output"].removeprefix(echo[0])
+        record["output"] = without_echo(record, text)
         return present(record | {"chat_template_kwargs": variables})
 
 
