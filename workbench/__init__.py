@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from workbench.diagnose.compare.comparison import compare
     from workbench.diagnose.doctor.examination import doctor
     from workbench.diagnose.inspection import inspect
-    from workbench.diagnose.judge import judge
+    from workbench.diagnose.judge.judgement import judge
     from workbench.engine.catalogue import FAULTS
     from workbench.engine.fault import Fault
     from workbench.engine.model import load
@@ -36,7 +36,7 @@ _HOMES = {
     "doctor": "diagnose.doctor.examination",
     "evaluate": "measure.evaluation.evaluate",
     "inspect": "diagnose.inspection",
-    "judge": "diagnose.judge",
+    "judge": "diagnose.judge.judgement",
     "load": "engine.model",
     "load_tokenizer": "text.tokenizer",
     "perplexity": "measure.perplexity",
