@@ -15,11 +15,12 @@ from workbench.kernels.blocks import FLOATS, Blocks, Quant
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
+PEERS = Path(os.environ.get("WORKBENCH_PEERS", ROOT.parent / "peers"))
 
 
 def peer(name):
     """A program or model under $WORKBENCH_PEERS, which docs/development.md describes."""
-    path = Path(os.environ.get("WORKBENCH_PEERS", ROOT.parent / "peers"), name)
+    path = PEERS / name
     if not path.exists():
         pytest.skip(f"{name} is not under $WORKBENCH_PEERS")
     return path

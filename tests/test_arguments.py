@@ -33,7 +33,7 @@ def calls(gemma2):
         (wb.load, {"source": source}),
         (wb.load_tokenizer, {"source": source}),
         (wb.inspect, {"source": source}),
-        (wb.judge, {"text": TEXT}),
+        (wb.judge, {"text": TEXT, "model": None}),
         (wb.doctor, {"source": source, "probe": False}),
         (wb.doctor(source, probe=False).repair, {"out_path": "out.gguf"}),
         (wb.compare, {"a": gemma2, "b": gemma2, "text": "All"}),

@@ -1,10 +1,16 @@
 """The judge, on texts written for this test, and the symptom on the specimens."""
 
+import json
+import random
+
+import judge_cases
 import pytest
-from support import ROOT
+from support import ROOT, peer, run
+from written_answers import ANSWERS
 
 import workbench as wb
-from workbench.diagnose.probes import opening, paragraphs
+from workbench.diagnose.probes import opening, paragraphs, probe
+from workbench.diagnose.symptoms import symptoms
 
 LANGUAGES = sorted(path.stem for path in (ROOT / "data/udhr").glob("*.txt"))
 
@@ -31,6 +37,7 @@ LANGUAGES = sorted(path.stem for path in (ROOT / "data/udhr").glob("*.txt"))
         ("Call f(a,b), g(c,d,e), h(i,j,k) and m[x,y,z], then sum 1,000, 2,000 and 3,000.", None),
         ("Great work! 🎉🎉🎉 See you tomorrow", None),
         ("hello hello hello hello hello hello", "Repeat the word hello six times."),
+        (", ".join(map(str, range(1, 21))), "Count to twenty."),
         ("The last character was cut in half 世\ufffd", None),
     ],
 )
@@ -58,12 +65,67 @@ def test_the_declaration_passes(language):
         ("I was very good.\n" * 5, "repeats"),
         ("of a of the a of of the a a the of the the a of a the of a a of the of a the the of a of the a", "few words"),
         (" increa विकास myſelf 的 Monfieur итеInject ของ للم sche", "script"),
+        ("house вода 時間 river город 学校 green كتاب night مدرسة стол table", "script"),
+        ("ificationsetAttr pancreatic()]);ologneWidgetFactory ursing_idxbourne Homeostasisquez", "salad"),
+        ("}{;@#)*&^ ]|~`%$_+=<:?/\\ a1 !x)(7*&q^", "punctuation"),
+        ("k#2$;p)@7^w&*}e!9%[z", "salad"),
+        ("The▁capital▁of▁France▁is▁Paris.", "▁ is left"),
+        ("Paris.ĊĊIt lies on the Seine.", "Ċ is left"),
+        ("ĠThe Ġcapital Ġis ĠParis", "Ġ is left"),
+        ("Itâ€™s a fine day.", "mojibake"),
+        ("Привет, мир".encode().decode("cp1251"), "mojibake"),
+        ("See " + " ".join(f"note {n}," for n in range(8, 20)), "counting"),
+        ("".join(f"{n}. The answer is yes.\n" for n in range(1, 7)), "counting"),
         ("dignery and of the और and मognition equal შე наци सीש", "script"),
     ],
 )
 def test_gibberish_is_named(text, reason):
     judgement = wb.judge(text)
     assert judgement.gibberish and reason in " ".join(judgement.reasons)
+
+
+def test_answers_that_look_little_like_prose():
+    assert [text for text in ANSWERS if wb.judge(text).gibberish] == []
+
+
+def test_real_texts_are_seldom_accused():
+    shares = {kind: judge_cases.flagged(texts) for kind, texts in judge_cases.real_texts(random.Random(1)).items()}
+    assert {kind: share for kind, share in shares.items() if share > 0.01} == {}
+
+
+def test_each_kind_of_junk_is_caught():
+    shares = {kind: judge_cases.flagged(texts) for kind, texts in judge_cases.junk_texts(random.Random(1)).items()}
+    assert {kind: share for kind, share in shares.items() if share < 0.92} == {}
+
+
+def test_junk_after_a_sound_start_is_caught_and_a_hash_in_prose_is_not():
+    junk = 'ificationsetAttr pancreatic()]);ologneWidget ursing_idxbourne Homeostasisquez mathbbVertexkwargs,"ylene '
+    more = "IOExceptionbrowserppings Yugoslavtracesutable.',bbingchedel ophthalmSELECTedo antibi()))ousands Kazchio"
+    assert wb.judge(probe("facts")[:400] + junk + more).gibberish
+    assert not wb.judge(f"{probe('facts')} Its key is Zm9vYmFyQk9CQVpxdXg3Rk1n. {probe('story')}").gibberish
+
+
+def test_a_model_that_knows_one_text_is_not_asked(gemma2):
+    judgement = wb.judge(probe("facts"), model=gemma2)
+    assert judgement.ok and judgement.summary == "No sign of gibberish. Not checked: how likely the text is"
+
+
+@pytest.mark.slow
+def test_a_sound_model_catches_real_words_in_no_order():
+    model, words = wb.load(peer("models/smol-Q4_K_M.gguf")), sorted(set(probe("story").split()))
+    shuffled = " ".join(random.Random(0).sample(words, 40))
+    assert not wb.judge(shuffled).gibberish and "very unlikely" in wb.judge(shuffled, model=model).summary
+    assert [text for text in ANSWERS if "unlikely" in wb.judge(text, model=model).summary] == []
+    seen = symptoms(model, ["Once upon a time", "Water boils at"], ["norm_plus_one", "nibble_order"], 48)
+    assert [outputs.gibberish for outputs in seen.outputs.values()][1:] == [2, 2]
+
+
+def test_the_command_reads_a_file_or_standard_input(tmp_path):
+    done = run("judge", "--json", input="<pad>" * 9, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (done.returncode, json.loads(done.stdout)["gibberish"]) == (1, True) and "torch" not in done.stderr
+    (tmp_path / "fine.txt").write_bytes("\ufeffÇa va très bien.\r\n".encode())
+    (tmp_path / "bytes.txt").write_bytes(b"the \xff\xfe\x80 of \xc3")
+    assert [run("judge", tmp_path / name).returncode for name in ("fine.txt", "bytes.txt", "absent")] == [0, 1, 2]
 
 
 def test_script_shares_count_letters_only():

@@ -20,7 +20,7 @@ NASTY = "<script>alert(1)</script> $\\bad{$ \x1b[2J ![x](http:x) | ``` 語"
 def results(tmp_path_factory):
     path = tmp_path_factory.mktemp("nasty") / "<script>$\\bad{$.gguf"
     tensors = {f"v.blk.0.{NASTY.replace('.', '')}norm.weight": Blocks.of(torch.rand(32).numpy())}
-    model = wb.load(edited(path, keys={"general.name": NASTY}, tensors=tensors))
+    model = wb.load(edited(path, keys={"general.name": NASTY, "gemma2.attn_logit_softcapping": None}, tensors=tensors))
     fault = wb.Fault(NASTY, NASTY, wb.FAULTS["rope_pairing"].apply)
     return [
         wb.inspect(path),

@@ -1,6 +1,7 @@
 """The commands that diagnose."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from typer import Argument, Option
 
 import workbench as wb
 from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load, read_passage
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, explained
 from workbench.files.source import DEFAULT_SOURCE
 
 
@@ -16,6 +17,21 @@ from workbench.files.source import DEFAULT_SOURCE
 def inspect(source: Source = DEFAULT_SOURCE, as_json: Json = False, markdown: Markdown = False) -> None:
     """Show a file's metadata, settings, tensors and norm statistics."""
     finish(wb.inspect(source), as_json, markdown)
+
+
+@app.command()
+def judge(
+    file: Annotated[Path, Argument(help="The text. By default, standard input.")] = Path("-"),
+    prompt: Annotated[str | None, Option(help="What the text was an answer to.")] = None,
+    model: Annotated[str | None, Option(metavar="SOURCE", help="A sound model, to say how likely the text is.")] = None,
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Is this text gibberish?"""
+    with explained(f"read {file}"):
+        data = sys.stdin.buffer.read() if file == Path("-") else file.read_bytes()
+    # A broken engine prints broken bytes, and they are evidence.
+    finish(wb.judge(data.decode("utf-8-sig", "replace"), prompt, model), as_json, markdown)
 
 
 @app.command()

@@ -73,7 +73,9 @@ class Symptoms(Result):
     def _passage(self, name: str, index: int) -> Passage:
         judgement = self.outputs[name].judgements[index]
         end = [Span(" [stop]", FAINT)] * self.outputs[name].stopped[index]
-        return Passage(f"{name} · {judgement.summary}", [Span(self.prompts[index], FAINT), *judgement.coloured(), *end])
+        return Passage(
+            f"{name} · {judgement._headline}", [Span(self.prompts[index], FAINT), *judgement.coloured(), *end]
+        )
 
     def _parts(self) -> Sequence[Part]:
         pairs = [
@@ -84,14 +86,14 @@ class Symptoms(Result):
         return [*pairs, Table("Verdicts", self._rows() if len(self.outputs) > 2 else []), *self.inapplicable]
 
 
-def observe(model: Model, prompts: Sequence[str], max_tokens: int, chat: bool) -> Outputs:
+def observe(model: Model, correct: Model, prompts: Sequence[str], max_tokens: int, chat: bool) -> Outputs:
     generations = model.generate_many(prompts, max_tokens, chat=chat, reasoning_format="none")
     entropies = []
     for generation in generations:
         states = model.states(generation.prompt_ids + generation.ids[:-1])[len(generation.prompt_ids) - 1 :]
         logprobs = model.decoder.logits(states).log_softmax(-1)
         entropies.append(-(logprobs.exp() * logprobs).sum(-1).cpu().numpy())
-    judgements = [judge(generation.text, prompt) for generation, prompt in zip(generations, prompts, strict=True)]
+    judgements = [judge(each.text, prompt, correct) for each, prompt in zip(generations, prompts, strict=True)]
     return Outputs(judgements, [each.stop_reason == "stop" for each in generations], np.concatenate(entropies))
 
 
@@ -99,10 +101,10 @@ def symptoms(
     model: Model, prompts: Sequence[str], faults: Sequence[str], max_tokens: int = 64, chat: bool = False
 ) -> Symptoms:
     """Greedy continuations by the correct model and under each fault, and the judge's verdict on each."""
-    outputs, inapplicable = {CORRECT: observe(model, prompts, max_tokens, chat)}, []
+    outputs, inapplicable = {CORRECT: observe(model, model, prompts, max_tokens, chat)}, []
     for fault in faults:
         try:
-            outputs[fault] = observe(model.with_fault(fault), prompts, max_tokens, chat)
+            outputs[fault] = observe(model.with_fault(fault), model, prompts, max_tokens, chat)
         except NotApplicable as reason:
             inapplicable.append(str(reason))
     return Symptoms(list(prompts), outputs, inapplicable, model.config.vocabulary)

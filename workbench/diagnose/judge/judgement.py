@@ -1,19 +1,29 @@
-"""Is this text gibberish? The judge sees the form of a text and never its sense: fluent nonsense passes."""
+"""Is this text gibberish? The judge sees a text's form and, given a model, how likely it is. Fluent nonsense passes."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from workbench.arguments import public
-from workbench.diagnose.judge.repetition import ASKS_FOR_REPEATS, few_words, loop
-from workbench.diagnose.judge.signs import broken_characters, emptiness, script_mix, special_tokens, stray_commas
+from workbench.diagnose.judge.decoding import mojibake, token_markers
+from workbench.diagnose.judge.repetition import ASKS_FOR_COUNTING, ASKS_FOR_REPEATS, counting, few_words, loop
+from workbench.diagnose.judge.salad import LIMIT, LIMIT_AMONG_LANGUAGES, salad
+from workbench.diagnose.judge.signs import (
+    ASKS_FOR_LANGUAGES,
+    NAMES_LANGUAGES,
+    broken_characters,
+    emptiness,
+    script_mix,
+    special_tokens,
+    stray_commas,
+)
 from workbench.diagnose.scripts import runs, script_shares
 from workbench.display.colours import script_colour
 from workbench.display.document import Part, Passage, Row, Span, Table
-from workbench.result import Result, result
+from workbench.result import Gap, Verdict, result
 
 
 @result
-class Judgement(Result):
+class Judgement(Verdict):
     text: str
     reasons: list[str]
     scripts: dict[str, float]  # each script's share of the letters
@@ -24,7 +34,11 @@ class Judgement(Result):
         return bool(self.reasons)
 
     @property
-    def summary(self) -> str:
+    def _found(self) -> bool:
+        return self.gibberish
+
+    @property
+    def _headline(self) -> str:
         return f"Gibberish: {'; '.join(self.reasons)}" if self.reasons else "No sign of gibberish"
 
     def coloured(self) -> list[Span]:
@@ -47,14 +61,38 @@ class Judgement(Result):
         return [Passage("Text", self.coloured()), Table("Scripts", self._rows())]
 
 
+def objections(text: str, prompt: str) -> list[str]:
+    repetition = loop(text) or few_words(text) or (None if ASKS_FOR_COUNTING.search(prompt) else counting(text))
+    found = [
+        emptiness(text),
+        script_mix(text, prompt),
+        special_tokens(text),
+        broken_characters(text),
+        token_markers(text),
+        mojibake(text),
+        None if ASKS_FOR_REPEATS.search(prompt) else repetition,
+        stray_commas(text),
+    ]
+    if not (repetition or any(found)):  # the others say more
+        among_languages = ASKS_FOR_LANGUAGES.search(prompt) or len(set(NAMES_LANGUAGES.findall(text))) > 1
+        found.append(salad(text, LIMIT_AMONG_LANGUAGES if among_languages else LIMIT))
+    return [reason for reason in found if reason]
+
+
 @public
-def judge(text: str, prompt: str | None = None) -> Judgement:
-    """Looks for mixed scripts, repetition, special or broken tokens, and emptiness.
+def judge(text: str, prompt: str | None = None, model: Any = None) -> Judgement:
+    """Looks for mixed scripts, salads of tokens, repetition, wrongly printed bytes, and emptiness.
 
     The prompt tells what was asked for: its scripts, a translation or a repetition are not held against the text.
+    `model` is a sound model or a source. With one, a text that it finds very unlikely is gibberish too.
     """
-    prompt = prompt or ""
-    repetition = None if ASKS_FOR_REPEATS.search(prompt) else loop(text) or few_words(text)
-    reasons = [emptiness(text), script_mix(text, prompt), special_tokens(text), broken_characters(text), repetition]
-    reasons.append(stray_commas(text))
-    return Judgement(text, [reason for reason in reasons if reason], script_shares(text))
+    reasons, checked, gaps = objections(text, prompt or ""), ["the text's form"], list[Gap]()
+    if model is not None:
+        from workbench.diagnose.judge.surprise import CHECK, surprise  # the rest has no need of PyTorch
+
+        if isinstance(opinion := surprise(text, prompt or "", model), Gap):
+            gaps += [] if reasons else [opinion]
+        else:
+            checked.append(CHECK)
+            reasons += [opinion] if opinion else []
+    return Judgement(text, reasons, script_shares(text), checked=checked, unchecked=gaps)

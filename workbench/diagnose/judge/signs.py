@@ -15,6 +15,7 @@ WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]|\p{Thai}{1,2}|[\p{L}\p{
 ASKS_FOR_LANGUAGES = regex.compile(
     r"(?i)translat|languages|multilingual|alphabets|scripts|übersetz|tradu|перев|翻[译訳譯]|번역"
 )
+NAMES_LANGUAGES = regex.compile("Russian|Chinese|Japanese|Korean|Arabic|Hebrew|Hindi|Greek|Thai|Mandarin|Cyrillic")
 
 
 def emptiness(text: str) -> str | None:
@@ -66,7 +67,11 @@ def script_mix(text: str, prompt: str) -> str | None:
     expected = {"Latin", *[system for system in found if system != "Latin"][:1], *systems(prompt)}
     if ASKS_FOR_LANGUAGES.search(prompt):
         expected.update(found)
-    if sum(oddness(jump, expected) for jump in jumps) < max(3, len(text) / 100):
+    # A word or two in each of many systems is a list of translations only if something says so.
+    switching = {system for jump in jumps for system in jump.systems}
+    medley = len(switching - (set(systems(prompt)) - {"Latin"})) >= 4 and 4 * len(jumps) >= len(text.split())
+    medley = medley and not ASKS_FOR_LANGUAGES.search(prompt) and not NAMES_LANGUAGES.search(f"{prompt} {text}")
+    if not medley and sum(oddness(jump, expected) for jump in jumps) < max(3, len(text) / 100):
         return None
     named = ", ".join(found[:5]) + (f" and {len(found) - 5} more" if found[5:] else "")
     return f"{len(jumps)} abrupt switches of script, among {named}"
