@@ -83,5 +83,6 @@ def test_the_notebooks_run_in_this_python(tmp_path, monkeypatch):
 def test_a_model_that_cannot_be_run_here_neither_passes_nor_fails(tmp_path):
     path = edited(tmp_path / "m.gguf", keys={"gemma2.rope.scaling.type": "longrope"})
     report = write_report(path, tmp_path, ["doctor", "blame"])
-    assert report.undecided and [page.outcome for page in report.pages] == ["Pass", "Undecided"]
+    assert report.undecided and [page.outcome for page in report.pages] == ["Partial", "Undecided"]
+    assert "Not checked: blame; part of doctor" in report.summary
     assert "longrope" in report.index.read_text() and "Fail" not in report.index.read_text()

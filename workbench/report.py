@@ -44,6 +44,7 @@ class Page:
     demonstration: bool  # it ran on a fault that was made on purpose
     verdict: str
     failed: list[str]  # the checks that do not hold
+    unchecked: list[str]  # and those that were not made
     _body: str
     _headline: str  # the outputs of the cells tagged "headline", for the index
 
@@ -51,7 +52,7 @@ class Page:
     def outcome(self) -> str:
         if not self.ok:
             return "Undecided" if self.undecided else "Fail"
-        return "Demo" if self.demonstration else "Pass"
+        return "Demo" if self.demonstration else "Partial" if self.unchecked else "Pass"
 
 
 @result
@@ -167,6 +168,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> Page:
         demonstration=ending.get("demonstration", False),
         verdict=ending["verdict"],
         failed=[claim for claim, holds in ending["checks"].items() if not holds],
+        unchecked=ending.get("unchecked", []),
         _body=cells_html([cell for cell in cells if "interactive" not in cell.metadata.get("tags", ())]),
         _headline=cells_html(headline),
     )
@@ -192,6 +194,7 @@ def write_report(source: Source, folder: Path, only: Sequence[str] = (), paramet
     versions = {name: version(name) for name in LIBRARIES} | {"Python": platform.python_version()}
     made = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC, on {platform.system()} {platform.machine()}"
     gaps = [Gap(page.name, page.verdict, essential=True) for page in pages if page.undecided]
+    gaps += [Gap(f"part of {page.name}", page.verdict) for page in pages if page.outcome == "Partial"]
     report = Report(
         outputs["index"], file.name, file.size, file.sha256(), versions, made, pages,
         checked=[page.name for page in pages if not page.undecided], unchecked=gaps,

@@ -22,19 +22,19 @@ class Undecided(CheckFailed):
     pass
 
 
-def conclude(
-    verdict: str, checks: Mapping[str, object], *, demonstration: bool = False, undecided: bool = False
-) -> None:
-    """Shows the checks, and fails the notebook if one does not hold or if the result is `undecided`.
+def conclude(verdict: str, checks: Mapping[str, object], *, demonstration: bool = False, of: Any = None) -> None:
+    """Shows the checks, and fails the notebook if one does not hold. A demonstration is labelled so in a report.
 
-    A demonstration is labelled so in a report.
+    `of` is the result that the checks are about. If it is undecided, so is the notebook.
     """
+    undecided, unchecked = (of.undecided, [gap.check for gap in of.unchecked]) if of else (False, [])
     held = {} if undecided else {claim: bool(holds) for claim, holds in checks.items()}
     parts = [
         Table("Checks", [{"result": "pass" if holds else "FAIL", "check": claim} for claim, holds in held.items()])
     ]
     shown = {"text/plain": document.to_text(verdict, parts), "text/html": document.to_html(verdict, parts)}
-    display(shown | {VERDICT_TYPE: {"verdict": verdict, "checks": held, "demonstration": demonstration}}, raw=True)
+    ending = {"verdict": verdict, "checks": held, "demonstration": demonstration, "unchecked": unchecked}
+    display(shown | {VERDICT_TYPE: ending}, raw=True)
     if undecided:
         raise Undecided(verdict)
     if failed := [claim for claim, holds in held.items() if not holds]:
