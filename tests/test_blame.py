@@ -152,6 +152,13 @@ def test_prompt_ids_must_be_the_prompts(gemma2):
     assert wb.blame(gemma2, detailed(gemma2, PROMPTS[:1])[0] | {"prompt": "Another text"}).verdict == "unknown"
 
 
+@pytest.mark.parametrize("template", [None, "{{ messages[0].content }}!"])
+def test_a_chat_in_the_engines_own_template_is_replayed_from_its_ids(gemma2, template):
+    model = replace(gemma2, parts=gemma2.parts.with_tokenizer(chat_template=template))
+    result = wb.blame(model, detailed(gemma2, PROMPTS[:1])[0] | {"chat": True})
+    assert result.verdict == "healthy" and result.summary.endswith("Not checked: the chat template")
+
+
 def test_log_probabilities_of_other_tokens_are_no_evidence(gemma2):
     (sample,) = printed(gemma2, prompts=PROMPTS[:1])
     result = wb.blame(gemma2, sample | {"logprobs": [{"token": "zz", "logprob": -0.1}] * 32})

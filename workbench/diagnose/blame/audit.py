@@ -11,6 +11,7 @@ from workbench.diagnose.blame.samples import FIELDS, Sample
 from workbench.display.document import some
 from workbench.engine.catalogue import FAULTS
 from workbench.engine.model import Model
+from workbench.errors import WorkbenchError
 from workbench.result import Gap
 from workbench.text.tokenizer import Tokenizer
 
@@ -54,9 +55,11 @@ def rewritten_chat(sample: Sample, tokenizer: Tokenizer) -> bool:
     """Whether its prompt_ids spell another chat than the file's template writes, as with another system prompt."""
     if not (sample.chat and sample.prompt_ids):
         return False
-    theirs, ours = (
-        tokenizer.decode(ids, special=True) for ids in (sample.prompt_ids, tokenizer.encode(sample.text(tokenizer)))
-    )
+    try:
+        ids = tokenizer.encode(sample.text(tokenizer))
+    except WorkbenchError:  # the file has no template for these messages
+        return True
+    theirs, ours = tokenizer.decode(sample.prompt_ids, special=True), tokenizer.decode(ids, special=True)
     bos = tokenizer.decode([] if tokenizer.bos_id is None else [tokenizer.bos_id], special=True)
     return theirs.replace(bos, "").split() != ours.replace(bos, "").split()
 
