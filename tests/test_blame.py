@@ -159,6 +159,12 @@ def test_a_chat_in_the_engines_own_template_is_replayed_from_its_ids(gemma2, tem
     assert result.verdict == "healthy" and result.summary.endswith("Not checked: the chat template")
 
 
+def test_a_count_of_tokens_names_no_fault_that_the_text_refutes(gemma3):
+    samples = [s | {"prompt_tokens": len(s["prompt_ids"]) - 1, "prompt_ids": None} for s in detailed(gemma3)]
+    result = wb.blame(gemma3, samples)
+    assert result.verdict == "healthy" and result.summary.endswith("Not checked: the prompts' tokens")
+
+
 def test_log_probabilities_of_other_tokens_are_no_evidence(gemma2):
     (sample,) = printed(gemma2, prompts=PROMPTS[:1])
     result = wb.blame(gemma2, sample | {"logprobs": [{"token": "zz", "logprob": -0.1}] * 32})

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
 
@@ -67,7 +67,8 @@ def rewritten_chat(sample: Sample, tokenizer: Tokenizer) -> bool:
 class Audit:
     """`conflicts` are wrong whatever the arithmetic; `faults` are the tokenizer's faults that would explain them."""
 
-    def __init__(self, model: Model, samples: dict[str, Sample]) -> None:
+    def __init__(self, model: Model, samples: dict[str, Sample], plausible: Set[str]) -> None:
+        """A count of tokens is weak evidence, so it names only a fault that the replay leaves `plausible`."""
         self.samples, tokenizer = samples, model.tokenizer
         self.conflicts = [f"{place}: {why}" for place, s in samples.items() if (why := output_conflict(s, tokenizer))]
         self.faults, self.gaps = list[str](), list(self.unknown_fields())
@@ -84,6 +85,7 @@ class Audit:
                 name
                 for name, fault in FAULTS.items()
                 if fault.first_visible_at is None and not fault.why_not(model.parts)
+                if name in plausible or told[odd[0]].prompt_ids
                 for faulty in [fault.inject(model.parts).tokenizer]
                 if all(tokenized_alike(sample, faulty) for sample in told.values())
             ]

@@ -55,13 +55,13 @@ class Blame(Verdict):
             if not self.conflicts:
                 return fits if self.undecided else f"Healthy: {fits}"
             return f"{self.verdict.capitalize()}: {self.conflicts[0]}{names and f', as with {names}'}; otherwise {fits}"
-        if self.logprob_error and not self.unexplained:
-            left = f"the log-probabilities are off by {self.logprob_error:.2g} on average, which is more than rounding"
-        elif self.unexplained:
-            left = f"the correct model leaves {self.unexplained} of {self.tokens} tokens unexplained"
-        else:
-            left = f"the correct model misses slightly, but too often, in {self.tokens} tokens"
-        left = "; ".join([left, *self.conflicts[:1]])
+        signs = []
+        if self.unexplained:
+            signs.append(f"the correct model leaves {self.unexplained} of {self.tokens} tokens unexplained")
+        if self.logprob_error:
+            signs.append(f"the log-probabilities are off by {self.logprob_error:.2g} on average, more than rounding")
+        signs = signs or [f"the correct model misses slightly, but too often, in {self.tokens} tokens"]
+        left = "; ".join([*signs, *self.conflicts[:1]])
         return {
             "fault": f"Fault: {names} explains the engine's text; {left}",
             "ambiguous": f"Ambiguous: {names} fit equally; {left}",
@@ -146,6 +146,16 @@ def marked(search: Search) -> Iterator[Passage]:
         yield Passage(f"After {prompt if len(prompt) <= 80 else '…' + prompt[-79:]!r}", spans)
 
 
+def conclusion(replayed: Answer, accused: Sequence[Trial], audit: Audit) -> tuple[Answer, list[str]]:
+    """The verdict and its faults, from the replay and the audit together."""
+    if replayed == "healthy" and audit.conflicts:
+        return "ambiguous" if audit.faults[1:] else "fault" if audit.faults else "unknown", audit.faults
+    faults = [str(guess) for trial in accused for guess in trial.hypothesis]
+    if replayed == "fault" and len(audit.faults) == 1:
+        faults += audit.faults
+    return replayed, list(dict.fromkeys(faults))
+
+
 def without_suppressed(model: Model) -> Model:
     """A sound engine never prints the tokens that the file suppresses, however likely they are."""
     if not (ids := list(model.tokenizer.suppressed_ids)):
@@ -167,21 +177,15 @@ def blame(model: Model | Source, samples: Samples) -> Blame:
     """
     parsed = read_samples(samples)
     model = without_suppressed(as_model(model))
-    search, audit = Search(model, Replayer(model, parsed)), Audit(model, parsed)
+    search = Search(model, Replayer(model, parsed))
     decision = investigate(search)
     search.finish_runners_up(RUNNERS_UP)
     healthy, routes = search.evidence(search.trials[()]), search.trials[()].replay.routes
     accused = [] if decision.verdict == "unknown" else decision.accused
     fitted = [guess for guess in accused[0].hypothesis if guess.value] if decision.verdict == "fault" else []
-    hidden = [name for trial in decision.alike if accused for name in sorted(trial.faults - accused[0].faults)]
-    verdict, faults = (
-        decision.verdict,
-        list(dict.fromkeys(str(guess) for trial in accused for guess in trial.hypothesis)),
-    )
-    if verdict == "healthy" and audit.conflicts:
-        verdict, faults = "ambiguous" if audit.faults[1:] else "fault" if audit.faults else "unknown", audit.faults
-    elif verdict == "fault" and len(audit.faults) == 1:
-        faults = list(dict.fromkeys(faults + audit.faults))
+    hidden = {name for trial in decision.alike if accused for name in trial.faults - accused[0].faults}
+    audit = Audit(model, parsed, hidden.union(*(trial.faults for trial in accused)))
+    verdict, faults = conclusion(decision.verdict, accused, audit)
     rows, notes = list(ranking(search, decision)), []
     if decision.verdict == "healthy" and rows[0]["hypothesis"] != "healthy":
         notes.append(LEANING.format(rows[0]["hypothesis"]))
