@@ -91,7 +91,7 @@ def test_llama_rows(shared, tmp_path, damage):
 def test_rows_reordered_for_any_head_count(tmp_path, kinds, groups):
     tensors = reordered("specimen:gemma2", lambda name, t: permuted(t, groups) if name[-8] in kinds else t)
     diagnosis = assert_repair_restores(edited(tmp_path / "m.gguf", tensors=tensors), "specimen:gemma2", tmp_path)
-    assert f"as if there were {groups} heads" in diagnosis.findings[0].message
+    assert f"head count were {groups}," in diagnosis.findings[0].message
 
 
 def mispacked(source, pack):
@@ -300,7 +300,7 @@ def test_llama_cpp_runs_the_specimens_and_a_repaired_file(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", ["attn_q and attn_k", "blk.17.ffn_norm.weight"])
+@pytest.mark.parametrize("damage", ["attn_q and attn_k", "blk.11.ffn_norm.weight"])
 def test_smollm(tmp_path, damage):
     source = peer("models/smol-Q8_0.gguf")
     rows = reordered(source, lambda _, tensor: permuted(tensor, tensor.rows // 64, undo=True))
@@ -311,11 +311,13 @@ def test_smollm(tmp_path, damage):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", ["as if there were 6 heads", "neighbouring pairs, as signed"])
+@pytest.mark.parametrize("words", ["head count were 6", "neighbouring pairs, as signed"])
 def test_smollm_packed_wrongly(tmp_path, words):
     source = peer("models/smol-Q4_0.gguf")
     rows = reordered(source, lambda name, t: permuted(permuted(t, 3, undo=True), 6) if "_k." in name else t)
-    path = edited(tmp_path / "m.gguf", source, tensors=rows if "heads" in words else mispacked(source, PACKINGS[words]))
+    path = edited(
+        tmp_path / "m.gguf", source, tensors=rows if "head count" in words else mispacked(source, PACKINGS[words])
+    )
     (finding,) = assert_repair_restores(path, source, tmp_path).findings
     assert words in finding.message and finding.perplexity_before > 100
 

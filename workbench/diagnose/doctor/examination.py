@@ -166,15 +166,13 @@ class Examination:
         if not trial.passages:
             self.gaps.append(Gap(RUN, "Its context is too short for the probe."))
             return
-        trial.hear(
-            [
-                *suspects.all_norms_shifted(norms, model.config),
-                *packing.rows_misordered(model.config),
-                *packing.nibbles_mispacked(model.parts.tensors),
-            ]
-        )
-        wild = [suspect for suspect in wild if suspect.subject in model.parts.tensors]
-        trial.hear(suspects.one_norm_shifted(norms)[: max(FEWEST_NORMS, trial.affordable)] + wild[:MOST_WILD])
+        widespread = [
+            *suspects.all_norms_shifted(norms, model.config),
+            *packing.rows_misordered(model.config),
+            *packing.nibbles_mispacked(model.parts.tensors),
+        ]
+        wild = [suspect for suspect in wild if suspect.subject in model.parts.tensors][:MOST_WILD]
+        trial.hear_all(widespread + suspects.one_norm_shifted(norms)[: max(FEWEST_NORMS, trial.affordable)] + wild)
         self.findings += trial.findings()
         known = trial.known(trial.undone)
         self.fluent, self.perplexity = bool(known), perplexity(trial.score([], known or trial.passages))

@@ -53,7 +53,7 @@ def rows_misordered(config: Config) -> Iterator[Suspect]:
                 yield misordered(orders, "The rows were reordered with the query head count, not the KV head count.")
             else:
                 true = " and ".join(str(heads[kind]) for kind in kinds)
-                damage = f"The rows were reordered as if there were {groups} heads, not {true}."
+                damage = f"The rows were reordered as if the head count were {groups}, not {true}."
                 yield replace(misordered(orders, damage), far_fetched=True)
 
 

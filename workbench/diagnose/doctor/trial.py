@@ -66,11 +66,19 @@ class Trial:
     def undone(self) -> list[Change]:
         return [suspect.undo for suspect in self.convicted]
 
+    def hear_all(self, suspects: Sequence[Suspect]) -> None:
+        """Leaves out the far-fetched ones only if the rest settle the matter, and none of them is a rival to those."""
+        if len(suspects) > self.affordable:
+            self.hear([suspect for suspect in suspects if not suspect.far_fetched])
+            contested = {suspect.subject for suspect in suspects if suspect.far_fetched}
+            if self.best(self.undone) < BEYOND_DOUBT and not contested & {each.subject for each in self.convicted}:
+                return
+            self.convicted.clear()  # on a broken model, a wrong change often helps a little
+        self.hear(suspects)
+
     def hear(self, suspects: Sequence[Suspect]) -> None:
         """Convicts, one at a time, whichever suspect's undoing helps most, for as long as that clearly helps."""
         while suspects and len(self.convicted) < MOST_CONVICTIONS:
-            if len(suspects) > self.affordable and self.best(self.undone) < BEYOND_DOUBT:
-                suspects = [suspect for suspect in suspects if not suspect.far_fetched]
             glance = [each.opening(GLANCE_TOKENS) for each in self.known(self.undone)[:1] or self.passages]
             before = self.score(self.undone, glance).mean()
             gains = {
@@ -83,6 +91,8 @@ class Trial:
                 return
             self.convicted.append(guilty)
             suspects = [suspect for suspect in suspects if suspect is not guilty]
+            if len(suspects) > self.affordable and self.best(self.undone) < BEYOND_DOUBT:
+                suspects = [suspect for suspect in suspects if not suspect.far_fetched]
 
     def stands(self, suspect: Suspect) -> bool:
         others = [other.undo for other in self.convicted if other is not suspect]
