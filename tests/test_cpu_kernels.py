@@ -84,7 +84,7 @@ def test_awkward_row_lengths(ops, quant, columns, tokens):
     assert worst(ops.linear(x, ops.matrix(blocks))[0], x.double() @ dense(blocks).T) < 1e-4
 
 
-@pytest.mark.parametrize("quant", sorted(DECODABLE), ids=lambda quant: quant.name)
+@pytest.mark.parametrize("quant", sorted(DECODABLE - {Quant.Q1_0}), ids=lambda quant: quant.name)  # gguf has no Q1_0
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_every_type_in_a_mixed_product_and_a_lookup(ops, quant, tokens):
     parts = [random_blocks(kind, rows, 256) for kind, rows in [(Quant.Q4_K, 40), (quant, 37), (Quant.Q8_0, 8)]]
