@@ -114,6 +114,7 @@ def detailed(model, prompts=PROMPTS):
     ]  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "healthy"),
     [

@@ -87,6 +87,7 @@ def test_llama_rows(shared, tmp_path, damage):
     assert damage in assert_repair_restores(path, source, tmp_path).findings[0].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kinds", "groups"), [("k", 8), ("q", 2), ("qk", 1)])
 def test_rows_reordered_for_any_head_count(tmp_path, kinds, groups):
     tensors = reordered("specimen:gemma2", lambda name, t: permuted(t, groups) if name[-8] in kinds else t)
@@ -123,6 +124,7 @@ def shuffled_rows(source, kind):
     return {name: t.take(random.permutation(t.rows)) for name, t in open_gguf(source).tensors.items() if kind in name}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["attn_k.", "ffn_up."])
 def test_a_model_that_cannot_predict_text_is_not_ok_though_no_cause_is_found(tmp_path, kind):
     diagnosis = wb.doctor(edited(tmp_path / "m.gguf", tensors=shuffled_rows("specimen:gemma2", kind)))

@@ -97,6 +97,7 @@ def ollama(model):
     return answer
 
 
+@pytest.mark.slow
 def test_ollama_is_asked_by_its_own_route(gemma2):
     with serve(ollama(gemma2)) as url:
         done = run("blame", "specimen:gemma2", "--endpoint", url)
@@ -122,6 +123,7 @@ def vllm(model, ids):
     return answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids", [True, False])
 @pytest.mark.parametrize("faults", [[], ["bos_doubled"]])
 def test_what_a_server_says_of_its_prompts_is_used(gemma3, ids, faults):

@@ -88,11 +88,13 @@ def test_answers_that_look_little_like_prose():
     assert [text for text in ANSWERS if wb.judge(text).gibberish] == []
 
 
+@pytest.mark.slow
 def test_real_texts_are_seldom_accused():
     shares = {kind: judge_cases.flagged(texts) for kind, texts in judge_cases.real_texts(random.Random(1)).items()}
     assert {kind: share for kind, share in shares.items() if share > 0.01} == {}
 
 
+@pytest.mark.slow
 def test_each_kind_of_junk_is_caught():
     shares = {kind: judge_cases.flagged(texts) for kind, texts in judge_cases.junk_texts(random.Random(1)).items()}
     assert {kind: share for kind, share in shares.items() if share < 0.92} == {}

@@ -25,6 +25,7 @@ def test_a_healthy_model_passes(tmp_path):
         assert ("<img" in page) == (name != "doctor")
 
 
+@pytest.mark.slow
 def test_a_wrong_model_fails_its_checks_and_still_gets_a_report(tmp_path):
     path = edited(tmp_path / "<b>{x}.gguf", tensors=dict.fromkeys(norm_names(), lambda w: w + 1))
     (tmp_path / "s.jsonl").write_text(
@@ -73,6 +74,7 @@ def test_lab_keeps_an_edited_notebook(tmp_path):
     assert (tmp_path / "norms.ipynb").read_text() == "mine" and len(list(tmp_path.iterdir())) == len(NOTEBOOKS)
 
 
+@pytest.mark.slow
 def test_the_notebooks_run_in_this_python(tmp_path, monkeypatch):
     (spec := tmp_path / "kernels/python3").mkdir(parents=True)
     (spec / "kernel.json").write_text(json.dumps({"argv": [str(tmp_path / "gone")], "display_name": "Stale"}))
@@ -80,6 +82,7 @@ def test_the_notebooks_run_in_this_python(tmp_path, monkeypatch):
     assert write_report("specimen:gemma2", tmp_path, ["doctor"]).ok
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_run_here_neither_passes_nor_fails(tmp_path):
     path = edited(tmp_path / "m.gguf", keys={"gemma2.rope.scaling.type": "longrope"})
     report = write_report(path, tmp_path, ["doctor", "blame"])
