@@ -8,8 +8,8 @@ import torch
 from support import edited, random_blocks
 
 import workbench as wb
-from workbench.engine.mistakes import nibble_order
 from workbench.engine.parts import Parts
+from workbench.faults.mistakes import nibble_order
 from workbench.files.nibbles import NIBBLES
 from workbench.kernels.blocks import Quant
 

@@ -1,5 +1,6 @@
 """What the first release promised. That release wrote every file in released/: never write one again."""
 
+import importlib
 import json
 import shutil
 from importlib.metadata import version
@@ -86,3 +87,11 @@ def test_a_users_copy_of_a_notebook_still_runs(tmp_path, name):
     quick = {"depths": [0, 64], "seconds": 1.0} if name == "throughput" else {}
     ran = papermill.execute_notebook(RELEASED / f"notebooks/{name}.ipynb", tmp_path / "out.ipynb", quick)
     assert "pass" in ran.cells[-1].outputs[0].data["text/plain"]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("engine.catalogue", "FAULTS"), ("engine.fault", "Fault")],
+)
+def test_a_name_can_be_imported_from_where_it_was(module, name):
+    assert getattr(importlib.import_module(f"workbench.{module}"), name) is getattr(wb, name)

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from workbench import released  # noqa: F401
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -11,9 +12,9 @@ if TYPE_CHECKING:
     from workbench.diagnose.doctor.examination import doctor
     from workbench.diagnose.inspection import inspect
     from workbench.diagnose.judge.judgement import judge
-    from workbench.engine.catalogue import FAULTS
-    from workbench.engine.fault import Fault
     from workbench.engine.model import load
+    from workbench.faults.catalogue import FAULTS
+    from workbench.faults.fault import Fault
     from workbench.measure.evaluation.evaluate import evaluate
     from workbench.measure.perplexity import perplexity
     from workbench.measure.sweeps.sweep import sweep
@@ -28,8 +29,8 @@ __all__ = [
 
 # Each name is imported on first use, so that reading a header does not wait for PyTorch.
 _HOMES = {
-    "FAULTS": "engine.catalogue",
-    "Fault": "engine.fault",
+    "FAULTS": "faults.catalogue",
+    "Fault": "faults.fault",
     "benchmark": "measure.throughput",
     "blame": "diagnose.blame.verdict",
     "compare": "diagnose.compare.comparison",

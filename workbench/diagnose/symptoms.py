@@ -10,8 +10,8 @@ from workbench.diagnose.judge.judgement import Judgement, judge
 from workbench.diagnose.scripts import script_shares
 from workbench.display.colours import FAINT
 from workbench.display.document import Columns, Part, Passage, Row, Span, Table
-from workbench.engine.fault import NotApplicable
 from workbench.engine.model import Model
+from workbench.faults.fault import NotApplicable
 from workbench.result import Result, result
 
 CORRECT = "correct"

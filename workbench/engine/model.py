@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import torch
@@ -15,9 +15,7 @@ from torch.nn.functional import cross_entropy
 
 from workbench.arguments import Count, Threads, Within, public
 from workbench.engine.cache import CHUNK, check_fits
-from workbench.engine.catalogue import find_fault
 from workbench.engine.decoder import Decoder
-from workbench.engine.fault import Fault
 from workbench.engine.generation import Continuation, Generation, decode_many, decode_one
 from workbench.engine.load_report import LoadReport, report_load
 from workbench.engine.memory import activation_bytes, check_room
@@ -34,6 +32,9 @@ from workbench.kernels.select import make_backend
 from workbench.text.chat import thinking
 from workbench.text.reasoning import Piece, ReasoningSplitter
 from workbench.text.tokenizer import Messages, Tokenizer, read_tokenizer
+
+if TYPE_CHECKING:
+    from workbench.faults.fault import Fault
 
 Prompt = str | Sequence[int] | Messages
 LOGIT_ROWS = 64  # how many positions' logits to hold at once, where they are only a step to something smaller
@@ -77,15 +78,11 @@ class Model:
             f"Model({self.name!r}: {self.config.architecture}, {self.config.layers} layers, {self.backend.describe()})"
         )
 
-    @public
     def with_fault(self, *faults: str | Fault) -> Model:
-        """A second model that makes these mistakes, and shares every tensor that they leave alone."""
-        parts, names = self.parts, []
-        for given in faults:
-            fault, value = find_fault(given)
-            parts = fault.inject(parts, value)
-            names.append(given if isinstance(given, str) else given.name)
-        return replace(self, parts=parts, faults=(*self.faults, *names))
+        """Returns a second model that makes these mistakes, and shares every tensor that they leave alone."""
+        from workbench.faults.catalogue import with_fault  # faults are built on the engine
+
+        return with_fault(self, *faults)
 
     def on(self, backend: str) -> Model:
         """The same model on another back end."""

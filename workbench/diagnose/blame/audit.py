@@ -9,9 +9,9 @@ import numpy as np
 from workbench.diagnose.blame.replay import Route
 from workbench.diagnose.blame.samples import FIELDS, Sample
 from workbench.display.document import some
-from workbench.engine.catalogue import FAULTS
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.faults.catalogue import FAULTS
 from workbench.result import Gap
 from workbench.text.tokenizer import Tokenizer
 

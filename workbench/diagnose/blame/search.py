@@ -9,9 +9,9 @@ from typing import NamedTuple
 from workbench.diagnose.blame.evidence import Evidence, Reading, read, weigh
 from workbench.diagnose.blame.replay import Pace, Replay, Replayer, Route
 from workbench.display.progress import progress
-from workbench.engine.catalogue import FAULTS, KNOWN
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.faults.catalogue import FAULTS, KNOWN
 
 OPENING = 8  # tokens of each short sample, by which the hypotheses are put in order
 CHAOTIC = 0.2  # a mean regret, in logits

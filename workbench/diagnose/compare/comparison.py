@@ -20,10 +20,10 @@ from workbench.diagnose.compare.sides import SavedSide, Side, open_side
 from workbench.diagnose.compare.weights import WeightDifference, compare_weights
 from workbench.diagnose.probes import probe
 from workbench.display.document import Part, Row, Table
-from workbench.engine.catalogue import FAULTS
 from workbench.engine.memory import check_room
 from workbench.engine.model import Prompt
 from workbench.errors import WorkbenchError, unknown
+from workbench.faults.catalogue import FAULTS
 from workbench.result import Gap, Verdict, result
 
 CONTROL_RUNS = 3  # exact, with the other side's weights, and with rounding

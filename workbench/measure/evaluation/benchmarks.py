@@ -12,9 +12,9 @@ from lm_eval.api.instance import Instance
 import workbench
 from workbench.arguments import as_path
 from workbench.display.progress import progress
-from workbench.engine.catalogue import FAULTS
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.faults.catalogue import FAULTS
 from workbench.measure.evaluation import harness
 from workbench.measure.evaluation.adapter import Adapter
 from workbench.measure.evaluation.harness import Subject

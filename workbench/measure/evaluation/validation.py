@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.arguments import PathLike, Threads, public
 from workbench.display.document import Part, Row, Table
-from workbench.engine.fault import Fault
 from workbench.engine.model import Model, load
 from workbench.errors import WorkbenchError
+from workbench.faults.fault import Fault
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import DEFAULT_SOURCE, Source, packaged
 from workbench.measure.evaluation import pairing, published

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from workbench.arguments import PathLike, Positive, Threads, as_path, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
-from workbench.engine.catalogue import find_fault
 from workbench.errors import WorkbenchError, unknown
+from workbench.faults.catalogue import find_fault
 from workbench.files.source import Source
 from workbench.kernels.select import BACKENDS
 from workbench.measure.evaluation.evaluate import check_tasks, needing

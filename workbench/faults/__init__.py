@@ -1,0 +1,1 @@
+"""Porting mistakes, as values that transform a model."""
