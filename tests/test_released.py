@@ -91,7 +91,16 @@ def test_a_users_copy_of_a_notebook_still_runs(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [("engine.catalogue", "FAULTS"), ("engine.fault", "Fault")],
-)
+    [
+        ("engine.catalogue", "FAULTS"), ("engine.fault", "Fault"), ("diagnose.blame.verdict", "blame"),
+        ("diagnose.compare.comparison", "compare"), ("diagnose.doctor.examination", "doctor"),
+        ("diagnose.inspection", "inspect"), ("measure.throughput", "benchmark"),
+    ],
+)  # fmt: skip
 def test_a_name_can_be_imported_from_where_it_was(module, name):
     assert getattr(importlib.import_module(f"workbench.{module}"), name) is getattr(wb, name)
+
+
+def test_each_public_function_lives_in_the_file_of_its_name():
+    functions = [name for name in wb.__all__ if name.islower()]
+    assert [getattr(wb, name).__module__.rpartition(".")[2] for name in functions] == functions

@@ -7,19 +7,19 @@ from workbench import released  # noqa: F401
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
-    from workbench.diagnose.blame.verdict import blame
-    from workbench.diagnose.compare.comparison import compare
-    from workbench.diagnose.doctor.examination import doctor
-    from workbench.diagnose.inspection import inspect
-    from workbench.diagnose.judge.judgement import judge
-    from workbench.engine.model import load
+    from workbench.diagnose.blame.blame import blame
+    from workbench.diagnose.compare.compare import compare
+    from workbench.diagnose.doctor.doctor import doctor
+    from workbench.diagnose.inspect import inspect
+    from workbench.diagnose.judge.judge import judge
+    from workbench.engine.load import load
     from workbench.faults.catalogue import FAULTS
     from workbench.faults.fault import Fault
+    from workbench.measure.benchmark import benchmark
     from workbench.measure.evaluation.evaluate import evaluate
     from workbench.measure.perplexity import perplexity
     from workbench.measure.sweeps.sweep import sweep
-    from workbench.measure.throughput import benchmark
-    from workbench.text.tokenizer import load_tokenizer
+    from workbench.text.load_tokenizer import load_tokenizer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,15 +31,15 @@ __all__ = [
 _HOMES = {
     "FAULTS": "faults.catalogue",
     "Fault": "faults.fault",
-    "benchmark": "measure.throughput",
-    "blame": "diagnose.blame.verdict",
-    "compare": "diagnose.compare.comparison",
-    "doctor": "diagnose.doctor.examination",
+    "benchmark": "measure.benchmark",
+    "blame": "diagnose.blame.blame",
+    "compare": "diagnose.compare.compare",
+    "doctor": "diagnose.doctor.doctor",
     "evaluate": "measure.evaluation.evaluate",
-    "inspect": "diagnose.inspection",
-    "judge": "diagnose.judge.judgement",
-    "load": "engine.model",
-    "load_tokenizer": "text.tokenizer",
+    "inspect": "diagnose.inspect",
+    "judge": "diagnose.judge.judge",
+    "load": "engine.load",
+    "load_tokenizer": "text.load_tokenizer",
     "perplexity": "measure.perplexity",
     "sweep": "measure.sweeps.sweep",
 }

@@ -7,6 +7,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MODULES = {
+    "measure.throughput": "measure.benchmark",
+    "diagnose.judge.judgement": "diagnose.judge.judge",
+    "diagnose.inspection": "diagnose.inspect",
+    "diagnose.doctor.examination": "diagnose.doctor.doctor",
+    "diagnose.compare.comparison": "diagnose.compare.compare",
+    "diagnose.blame.verdict": "diagnose.blame.blame",
     "engine.catalogue": "faults.catalogue",
     "engine.fault": "faults.fault",
     "engine.mistakes": "faults.mistakes",

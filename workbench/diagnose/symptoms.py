@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.diagnose.judge.judgement import Judgement, judge
+from workbench.diagnose.judge.judge import Judgement, judge
 from workbench.diagnose.scripts import script_shares
 from workbench.display.colours import FAINT
 from workbench.display.document import Columns, Part, Passage, Row, Span, Table

@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from workbench.arguments import Count, Threads, Within, public
+from workbench.arguments import Count, Within, public
 from workbench.engine.cache import CHUNK, check_fits
 from workbench.engine.decoder import Decoder
 from workbench.engine.generation import Continuation, Generation, decode_many, decode_one
-from workbench.engine.load_report import LoadReport, report_load
+from workbench.engine.load_report import LoadReport
 from workbench.engine.memory import activation_bytes, check_room
 from workbench.engine.parts import Parts
 from workbench.engine.sampling import Sampler
 from workbench.engine.taps import Taps, Trace
 from workbench.errors import WorkbenchError
-from workbench.files.config import Config, read_config
-from workbench.files.container import GGUFFile, naming, open_gguf
-from workbench.files.source import DEFAULT_SOURCE, Source
-from workbench.files.tensors import select_tensors
+from workbench.files.config import Config
+from workbench.files.container import GGUFFile
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import make_backend
 from workbench.text.chat import thinking
 from workbench.text.reasoning import Piece, ReasoningSplitter
-from workbench.text.tokenizer import Messages, Tokenizer, read_tokenizer
-
-if TYPE_CHECKING:
-    from workbench.faults.fault import Fault
+from workbench.text.tokenizer import Messages, Tokenizer
 
 Prompt = str | Sequence[int] | Messages
 LOGIT_ROWS = 64  # how many positions' logits to hold at once, where they are only a step to something smaller
@@ -78,8 +72,9 @@ class Model:
             f"Model({self.name!r}: {self.config.architecture}, {self.config.layers} layers, {self.backend.describe()})"
         )
 
-    def with_fault(self, *faults: str | Fault) -> Model:
-        """Returns a second model that makes these mistakes, and shares every tensor that they leave alone."""
+    @public
+    def with_fault(self, *faults: Any) -> Model:
+        """Returns a second model with these faults, each a name or a Fault. It shares the tensors that they spare."""
         from workbench.faults.catalogue import with_fault  # faults are built on the engine
 
         return with_fault(self, *faults)
@@ -191,32 +186,3 @@ class Model:
         splitter = ReasoningSplitter(reasoning_format, prompt=ending, streaming=streaming)
         stops = [stop] if isinstance(stop, str) else stop
         return Continuation(self.tokenizer, ids, max_tokens, self.config.context_length, sampler, splitter, stops)
-
-
-def build(file: GGUFFile, backend: Backend) -> Model:
-    with naming(file.paths[0]):
-        config, settings = read_config(file)
-        used, unused = select_tensors(file, config)
-        tokenizer, more_settings = read_tokenizer(file)
-    report = report_load(backend, used, unused, settings + more_settings)
-    return Model(file, Parts(config, used, tokenizer), backend, report)
-
-
-@public
-def load(
-    source: Source = DEFAULT_SOURCE,
-    backend: str = "auto",
-    *,
-    device: str | int | torch.device | None = None,
-    threads: Threads | None = None,
-) -> Model:
-    """Opens a GGUF as a model. `backend` is "auto", "reference", "cpu" or "triton"."""
-    chosen = make_backend(backend, device, threads)
-    model = build(open_gguf(source), chosen)
-    if ignored := [setting.name for setting in model.load_report.settings if setting.origin == "ignored"]:
-        warnings.warn(f"{model.name} has keys that the workbench ignores: {', '.join(ignored)}.", stacklevel=3)
-    return model
-
-
-def as_model(model: Model | Source) -> Model:
-    return model if isinstance(model, Model) else load(model)

@@ -8,7 +8,7 @@ from typing import Any
 from workbench.display.document import Part, Row, Table
 from workbench.engine.model import Model
 from workbench.kernels.select import make_backend, usable_backends
-from workbench.measure.throughput import Throughput, time_rounds
+from workbench.measure.benchmark import Throughput, time_rounds
 from workbench.result import Result, result
 
 PROMPT_TOKENS, NEW_TOKENS = 64, 16

@@ -10,7 +10,8 @@ from workbench.arguments import Positive, Within, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.engine.cache import check_fits
-from workbench.engine.model import Model, as_model
+from workbench.engine.load import as_model
+from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.files.source import Source
 from workbench.result import Verdict, result

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from workbench.arguments import as_path
 from workbench.diagnose.compare.checkpoint import Checkpoint, open_checkpoint
+from workbench.engine.load import load
 from workbench.engine.memory import activation_bytes
-from workbench.engine.model import Model, load
+from workbench.engine.model import Model
 from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
 from workbench.errors import WorkbenchError, explained
 from workbench.kernels.blocks import Blocks

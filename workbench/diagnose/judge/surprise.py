@@ -8,7 +8,8 @@ import numpy as np
 from workbench.arguments import public
 from workbench.diagnose.doctor.passages import english
 from workbench.diagnose.doctor.trial import FLUENT
-from workbench.engine.model import Model, as_model
+from workbench.engine.load import as_model
+from workbench.engine.model import Model
 from workbench.files.source import Source
 from workbench.result import Gap
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from workbench.arguments import PathLike, Positive, public
-from workbench.engine.model import Model, as_model
+from workbench.engine.load import as_model
+from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.files.source import Source
 from workbench.measure.evaluation.scores import Evaluation

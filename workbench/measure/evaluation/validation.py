@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.arguments import PathLike, Threads, public
 from workbench.display.document import Part, Row, Table
-from workbench.engine.model import Model, load
+from workbench.engine.load import load
+from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.fault import Fault
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import DEFAULT_SOURCE, Source, packaged
+from workbench.measure.benchmark import benchmark
 from workbench.measure.evaluation import pairing, published
 from workbench.measure.evaluation.evaluate import prepare, run
 from workbench.measure.evaluation.pairing import BASELINE, UNPAIRED, Line
@@ -19,7 +21,6 @@ from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import Settings, names
 from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.measure.perplexity import Context, Perplexity, perplexity
-from workbench.measure.throughput import benchmark
 from workbench.result import Gap, Verdict, result
 
 if TYPE_CHECKING:

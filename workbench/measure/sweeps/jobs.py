@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workbench.diagnose.doctor.examination import doctor
-from workbench.engine.model import Model, load
+from workbench.diagnose.doctor.doctor import doctor
+from workbench.engine.load import load
+from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.measure.evaluation.evaluate import prepare
 from workbench.measure.evaluation.settings import Settings

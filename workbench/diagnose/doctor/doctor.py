@@ -17,7 +17,8 @@ from workbench.diagnose.doctor.trial import FLUENT, Trial, perplexity
 from workbench.diagnose.norms import find_norms
 from workbench.display.document import Part, Row, some
 from workbench.display.progress import progress
-from workbench.engine.model import Model, build
+from workbench.engine.load import build
+from workbench.engine.model import Model
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.config import GEMMAS, read_config, why_not_runnable
 from workbench.files.container import GGUFFile, open_gguf
@@ -27,8 +28,8 @@ from workbench.kernels.blocks import DECODABLE
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import make_backend
 from workbench.result import Gap, Verdict, result
+from workbench.text.load_tokenizer import read_tokenizer
 from workbench.text.merging import PRE_TOKENIZERS
-from workbench.text.tokenizer import read_tokenizer
 
 RUN, PRE = "a run of the model", "tokenizer.ggml.pre"
 FEWEST_NORMS, MOST_WILD = 12, 4  # the suspects of each kind that even a large model is put through

@@ -13,7 +13,8 @@ from workbench.diagnose.blame.replay import Replayer
 from workbench.diagnose.blame.samples import Samples, read_samples
 from workbench.diagnose.blame.search import Search, Trial
 from workbench.display.document import Part, Passage, Row, Span, Table
-from workbench.engine.model import Model, as_model
+from workbench.engine.load import as_model
+from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
 from workbench.files.source import Source
 from workbench.result import Gap, Verdict, result

@@ -14,7 +14,8 @@ from workbench.arguments import Count, PathLike, Positive, as_path, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.engine.cache import Cache, check_fits
-from workbench.engine.model import Model, as_model
+from workbench.engine.load import as_model
+from workbench.engine.model import Model
 from workbench.engine.sampling import greedy
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.measure.llama_bench import Round, check_baseline, own_peak, run_round

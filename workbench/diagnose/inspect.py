@@ -18,7 +18,7 @@ from workbench.files.settings import Setting
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.files.tensors import select_tensors
 from workbench.result import Result, result
-from workbench.text.tokenizer import read_tokenizer
+from workbench.text.load_tokenizer import read_tokenizer
 
 
 def abridged(value: Any) -> Any:
