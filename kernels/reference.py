@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workbench.kernels.blocks import Blocks, Quant
+from workbench.kernels.quantized import Quant, QuantizedTensor
 
 Activation = Literal["gelu", "silu"]
 CACHE_MULTIPLE = 32  # a cache's slot count is a multiple of this
@@ -28,24 +28,24 @@ CACHE_MULTIPLE = 32  # a cache's slot count is a multiple of this
 class Matrix(NamedTuple):
     """A weight matrix, ready for one back end. `packed` is None where that back end has no kernel for its type."""
 
-    blocks: Blocks
+    tensor: QuantizedTensor
     packed: Any = None
 
 
-class Turns(NamedTuple):
+class CosSin(NamedTuple):
     """The RoPE rotation of each token in a step."""
 
     table: Tensor  # [tokens, 2, pairs]: cosines, then sines. Features past 2 * pairs in a head do not turn.
     interleaved: bool  # pair j is (2j, 2j + 1), and otherwise (j, j + pairs)
 
-    def of(self, rows: slice) -> Turns:
-        return Turns(self.table[rows], self.interleaved)
+    def of(self, rows: slice) -> CosSin:
+        return CosSin(self.table[rows], self.interleaved)
 
 
 class Scoring(NamedTuple):
     """How one layer turns queries and keys into attention scores."""
 
-    head_size: int
+    head_dim: int
     scale: float
     softcap: float | None
     window: int | None  # a query sees this many positions, its own included
@@ -69,7 +69,7 @@ class Backend:
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device, self._threads = device, threads
-        self._packed: WeakKeyDictionary[Blocks, Any] = WeakKeyDictionary()
+        self._packed: WeakKeyDictionary[QuantizedTensor, Any] = WeakKeyDictionary()
 
     @property
     def threads(self) -> int:
@@ -94,28 +94,28 @@ class Backend:
         """A twin that shares the packed weights, and gives up speed for rounding as little as it can."""
         return self
 
-    def matrix(self, blocks: Blocks) -> Matrix:
+    def matrix(self, tensor: QuantizedTensor) -> Matrix:
         """Packs a tensor once, however many models share it."""
-        if blocks.quant in self.tuned and blocks not in self._packed:
-            self._packed[blocks] = self.pack(blocks)
-        return Matrix(blocks, self._packed.get(blocks))
+        if tensor.quant in self.tuned and tensor not in self._packed:
+            self._packed[tensor] = self.pack(tensor)
+        return Matrix(tensor, self._packed.get(tensor))
 
-    def pack(self, blocks: Blocks) -> Any:
+    def pack(self, tensor: QuantizedTensor) -> Any:
         return None
 
-    def floats(self, blocks: Blocks) -> Tensor:
-        return torch.from_numpy(blocks.values()).to(self.device)
+    def floats(self, tensor: QuantizedTensor) -> Tensor:
+        return torch.from_numpy(tensor.values()).to(self.device)
 
-    def new_cache(self, kv_heads: int, slots: int, head_size: int, *, exact: bool) -> LayerCache:
+    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> LayerCache:
         """An empty cache. Unless it must be `exact`, a back end may keep it in 16 bits."""
-        return LayerCache(*torch.zeros(2, kv_heads, slots, head_size, device=self.device))
+        return LayerCache(*torch.zeros(2, kv_heads, slots, head_dim, device=self.device))
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        return self.floats(table.blocks.take(ids.cpu().numpy()))
+        return self.floats(table.tensor.take(ids.cpu().numpy()))
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         """x @ matrix.T for up to three matrices."""
-        return [torch.cat([x @ self.floats(part).T for part in matrix.blocks.slices()], dim=1) for matrix in matrices]
+        return [torch.cat([x @ self.floats(part).T for part in matrix.tensor.slices()], dim=1) for matrix in matrices]
 
     def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         return (functional.gelu(gate, approximate="tanh") if activation == "gelu" else functional.silu(gate)) * up
@@ -136,28 +136,35 @@ class Backend:
         x = x + (branch if branch_weight is None else self.rms_norm(branch, branch_weight, eps))
         return x, self.rms_norm(x, weight, eps)
 
-    def rotate(self, x: Tensor, turns: Turns, head_size: int) -> Tensor:
-        cos, sin = turns.table[:, None].unbind(2)
+    def rotate(self, x: Tensor, cos_sin: CosSin, head_dim: int) -> Tensor:
+        cos, sin = cos_sin.table[:, None].unbind(2)
         pairs = cos.shape[-1]
         first, second = (slice(0, pairs), slice(pairs, 2 * pairs))
-        if turns.interleaved:
+        if cos_sin.interleaved:
             first, second = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
-        heads = x.view(len(x), -1, head_size)
+        heads = x.view(len(x), -1, head_dim)
         rotated = heads.clone()
         rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
         rotated[..., second] = heads[..., first] * sin + heads[..., second] * cos
         return rotated.view_as(x)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, turns: Turns | None, cache: LayerCache, start: Tensor, scoring: Scoring
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cos_sin: CosSin | None,
+        cache: LayerCache,
+        start: Tensor,
+        scoring: Scoring,
     ) -> Tensor:
         """Causal attention for the tokens of one sequence from position `start`, an int64 tensor of one element.
 
-        Rotates q and k if there are `turns`, in which case it may overwrite them, and adds k and v to the cache.
+        Rotates q and k if there are `cos_sin`, in which case it may overwrite them, and adds k and v to the cache.
         """
-        size, (kv_heads, slots, _), tokens = scoring.head_size, cache.keys.shape, len(q)
-        if turns is not None:
-            q, k = self.rotate(q, turns, size), self.rotate(k, turns, size)
+        size, (kv_heads, slots, _), tokens = scoring.head_dim, cache.keys.shape, len(q)
+        if cos_sin is not None:
+            q, k = self.rotate(q, cos_sin, size), self.rotate(k, cos_sin, size)
         end = int(start) + tokens
         new = torch.arange(end - tokens, end, device=q.device)
         seen = torch.arange(max(0, end - tokens + 1 - (scoring.window or end)), end, device=q.device)

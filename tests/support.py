@@ -11,7 +11,7 @@ import pytest
 
 from workbench.files.container import open_gguf
 from workbench.files.writer import write_gguf
-from workbench.kernels.blocks import FLOATS, Blocks, Quant
+from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -35,7 +35,7 @@ def edited(path, source="specimen:gemma2", keys=None, tensors=None):
     """Writes a copy of a GGUF. None removes a key or a tensor, and a function changes a tensor's values."""
     file = open_gguf(source)
     changed = {
-        name: Blocks.of(change(file.tensors[name].values().copy())) if callable(change) else change
+        name: QuantizedTensor.of(change(file.tensors[name].values().copy())) if callable(change) else change
         for name, change in (tensors or {}).items()
     }
     write_gguf(
@@ -54,7 +54,7 @@ def random_blocks(quant, rows, columns, seed=0):
     """Random bytes, with each block drawn again until its scales are finite and of an ordinary size."""
     random = np.random.default_rng(seed)
     if quant in FLOATS:
-        return Blocks.of(random.standard_normal((rows, columns)), quant)
+        return QuantizedTensor.of(random.standard_normal((rows, columns)), quant)
     weights, size = gguf.GGML_QUANT_SIZES[quant]
     needed, kept = rows * columns // weights, np.empty((0, size), np.uint8)
     while len(kept) < needed:
@@ -62,4 +62,4 @@ def random_blocks(quant, rows, columns, seed=0):
         with np.errstate(all="ignore"):
             peaks = np.abs(gguf.dequantize(drawn, quant)).max(1)
         kept = np.concatenate([kept, drawn[(peaks > 0.5) & (peaks < 8)]])
-    return Blocks(Quant(quant), (rows, columns), kept[:needed].reshape(rows, -1))
+    return QuantizedTensor(Quant(quant), (rows, columns), kept[:needed].reshape(rows, -1))

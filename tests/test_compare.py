@@ -16,7 +16,7 @@ from support import ROOT, edited, peer, run
 import workbench as wb
 from workbench.diagnose.compare.checkpoint import open_checkpoint
 from workbench.files.container import open_gguf
-from workbench.kernels.blocks import Blocks, Quant
+from workbench.kernels.quantized import Quant, QuantizedTensor
 
 IDS = np.random.default_rng(0).integers(4096, size=40).tolist()
 NAME = "blk.1.ffn_up.weight"
@@ -44,7 +44,8 @@ def test_rows_left_in_the_checkpoints_order_are_wrong(llama, tmp_path):
     folder, path = llama
     raw = safetensors.torch.load_file(folder / "model.safetensors")["model.layers.1.self_attn.k_proj.weight"]
     comparison = wb.compare(
-        folder, edited(tmp_path / "m.gguf", path, tensors={"blk.1.attn_k.weight": Blocks.of(raw.numpy(), Quant.Q4_0)})
+        folder,
+        edited(tmp_path / "m.gguf", path, tensors={"blk.1.attn_k.weight": QuantizedTensor.of(raw.numpy(), Quant.Q4_0)}),
     )
     assert comparison.first_mismatch == "blk.1.k"
     assert [(w.name, w.difference) for w in comparison.weights if not w.explained] == [
@@ -64,7 +65,7 @@ def test_rows_left_in_the_checkpoints_order_are_wrong(llama, tmp_path):
     ],
 )
 def test_how_a_tensor_differs(tmp_path, gemma2, change, difference):
-    changed = Blocks.of(change(gemma2.parts.tensors[NAME].values()), Quant.Q8_0)
+    changed = QuantizedTensor.of(change(gemma2.parts.tensors[NAME].values()), Quant.Q8_0)
     comparison = wb.compare("specimen:gemma2", edited(tmp_path / "m.gguf", tensors={NAME: changed}), IDS)
     (found,) = (each.difference for each in comparison.weights if each.difference != "identical")
     assert found.startswith(difference)
@@ -122,7 +123,10 @@ def test_a_scale_tensor_is_part_of_its_matrix(llama, tmp_path):
     folder, path = llama
     raw = safetensors.torch.load_file(folder / "model.safetensors")["model.layers.1.mlp.up_proj.weight"].numpy()
     for scale, ok in (1 / 64, True), (1 / 32, False):
-        tensors = {NAME: Blocks.of(raw * 64, Quant.Q4_0), "blk.1.ffn_up.scale": Blocks.of(np.array([scale]))}
+        tensors = {
+            NAME: QuantizedTensor.of(raw * 64, Quant.Q4_0),
+            "blk.1.ffn_up.scale": QuantizedTensor.of(np.array([scale])),
+        }
         assert wb.compare(folder, edited(tmp_path / "m.gguf", path, tensors=tensors), IDS).ok == ok
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from support import random_blocks
 
-from workbench.kernels.blocks import DECODABLE, FLOATS, Blocks, Quant
 from workbench.kernels.cpu import _native
 from workbench.kernels.cpu.backend import CpuBackend
-from workbench.kernels.reference import Backend, Scoring, Turns
+from workbench.kernels.quantized import DECODABLE, FLOATS, Quant, QuantizedTensor
+from workbench.kernels.reference import Backend, CosSin, Scoring
 
 CPU = torch.device("cpu")
 REFERENCE = Backend(CPU, 1)
@@ -106,7 +106,7 @@ def test_nan_comes_through(ops, quant, tokens):
 @pytest.mark.parametrize("activation", ["gelu", "silu"])
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_gated_product(ops, activation, tokens):
-    gate, up = (Blocks.of(np.random.default_rng(seed).normal(0, 1, (45, 20))) for seed in (0, 1))
+    gate, up = (QuantizedTensor.of(np.random.default_rng(seed).normal(0, 1, (45, 20))) for seed in (0, 1))
     x = torch.randn(tokens, 20) * 3
     expected = REFERENCE.gated_linear(x, REFERENCE.matrix(gate), REFERENCE.matrix(up), activation)
     assert worst(ops.gated_linear(x, ops.matrix(gate), ops.matrix(up), activation), expected) < 1e-5
@@ -129,9 +129,9 @@ def test_attention_through_a_ring(ops, heads, kv_heads, size, window, softcap, e
     for tokens in 37, 1, 30, 1, 2, 41:
         q, k, v = (torch.randn(tokens, count * size) for count in (heads, kv_heads, kv_heads))
         angles = torch.rand(tokens, size // 2) * 6
-        turns = Turns(torch.stack([angles.cos(), angles.sin()], 1), interleaved=heads == 9)
+        cos_sin = CosSin(torch.stack([angles.cos(), angles.sin()], 1), interleaved=heads == 9)
         found, expected = (
-            backend.attend(q.clone(), k.clone(), v, turns, cache, torch.tensor([start]), scoring)
+            backend.attend(q.clone(), k.clone(), v, cos_sin, cache, torch.tensor([start]), scoring)
             for backend, cache in zip((ops, REFERENCE), caches, strict=True)
         )
         assert worst(found, expected) < (1e-4 if exact else 2e-2)

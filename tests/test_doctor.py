@@ -10,7 +10,7 @@ from support import edited, norm_names, peer
 import workbench as wb
 from workbench.diagnose.probes import probe
 from workbench.files.container import open_gguf
-from workbench.kernels.blocks import Blocks, Quant
+from workbench.kernels.quantized import Quant, QuantizedTensor
 
 KEY = "tokenizer.ggml."
 
@@ -101,7 +101,7 @@ def mispacked(source, pack):
     for name, tensor in tensors.items():
         blocks = tensor.data.reshape(-1, 18).copy()
         blocks[:, 2:] = pack(np.hstack([blocks[:, 2:] & 15, blocks[:, 2:] >> 4]))
-        tensors[name] = Blocks(tensor.quant, tensor.shape, blocks.reshape(tensor.data.shape))
+        tensors[name] = QuantizedTensor(tensor.quant, tensor.shape, blocks.reshape(tensor.data.shape))
     return tensors
 
 
@@ -133,7 +133,7 @@ def test_a_model_that_cannot_predict_text_is_not_ok_though_no_cause_is_found(tmp
 
 
 def test_a_model_need_not_know_english(monkeypatch):
-    monkeypatch.setattr("workbench.diagnose.doctor.passages.probe", lambda _: probe("facts"))  # which it never saw
+    monkeypatch.setattr("workbench.diagnose.passages.probe", lambda _: probe("facts"))  # which it never saw
     assert wb.doctor().ok
 
 
@@ -144,11 +144,11 @@ def test_a_diagnosis_without_a_run_says_so():
 @pytest.mark.parametrize(
     ("keys", "tensors", "words"),
     [
-        ({}, {"cls.output.weight": Blocks.of(np.ones((2, 160)))}, ""),
-        ({}, {"v.patch_embd.weight": Blocks.of(np.ones((2, 32)))}, ""),
-        ({}, {"output.bias": Blocks.of(np.full(4096, 0.01))}, ""),
+        ({}, {"cls.output.weight": QuantizedTensor.of(np.ones((2, 160)))}, ""),
+        ({}, {"v.patch_embd.weight": QuantizedTensor.of(np.ones((2, 32)))}, ""),
+        ({}, {"output.bias": QuantizedTensor.of(np.full(4096, 0.01))}, ""),
         ({"gemma3.final_logit_softcapping": 80.0}, {}, ""),
-        ({}, {"blk.0.attn_sinks.weight": Blocks.of(np.ones(4))}, "a run of the model"),
+        ({}, {"blk.0.attn_sinks.weight": QuantizedTensor.of(np.ones(4))}, "a run of the model"),
         ({"gemma3.rope.scaling.type": "longrope"}, {}, "the settings, the list of tensors, a run of the model"),
         ({"prism.hadamard.version": 1}, {}, "the settings, the list of tensors, a run of the model"),
         ({KEY + "model": "t5"}, {}, "the tokenizer; a run of the model"),
@@ -187,7 +187,7 @@ def set_bytes(name, start, data):
     tensor = open_gguf("specimen:gemma2").tensors[name]
     damaged = tensor.data.copy()
     damaged.ravel()[start : start + len(data)] = list(data)
-    return Blocks(tensor.quant, tensor.shape, damaged)
+    return QuantizedTensor(tensor.quant, tensor.shape, damaged)
 
 
 @pytest.mark.parametrize(
@@ -290,7 +290,9 @@ def test_a_repair_never_writes_over_its_input(tmp_path):
 @pytest.mark.slow
 def test_llama_cpp_runs_the_specimens_and_a_repaired_file(tmp_path):
     keys = {"gemma3.attention.layer_norm_rms_epsilon": None, KEY + "tokens": TOKENS[:-1]}
-    tensors = dict.fromkeys(norm_names("specimen:gemma3"), lambda w: w - 1) | {"v.x.weight": Blocks.of(np.ones(8))}
+    tensors = dict.fromkeys(norm_names("specimen:gemma3"), lambda w: w - 1) | {
+        "v.x.weight": QuantizedTensor.of(np.ones(8))
+    }
     diagnosis = wb.doctor(edited(tmp_path / "m.gguf", "specimen:gemma3", keys, tensors))
     repaired = diagnosis.repair(tmp_path / "out.gguf", text_only=True)
     for path in repaired.path, *(open_gguf(f"specimen:gemma{n}").paths[0] for n in (2, 3)):

@@ -11,7 +11,7 @@ import workbench as wb
 from workbench.engine.parts import Parts
 from workbench.faults.mistakes import nibble_order
 from workbench.files.nibbles import NIBBLES
-from workbench.kernels.blocks import Quant
+from workbench.kernels.quantized import Quant
 
 IDS = np.random.default_rng(0).integers(4096, size=48).tolist()
 

@@ -16,7 +16,7 @@ import workbench as wb
 from workbench.files.container import open_gguf
 from workbench.files.source import resolve
 from workbench.files.writer import write_gguf
-from workbench.kernels.blocks import Blocks, Quant
+from workbench.kernels.quantized import Quant, QuantizedTensor
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 EXPECTED = SHARED / "cases/odd/expected.json"
@@ -104,7 +104,10 @@ def test_any_part_of_a_split_opens_the_whole(tmp_path, gemma2):
 
 @pytest.mark.parametrize("architecture", ["bert", "clip"])
 def test_inspect_and_doctor_take_any_architecture(tmp_path, architecture):
-    tensors = {"blk.0.attn_output_norm.weight": Blocks.of(np.ones(32)), "w.weight": Blocks.of(np.full((2, 32), np.nan))}
+    tensors = {
+        "blk.0.attn_output_norm.weight": QuantizedTensor.of(np.ones(32)),
+        "w.weight": QuantizedTensor.of(np.full((2, 32), np.nan)),
+    }
     write_gguf(tmp_path / "m.gguf", {"general.architecture": architecture}, tensors)
     assert wb.inspect(tmp_path / "m.gguf").norms.statistics[0]["mean"] == 1
     assert [f.subject for f in wb.doctor(tmp_path / "m.gguf").findings if f.severity != "note"] == ["w.weight"]
@@ -112,7 +115,9 @@ def test_inspect_and_doctor_take_any_architecture(tmp_path, architecture):
 
 def test_the_load_report_hides_nothing(tmp_path):
     path = edited(
-        tmp_path / "m.gguf", keys={"gemma2.attn_logit_softcapping": None}, tensors={"v.x.weight": Blocks.of(np.ones(4))}
+        tmp_path / "m.gguf",
+        keys={"gemma2.attn_logit_softcapping": None},
+        tensors={"v.x.weight": QuantizedTensor.of(np.ones(4))},
     )
     report = wb.load(path).load_report
     origins = {setting.name: setting.origin for setting in report.settings}
@@ -168,7 +173,8 @@ VALUES = st.one_of(
 def test_what_is_written_reads_back(tmp_path, keys, shapes, alignment):
     keys = keys | {"general.alignment": alignment}
     tensors = {
-        f"t{n}": Blocks.of(np.random.default_rng(n).normal(size=shape[:2]), shape[2]) for n, shape in enumerate(shapes)
+        f"t{n}": QuantizedTensor.of(np.random.default_rng(n).normal(size=shape[:2]), shape[2])
+        for n, shape in enumerate(shapes)
     }
     write_gguf(tmp_path / "m.gguf", keys, tensors, alignment)
     ours, theirs = open_gguf(tmp_path / "m.gguf"), gguf.GGUFReader(tmp_path / "m.gguf")

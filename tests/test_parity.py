@@ -10,7 +10,7 @@ from support import edited, peer
 
 import workbench as wb
 from workbench.diagnose.probes import paragraphs, probe
-from workbench.kernels.blocks import Quant
+from workbench.kernels.quantized import Quant
 
 BACKENDS = pytest.mark.parametrize("backend", ["reference", "cpu"])
 IDS = np.random.default_rng(0).integers(4096, size=40).tolist()

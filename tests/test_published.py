@@ -11,10 +11,13 @@ from vocabularies import TEXTS, sentencepiece_keys
 
 import workbench as wb
 from workbench.files.container import open_gguf
-from workbench.kernels.blocks import Blocks, Quant
+from workbench.kernels.quantized import Quant, QuantizedTensor
 
 KEY = "tokenizer.ggml."
-VISION = {"v.blk.0.attn_q.weight": Blocks.of(np.ones((4, 32))), "mm.mm_soft_emb_norm.weight": Blocks.of(np.ones(32))}
+VISION = {
+    "v.blk.0.attn_q.weight": QuantizedTensor.of(np.ones((4, 32))),
+    "mm.mm_soft_emb_norm.weight": QuantizedTensor.of(np.ones(32)),
+}
 NO_ROPE = dict.fromkeys(["gemma3.rope.freq_base", "gemma3.rope.scaling.type", "gemma3.rope.scaling.factor"])
 NO_TEMPLATE = {"tokenizer.chat_template": None, "general.name": None}
 # name: specimen, whether llama.cpp's converter made it, keys, extra tokens, extra rows, what the load report must name
@@ -104,7 +107,7 @@ def test_an_early_gemma_1(shared, tmp_path):
 
 
 def test_a_float16_embedding(tmp_path, gemma3):
-    embedding = Blocks.of(open_gguf("specimen:gemma3").tensors["token_embd.weight"].values(), Quant.F16)
+    embedding = QuantizedTensor.of(open_gguf("specimen:gemma3").tensors["token_embd.weight"].values(), Quant.F16)
     model = wb.load(edited(tmp_path / "m.gguf", "specimen:gemma3", tensors={"token_embd.weight": embedding}))
     assert model.generate("All human beings are", 12).text == gemma3.generate("All human beings are", 12).text
 

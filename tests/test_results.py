@@ -11,7 +11,7 @@ from support import edited
 import workbench as wb
 from workbench.diagnose.probes import probe
 from workbench.diagnose.symptoms import symptoms
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.quantized import QuantizedTensor
 
 NASTY = "<script>alert(1)</script> $\\bad{$ \x1b[2J ![x](http:x) | ``` 語"
 
@@ -19,7 +19,7 @@ NASTY = "<script>alert(1)</script> $\\bad{$ \x1b[2J ![x](http:x) | ``` 語"
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     path = tmp_path_factory.mktemp("nasty") / "<script>$\\bad{$.gguf"
-    tensors = {f"v.blk.0.{NASTY.replace('.', '')}norm.weight": Blocks.of(torch.rand(32).numpy())}
+    tensors = {f"v.blk.0.{NASTY.replace('.', '')}norm.weight": QuantizedTensor.of(torch.rand(32).numpy())}
     model = wb.load(edited(path, keys={"general.name": NASTY, "gemma2.attn_logit_softcapping": None}, tensors=tensors))
     fault = wb.Fault(NASTY, NASTY, wb.FAULTS["rope_pairing"].apply)
     return [

@@ -12,10 +12,10 @@ from support import edited, peer
 import workbench as wb
 from workbench.errors import Unsupported
 from workbench.files.container import open_gguf
-from workbench.kernels.blocks import Blocks, Quant
+from workbench.kernels.quantized import Quant, QuantizedTensor
 
 IDS = list(range(300, 320))
-ONES = Blocks.of(np.ones(4))
+ONES = QuantizedTensor.of(np.ones(4))
 
 
 def converted(tmp_path, case):
@@ -35,16 +35,16 @@ def test_scales_multiply_their_matrices(tmp_path, case, backend):
     for name, tensor in open_gguf(path).tensors.items():
         if len(tensor.shape) > 1 and "token_embd" not in name and "gate_inp" not in name:
             scale = random.uniform(0.01, 0.1, tensor.shape[:-2] or 1)
-            tensors[name] = Blocks.of(tensor.values() / scale.reshape(-1, *[1] * (len(tensor.shape) - 1)))
-            tensors[name.replace(".weight", ".scale")] = Blocks.of(scale)
-            tensors[name.replace(".weight", ".input_scale")] = Blocks.of(scale)
+            tensors[name] = QuantizedTensor.of(tensor.values() / scale.reshape(-1, *[1] * (len(tensor.shape) - 1)))
+            tensors[name.replace(".weight", ".scale")] = QuantizedTensor.of(scale)
+            tensors[name.replace(".weight", ".input_scale")] = QuantizedTensor.of(scale)
     assert_runs_as(source, edited(tmp_path / "m.gguf", path, tensors=tensors), backend)
 
 
 def test_an_output_bias_is_added(tmp_path):
     source, path = converted(tmp_path, "qwen2")
     source.lm_head.bias = torch.nn.Parameter(torch.randn(4096))
-    bias = Blocks.of(source.lm_head.bias.detach().numpy())
+    bias = QuantizedTensor.of(source.lm_head.bias.detach().numpy())
     assert_runs_as(source, edited(tmp_path / "m.gguf", path, tensors={"output.bias": bias}))
 
 
@@ -64,7 +64,7 @@ def test_the_attention_factor_needs_no_yarn(tmp_path):
 
 def test_q1_0_is_signs_from_the_lowest_bit_up():
     block = np.frombuffer(np.float16(0.5).tobytes() + bytes([0b101] + [0] * 14 + [0x80]), np.uint8)
-    values = Blocks(Quant.Q1_0, (2, 128), np.stack([block, block])).values()
+    values = QuantizedTensor(Quant.Q1_0, (2, 128), np.stack([block, block])).values()
     assert values.dtype == np.float32 and np.abs(values).min() == 0.5
     assert np.flatnonzero(values[1] > 0).tolist() == [0, 2, 127]
 
@@ -72,7 +72,7 @@ def test_q1_0_is_signs_from_the_lowest_bit_up():
 @pytest.mark.slow
 def test_q1_0_as_llama_cpp_decodes_it(tmp_path):
     weights = np.random.default_rng(0).normal(size=(160, 384))
-    path = edited(tmp_path / "a.gguf", tensors={"blk.0.ffn_down.weight": Blocks.of(weights)})
+    path = edited(tmp_path / "a.gguf", tensors={"blk.0.ffn_down.weight": QuantizedTensor.of(weights)})
     for source, target, options in (
         (path, "b.gguf", ["--tensor-type", r"blk\.0\.ffn_down=q1_0"]),
         (tmp_path / "b.gguf", "c.gguf", []),
@@ -94,7 +94,7 @@ REFUSED = {
     "feed_forward_length": ({"gemma2.feed_forward_length": np.array([384, 384, 384, 192], np.uint32)}, {}),
     "blk.0.attn_sinks.weight": ({}, {"blk.0.attn_sinks.weight": ONES}),
     "token_embd.scale": ({}, {"token_embd.scale": ONES}),
-    "I8": ({}, {"output_norm.weight": Blocks(Quant.I8, (160,), np.ones((1, 160), np.uint8))}),
+    "I8": ({}, {"output_norm.weight": QuantizedTensor(Quant.I8, (160,), np.ones((1, 160), np.uint8))}),
 }
 
 

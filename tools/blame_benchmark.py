@@ -13,7 +13,7 @@ from torch import Tensor
 
 import workbench as wb
 from workbench.engine.model import Model
-from workbench.kernels.blocks import DECODABLE, Blocks
+from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 from workbench.kernels.reference import Backend, Matrix
 
 NEW_TOKENS = 40
@@ -33,8 +33,8 @@ class Unpacked(Backend):
 
     tuned = DECODABLE
 
-    def pack(self, blocks: Blocks) -> Tensor:
-        return self.floats(blocks)
+    def pack(self, tensor: QuantizedTensor) -> Tensor:
+        return self.floats(tensor)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         return [x @ matrix.packed.T for matrix in matrices]

@@ -1,4 +1,4 @@
-"""Names that a release had, and that have since moved or changed. Nothing in the library uses them."""
+"""Names that a release had, and that have since moved or changed."""
 
 import importlib
 import sys
@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MODULES = {
+    "kernels.blocks": "kernels.quantized",
     "measure.throughput": "measure.benchmark",
     "diagnose.judge.judgement": "diagnose.judge.judge",
     "diagnose.inspection": "diagnose.inspect",
@@ -17,7 +18,8 @@ MODULES = {
     "engine.fault": "faults.fault",
     "engine.mistakes": "faults.mistakes",
 }
-NAMES: dict[str, str] = {}  # within those modules
+NAMES = {"Blocks": "QuantizedTensor"}  # within those modules
+BLAME_COLUMNS = {"mean regret": "mean logit gap", "surprise": "NLL"}
 
 
 class MovedModules(MetaPathFinder, Loader):

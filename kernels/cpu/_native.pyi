@@ -14,9 +14,9 @@ def multiply(
     isa: int, threads: int, x: _Buffer, tokens: int, matrices: list[_Matrix], outs: list[np.ndarray], /
 ) -> None: ...
 def attend(
-    isa: int, threads: int, q: _Buffer, k: _Buffer, v: _Buffer, out: _Buffer, turns: _Buffer, interleaved: bool,
+    isa: int, threads: int, q: _Buffer, k: _Buffer, v: _Buffer, out: _Buffer, cos_sin: _Buffer, interleaved: bool,
     keys: _Buffer, values: _Buffer, cache_shape: tuple[int, ...], half: bool,
-    tokens: int, head_size: int, start: int, window: int, scale: float, softcap: float, /,
+    tokens: int, head_dim: int, start: int, window: int, scale: float, softcap: float, /,
 ) -> None: ...  # fmt: skip
 def add_norm(
     isa: int, threads: int, x: _Buffer, weight: _Buffer, eps: float, out: _Buffer,

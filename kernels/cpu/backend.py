@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from workbench.kernels.blocks import FLOATS, Blocks, Quant
 from workbench.kernels.cpu import _native
-from workbench.kernels.reference import Activation, Backend, LayerCache, Matrix, Scoring, Turns
+from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
+from workbench.kernels.reference import Activation, Backend, CosSin, LayerCache, Matrix, Scoring
 
 SLAB_BYTES = 64 << 20
 PACK_BYTES = 16 << 20  # how much of the file is resident at once while packing
@@ -45,24 +45,24 @@ class CpuBackend(Backend):
         taken, self._slab = self._slab[:size], self._slab[round_up(size, 64) :]
         return taken
 
-    def pack(self, blocks: Blocks) -> tuple[np.ndarray, int, int, int]:
-        kind, stride = _native.TYPES.index(blocks.quant.name), blocks.data.shape[1]
-        panels = self._allocate(round_up(blocks.rows, _native.ROW_MULTIPLE) * stride)
+    def pack(self, tensor: QuantizedTensor) -> tuple[np.ndarray, int, int, int]:
+        kind, stride = _native.TYPES.index(tensor.quant.name), tensor.data.shape[1]
+        panels = self._allocate(round_up(tensor.rows, _native.ROW_MULTIPLE) * stride)
         rows = round_up(1 + PACK_BYTES // stride, _native.ROW_MULTIPLE)
-        for index, part in enumerate(blocks.slices(rows)):
+        for index, part in enumerate(tensor.slices(rows)):
             target = panels[index * rows * stride : (index + 1) * rows * stride]
             _native.pack(self.isa, self.threads, part.data, (target, kind, part.rows, part.columns))
             part.release()
-        return panels, kind, blocks.rows, blocks.columns
+        return panels, kind, tensor.rows, tensor.columns
 
-    def new_cache(self, kv_heads: int, slots: int, head_size: int, *, exact: bool) -> LayerCache:
-        shape = (2, kv_heads, slots, round_up(head_size, _native.CACHE_MULTIPLE))
+    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> LayerCache:
+        shape = (2, kv_heads, slots, round_up(head_dim, _native.CACHE_MULTIPLE))
         return LayerCache(*from_numpy(np.zeros(shape, np.float32 if exact else np.float16)))
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         if table.packed is None:
             return super().embed(table, ids)
-        out = np.empty((len(ids), table.blocks.columns), np.float32)
+        out = np.empty((len(ids), table.tensor.columns), np.float32)
         _native.read_rows(self.isa, self.threads, table.packed, ids.numpy(), out)
         return from_numpy(out)
 
@@ -99,15 +99,22 @@ class CpuBackend(Backend):
         return from_numpy(total), from_numpy(out)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, turns: Turns | None, cache: LayerCache, start: Tensor, scoring: Scoring
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cos_sin: CosSin | None,
+        cache: LayerCache,
+        start: Tensor,
+        scoring: Scoring,
     ) -> Tensor:
         queries, keys = q.numpy(), cache.keys.numpy()
         out = np.empty_like(queries)
-        table, interleaved = (b"", False) if turns is None else (turns.table.numpy(), turns.interleaved)
+        table, interleaved = (b"", False) if cos_sin is None else (cos_sin.table.numpy(), cos_sin.interleaved)
         _native.attend(
             self.isa, self.threads, queries, k.numpy(), v.numpy(), out, table, interleaved,
             keys, cache.values.numpy(), keys.shape, keys.itemsize == 2,
-            len(queries), scoring.head_size, int(start), scoring.window or 0, scoring.scale, scoring.softcap or 0.0,
+            len(queries), scoring.head_dim, int(start), scoring.window or 0, scoring.scale, scoring.softcap or 0.0,
         )  # fmt: skip
         return from_numpy(out)
 
@@ -118,8 +125,8 @@ class CpuBackend(Backend):
 class PreciseCpuBackend(CpuBackend):
     """Multiplies twice: by the activations rounded to 8 bits, and by what that rounding lost. That keeps 15 bits."""
 
-    def new_cache(self, kv_heads: int, slots: int, head_size: int, *, exact: bool) -> LayerCache:
-        return super().new_cache(kv_heads, slots, head_size, exact=True)
+    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> LayerCache:
+        return super().new_cache(kv_heads, slots, head_dim, exact=True)
 
     def _multiply(self, x: np.ndarray, packed: list[tuple[np.ndarray, int, int, int]]) -> list[np.ndarray]:
         if all(Quant[_native.TYPES[kind]] in FLOATS for _, kind, _, _ in packed):

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.kernels.blocks import Blocks
 from workbench.kernels.gpu import norm
 from workbench.kernels.gpu.decode_attention import decode_attention
 from workbench.kernels.gpu.embed import embed
@@ -19,13 +18,14 @@ from workbench.kernels.gpu.matvec import matvec
 from workbench.kernels.gpu.planes import PACKABLE, Planes, repack
 from workbench.kernels.gpu.prefill_attention import prefill_attention
 from workbench.kernels.gpu.rope import rotate_and_store
-from workbench.kernels.reference import Activation, Backend, LayerCache, Matrix, Scoring, Turns
+from workbench.kernels.quantized import QuantizedTensor
+from workbench.kernels.reference import Activation, Backend, CosSin, LayerCache, Matrix, Scoring
 
 MATVEC_TOKENS = 4  # up to this many tokens, each reads the weights for itself
 
 
 @dataclass(frozen=True)
-class Replay:
+class CapturedGraph:
     graph: torch.cuda.CUDAGraph
     out: Tensor
     step: Callable[[], Tensor]  # the graph holds only addresses, and this keeps alive what lies at them
@@ -52,12 +52,12 @@ class TritonBackend(Backend):
         twin._packed = self._packed
         return twin
 
-    def pack(self, blocks: Blocks) -> Planes:
-        return repack(blocks, self.device)
+    def pack(self, tensor: QuantizedTensor) -> Planes:
+        return repack(tensor, self.device)
 
-    def new_cache(self, kv_heads: int, slots: int, head_size: int, *, exact: bool) -> LayerCache:
+    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> LayerCache:
         dtype = torch.float32 if exact else torch.bfloat16  # float16 lacks the range
-        return LayerCache(*torch.zeros(2, kv_heads, slots, head_size, dtype=dtype, device=self.device))
+        return LayerCache(*torch.zeros(2, kv_heads, slots, head_dim, dtype=dtype, device=self.device))
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return super().embed(table, ids) if table.packed is None else embed(table.packed, ids, self.tiles)
@@ -87,9 +87,16 @@ class TritonBackend(Backend):
         return norm.add_norm(x, branch, branch_weight, weight, eps, self.tiles)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, turns: Turns | None, cache: LayerCache, start: Tensor, scoring: Scoring
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cos_sin: CosSin | None,
+        cache: LayerCache,
+        start: Tensor,
+        scoring: Scoring,
     ) -> Tensor:
-        q = rotate_and_store(q, k, v, turns, cache, start, self.tiles)
+        q = rotate_and_store(q, k, v, cos_sin, cache, start, self.tiles)
         return (decode_attention if len(q) == 1 else prefill_attention)(q, cache, start, scoring, self.tiles)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -103,7 +110,7 @@ class TritonBackend(Backend):
             torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
         ):
             out = step()
-        return Replay(graph, out, step)
+        return CapturedGraph(graph, out, step)
 
     def synchronize(self) -> None:
         if self.on_gpu:
@@ -113,8 +120,8 @@ class TritonBackend(Backend):
 class PreciseTritonBackend(TritonBackend):
     """float32 in the cache and in every product with weights, at the price of reading them once for each token."""
 
-    def new_cache(self, kv_heads: int, slots: int, head_size: int, *, exact: bool) -> LayerCache:
-        return super().new_cache(kv_heads, slots, head_size, exact=True)
+    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> LayerCache:
+        return super().new_cache(kv_heads, slots, head_dim, exact=True)
 
     def _multiply(self, x: Tensor, packed: list[Planes], activation: Activation | None = None) -> Sequence[Tensor]:
         return matvec(x, packed, activation, self.tiles)

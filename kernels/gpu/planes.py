@@ -23,9 +23,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from workbench.kernels.blocks import FLOATS, Blocks, Quant
 from workbench.kernels.gpu.formats import FORMATS
 from workbench.kernels.gpu.launch import ceil_div
+from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 
 PACKABLE = FLOATS | frozenset(FORMATS)
 PANEL_ROWS = 4
@@ -107,15 +107,15 @@ def split(stored: Tensor, quant: Quant, layout: Layout) -> dict[int, Tensor]:
     return planes | {getattr(layout, name): items for name, items in rows.items()}
 
 
-def repack(blocks: Blocks, device: torch.device) -> Planes:
+def repack(tensor: QuantizedTensor, device: torch.device) -> Planes:
     """Sends the file's bytes to the device a slice at a time, and rearranges them there."""
-    layout = lay_out(blocks.quant, blocks.rows, blocks.columns)
-    data = torch.zeros(ceil_div(blocks.rows, PANEL_ROWS), layout.panel_bytes, dtype=torch.uint8, device=device)
-    at_once = ceil_div(PACK_WEIGHTS, PANEL_ROWS * blocks.columns)
-    for panels, part in zip(data.split(at_once), blocks.slices(PANEL_ROWS * at_once), strict=True):
+    layout = lay_out(tensor.quant, tensor.rows, tensor.columns)
+    data = torch.zeros(ceil_div(tensor.rows, PANEL_ROWS), layout.panel_bytes, dtype=torch.uint8, device=device)
+    at_once = ceil_div(PACK_WEIGHTS, PANEL_ROWS * tensor.columns)
+    for panels, part in zip(data.split(at_once), tensor.slices(PANEL_ROWS * at_once), strict=True):
         stored = pad(torch.from_numpy(part.data.copy()).to(device), (0, 0, 0, -part.rows % PANEL_ROWS))
         part.release()
-        for offset, items in split(stored, blocks.quant, layout).items():
+        for offset, items in split(stored, tensor.quant, layout).items():
             plane = items.unflatten(0, (-1, PANEL_ROWS)).transpose(1, 2).flatten().view(torch.uint8)
             panels[:, offset : offset + len(plane) // len(panels)] = plane.view(len(panels), -1)
     return Planes(data, layout)

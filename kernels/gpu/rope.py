@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, power_of_two
-from workbench.kernels.reference import LayerCache, Turns
+from workbench.kernels.reference import CosSin, LayerCache
 
 
 @triton.jit
@@ -49,13 +49,13 @@ def rope_kernel(
 
 
 def rotate_and_store(
-    q: Tensor, k: Tensor, v: Tensor, turns: Turns | None, cache: LayerCache, start: Tensor, tiles: Tiles
+    q: Tensor, k: Tensor, v: Tensor, cos_sin: CosSin | None, cache: LayerCache, start: Tensor, tiles: Tiles
 ) -> Tensor:
-    """Adds k, rotated, and v to the cache, and returns q rotated. Without `turns`, nothing rotates."""
+    """Adds k, rotated, and v to the cache, and returns q rotated. Without `cos_sin`, nothing rotates."""
     kv_heads, slots, size = cache.keys.shape
     heads, padded, queries = q.shape[1] // size, power_of_two(size), torch.empty_like(q)
     rows = max(1, tiles.elements // padded)
-    table, interleaved = turns or (None, False)
+    table, interleaved = cos_sin or (None, False)
     launch(
         rope_kernel, (ceil_div(len(q) * heads, rows), 2), q, k, v, table, queries, cache.keys, cache.values,
         start, len(q), slots, HEADS=heads, KV_HEADS=kv_heads, SIZE=size,

@@ -6,12 +6,12 @@ import pytest
 import torch
 from triton_support import INTERPRETED, needs_triton
 
-from workbench.kernels.blocks import FLOATS, Quant
 from workbench.kernels.gpu.launch import Tiles
 from workbench.kernels.gpu.planes import PACKABLE, Planes, lay_out
-from workbench.kernels.reference import Matrix, Scoring, Turns
+from workbench.kernels.quantized import FLOATS, Quant
+from workbench.kernels.reference import CosSin, Matrix, Scoring
 
-pytestmark = [needs_triton, pytest.mark.skipif(INTERPRETED, reason="TRITON_INTERPRET=1 turns the compiler off")]
+pytestmark = [needs_triton, pytest.mark.skipif(INTERPRETED, reason="TRITON_INTERPRET=1 cos_sin the compiler off")]
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that one program may have
 WIDTH, FFN_WIDTH = 2304, 9216  # as in gemma-2-2b
 
@@ -42,8 +42,8 @@ def ragged(ops, tokens):
 
 def attention(ops, tokens, size=256, exact=False):
     q, k, v = (torch.empty(tokens, heads * size) for heads in (8, 4, 4))
-    turns, cache = Turns(torch.empty(tokens, 2, size // 2), size <= 64), ops.new_cache(4, 64, size, exact=exact)
-    ops.attend(q, k, v, turns, cache, torch.tensor([0]), Scoring(size, size**-0.5, 50.0, 4096))
+    cos_sin, cache = CosSin(torch.empty(tokens, 2, size // 2), size <= 64), ops.new_cache(4, 64, size, exact=exact)
+    ops.attend(q, k, v, cos_sin, cache, torch.tensor([0]), Scoring(size, size**-0.5, 50.0, 4096))
 
 
 def small_kernels(ops):

@@ -7,10 +7,10 @@ import torch
 from triton_samples import HALVES, random_blocks
 from triton_support import DEVICE, DOT_TOLERANCE, runs_kernels, worst_error
 
-from workbench.kernels.blocks import FLOATS, Blocks, Quant
 from workbench.kernels.gpu import planes
 from workbench.kernels.gpu.launch import Tiles
-from workbench.kernels.reference import Backend, Scoring, Turns
+from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
+from workbench.kernels.reference import Backend, CosSin, Scoring
 
 pytestmark = runs_kernels
 QUANTS = pytest.mark.parametrize("quant", sorted(planes.PACKABLE), ids=lambda quant: quant.name)
@@ -123,7 +123,7 @@ def test_packing_in_slices_changes_nothing(monkeypatch):
 
 def test_packing_releases_every_mapped_row(monkeypatch):
     released = []
-    monkeypatch.setattr(Blocks, "release", lambda part: released.append(part.rows))
+    monkeypatch.setattr(QuantizedTensor, "release", lambda part: released.append(part.rows))
     planes.repack(random_blocks(Quant.Q4_0, 19, 32), DEVICE)
     assert sum(released) == 19
 
@@ -166,27 +166,27 @@ def attend_in_steps(
     ops, scoring, steps, *, heads=2, kv_heads=1, slots=64, pairs=0, interleaved=False, exact=True, size=1
 ):
     """Feeds the same tokens, of about this `size`, to both back ends. Returns the worst error of any step."""
-    cache = ops.new_cache(kv_heads, slots, scoring.head_size, exact=exact)
-    plain = REFERENCE.new_cache(kv_heads, slots, scoring.head_size, exact=True)
+    cache = ops.new_cache(kv_heads, slots, scoring.head_dim, exact=exact)
+    plain = REFERENCE.new_cache(kv_heads, slots, scoring.head_dim, exact=True)
     cache.keys.fill_(torch.nan)  # a slot that is not written must not be read
     cache.values.fill_(torch.nan)
     errors, start = [], torch.tensor([0])
     for tokens in steps:
-        q, k, v = (size * torch.randn(tokens, count * scoring.head_size) for count in (heads, kv_heads, kv_heads))
+        q, k, v = (size * torch.randn(tokens, count * scoring.head_dim) for count in (heads, kv_heads, kv_heads))
         angles = 6 * torch.rand(tokens, pairs)
-        turns = Turns(torch.stack([angles.cos(), angles.sin()], 1), interleaved) if pairs else None
-        expected = REFERENCE.attend(q, k, v, turns, plain, start, scoring)
-        turns = turns and Turns(turns.table.to(DEVICE), interleaved)
-        out = ops.attend(q.to(DEVICE), k.to(DEVICE), v.to(DEVICE), turns, cache, start.to(DEVICE), scoring)
+        cos_sin = CosSin(torch.stack([angles.cos(), angles.sin()], 1), interleaved) if pairs else None
+        expected = REFERENCE.attend(q, k, v, cos_sin, plain, start, scoring)
+        cos_sin = cos_sin and CosSin(cos_sin.table.to(DEVICE), interleaved)
+        out = ops.attend(q.to(DEVICE), k.to(DEVICE), v.to(DEVICE), cos_sin, cache, start.to(DEVICE), scoring)
         errors.append(worst_error(out, expected))
         start = start + tokens
     return np.max(errors)
 
 
-@pytest.mark.parametrize("head_size", [8, 32, 64, 80, 128, 256])
-def test_attention_at_every_head_size(head_size):
-    scoring = Scoring(head_size, head_size**-0.5, None, None)
-    assert attend_in_steps(backend(splits=2), scoring, [3, 1], pairs=head_size // 2) < 1e-4
+@pytest.mark.parametrize("head_dim", [8, 32, 64, 80, 128, 256])
+def test_attention_at_every_head_size(head_dim):
+    scoring = Scoring(head_dim, head_dim**-0.5, None, None)
+    assert attend_in_steps(backend(splits=2), scoring, [3, 1], pairs=head_dim // 2) < 1e-4
 
 
 @pytest.mark.parametrize(("pairs", "interleaved"), [(0, False), (8, True), (3, True), (3, False)])

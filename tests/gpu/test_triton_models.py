@@ -8,7 +8,7 @@ from triton_samples import TINY, write_gemma2
 from triton_support import DEVICE, ON_GPU, needs_gpu, runs_kernels, worst_error
 
 import workbench as wb
-from workbench.kernels.blocks import Quant
+from workbench.kernels.quantized import Quant
 
 pytestmark = runs_kernels
 PROMPT = "All human beings are born"

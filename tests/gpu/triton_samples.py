@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from workbench.files.writer import write_gguf
-from workbench.kernels.blocks import FLOATS, Blocks, Quant
+from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 
 # Where a block keeps its float16 fields. Any other byte may hold anything.
 HALVES = {
@@ -17,18 +17,18 @@ HALVES = {
 }  # fmt: skip
 
 
-def random_blocks(quant: Quant, rows: int, columns: int, seed: int = 0) -> Blocks:
+def random_blocks(quant: Quant, rows: int, columns: int, seed: int = 0) -> QuantizedTensor:
     """Random bytes, with scales of either sign that give the weights a deviation near 1 / sqrt(columns)."""
     rng = np.random.default_rng([seed, quant, rows, columns])
     if quant in FLOATS:
-        return Blocks.of(rng.standard_normal((rows, columns), np.float32) / columns**0.5, quant)
+        return QuantizedTensor.of(rng.standard_normal((rows, columns), np.float32) / columns**0.5, quant)
     weights, size = gguf.GGML_QUANT_SIZES[quant]
     data = rng.integers(0, 256, (rows * columns // weights, size), np.uint8)
     fields = [offset // 2 for offset in HALVES.get(quant, [0])]
     scales = rng.uniform(-1, 1, (len(data), len(fields)))
     data.view(np.float16)[:, fields] = scales
     data.view(np.float16)[:, fields] = scales / (gguf.dequantize(data[:64], quant).std() * columns**0.5)
-    return Blocks(quant, (rows, columns), data.reshape(rows, -1))
+    return QuantizedTensor(quant, (rows, columns), data.reshape(rows, -1))
 
 
 class Shape(NamedTuple):
@@ -37,7 +37,7 @@ class Shape(NamedTuple):
     ffn_width: int
     heads: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     vocabulary: int
     window: int
 
@@ -55,7 +55,7 @@ def q4_k_m(name: str, layer: int, layers: int) -> Quant:
 
 def write_gemma2(path: Path, shape: Shape, quant_of: Callable[[str, int, int], Quant] = q4_k_m) -> Path:
     """A Gemma 2 with random weights."""
-    width, queries, keys = shape.width, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    width, queries, keys = shape.width, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     matrices = {
         "attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width), "attn_output": (width, queries),
         "ffn_gate": (shape.ffn_width, width), "ffn_up": (shape.ffn_width, width), "ffn_down": (width, shape.ffn_width),
@@ -63,11 +63,11 @@ def write_gemma2(path: Path, shape: Shape, quant_of: Callable[[str, int, int], Q
     rng = np.random.default_rng(0)
     tensors = {
         "token_embd.weight": random_blocks(quant_of("token_embd", 0, shape.layers), shape.vocabulary, width),
-        "output_norm.weight": Blocks.of(rng.uniform(0.5, 1.5, width)),
+        "output_norm.weight": QuantizedTensor.of(rng.uniform(0.5, 1.5, width)),
     }
     for layer in range(shape.layers):
         for name in ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"):
-            tensors[f"blk.{layer}.{name}.weight"] = Blocks.of(rng.uniform(0.5, 1.5, width))
+            tensors[f"blk.{layer}.{name}.weight"] = QuantizedTensor.of(rng.uniform(0.5, 1.5, width))
         for name, size in matrices.items():
             quant = quant_of(name, layer, shape.layers)
             tensors[f"blk.{layer}.{name}.weight"] = random_blocks(quant, *size, seed=len(tensors))
@@ -79,8 +79,8 @@ def write_gemma2(path: Path, shape: Shape, quant_of: Callable[[str, int, int], Q
         "feed_forward_length": shape.ffn_width,
         "attention.head_count": shape.heads,
         "attention.head_count_kv": shape.kv_heads,
-        "attention.key_length": shape.head_size,
-        "attention.value_length": shape.head_size,
+        "attention.key_length": shape.head_dim,
+        "attention.value_length": shape.head_dim,
         "attention.sliding_window": shape.window,
         "attention.layer_norm_rms_epsilon": 1e-6,
     }

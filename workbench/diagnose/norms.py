@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.display.document import Part, Row, Table
 from workbench.errors import WorkbenchError, unknown
-from workbench.kernels.blocks import DECODABLE, Blocks
+from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 from workbench.result import Result, result
 
 NORM_NAME = re.compile(r"(?P<tower>.*?)(?:blk\.(?P<layer>\d{1,4})\.)?(?P<kind>[^.]*(?:norm|ln)[^.]*)\.weight")
@@ -27,7 +27,7 @@ class Norm:
             return {name: float(getattr(self.values, name)()) for name in ("mean", "std", "min", "max")}
 
 
-def find_norms(tensors: Mapping[str, Blocks]) -> list[Norm]:
+def find_norms(tensors: Mapping[str, QuantizedTensor]) -> list[Norm]:
     """The norm weights of any architecture, by layer."""
     norms = [
         Norm(name, match["tower"] + match["kind"], int(match["layer"]) if match["layer"] else None, t.values().ravel())

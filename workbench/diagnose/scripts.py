@@ -23,7 +23,7 @@ SYSTEM = {"Hiragana": "Han", "Katakana": "Han", "Bopomofo": "Han"}
 JOINS_LATIN = frozenset({"Han", "Hangul", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan", "Arabic", "Hebrew"})
 
 
-class Run(NamedTuple):
+class ScriptRun(NamedTuple):
     script: str
     start: int
     end: int
@@ -40,8 +40,8 @@ class Switch(NamedTuple):
     inside_word: bool
 
 
-def runs(text: str) -> list[Run]:
-    return [Run(str(match.lastgroup), *match.span()) for match in RUN.finditer(text)]
+def runs(text: str) -> list[ScriptRun]:
+    return [ScriptRun(str(match.lastgroup), *match.span()) for match in RUN.finditer(text)]
 
 
 def script_shares(text: str) -> dict[str, float]:

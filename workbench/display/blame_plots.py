@@ -16,24 +16,26 @@ def ranking_and_curves(
 ) -> Figure:
     complete = [row for row in ranking if row["replayed"] == "all"]
     rows = [row for index, row in enumerate(complete) if index < SHOWN or row["hypothesis"] == "healthy"]
-    figure = Figure(10, max(3.0, 1.3 + 0.27 * len(rows)), "Mean regret of each hypothesis, and of each fitted value")
+    figure = Figure(10, max(3.0, 1.3 + 0.27 * len(rows)), "Mean logit gap of each hypothesis, and of each fitted value")
     axes, *others = figure.grid(1, 1 + len(curves))
-    regrets = [row["mean regret"] for row in rows]
-    bars = axes.barh(range(len(rows)), regrets, 0.65, color=[GOOD if row["fits"] else FAINT for row in rows])
-    axes.bar_label(bars, [f"{row['mean regret']:.2g}{'  fits' * row['fits']}" for row in rows], padding=4, fontsize=8)
+    logit_gaps = [row["mean logit gap"] for row in rows]
+    bars = axes.barh(range(len(rows)), logit_gaps, 0.65, color=[GOOD if row["fits"] else FAINT for row in rows])
+    axes.bar_label(
+        bars, [f"{row['mean logit gap']:.2g}{'  fits' * row['fits']}" for row in rows], padding=4, fontsize=8
+    )
     floors = {index: row["noise floor"] for index, row in enumerate(rows) if row["noise floor"] is not None}
     axes.plot(
         list(floors.values()), [index - 0.38 for index in floors], "v", color=BAD, markersize=5, label="noise floor"
     )
     axes.set_yticks(range(len(rows)), [label(row["hypothesis"]) for row in rows])
     axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
-    axes.set(xlabel="mean regret, logits", xlim=(0, 6 * max(0.01, *regrets)), ylim=(len(rows) - 0.5, -0.7))
+    axes.set(xlabel="mean logit gap, logits", xlim=(0, 6 * max(0.01, *logit_gaps)), ylim=(len(rows) - 0.5, -0.7))
     axes.legend(frameon=False, fontsize=9, loc="lower right", bbox_to_anchor=(1, 0.97))
     fitted = dict(fault.split(":") for fault in faults if ":" in fault)
     for axes, (name, curve) in zip(others, curves.items(), strict=True):
         axes.plot(list(curve), list(curve.values()), "o-", color=GOOD, markersize=4)
         axes.axvline(value := float(fitted[name]), color=FAINT, linestyle=":")
-        axes.set(xscale="log", xlabel=label(name), ylabel="mean regret, logits")
+        axes.set(xscale="log", xlabel=label(name), ylabel="mean logit gap, logits")
         axes.xaxis.set_minor_locator(NullLocator())
         ticks = [min(curve), value, max(curve)]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])

@@ -9,10 +9,10 @@ from torch import Tensor
 from workbench.engine.cache import CHUNK, Cache
 from workbench.engine.layer import Adjustments, Layer
 from workbench.engine.parts import Parts
-from workbench.engine.rope import frequencies, turns_at
+from workbench.engine.rope import cos_sin_at, frequencies
 from workbench.engine.taps import UNTRACED, Taps
-from workbench.kernels.blocks import FLOATS
-from workbench.kernels.reference import Backend, Matrix, Turns
+from workbench.kernels.quantized import FLOATS
+from workbench.kernels.reference import Backend, CosSin, Matrix
 
 
 class Run(NamedTuple):
@@ -46,13 +46,13 @@ class Decoder:
         positions = torch.cat(
             [start + torch.arange(rows.stop - rows.start, device=ops.device) for _, rows, start in runs]
         )
-        turns = [turns_at(positions, rope, radians) for rope, radians in self.ropes]
+        cos_sin = [cos_sin_at(positions, rope, radians) for rope, radians in self.ropes]
         next_norms = [layer.attn_norm for layer in self.layers[1:]] + [self.output_norm]
 
         x = tap("", "embed", ops.embed(self.embedding, ids) * self.config.embedding_scale)
         normed = ops.rms_norm(x, self.layers[0].attn_norm, eps)
         for layer, rope, next_norm in zip(self.layers, self.rope_index, next_norms, strict=True):
-            attended = self.attention(layer, tap(layer.name, "attn_norm", normed), turns[rope], runs, tap)
+            attended = self.attention(layer, tap(layer.name, "attn_norm", normed), cos_sin[rope], runs, tap)
             x, normed = ops.add_norm(
                 x, tap(layer.name, "attn_out", attended), layer.post_attention_norm, layer.ffn_norm, eps
             )
@@ -63,14 +63,14 @@ class Decoder:
                 normed = ops.rms_norm(x, next_norm, eps)
         return tap("", "output_norm", normed)
 
-    def attention(self, layer: Layer, x: Tensor, turns: Turns | None, runs: Sequence[Run], tap: Taps) -> Tensor:
+    def attention(self, layer: Layer, x: Tensor, cos_sin: CosSin | None, runs: Sequence[Run], tap: Taps) -> Tensor:
         ops, config = self.ops, self.config
         q, k, v = ops.linear(x, *layer.qkv)
         q, k, v = layer.adjust("attn_q", q), layer.adjust("attn_k", k), layer.adjust("attn_v", v)
         if layer.q_norm is not None and layer.k_norm is not None:
             q, k = ops.rms_norm(q, layer.q_norm, config.norm_eps), ops.rms_norm(k, layer.k_norm, config.norm_eps)
-        if tap and turns:  # untapped, `attend` rotates as it writes the cache
-            q, k, turns = ops.rotate(q, turns, config.head_size), ops.rotate(k, turns, config.head_size), None
+        if tap and cos_sin:  # untapped, `attend` rotates as it writes the cache
+            q, k, cos_sin = ops.rotate(q, cos_sin, config.head_size), ops.rotate(k, cos_sin, config.head_size), None
             q, k, v = (
                 tap(layer.name, UNTRACED, tap(layer.name, "q", q)),
                 tap(layer.name, "k", k),
@@ -78,12 +78,12 @@ class Decoder:
             )
 
         if len(runs) == 1:
-            heads = ops.attend(q, k, v, turns, runs[0].cache.layers[layer.index], runs[0].start, layer.scoring)
+            heads = ops.attend(q, k, v, cos_sin, runs[0].cache.layers[layer.index], runs[0].start, layer.scoring)
         else:
             heads = torch.empty_like(q)
             for cache, rows, start in runs:
-                own_turns, own_cache = turns and turns.of(rows), cache.layers[layer.index]
-                heads[rows] = ops.attend(q[rows], k[rows], v[rows], own_turns, own_cache, start, layer.scoring)
+                own_cos_sin, own_cache = cos_sin and cos_sin.of(rows), cache.layers[layer.index]
+                heads[rows] = ops.attend(q[rows], k[rows], v[rows], own_cos_sin, own_cache, start, layer.scoring)
         (out,) = ops.linear(tap(layer.name, "attn_heads", heads), layer.attn_output)
         return layer.adjust("attn_output", out)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from workbench.files.config import Config
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import Backend, Matrix, Scoring
 
 PROJECTIONS = (
@@ -17,7 +17,9 @@ PROJECTIONS = (
 class Adjustments:
     """What follows a product where the file has it: y * scale + bias."""
 
-    def __init__(self, prefix: str, matrices: Sequence[str], tensors: Mapping[str, Blocks], backend: Backend) -> None:
+    def __init__(
+        self, prefix: str, matrices: Sequence[str], tensors: Mapping[str, QuantizedTensor], backend: Backend
+    ) -> None:
         def present(kind: str) -> dict[str, Tensor]:
             names = {matrix: f"{prefix}{matrix}.{kind}" for matrix in matrices}
             return {matrix: backend.floats(tensors[name]) for matrix, name in names.items() if name in tensors}
@@ -34,7 +36,7 @@ class Adjustments:
 
 
 class Layer:
-    def __init__(self, index: int, config: Config, tensors: Mapping[str, Blocks], backend: Backend) -> None:
+    def __init__(self, index: int, config: Config, tensors: Mapping[str, QuantizedTensor], backend: Backend) -> None:
         self.index, self.name = index, f"blk.{index}."
 
         def vector(name: str) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from workbench.display.document import Part, Row, Table
 from workbench.files.settings import Setting
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import Backend
 from workbench.result import Result, result
 
@@ -50,7 +50,7 @@ class LoadReport(Result):
 
 
 def report_load(
-    backend: Backend, used: Mapping[str, Blocks], unused: dict[str, str], settings: list[Setting]
+    backend: Backend, used: Mapping[str, QuantizedTensor], unused: dict[str, str], settings: list[Setting]
 ) -> LoadReport:
     untuned = [name for name, t in used.items() if backend.tuned and len(t.shape) > 1 and t.quant not in backend.tuned]
     return LoadReport(backend.describe(), {name: t.quant.name for name, t in used.items()}, unused, untuned, settings)

@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.engine.taps import Hook, hook_points
 from workbench.errors import WorkbenchError
 from workbench.files.config import Config
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.quantized import QuantizedTensor
 from workbench.text.tokenizer import Tokenizer
 
 
@@ -23,7 +23,7 @@ class Parts:
     """Each method returns a changed copy that shares the rest. Patterns are shell-style: "blk.*.ffn_up.weight"."""
 
     config: Config
-    tensors: Mapping[str, Blocks]
+    tensors: Mapping[str, QuantizedTensor]
     tokenizer: Tokenizer
     hooks: tuple[tuple[str, Hook], ...] = ()
 
@@ -38,20 +38,20 @@ class Parts:
     def with_tokenizer(self, **changes: Any) -> Parts:
         return replace(self, tokenizer=replace(self.tokenizer, **changes))
 
-    def with_tensors(self, tensors: Mapping[str, Blocks]) -> Parts:
+    def with_tensors(self, tensors: Mapping[str, QuantizedTensor]) -> Parts:
         return replace(self, tensors={**self.tensors, **tensors})
 
     def without(self, pattern: str) -> Parts:
         return replace(self, tensors={name: t for name, t in self.tensors.items() if not fnmatchcase(name, pattern)})
 
-    def matching(self, pattern: str) -> dict[str, Blocks]:
+    def matching(self, pattern: str) -> dict[str, QuantizedTensor]:
         return {name: tensor for name, tensor in self.tensors.items() if fnmatchcase(name, pattern)}
 
     def map_values(self, pattern: str, change: Callable[[np.ndarray], np.ndarray]) -> Parts:
         """Replaces each matching tensor with a function of its float32 values."""
         if not (tensors := self.matching(pattern)):
             raise WorkbenchError(f"No tensor matches {pattern!r}. Names look like blk.0.attn_norm.weight.")
-        return self.with_tensors({name: Blocks.of(change(t.values().copy())) for name, t in tensors.items()})
+        return self.with_tensors({name: QuantizedTensor.of(change(t.values().copy())) for name, t in tensors.items()})
 
     def at(self, pattern: str, change: Callable[[Tensor], Tensor]) -> Parts:
         """Passes the activations at each matching tap through a function."""

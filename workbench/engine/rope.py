@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from workbench.files.config import Rope
-from workbench.kernels.reference import Turns
+from workbench.kernels.reference import CosSin
 
 
 def frequencies(rope: Rope, divisors: Tensor | None) -> Tensor:
@@ -27,6 +27,6 @@ def frequencies(rope: Rope, divisors: Tensor | None) -> Tensor:
     return torch.lerp(plain, plain / rope.factor, ((pair - low) / max(1e-3, high - low)).clamp(0, 1)).float()
 
 
-def turns_at(positions: Tensor, rope: Rope, radians: Tensor) -> Turns:
+def cos_sin_at(positions: Tensor, rope: Rope, radians: Tensor) -> CosSin:
     angles = positions[:, None] * radians
-    return Turns(torch.stack([angles.cos(), angles.sin()], dim=1) * rope.magnitude, rope.interleaved)
+    return CosSin(torch.stack([angles.cos(), angles.sin()], dim=1) * rope.magnitude, rope.interleaved)

@@ -25,10 +25,10 @@ class Sampler:
         if not (self.top_k or nucleus):
             return self._draw(scores.softmax(-1))
         scores, tokens = scores.topk(min(self.top_k or len(scores), len(scores)))
-        chances = scores.softmax(-1)
+        probs = scores.softmax(-1)
         if nucleus:
-            chances[1:] *= chances.cumsum(-1)[:-1] < (self.top_p or 0)
-        return int(tokens[self._draw(chances)])
+            probs[1:] *= probs.cumsum(-1)[:-1] < (self.top_p or 0)
+        return int(tokens[self._draw(probs)])
 
-    def _draw(self, chances: Tensor) -> int:
-        return int(torch.multinomial(chances, 1, generator=self.generator))
+    def _draw(self, probs: Tensor) -> int:
+        return int(torch.multinomial(probs, 1, generator=self.generator))

@@ -9,7 +9,7 @@ from workbench.faults import mistakes
 from workbench.faults.fault import Fault
 from workbench.files.config import GEMMAS
 from workbench.files.nibbles import NIBBLES
-from workbench.kernels.blocks import FLOATS
+from workbench.kernels.quantized import FLOATS
 
 VLLM = "https://github.com/vllm-project/vllm/issues/"
 LLAMA_CPP = "https://github.com/ggml-org/llama.cpp/issues/"

@@ -9,7 +9,7 @@ from torch import Tensor
 from workbench.engine.parts import Parts
 from workbench.engine.taps import UNTRACED
 from workbench.files.nibbles import NIBBLES, PAIRS, repacked
-from workbench.kernels.blocks import Blocks, Quant
+from workbench.kernels.quantized import Quant, QuantizedTensor
 
 EMBEDDING = "token_embd.weight"
 
@@ -17,10 +17,10 @@ EMBEDDING = "token_embd.weight"
 def _embedding_of(parts: Parts, levels: np.ndarray, scale: float) -> Parts:
     """Sets the embedding to scale * levels, int8 [rows, width]. As Q8_0 it is a quarter the size of floats."""
     if levels.shape[1] % 32:
-        return parts.with_tensors({EMBEDDING: Blocks.of(levels * np.float32(scale))})
+        return parts.with_tensors({EMBEDDING: QuantizedTensor.of(levels * np.float32(scale))})
     blocks = np.empty((levels.size // 32, 34), np.uint8)
     blocks[:, :2], blocks[:, 2:] = np.array([scale], np.float16).view(np.uint8), levels.view(np.uint8).reshape(-1, 32)
-    return parts.with_tensors({EMBEDDING: Blocks(Quant.Q8_0, levels.shape, blocks.reshape(len(levels), -1))})
+    return parts.with_tensors({EMBEDDING: QuantizedTensor(Quant.Q8_0, levels.shape, blocks.reshape(len(levels), -1))})
 
 
 def embedding_bytes_as_floats(parts: Parts) -> Parts:

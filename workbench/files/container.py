@@ -16,8 +16,8 @@ import numpy as np
 from workbench.errors import WorkbenchError, explained
 from workbench.files.header import AGAIN, OpaqueTensor, parse_header
 from workbench.files.source import Source, resolve
-from workbench.kernels.blocks import Blocks, row_bytes
 from workbench.kernels.mapping import MappedFile
+from workbench.kernels.quantized import QuantizedTensor, row_bytes
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-\d{5}(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
 HASHED_AT_ONCE = 16 << 20  # bytes
@@ -30,7 +30,7 @@ class GGUFFile:
     version: int
     metadata: dict[str, Any]
     encoded: dict[str, memoryview]
-    tensors: dict[str, Blocks]
+    tensors: dict[str, QuantizedTensor]
     opaque: dict[str, OpaqueTensor]  # the rest of the tensors
 
     @property
@@ -97,7 +97,7 @@ def open_part(path: Path) -> GGUFFile:
         offset = header.data_start + info.offset
         data = np.frombuffer(mapping, np.uint8, info.size, offset)
         rows = data.reshape(math.prod(info.shape[:-1]), row_bytes(info.quant, info.shape[-1]))
-        tensors[name] = Blocks(info.quant, info.shape, rows, mapping, offset)
+        tensors[name] = QuantizedTensor(info.quant, info.shape, rows, mapping, offset)
     return GGUFFile((path,), (mapping,), header.version, header.metadata, header.encoded, tensors, opaque)
 
 
@@ -108,7 +108,7 @@ def join_parts(path: Path, count: int) -> GGUFFile:
             f"{path}: This is one of {count} parts of a split model, and its name does not lead to the others. "
             f"Name the parts NAME-00001-of-{count:05}.gguf and so on."
         )
-    parts, tensors = [], dict[str, Blocks]()
+    parts, tensors = [], dict[str, QuantizedTensor]()
     for index in range(count):
         sibling = path.with_name(f"{name['stem']}-{index + 1:05}-of-{count:05}{name['suffix']}")
         if not sibling.exists():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.quantized import QuantizedTensor
 
 
 def interleaved_rows(rows: int, heads: int) -> np.ndarray:
@@ -10,6 +10,6 @@ def interleaved_rows(rows: int, heads: int) -> np.ndarray:
     return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
 
 
-def reordered(tensor: Blocks, order: np.ndarray) -> Blocks:
+def reordered(tensor: QuantizedTensor, order: np.ndarray) -> QuantizedTensor:
     """Moves whole rows, so quantized bytes stay as they are. A bias has one value for each row."""
-    return tensor.take(order) if len(tensor.shape) > 1 else Blocks.of(tensor.values()[order], tensor.quant)
+    return tensor.take(order) if len(tensor.shape) > 1 else QuantizedTensor.of(tensor.values()[order], tensor.quant)

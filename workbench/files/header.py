@@ -16,7 +16,7 @@ from gguf import GGUFValueType as Value
 
 from workbench.errors import WorkbenchError
 from workbench.files.identify import describe_stranger
-from workbench.kernels.blocks import Quant, row_bytes
+from workbench.kernels.quantized import Quant, row_bytes
 
 MOST_KEYS = 1 << 16
 MOST_TENSORS = 1 << 17

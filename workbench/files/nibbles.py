@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from workbench.kernels.blocks import Blocks, Quant, row_bytes
+from workbench.kernels.quantized import Quant, QuantizedTensor, row_bytes
 
 # Where a block's nibbles start, how many bytes they fill, and the length of a run. A run of n bytes holds
 # n weights in its low nibbles and the next n in its high ones.
@@ -32,7 +32,7 @@ ORDERS: dict[str, Order] = {
 }
 
 
-def repacked(tensor: Blocks, order: str, signed: bool = False) -> Blocks:
+def repacked(tensor: QuantizedTensor, order: str, signed: bool = False) -> QuantizedTensor:
     """Reads the codes as if they were packed in `order`, and packs them as GGUF does.
 
     A `signed` code is in two's complement, where Q4_0 has the value plus 8: the two differ in the top bit alone.
@@ -43,4 +43,4 @@ def repacked(tensor: Blocks, order: str, signed: bool = False) -> Blocks:
     codes = runs[:, places // 2] >> (places % 2 * 4).astype(np.uint8) & 15
     packed = codes[:, :run] | codes[:, run:] << 4
     blocks[:, start : start + size] = (packed ^ 0x88 if signed else packed).reshape(-1, size)
-    return Blocks(tensor.quant, tensor.shape, blocks.reshape(tensor.data.shape))
+    return QuantizedTensor(tensor.quant, tensor.shape, blocks.reshape(tensor.data.shape))

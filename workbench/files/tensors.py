@@ -8,7 +8,7 @@ from dataclasses import replace
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.config import Config
 from workbench.files.container import GGUFFile
-from workbench.kernels.blocks import DECODABLE, Blocks
+from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 
 Shapes = dict[str, tuple[int, ...]]
 OTHER_TOWERS = ("v.", "mm.", "a.")
@@ -52,11 +52,11 @@ def expected_tensors(config: Config) -> Iterator[tuple[str, tuple[int, ...], boo
     yield "output.scale", (1,), False
 
 
-def split_fused(tensors: dict[str, Blocks], config: Config) -> dict[str, Blocks]:
+def split_fused(tensors: dict[str, QuantizedTensor], config: Config) -> dict[str, QuantizedTensor]:
     """Replaces each attn_qkv of the right size with its Q, K and V."""
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     bounds = {"q": (0, queries), "k": (queries, queries + keys), "v": (queries + keys, queries + 2 * keys)}
-    split: dict[str, Blocks] = {}
+    split: dict[str, QuantizedTensor] = {}
     for name, fused in tensors.items():
         if name.endswith(".attn_qkv.scale"):
             split |= {name.replace("qkv", letter): fused for letter in bounds}
@@ -65,7 +65,7 @@ def split_fused(tensors: dict[str, Blocks], config: Config) -> dict[str, Blocks]
             split[name] = fused
             continue
         for letter, (start, stop) in bounds.items():
-            part = fused.view(start, stop) if len(fused.shape) > 1 else Blocks.of(fused.values()[start:stop])
+            part = fused.view(start, stop) if len(fused.shape) > 1 else QuantizedTensor.of(fused.values()[start:stop])
             split[name.replace("qkv", letter)] = part
     return split
 
@@ -103,7 +103,7 @@ def past_the_last_layer(name: str, config: Config) -> bool:
     return bool((match := re.match(r"blk\.(\d{1,9})\.", name)) and int(match[1]) >= config.layers)
 
 
-def select_tensors(file: GGUFFile, config: Config) -> tuple[dict[str, Blocks], dict[str, str]]:
+def select_tensors(file: GGUFFile, config: Config) -> tuple[dict[str, QuantizedTensor], dict[str, str]]:
     """The tensors that the model uses, and the reason for each that it does not."""
     for first, second in file.overlaps():
         raise WorkbenchError(f"The tensors {first!r} and {second!r} overlap: an offset is wrong. Convert it again.")

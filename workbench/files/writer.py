@@ -10,7 +10,7 @@ from gguf import GGUFValueType as Value
 
 from workbench.files.header import SCALARS
 from workbench.files.output import atomic
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.quantized import QuantizedTensor
 
 NATURAL_TYPES = {bool: Value.BOOL, int: Value.UINT32, float: Value.FLOAT32}
 
@@ -35,7 +35,9 @@ def encode_value(value: Any) -> bytes | memoryview:
     return struct.pack("<I", kind) + struct.pack(SCALARS[kind], value)
 
 
-def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Blocks], alignment: int = 32) -> None:
+def write_gguf(
+    path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, QuantizedTensor], alignment: int = 32
+) -> None:
     header, offset = bytearray(b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata))), 0
     for key, value in metadata.items():
         header += encode_string(key) + encode_value(value)

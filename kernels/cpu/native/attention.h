@@ -1,6 +1,6 @@
 /* softmax(softcap(q @ keys.T * scale)) @ values, causal and within a window, after RoPE and the cache write.
 
-   Values are cached a position at a time. Keys are cached in tiles of [padded_size, LANES positions], so that a
+   Values are cached a position at a time. Keys are cached in tiles of [padded_dim, LANES positions], so that a
    lane computes one score with no horizontal sum. A task is QUERIES (token, head) pairs that share a KV head. */
 
 enum { QUERIES = 4 };
@@ -21,20 +21,20 @@ static void store_cached(void *cache, ptrdiff_t at, ptrdiff_t stride, const floa
     }
 }
 
-INLINE void rotate_pairs(float *first, float *second, int stride, const float *turns, ptrdiff_t pairs) {
+INLINE void rotate_pairs(float *first, float *second, int stride, const float *cos_sin, ptrdiff_t pairs) {
 #pragma omp simd
     for (ptrdiff_t j = 0; j < pairs; j++) {
-        float a = first[j * stride], b = second[j * stride], cos = turns[j], sin = turns[pairs + j];
+        float a = first[j * stride], b = second[j * stride], cos = cos_sin[j], sin = cos_sin[pairs + j];
         first[j * stride] = a * cos - b * sin, second[j * stride] = a * sin + b * cos;
     }
 }
 
 static void rotate_heads(const Attention *a, float *x, ptrdiff_t heads, ptrdiff_t token) {
-    const float *turns = a->turns + token * 2 * a->pairs;
+    const float *cos_sin = a->cos_sin + token * 2 * a->pairs;
     for (ptrdiff_t h = token * heads; h < (token + 1) * heads; h++) {
-        float *head = x + h * a->head_size;
-        if (a->interleaved) rotate_pairs(head, head + 1, 2, turns, a->pairs);
-        else rotate_pairs(head, head + a->pairs, 1, turns, a->pairs);
+        float *head = x + h * a->head_dim;
+        if (a->interleaved) rotate_pairs(head, head + 1, 2, cos_sin, a->pairs);
+        else rotate_pairs(head, head + a->pairs, 1, cos_sin, a->pairs);
     }
 }
 
@@ -43,9 +43,9 @@ static void rotate_and_store(const Attention *a, ptrdiff_t token) {
     rotate_heads(a, a->k, a->kv_heads, token);
     for (ptrdiff_t h = 0; h < a->kv_heads; h++) {
         ptrdiff_t slot = h * a->slots + (a->start + token) % a->slots, lane = slot % LANES;
-        ptrdiff_t from = (token * a->kv_heads + h) * a->head_size;
-        store_cached(a->keys, (slot - lane) * a->padded_size + lane, LANES, a->k + from, a->head_size, a->half);
-        store_cached(a->values, slot * a->padded_size, 1, a->v + from, a->head_size, a->half);
+        ptrdiff_t from = (token * a->kv_heads + h) * a->head_dim;
+        store_cached(a->keys, (slot - lane) * a->padded_dim + lane, LANES, a->k + from, a->head_dim, a->half);
+        store_cached(a->values, slot * a->padded_dim, 1, a->v + from, a->head_dim, a->half);
     }
 }
 
@@ -76,12 +76,12 @@ INLINE ptrdiff_t oldest_visible(const Attention *a, ptrdiff_t position) {
 #define EACH_QUERY UNROLL for (int i = 0; i < QUERIES; i++)
 
 INLINE void attend_queries(const Attention *a, ptrdiff_t kv_head, ptrdiff_t first_query, float *scratch, bool half) {
-    ptrdiff_t sharing = a->heads / a->kv_heads, size = a->padded_size, position[QUERIES], offset[QUERIES];
+    ptrdiff_t sharing = a->heads / a->kv_heads, size = a->padded_dim, position[QUERIES], offset[QUERIES];
     int item = half ? 2 : 4;
     EACH_QUERY {
         ptrdiff_t query = least(first_query + i, a->tokens * sharing - 1), token = query / sharing;
         position[i] = a->start + token;
-        offset[i] = (token * a->heads + kv_head * sharing + query % sharing) * a->head_size;
+        offset[i] = (token * a->heads + kv_head * sharing + query % sharing) * a->head_dim;
     }
     ptrdiff_t oldest = oldest_visible(a, position[0]), end = position[QUERIES - 1] + 1;
     ptrdiff_t base = oldest / CACHE_MULTIPLE * CACHE_MULTIPLE, span = round_up(end - base, CACHE_MULTIPLE);
@@ -90,7 +90,7 @@ INLINE void attend_queries(const Attention *a, ptrdiff_t kv_head, ptrdiff_t firs
     for (ptrdiff_t at = 0; at < span; at += 2 * LANES) {
         ptrdiff_t tile = (kv_head * a->slots + (base + at) % a->slots) * size;
         f32v dots[QUERIES][2] = {0};
-        for (ptrdiff_t d = 0; d < a->head_size; d++) {
+        for (ptrdiff_t d = 0; d < a->head_dim; d++) {
             prefetch((const char *)a->keys + (tile + 2 * LANES * (size + d)) * item, 2 * LANES * item);
             EACH_HALF {
                 f32v key = load_cached(a->keys, tile + (h * size + d) * LANES, half);
@@ -120,13 +120,13 @@ INLINE void attend_queries(const Attention *a, ptrdiff_t kv_head, ptrdiff_t firs
             EACH_QUERY EACH_HALF *(f32v *)(mixed + i * size + d + h * LANES) = sums[i][h];
         }
     }
-    EACH_QUERY for (ptrdiff_t d = 0; d < a->head_size; d++)
+    EACH_QUERY for (ptrdiff_t d = 0; d < a->head_dim; d++)
         a->out[offset[i] + d] = mixed[i * size + d] * (1 / total[i]);
 }
 
 static bool attend(const Attention *a, int threads) {
     ptrdiff_t tasks = round_up(a->tokens * (a->heads / a->kv_heads), QUERIES) / QUERIES;
-    ptrdiff_t floats = QUERIES * (a->padded_size + a->slots + 2 * CACHE_MULTIPLE);
+    ptrdiff_t floats = QUERIES * (a->padded_dim + a->slots + 2 * CACHE_MULTIPLE);
     float *scratch = aligned_alloc(64, threads * floats * sizeof(float));
     if (!scratch) return false;
 #pragma omp parallel for num_threads(threads) if (a->tokens > 16)

@@ -48,10 +48,10 @@ typedef struct {
 
 /* New tokens of one sequence, and that sequence's cache for one layer. */
 typedef struct {
-    float *q, *k, *v, *out; /* [tokens, heads or kv_heads, head_size] */
-    const float *turns;     /* [tokens, 2, pairs]: cosines, then sines; pairs is 0 if q and k are rotated already */
-    void *keys, *values;    /* [kv_heads, slots, padded_size]; position p is in slot p % slots */
-    ptrdiff_t tokens, heads, kv_heads, head_size, pairs, slots, padded_size, start, window;
+    float *q, *k, *v, *out; /* [tokens, heads or kv_heads, head_dim] */
+    const float *cos_sin;     /* [tokens, 2, pairs]: cosines, then sines; pairs is 0 if q and k are rotated already */
+    void *keys, *values;    /* [kv_heads, slots, padded_dim]; position p is in slot p % slots */
+    ptrdiff_t tokens, heads, kv_heads, head_dim, pairs, slots, padded_dim, start, window;
     float scale, softcap;
     int interleaved, half; /* half: the cache holds float16 */
 } Attention;

@@ -137,24 +137,24 @@ static PyObject *attend(PyObject *module, PyObject *args) {
     BUFFER k = {0};
     BUFFER v = {0};
     BUFFER out = {0};
-    BUFFER turns = {0};
+    BUFFER cos_sin = {0};
     BUFFER keys = {0};
     BUFFER values = {0};
     Attention a;
-    PARSE("w*w*y*w*y*pw*w*(nnn)pnnnnff", &q, &k, &v, &out, &turns, &a.interleaved, &keys, &values, &a.kv_heads,
-          &a.slots, &a.padded_size, &a.half, &a.tokens, &a.head_size, &a.start, &a.window, &a.scale, &a.softcap);
-    REQUIRE(is_size(a.tokens) && is_size(a.head_size) && is_size(a.kv_heads) && is_size(a.slots)
-                && is_size(a.padded_size) && is_size(a.start + 1) && a.window >= 0, "impossible attention shape");
-    ptrdiff_t head_bytes = 4 * a.head_size, end = a.start + a.tokens;
-    a.heads = q.len / head_bytes / a.tokens, a.pairs = turns.len / 8 / a.tokens;
+    PARSE("w*w*y*w*y*pw*w*(nnn)pnnnnff", &q, &k, &v, &out, &cos_sin, &a.interleaved, &keys, &values, &a.kv_heads,
+          &a.slots, &a.padded_dim, &a.half, &a.tokens, &a.head_dim, &a.start, &a.window, &a.scale, &a.softcap);
+    REQUIRE(is_size(a.tokens) && is_size(a.head_dim) && is_size(a.kv_heads) && is_size(a.slots)
+                && is_size(a.padded_dim) && is_size(a.start + 1) && a.window >= 0, "impossible attention shape");
+    ptrdiff_t head_bytes = 4 * a.head_dim, end = a.start + a.tokens;
+    a.heads = q.len / head_bytes / a.tokens, a.pairs = cos_sin.len / 8 / a.tokens;
     REQUIRE(a.heads > 0 && a.heads % a.kv_heads == 0 && holds(&q, a.tokens * a.heads, head_bytes) && out.len == q.len
                 && holds(&k, a.tokens * a.kv_heads, head_bytes) && v.len == k.len, "q, k and v do not fit the heads");
-    REQUIRE(2 * a.pairs <= a.head_size && turns.len == 8 * a.pairs * a.tokens, "the turns do not fit the heads");
-    REQUIRE(a.slots % CACHE_MULTIPLE == 0 && a.padded_size == round_up(a.head_size, CACHE_MULTIPLE)
-                && values.len == keys.len && holds(&keys, a.kv_heads * a.slots, a.padded_size * (a.half ? 2 : 4)),
+    REQUIRE(2 * a.pairs <= a.head_dim && cos_sin.len == 8 * a.pairs * a.tokens, "the cos_sin do not fit the heads");
+    REQUIRE(a.slots % CACHE_MULTIPLE == 0 && a.padded_dim == round_up(a.head_dim, CACHE_MULTIPLE)
+                && values.len == keys.len && holds(&keys, a.kv_heads * a.slots, a.padded_dim * (a.half ? 2 : 4)),
             "the cache does not fit the heads");
     REQUIRE(end <= a.slots || (a.window && a.window <= a.slots - a.tokens + 1), "the cache is too short");
-    a.q = q.buf, a.k = k.buf, a.v = v.buf, a.out = out.buf, a.turns = turns.buf;
+    a.q = q.buf, a.k = k.buf, a.v = v.buf, a.out = out.buf, a.cos_sin = cos_sin.buf;
     a.keys = keys.buf, a.values = values.buf;
     bool done;
     WITHOUT_GIL(done = kernels->attend(&a, threads));

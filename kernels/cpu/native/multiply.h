@@ -19,9 +19,9 @@ enum {
 typedef struct {
     int32_t q[8];
     float scale, sum, half_sums[2];
-} Packet;
+} Q8Block;
 
-INLINE void quantize_packet(const float *x, Packet *out) {
+INLINE void quantize_block(const float *x, Q8Block *out) {
     float largest = 0, poison = 0; /* poison is 0, or NaN if any activation is not finite */
 #pragma omp simd reduction(max : largest) reduction(+ : poison)
     for (int i = 0; i < 32; i++) largest = fabsf(x[i]) > largest ? fabsf(x[i]) : largest, poison += x[i] * 0;
@@ -40,8 +40,8 @@ INLINE void quantize_packet(const float *x, Packet *out) {
     out->sum = out->half_sums[0] + out->half_sums[1];
 }
 
-/* The inner loop of every quantized type: sums[t][p] += group[p] . packet[t] */
-INLINE void add_products(Type type, int panels, int tokens, const Group *group, const Packet *packet, f32v *sums) {
+/* The inner loop of every quantized type: sums[t][p] += group[p] . input[t] */
+INLINE void add_products(Type type, int panels, int tokens, const Group *group, const Q8Block *input, f32v *sums) {
 #define EACH_SUM UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int p = 0, i = t * panels; p < panels; p++, i++)
     int bits = bits_of(type), halves = has_two_scales(type) ? 2 : 1, words = 8 / halves;
     int run = least(run_length(bits), words);
@@ -50,14 +50,14 @@ INLINE void add_products(Type type, int panels, int tokens, const Group *group, 
         UNROLL for (int first = h * words; first < (h + 1) * words; first += run) {
             i32v partial[TILE_TOKENS * TILE_PANELS] = {0};
             UNROLL for (int j = first; j < first + run; j++) EACH_SUM {
-                partial[i] = accumulate(partial[i], group[p].q[j], packet[t].q[j], bits);
+                partial[i] = accumulate(partial[i], group[p].q[j], input[t].q[j], bits);
                 IN_REGISTER(partial[i]);
             }
             EACH_SUM dots[i] += widen(partial[i], bits);
         }
         EACH_SUM {
-            sums[i] += to_float(dots[i]) * (group[p].scale[h] * packet[t].scale);
-            float sum = halves == 2 ? packet[t].half_sums[h] : packet[t].sum;
+            sums[i] += to_float(dots[i]) * (group[p].scale[h] * input[t].scale);
+            float sum = halves == 2 ? input[t].half_sums[h] : input[t].sum;
             if (bits < 8 || SIGNED_BIAS) sums[i] -= group[p].min[h] * sum;
         }
     }
@@ -65,7 +65,7 @@ INLINE void add_products(Type type, int panels, int tokens, const Group *group, 
 
 typedef struct {
     const float *x;  /* [tokens, columns] */
-    Packet *packets; /* [tiles, groups, TILE_TOKENS], or [groups] for one token */
+    Q8Block *inputs; /* [tiles, groups, TILE_TOKENS], or [groups] for one token */
     ptrdiff_t tokens;
 } Input;
 
@@ -86,14 +86,14 @@ INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t task_row, const In
             }
         } else {
             int groups = layout.weights / 32, group_bytes = LANES * layout.bytes / groups;
-            const Packet *end = in->packets + m->columns / 32;
-            for (const Packet *packet = in->packets; packet < end; block += LANES * layout.bytes)
-                UNROLL for (int g = 0; g < groups; g++, packet++) EACH_STREAM {
+            const Q8Block *end = in->inputs + m->columns / 32;
+            for (const Q8Block *input = in->inputs; input < end; block += LANES * layout.bytes)
+                UNROLL for (int g = 0; g < groups; g++, input++) EACH_STREAM {
                     Group group;
                     prefetch(block + s * band + g * group_bytes + LOOKAHEAD, group_bytes);
                     IN_ORDER();
                     unpack(type, block + s * band, g, &group);
-                    add_products(type, 1, 1, &group, packet, sums + s);
+                    add_products(type, 1, 1, &group, input, sums + s);
                 }
         }
         EACH_STREAM {
@@ -126,12 +126,12 @@ INLINE void unpack_strip(Type type, const Matrix *m, ptrdiff_t row, ptrdiff_t co
     }
 }
 
-INLINE void pass_over(Type type, const Strip *strip, const Packet *packets, ptrdiff_t stride, int count, Tile *tiles) {
-    for (int tile = 0; tile < count; tile++, packets += stride) {
+INLINE void pass_over(Type type, const Strip *strip, const Q8Block *inputs, ptrdiff_t stride, int count, Tile *tiles) {
+    for (int tile = 0; tile < count; tile++, inputs += stride) {
         for (int g = 0; g < strip->count; g++) {
             for (int p = tile; p < TILE_PANELS; p += count) /* the first tiles share the fetching of the next strip */
                 prefetch(strip->ahead[p] + g * strip->group_bytes, strip->group_bytes);
-            add_products(type, TILE_PANELS, TILE_TOKENS, strip->groups[g], packets + g * TILE_TOKENS, tiles[tile]);
+            add_products(type, TILE_PANELS, TILE_TOKENS, strip->groups[g], inputs + g * TILE_TOKENS, tiles[tile]);
         }
     }
 }
@@ -146,11 +146,11 @@ static void add_quantized_strip(const Matrix *m, ptrdiff_t row, ptrdiff_t column
     default: return;
     }
     ptrdiff_t groups = m->columns / 32, count = round_up(last - first, TILE_TOKENS) / TILE_TOKENS;
-    const Packet *packets = in->packets + first * groups + column / 32 * TILE_TOKENS;
+    const Q8Block *inputs = in->inputs + first * groups + column / 32 * TILE_TOKENS;
     /* Unpacked, the types differ only in their bits and their number of scales. */
 #define AS(like)                                                                             \
     if (bits_of(m->type) == bits_of(like) && has_two_scales(m->type) == has_two_scales(like)) \
-        pass_over(like, &strip, packets, groups * TILE_TOKENS, count, tiles)
+        pass_over(like, &strip, inputs, groups * TILE_TOKENS, count, tiles)
     AS(Q2_K);
     AS(Q4_0);
     AS(Q5_0);
@@ -209,9 +209,9 @@ TYPES(DEFINE_STREAM)
 static void (*const STREAMERS[])(const Matrix *, ptrdiff_t first_row, const Input *) = {TYPES(LIST_STREAM)};
 
 static void quantize_token(const Input *in, ptrdiff_t token, ptrdiff_t groups, int tile) {
-    Packet *packets = in->packets + token / tile * groups * tile + token % tile;
+    Q8Block *inputs = in->inputs + token / tile * groups * tile + token % tile;
     const float *x = in->x + least(token, in->tokens - 1) * groups * 32; /* the last tile is filled with copies */
-    for (ptrdiff_t g = 0; g < groups; g++) quantize_packet(x + 32 * g, packets + g * tile);
+    for (ptrdiff_t g = 0; g < groups; g++) quantize_block(x + 32 * g, inputs + g * tile);
 }
 
 static bool multiply(const Matrix *matrices, int count, const float *x, ptrdiff_t tokens, int threads) {
@@ -222,8 +222,8 @@ static bool multiply(const Matrix *matrices, int count, const float *x, ptrdiff_
         quantized |= !is_float(matrices[i].type);
         rows += round_up(matrices[i].rows, task_rows);
     }
-    Input in = {x, quantized ? malloc(padded * groups * sizeof(Packet)) : NULL, tokens};
-    if (quantized && !in.packets) return false;
+    Input in = {x, quantized ? malloc(padded * groups * sizeof(Q8Block)) : NULL, tokens};
+    if (quantized && !in.inputs) return false;
     if (quantized) {
 #pragma omp parallel for num_threads(threads) if (several)
         for (ptrdiff_t token = 0; token < padded; token++) quantize_token(&in, token, groups, tile);
@@ -235,7 +235,7 @@ static bool multiply(const Matrix *matrices, int count, const float *x, ptrdiff_
         for (; row >= m->rows; m++) row -= round_up(m->rows, task_rows);
         (several ? tile_rows : STREAMERS[m->type])(m, row, &in);
     }
-    free(in.packets);
+    free(in.inputs);
     return true;
 }
 

@@ -17,6 +17,7 @@ from workbench.engine.load import as_model
 from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
 from workbench.files.source import Source
+from workbench.released import BLAME_COLUMNS
 from workbench.result import Gap, Verdict, result
 
 RUNNERS_UP = 5
@@ -38,7 +39,7 @@ class Blame(Verdict):
     unexplained: int  # the tokens that the correct model would not have printed
     logprob_error: float | None  # the mean distance from the correct model's, if that is more than rounding
     ranking: list[Row]
-    curves: dict[str, dict[float, float]]  # for a fitted fault, the mean regret at each value
+    curves: dict[str, dict[float, float]]  # for a fitted fault, the mean logit gap at each value
     notes: list[str]
     conflicts: list[str]  # what is wrong in the samples, whatever model printed them
     _text_fits: bool  # the correct model explains all that was replayed
@@ -91,10 +92,15 @@ class Blame(Verdict):
             for f in faults
         ]
         curves = [
-            Table(f"Fit of {name}", [{"value": value, "mean regret": regret} for value, regret in curve.items()], True)
+            Table(
+                f"Fit of {name}",
+                [{"value": value, "mean logit gap": logit_gap} for value, logit_gap in curve.items()],
+                True,
+            )
             for name, curve in self.curves.items()
         ]
         untested = [{"fault": name, "would show in": sample} for name, sample in self.not_excluded.items()]
+        ranked = [{name: row[name] for name in row if name not in BLAME_COLUMNS} for row in self.ranking]
         return [
             *advice,
             *(f"{conflict}." for conflict in self.conflicts[1:]),
@@ -102,7 +108,7 @@ class Blame(Verdict):
             *self.notes,
             *self._passages,
             Table("Faults that these samples could not have shown", untested),
-            Table("Hypotheses, likeliest first", self.ranking, folded=True),
+            Table("Hypotheses, likeliest first", ranked, folded=True),
             *curves,
         ]
 
@@ -122,15 +128,16 @@ def ranking(search: Search, decision: Decision) -> Iterator[Row]:
             rows.setdefault(trial.faults, trial)
     for trial in rows.values():
         evidence = trial.evidence
-        yield {
+        row = {
             "hypothesis": trial.name,
             "fits": bool(evidence and evidence.fits),
-            "mean regret": trial.replay.regret,
+            "mean logit gap": trial.replay.logit_gap,
             "noise floor": evidence and float(evidence.floors.mean()),
             "unexplained": evidence and int(evidence.unexplained.sum()),
-            "surprise": evidence and evidence.total,
+            "NLL": evidence and evidence.total,
             "replayed": "all" if trial.replay.routes else "until it lost",
         }
+        yield row | {old: row[new] for old, new in BLAME_COLUMNS.items()}
 
 
 def marked(search: Search) -> Iterator[Passage]:
@@ -197,7 +204,7 @@ def blame(model: Model | Source, samples: Samples) -> Blame:
         verdict=verdict,
         faults=faults,
         not_excluded={name: FAULTS[name].shown_by for name in FAULTS if name in hidden and name not in faults},
-        tokens=len(healthy.regrets),
+        tokens=len(healthy.logit_gaps),
         unexplained=int(healthy.unexplained.sum()),
         logprob_error=None if healthy.logprobs_agree else healthy.logprob_error,
         ranking=rows,
@@ -206,6 +213,6 @@ def blame(model: Model | Source, samples: Samples) -> Blame:
         conflicts=audit.conflicts,
         _text_fits=decision.verdict == "healthy",
         _passages=list(marked(search)),
-        checked=[f"{len(healthy.regrets)} tokens and {reported} log-probabilities, in {len(parsed)} samples"],
+        checked=[f"{len(healthy.logit_gaps)} tokens and {reported} log-probabilities, in {len(parsed)} samples"],
     )
     return blamed._with_gaps([*audit.gaps, *audit.unread(search.replayer.samples, routes, model.config.context_length)])

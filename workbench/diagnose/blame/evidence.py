@@ -40,31 +40,31 @@ CONTENDERS, BINS, BIN = 64, 256, 0.125
 class Evidence:
     """Each array has a row for each level of noise, and a column for each token of all the samples."""
 
-    surprise: np.ndarray  # -log p
+    nll: np.ndarray  # -log p
     expected: np.ndarray  # its mean, if the hypothesis is true
     variance: np.ndarray
-    regrets: np.ndarray  # [tokens]
-    floors: np.ndarray  # [tokens]: the regret to expect from the roughest engine's noise
+    logit_gaps: np.ndarray  # [tokens]
+    floors: np.ndarray  # [tokens]: the logit gap to expect from the roughest engine's noise
     favourites: list[int]  # the token that the hypothesis would have printed
     places: np.ndarray  # [tokens]: the sample and the character, as one number, for pairing with another hypothesis
     logprob_errors: list[np.ndarray]  # for each sample, [2, reported tokens]: each one's error, and the error to expect
 
     @property
     def level(self) -> int:
-        return int(self.surprise[: ROUGHEST + 1].sum(1).argmin())
+        return int(self.nll[: ROUGHEST + 1].sum(1).argmin())
 
     @property
     def total(self) -> float:
-        return float(self.surprise[self.level].sum())
+        return float(self.nll[self.level].sum())
 
     @property
     def total_as_noise(self) -> float:
-        """The least surprise, if the engine may be as noisy as it likes."""
-        return float(self.surprise.sum(1).min())
+        """The least NLL, if the engine may be as noisy as it likes."""
+        return float(self.nll.sum(1).min())
 
     @property
     def excess(self) -> np.ndarray:
-        return (self.surprise - self.expected)[ROUGHEST]
+        return (self.nll - self.expected)[ROUGHEST]
 
     @property
     def unexplained(self) -> np.ndarray:
@@ -73,9 +73,9 @@ class Evidence:
     @property
     def fits(self) -> bool:
         """Within three standard deviations of what is expected, with one misread token forgiven in every 150."""
-        forgiven = CAP * max(1, len(self.regrets) / 150)
+        forgiven = CAP * max(1, len(self.logit_gaps) / 150)
         near = self.excess.sum() <= 3 * math.sqrt(self.variance[ROUGHEST].sum()) + forgiven
-        return bool(near and self.unexplained.sum() <= 2 + len(self.regrets) / 50)  # chaos is no excuse for those
+        return bool(near and self.unexplained.sum() <= 2 + len(self.logit_gaps) / 50)  # chaos is no excuse for those
 
     @property
     def logprob_error(self) -> float:
@@ -99,7 +99,7 @@ class Evidence:
     def lead_over(self, other: "Evidence") -> float:
         """By how many nats this is the likelier, after allowing three standard deviations for luck."""
         places, index = np.unique(np.r_[self.places, other.places], return_inverse=True)
-        gains = np.bincount(index, np.r_[-self.surprise[self.level], other.surprise[other.level]], len(places))
+        gains = np.bincount(index, np.r_[-self.nll[self.level], other.nll[other.level]], len(places))
         luck = min(self.variance[self.level].sum(), len(gains) * gains.var())
         return other.total - self.total - 3 * math.sqrt(luck)
 
@@ -109,7 +109,7 @@ class Reading(NamedTuple):
 
     gaps: Tensor  # from the top logit down to each contender's
     counts: Tensor  # how many tokens each contender stands for
-    regrets: Tensor  # the gap of the chosen token
+    logit_gaps: Tensor  # the gap of the chosen token
     logprobs: np.ndarray  # of the chosen token
     noise: np.ndarray  # the standard deviation of what rounding does to the leading logits
     favourites: list[int]
@@ -139,21 +139,21 @@ def read(model: Model, route: Route) -> Reading:
         (leading, leaders), chosen = logits.topk(8), logits.gather(1, tokens[:, None])[:, 0]
         noise = (noisy.gather(1, leaders) - leading).std(1)
         chunks.append((*contenders(logits), leading[:, 0] - chosen, chosen - logits.logsumexp(1), noise, leaders[:, 0]))
-    gaps, counts, regrets, logprobs, noise, favourites = map(torch.cat, zip(*chunks, strict=True))
-    return Reading(gaps, counts, regrets, logprobs.numpy(), noise.numpy(), favourites.tolist())
+    gaps, counts, logit_gaps, logprobs, noise, favourites = map(torch.cat, zip(*chunks, strict=True))
+    return Reading(gaps, counts, logit_gaps, logprobs.numpy(), noise.numpy(), favourites.tolist())
 
 
 def choice_terms(reading: Reading, temperatures: np.ndarray) -> np.ndarray:
-    """[4, levels, tokens]: the surprise at each choice, its mean and variance, and the mean regret."""
+    """[4, levels, tokens]: the NLL at each choice, its mean and variance, and the mean logit gap."""
     scale = torch.from_numpy(temperatures)
-    surprises = reading.gaps / scale[..., None]
-    normalizer = (reading.counts.log() - surprises).logsumexp(-1)
-    surprises = (surprises + normalizer[..., None]).clamp(max=100)
-    chances = reading.counts * (-surprises).exp()
-    mean = (chances * surprises).sum(-1)
-    variance = (chances * (surprises - mean[..., None]).square()).sum(-1)
-    surprise = torch.minimum(reading.regrets / scale + normalizer, mean + CAP)
-    return torch.stack([surprise, mean, variance, (chances * reading.gaps).sum(-1)]).numpy()
+    nlls = reading.gaps / scale[..., None]
+    normalizer = (reading.counts.log() - nlls).logsumexp(-1)
+    nlls = (nlls + normalizer[..., None]).clamp(max=100)
+    probs = reading.counts * (-nlls).exp()
+    mean = (probs * nlls).sum(-1)
+    variance = (probs * (nlls - mean[..., None]).square()).sum(-1)
+    nll = torch.minimum(reading.logit_gaps / scale + normalizer, mean + CAP)
+    return torch.stack([nll, mean, variance, (probs * reading.gaps).sum(-1)]).numpy()
 
 
 def logprob_terms(ours: np.ndarray, theirs: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -177,7 +177,7 @@ def weigh(samples: Sequence[Sample], routes: Sequence[Route], readings: Sequence
             term[0, :, :-1] += MISSED_STOP * np.isin(route.tokens[:-1], list(stops))
         terms.append(term)
         places += [number << 32 | end for end in route.ends]
-    surprise, expected, variance, floors = np.concatenate(terms, axis=-1)
-    regrets = np.concatenate([reading.regrets for reading in readings])
+    nll, expected, variance, floors = np.concatenate(terms, axis=-1)
+    logit_gaps = np.concatenate([reading.logit_gaps for reading in readings])
     favourites = [token for reading in readings for token in reading.favourites]
-    return Evidence(surprise, expected, variance, regrets, floors[ROUGHEST], favourites, np.array(places), errors)
+    return Evidence(nll, expected, variance, logit_gaps, floors[ROUGHEST], favourites, np.array(places), errors)

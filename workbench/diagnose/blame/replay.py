@@ -54,7 +54,7 @@ class Route:
 class Replay:
     cost: float  # 0 if the hypothesis would have printed every token; comparable between hypotheses
     rate: float  # the cost for each token walked
-    regret: float  # the mean, over the tokens walked, of the top logit less the chosen one
+    logit_gap: float  # the mean, over the tokens walked, of the top logit less the chosen one
     lost: bool
     routes: list[Route]  # for each sample, if it ran to the end
 
@@ -172,9 +172,9 @@ class Replayer:
             if lost:
                 break
         cost = float(sum(route.costs.sum() for route in routes.values()))
-        regrets = [step.regret for follower in followers.values() for step in follower.walk.steps]
+        logit_gaps = [step.logit_gap for follower in followers.values() for step in follower.walk.steps]
         whole = [] if opening or lost else [routes[index] for index in sorted(routes)]
-        return Replay(cost, cost / len(regrets), float(np.mean(regrets)), lost, whole)
+        return Replay(cost, cost / len(logit_gaps), float(np.mean(logit_gaps)), lost, whole)
 
 
 def advance(model: Model, followers: Sequence[Follower], limit: float) -> None:

@@ -14,10 +14,10 @@ from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS, KNOWN
 
 OPENING = 8  # tokens of each short sample, by which the hypotheses are put in order
-CHAOTIC = 0.2  # a mean regret, in logits
+CHAOTIC = 0.2  # a mean logit gap, in logits
 # The share of the leader's cost that a hypothesis may run up, where the search is for ties or for improvements.
 NEARLY, NO_WORSE, BETTER, FAR_BETTER = 1.5, 1.0, 0.8, 0.5
-SLACK = 0.3  # in a search for ties: about one logit of regret
+SLACK = 0.3  # in a search for ties: about a logit gap of 1
 
 
 class Guess(NamedTuple):
@@ -127,7 +127,7 @@ class Search:
             model = self.build(trial.hypothesis)
             if not trial.replay.routes:
                 trial.replay = self.replayer.replay(model)
-            elif trial.replay.regret > CHAOTIC and trial in self.finished[:2] and trial.hypothesis:
+            elif trial.replay.logit_gap > CHAOTIC and trial in self.finished[:2] and trial.hypothesis:
                 exactly = self.replayer.replay(model.precise())  # our own rounding may have misled the walk
                 trial.replay = min(trial.replay, exactly, key=lambda replay: replay.cost)
             trial.evidence = self.weigh(trial.hypothesis, trial.replay.routes)
@@ -176,8 +176,8 @@ class Search:
             trial.replay = self.replayer.replay(self.build(trial.hypothesis))
 
     def curve(self, hypothesis: Hypothesis, guess: Guess, factors: Sequence[float]) -> dict[float, float]:
-        """The mean regret, as one fault's value is varied."""
+        """The mean logit gap, as one fault's value is varied."""
         others = tuple(other for other in hypothesis if other != guess)
         values = [guess.value if factor == 1 else rounded((guess.value or 1) * factor) for factor in factors]
         models = (self.build((*others, Guess(guess.fault, value))) for value in progress(values, "Drawing the curve"))
-        return {value or 1: self.replayer.replay(model).regret for value, model in zip(values, models, strict=True)}
+        return {value or 1: self.replayer.replay(model).logit_gap for value, model in zip(values, models, strict=True)}

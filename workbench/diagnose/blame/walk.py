@@ -31,7 +31,7 @@ class Place(NamedTuple):
 class Step(NamedTuple):
     token: int
     to: Place
-    regret: float = 0.0  # the top logit less this token's
+    logit_gap: float = 0.0  # the top logit less this token's
     loss: float = 0.0
     logprob: float = math.nan
 
@@ -172,12 +172,12 @@ class Walk:
         return self.steps[-1].token == guess
 
     def priced(self, step: Step, logits: Tensor) -> Step:
-        """Greedy text is charged its regret, in units of the logits' spread: or flat logits would fit any text."""
+        """Greedy text is charged its logit gap, in units of the logits' spread: or flat logits would fit any text."""
         row, temperature = logits.numpy(), self.sample.temperature
-        regret, loss = float(row.max() - row[step.token]), 0.0
+        logit_gap, loss = float(row.max() - row[step.token]), 0.0
         if temperature > 0.05:
             loss = -float((logits / temperature).log_softmax(0)[step.token]) / 10
-        elif regret:  # where a soft cap makes thousands of logits tie, only the rank tells
-            loss = max(regret / float(row[::8].std() + 1e-30), math.log((row >= row[step.token]).sum() / 8) / 10)
+        elif logit_gap:  # where a soft cap makes thousands of logits tie, only the rank tells
+            loss = max(logit_gap / float(row[::8].std() + 1e-30), math.log((row >= row[step.token]).sum() / 8) / 10)
         logprob = float(logits.log_softmax(0)[step.token]) if self.sample.entries else math.nan
-        return step._replace(regret=regret, loss=loss, logprob=logprob)
+        return step._replace(logit_gap=logit_gap, loss=loss, logprob=logprob)

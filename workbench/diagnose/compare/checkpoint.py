@@ -13,7 +13,7 @@ from torch import Tensor
 from workbench.errors import WorkbenchError
 from workbench.files.config import ARCHITECTURES, GEMMAS
 from workbench.files.conventions import interleaved_rows
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.quantized import QuantizedTensor
 
 FAMILIES = {name: name for name in ARCHITECTURES} | {
     "gemma3_text": "gemma3",
@@ -71,7 +71,7 @@ class Checkpoint:
         order = interleaved_rows(x.shape[axis], x.shape[axis] // self.head_size)
         return x.index_select(axis, torch.from_numpy(order).to(x.device))
 
-    def tensors(self) -> dict[str, Blocks]:
+    def tensors(self) -> dict[str, QuantizedTensor]:
         """The weights as the converter would write them, in float32."""
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[self.family.upper()], len(self.body.layers))
         weights = {"output.weight": self.model.get_output_embeddings().weight}
@@ -89,7 +89,7 @@ class Checkpoint:
                 weights[name] = self.in_file_order(weight, 0) if ".attn_q." in name or ".attn_k." in name else weight
         arrays = {name: weight.detach().float().cpu().numpy() for name, weight in weights.items()}
         plus_one = {name: array + 1 for name, array in arrays.items() if self.family in GEMMAS and "norm" in name}
-        return {name: Blocks.of(array) for name, array in (arrays | plus_one).items()}
+        return {name: QuantizedTensor.of(array) for name, array in (arrays | plus_one).items()}
 
     def trace(self, ids: list[int]) -> dict[str, Tensor]:
         if max(ids) >= self.config.vocab_size:

@@ -10,7 +10,7 @@ from torch import Tensor
 from workbench.diagnose.compare.sides import Side, Taps, run
 from workbench.diagnose.compare.weights import rounding_error
 from workbench.engine.model import Model
-from workbench.kernels.blocks import FLOATS
+from workbench.kernels.quantized import FLOATS
 from workbench.kernels.reference import Backend, Matrix
 
 
@@ -47,13 +47,13 @@ class Rounding(Backend):
     def through(self, x: Tensor, matrix: Matrix) -> Tensor:
         if self.precision != "unquantized":
             return x
-        return x + self.noise(x) * x.square().mean(-1, keepdim=True).sqrt() * rounding_error(matrix.blocks.quant)
+        return x + self.noise(x) * x.square().mean(-1, keepdim=True).sqrt() * rounding_error(matrix.tensor.quant)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return self.through(super().embed(table, ids), table)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
-        if self.precision == "int8" and any(matrix.blocks.quant not in FLOATS for matrix in matrices):
+        if self.precision == "int8" and any(matrix.tensor.quant not in FLOATS for matrix in matrices):
             groups = x.reshape(-1, 32)
             x = (groups + self.noise(groups) * groups.abs().amax(1, keepdim=True) * INT8_STEP).view_as(x)
         return [Backend.linear(self, self.through(x, matrix), matrix)[0] for matrix in matrices]

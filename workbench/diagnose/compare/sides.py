@@ -20,7 +20,7 @@ from workbench.engine.memory import activation_bytes
 from workbench.engine.model import Model
 from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
 from workbench.errors import WorkbenchError, explained
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.quantized import QuantizedTensor
 
 TAP_NAME = re.compile(rf"embed|output_norm|logits|blk\.\d{{1,3}}\.(?:{'|'.join(LAYER_TAPS)})")
 
@@ -54,7 +54,7 @@ class Side:
     bytes_per_token = 0  # that running it takes
 
     @cached_property
-    def tensors(self) -> Mapping[str, Blocks]:
+    def tensors(self) -> Mapping[str, QuantizedTensor]:
         return {}
 
     def encode(self, text: str) -> list[int] | None:
@@ -86,7 +86,7 @@ class CheckpointSide(Side):
         self.bytes_per_token = self.checkpoint.bytes_per_token()
 
     @cached_property
-    def tensors(self) -> Mapping[str, Blocks]:
+    def tensors(self) -> Mapping[str, QuantizedTensor]:
         return self.checkpoint.tensors()
 
     def encode(self, text: str) -> list[int] | None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from workbench.display.progress import progress
-from workbench.kernels.blocks import Blocks, Quant
+from workbench.kernels.quantized import Quant, QuantizedTensor
 
 IDENTICAL, NOISE = "identical", "quantization noise"
 FLOAT_ERRORS = {Quant.F32: 1e-7, Quant.F16: 2.5e-4, Quant.BF16: 2e-3, Quant.MXFP4: 0.12, Quant.NVFP4: 0.1}
@@ -42,7 +42,7 @@ class WeightDifference:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Scaled(Blocks):
+class Scaled(QuantizedTensor):
     """A matrix with its .scale tensor folded in."""
 
     row_scales: np.ndarray
@@ -50,12 +50,12 @@ class Scaled(Blocks):
     def values(self) -> np.ndarray:
         return super().values() * self.row_scales.reshape(*self.shape[:-1], 1)
 
-    def view(self, start: int, stop: int) -> Blocks:
+    def view(self, start: int, stop: int) -> QuantizedTensor:
         part = super().view(start, stop)
         return Scaled(part.quant, part.shape, part.data, row_scales=self.row_scales[start:stop])
 
 
-def with_scales(tensors: Mapping[str, Blocks]) -> dict[str, Blocks]:
+def with_scales(tensors: Mapping[str, QuantizedTensor]) -> dict[str, QuantizedTensor]:
     folded = dict(tensors)
     for name in [name for name in tensors if name.endswith(".scale")]:
         if matrix := tensors.get(weight := name.removesuffix("scale") + "weight"):
@@ -65,7 +65,7 @@ def with_scales(tensors: Mapping[str, Blocks]) -> dict[str, Blocks]:
     return folded
 
 
-def hidden_update(a: Blocks, b: Blocks) -> float:
+def hidden_update(a: QuantizedTensor, b: QuantizedTensor) -> float:
     """The relative size of a change that lies under the quantization noise, such as a LoRA's; or 0 if there is none.
 
     Rounding to the nearest level keeps the order of the weights that share a scale, however that scale was chosen.
@@ -86,7 +86,7 @@ def hidden_update(a: Blocks, b: Blocks) -> float:
     return size if size > LEAST_UPDATE else 0.0
 
 
-def row_moments(a: Blocks, b: Blocks) -> np.ndarray:
+def row_moments(a: QuantizedTensor, b: QuantizedTensor) -> np.ndarray:
     """For each row, with d = b - a, the sums of a, d, a², ad and d²."""
     sums = []
     for part_a, part_b in zip(a.slices(), b.slices(), strict=True):
@@ -96,7 +96,7 @@ def row_moments(a: Blocks, b: Blocks) -> np.ndarray:
     return np.concatenate(sums, axis=1)
 
 
-def rows_moved(a: Blocks, b: Blocks, floor: float) -> bool:
+def rows_moved(a: QuantizedTensor, b: QuantizedTensor, floor: float) -> bool:
     """Whether each of B's first rows is some row near the top of A."""
     if len(a.shape) == 1:
         return np.allclose(np.sort(a.values()), np.sort(b.values()), rtol=floor, atol=0)
@@ -105,7 +105,7 @@ def rows_moved(a: Blocks, b: Blocks, floor: float) -> bool:
     return bool(distances.norm() <= floor * y.norm() and (nearest != torch.arange(len(y))).any())
 
 
-def classify(name: str, a: Blocks, b: Blocks) -> WeightDifference:
+def classify(name: str, a: QuantizedTensor, b: QuantizedTensor) -> WeightDifference:
     if name in ("token_embd.weight", "output.weight") and a.rows != b.rows:  # padding
         a, b = a.view(0, min(a.rows, b.rows)), b.view(0, min(a.rows, b.rows))
     if a.shape != b.shape:
@@ -143,7 +143,7 @@ def classify(name: str, a: Blocks, b: Blocks) -> WeightDifference:
     return WeightDifference(name, difference, error, floor)
 
 
-def compare_weights(a: Mapping[str, Blocks], b: Mapping[str, Blocks]) -> Iterator[WeightDifference]:
+def compare_weights(a: Mapping[str, QuantizedTensor], b: Mapping[str, QuantizedTensor]) -> Iterator[WeightDifference]:
     a, b = with_scales(a), with_scales(b)
     for name in progress({**b, **a}, "Comparing weights") if a and b else ():
         # A tied model's output matrix is its embedding.

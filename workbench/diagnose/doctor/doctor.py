@@ -8,13 +8,14 @@ from gguf import TokenType
 
 from workbench.arguments import PathLike, public
 from workbench.diagnose.doctor import packing, structure, suspects
+from workbench.diagnose.doctor.ablation import Ablation, perplexity
 from workbench.diagnose.doctor.finding import SEVERITIES, Finding
 from workbench.diagnose.doctor.repair import Repair, write_repaired
 from workbench.diagnose.doctor.scan import check_values, scan
 from workbench.diagnose.doctor.suspects import Suspect
 from workbench.diagnose.doctor.tokens import check_tokens
-from workbench.diagnose.doctor.trial import FLUENT, Trial, perplexity
 from workbench.diagnose.norms import find_norms
+from workbench.diagnose.passages import FLUENT
 from workbench.display.document import Part, Row, some
 from workbench.display.progress import progress
 from workbench.engine.load import build
@@ -24,7 +25,7 @@ from workbench.files.config import GEMMAS, read_config, why_not_runnable
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.output import output_path
 from workbench.files.source import DEFAULT_SOURCE, Source
-from workbench.kernels.blocks import DECODABLE
+from workbench.kernels.quantized import DECODABLE
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import make_backend
 from workbench.result import Gap, Verdict, result
@@ -163,8 +164,8 @@ class Examination:
         except Unsupported as error:
             self.unsupported("model", str(error), RUN)
             return
-        trial, norms = Trial(model), find_norms(model.parts.tensors)
-        if not trial.passages:
+        ablation, norms = Ablation(model), find_norms(model.parts.tensors)
+        if not ablation.passages:
             self.gaps.append(Gap(RUN, "Its context is too short for the probe."))
             return
         widespread = [
@@ -173,15 +174,17 @@ class Examination:
             *packing.nibbles_mispacked(model.parts.tensors),
         ]
         wild = [suspect for suspect in wild if suspect.subject in model.parts.tensors][:MOST_WILD]
-        trial.hear_all(widespread + suspects.one_norm_shifted(norms)[: max(FEWEST_NORMS, trial.affordable)] + wild)
-        self.findings += trial.findings()
-        known = trial.known(trial.undone)
-        self.fluent, self.perplexity = bool(known), perplexity(trial.score([], known or trial.passages))
+        ablation.test_all(
+            widespread + suspects.one_norm_shifted(norms)[: max(FEWEST_NORMS, ablation.affordable)] + wild
+        )
+        self.findings += ablation.findings()
+        known = ablation.known(ablation.undone)
+        self.fluent, self.perplexity = bool(known), perplexity(ablation.score([], known or ablation.passages))
         self.checked.append(RUN)
         if not known:
             message = (
                 f"The model cannot predict plain text, as it is or with any known damage undone: it takes "
-                f"{trial.best([]):.3g} bits a byte, where a sound one takes under {FLUENT}."
+                f"{ablation.best([]):.3g} bits a byte, where a sound one takes under {FLUENT}."
             )
             if self.doubts:
                 self.gaps.append(Gap("whether it predicts text", " ".join([message, *self.doubts]), essential=True))

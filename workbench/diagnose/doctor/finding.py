@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.quantized import QuantizedTensor
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES = ("error", "warning", "note")
@@ -16,7 +16,7 @@ class Edit:
 
     description: str
     keys: Mapping[str, Any] = field(default_factory=dict)
-    tensors: Mapping[str, Blocks | None] = field(default_factory=dict)
+    tensors: Mapping[str, QuantizedTensor | None] = field(default_factory=dict)
 
 
 def set_key(key: str, value: Any) -> Edit:

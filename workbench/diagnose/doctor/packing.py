@@ -10,7 +10,7 @@ from workbench.diagnose.doctor.suspects import Suspect, Tensors
 from workbench.files.config import Config
 from workbench.files.conventions import interleaved_rows, reordered
 from workbench.files.nibbles import GGUF_ORDER, NIBBLES, ORDERS, repacked
-from workbench.kernels.blocks import Quant
+from workbench.kernels.quantized import Quant
 
 MOST_GROUPS = 256  # twice the heads of the widest models
 KINDS = (["attn_q", "attn_k"], ["attn_q"], ["attn_k"])

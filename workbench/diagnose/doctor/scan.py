@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.diagnose.doctor.finding import Finding
 from workbench.display.document import some
-from workbench.kernels.blocks import FLOATS, Blocks
+from workbench.kernels.quantized import FLOATS, QuantizedTensor
 
 TOKEN_TABLES = ("token_embd.weight", "output.weight")
 # How many times the typical peak a value must be to count as wild with no run of the model. Norms and biases range
@@ -19,7 +19,7 @@ WILD_IN_MATRIX, WILD_IN_VECTOR = 2e3, 1e5
 @dataclass(frozen=True, eq=False)
 class Scan:
     name: str
-    tensor: Blocks
+    tensor: QuantizedTensor
     peaks: np.ndarray  # [rows, groups]: the largest magnitude in each group of up to 32 weights; NaN if one is NaN
 
     @property
@@ -40,7 +40,7 @@ class Scan:
         return f" in row {rows[0]:,}" if rows[0] == rows[-1] else f" between rows {rows[0]:,} and {rows[-1]:,}"
 
 
-def scan(name: str, tensor: Blocks) -> Scan:
+def scan(name: str, tensor: QuantizedTensor) -> Scan:
     group = math.gcd(tensor.columns, 32)
     peaks = []
     for part in tensor.slices():

@@ -1,4 +1,4 @@
-"""Damage that leaves plausible values. Statistics nominate it here; a run of the model decides, in trial.py."""
+"""Damage that leaves plausible values. Statistics nominate it here; a run of the model decides, in ablation.py."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,9 +10,9 @@ from workbench.diagnose.doctor.scan import Scan, describe_wild
 from workbench.diagnose.norms import Norm
 from workbench.display.document import some
 from workbench.files.config import Config
-from workbench.kernels.blocks import Blocks
+from workbench.kernels.quantized import QuantizedTensor
 
-Tensors = Mapping[str, Blocks]
+Tensors = Mapping[str, QuantizedTensor]
 Change = Callable[[Tensors], Tensors]  # from a model's tensors to the changed ones
 OUTLYING = 40  # times the typical peak. Healthy models have such values too, and get worse without them.
 
@@ -24,12 +24,12 @@ class Suspect:
     undo: Change
     repair: str | None  # what `undo` does, if it gives the true values back
     rivals: list[Change] = field(default_factory=list)  # milder and harsher changes, which `undo` must beat
-    glaring: bool = False  # statistics alone make it likely, so a small gain is enough
+    outlier: bool = False  # statistics alone make it likely, so a small gain is enough
     far_fetched: bool = False  # one of dozens, which a large model is put through only if it predicts poorly
 
 
 def shift(names: list[str], amount: float, tensors: Tensors) -> Tensors:
-    return {name: Blocks.of(tensors[name].values() + amount, tensors[name].quant) for name in names}
+    return {name: QuantizedTensor.of(tensors[name].values() + amount, tensors[name].quant) for name in names}
 
 
 def shifted_norms(norms: list[Norm], excess: int, cause: str = "") -> Suspect:
@@ -68,7 +68,7 @@ def one_norm_shifted(norms: list[Norm]) -> list[Suspect]:
 
     ranked = sorted(((norm, excess) for norm in norms for excess in (1, -1)), key=lambda pair: -promise(*pair))
     return [
-        replace(shifted_norms([norm], excess), glaring=rank < 5 and 0.4 < promise(norm, excess) < np.inf)
+        replace(shifted_norms([norm], excess), outlier=rank < 5 and 0.4 < promise(norm, excess) < np.inf)
         for rank, (norm, excess) in enumerate(ranked)
     ]
 
@@ -86,6 +86,6 @@ def wild_values(found: Scan) -> Iterator[tuple[float, Suspect]]:
         data = tensor.read().copy()
         units = groups_in_row if tensor.block_weights == 1 else tensor.columns // tensor.block_weights
         data.reshape(len(data), units, -1)[rows, groups * units // groups_in_row] = 0
-        return {name: Blocks(tensor.quant, tensor.shape, data)}
+        return {name: QuantizedTensor(tensor.quant, tensor.shape, data)}
 
     yield found.peaks.max() / found.typical_peak, Suspect(name, describe_wild(found, limit), blank, None)

@@ -88,9 +88,9 @@ def judge(text: str, prompt: str | None = None, model: Any = None) -> Judgement:
     """
     reasons, checked, gaps = objections(text, prompt or ""), ["the text's form"], list[Gap]()
     if model is not None:
-        from workbench.diagnose.judge.surprise import CHECK, surprise  # the rest has no need of PyTorch
+        from workbench.diagnose.judge.likelihood import CHECK, objection  # the rest has no need of PyTorch
 
-        if isinstance(opinion := surprise(text, prompt or "", model), Gap):
+        if isinstance(opinion := objection(text, prompt or "", model), Gap):
             gaps += [] if reasons else [opinion]
         else:
             checked.append(CHECK)

@@ -1,4 +1,4 @@
-"""Puts suspects on trial: undo the supposed damage, run a probe, and see whether the model gets clearly better."""
+"""The ablation test: undo the supposed damage, run a probe, and see whether the model gets clearly better."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,19 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.diagnose.doctor.finding import Edit, Finding
-from workbench.diagnose.doctor.passages import Passage, english, others
 from workbench.diagnose.doctor.suspects import Change, Suspect
+from workbench.diagnose.passages import BEYOND_DOUBT, FLUENT, Passage, english, others
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 
-# In bits a byte, on the passage that a model predicts best. Sound ones as small as stories260K and SmolLM2-135M take
-# 0.5 to 0.7, and with Q or K in the wrong order they take 1.5 or more. Counting letter triples takes about 3.
-FLUENT, BEYOND_DOUBT = 1.25, 0.9
 BUDGET = 4e9  # weights times suspects: all are tried on a tiny model, and the likeliest on a large one
-GLANCE_TOKENS = 32
-LEAST_GAIN, LEAST_GAIN_IF_GLARING = 0.1, 0.02  # nats a token
+OPENING_TOKENS = 32
+LEAST_GAIN, LEAST_GAIN_IF_OUTLIER = 0.1, 0.02  # nats a token
 LEAST_SCORE = 2.5  # standard errors of the paired differences
-MOST_CONVICTIONS = 4
+MOST_CONFIRMED = 4
 
 
 def perplexity(losses: np.ndarray) -> float:
@@ -31,11 +28,11 @@ def clearly_better(before: np.ndarray, after: np.ndarray, least: float) -> bool:
     return bool(gain.mean() > max(least, LEAST_SCORE * gain.std() / math.sqrt(len(gain))))
 
 
-class Trial:
+class Ablation:
     """A model is scored only on text that it knows. On other text, damage that makes it less sure would look good."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.convicted, self.passages = model, list[Suspect](), english(model)
+        self.model, self.confirmed, self.passages = model, list[Suspect](), english(model)
         if self.best([]) >= FLUENT:
             self.passages += [each for each in others(model) if each.bits_per_byte(model) < FLUENT][:1]
         self.affordable = int(BUDGET / sum(math.prod(tensor.shape) for tensor in model.parts.tensors.values()))
@@ -64,56 +61,58 @@ class Trial:
 
     @property
     def undone(self) -> list[Change]:
-        return [suspect.undo for suspect in self.convicted]
+        return [suspect.undo for suspect in self.confirmed]
 
-    def hear_all(self, suspects: Sequence[Suspect]) -> None:
+    def test_all(self, suspects: Sequence[Suspect]) -> None:
         """Leaves out the far-fetched ones only if the rest settle the matter, and none of them is a rival to those."""
         if len(suspects) > self.affordable:
-            self.hear([suspect for suspect in suspects if not suspect.far_fetched])
+            self.test([suspect for suspect in suspects if not suspect.far_fetched])
             contested = {suspect.subject for suspect in suspects if suspect.far_fetched}
-            if self.best(self.undone) < BEYOND_DOUBT and not contested & {each.subject for each in self.convicted}:
+            if self.best(self.undone) < BEYOND_DOUBT and not contested & {each.subject for each in self.confirmed}:
                 return
-            self.convicted.clear()  # on a broken model, a wrong change often helps a little
-        self.hear(suspects)
+            self.confirmed.clear()  # on a broken model, a wrong change often helps a little
+        self.test(suspects)
 
-    def hear(self, suspects: Sequence[Suspect]) -> None:
-        """Convicts, one at a time, whichever suspect's undoing helps most, for as long as that clearly helps."""
-        while suspects and len(self.convicted) < MOST_CONVICTIONS:
-            glance = [each.opening(GLANCE_TOKENS) for each in self.known(self.undone)[:1] or self.passages]
-            before = self.score(self.undone, glance).mean()
+    def test(self, suspects: Sequence[Suspect]) -> None:
+        """Confirms, one at a time, whichever suspect's undoing helps most, for as long as that clearly helps."""
+        while suspects and len(self.confirmed) < MOST_CONFIRMED:
+            opening = [each.opening(OPENING_TOKENS) for each in self.known(self.undone)[:1] or self.passages]
+            before = self.score(self.undone, opening).mean()
             gains = {
-                s: before - self.score([*self.undone, s.undo], glance).mean() for s in progress(suspects, "Probing")
+                s: before - self.score([*self.undone, s.undo], opening).mean() for s in progress(suspects, "Probing")
             }
             hopeful = sorted((s for s in suspects if gains[s] > LEAST_GAIN / 2), key=lambda s: -gains[s])
-            glaring = [suspect for suspect in suspects if suspect.glaring]
-            guilty = next((suspect for suspect in dict.fromkeys(hopeful[:3] + glaring) if self.stands(suspect)), None)
-            if guilty is None:
+            outlier = [suspect for suspect in suspects if suspect.outlier]
+            found = next(
+                (suspect for suspect in dict.fromkeys(hopeful[:3] + outlier) if self.is_significant(suspect)), None
+            )
+            if found is None:
                 return
-            self.convicted.append(guilty)
-            suspects = [suspect for suspect in suspects if suspect is not guilty]
+            self.confirmed.append(found)
+            suspects = [suspect for suspect in suspects if suspect is not found]
             if len(suspects) > self.affordable and self.best(self.undone) < BEYOND_DOUBT:
                 suspects = [suspect for suspect in suspects if not suspect.far_fetched]
 
-    def stands(self, suspect: Suspect) -> bool:
-        others = [other.undo for other in self.convicted if other is not suspect]
+    def is_significant(self, suspect: Suspect) -> bool:
+        others = [other.undo for other in self.confirmed if other is not suspect]
         passages = self.known([*others, suspect.undo]) or self.passages
         after = self.score([*others, suspect.undo], passages)
-        least = LEAST_GAIN_IF_GLARING if suspect.glaring else LEAST_GAIN
+        least = LEAST_GAIN_IF_OUTLIER if suspect.outlier else LEAST_GAIN
         return clearly_better(self.score(others, passages), after, least) and all(
             after.mean() < self.score([*others, rival], passages).mean() for rival in suspect.rivals
         )
 
     def findings(self) -> Iterator[Finding]:
-        """A conviction counts only if the model ends up understanding the probe, and still needs it then."""
-        for suspect in self.convicted[:-1]:
-            if not self.stands(suspect):
-                self.convicted.remove(suspect)
+        """A confirmed suspect counts only if the model ends up understanding the probe, and still needs it then."""
+        for suspect in self.confirmed[:-1]:
+            if not self.is_significant(suspect):
+                self.confirmed.remove(suspect)
         if not (passages := self.known(self.undone)):
-            self.convicted.clear()
+            self.confirmed.clear()
             return
         mended, after = self.changed(self.undone).parts.tensors, perplexity(self.score(self.undone, passages))
-        for suspect in self.convicted:
-            before = perplexity(self.score([other.undo for other in self.convicted if other is not suspect], passages))
+        for suspect in self.confirmed:
+            before = perplexity(self.score([other.undo for other in self.confirmed if other is not suspect], passages))
             evidence = f"With that undone, the probe's perplexity falls from {before:.4g} to {after:.4g}."
             touched = {name: mended[name] for name in suspect.undo(mended)}
             in_file = touched.keys() <= self.model.file.tensors.keys()  # not so if Q, K and V are one tensor there

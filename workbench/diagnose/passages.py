@@ -12,6 +12,9 @@ from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.text.vocabulary import utf8
 
+# In bits a byte, on the passage that a model predicts best. Sound ones as small as stories260K and SmolLM2-135M take
+# 0.5 to 0.7, and with Q or K in the wrong order they take 1.5 or more. Counting letter triples takes about 3.
+FLUENT, BEYOND_DOUBT = 1.25, 0.9
 PASSAGE_TOKENS = 96
 OTHER_LANGUAGES = ("spa", "rus", "cmn_hans", "jpn", "kor", "arb", "hin")
 

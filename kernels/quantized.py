@@ -33,7 +33,7 @@ def dequantize(data: np.ndarray, quant: Quant) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Blocks:
+class QuantizedTensor:
     """Bytes, and how to read them. `shape` is in PyTorch's order; blocks run along its last axis."""
 
     quant: Quant
@@ -43,7 +43,7 @@ class Blocks:
     offset: int = 0  # and where in it
 
     @classmethod
-    def of(cls, values: np.ndarray, quant: Quant = Quant.F32) -> Blocks:
+    def of(cls, values: np.ndarray, quant: Quant = Quant.F32) -> QuantizedTensor:
         rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
         return cls(quant, values.shape, gguf.quantize(rows, quant).view(np.uint8))
 
@@ -70,21 +70,23 @@ class Blocks:
         with np.errstate(all="ignore"):  # a damaged file decodes to NaN
             return np.require(dequantize(self.read(), self.quant), np.float32, ["W", "C"]).reshape(self.shape)
 
-    def take(self, rows: np.ndarray) -> Blocks:
+    def take(self, rows: np.ndarray) -> QuantizedTensor:
         """A copy of these rows, still quantized."""
-        return Blocks(self.quant, (len(rows), self.columns), self.read()[rows])
+        return QuantizedTensor(self.quant, (len(rows), self.columns), self.read()[rows])
 
-    def view(self, start: int, stop: int) -> Blocks:
+    def view(self, start: int, stop: int) -> QuantizedTensor:
         data = self.read()[start:stop]
-        return Blocks(self.quant, (len(data), self.columns), data, self.mapping, self.offset + start * data.shape[1])
+        return QuantizedTensor(
+            self.quant, (len(data), self.columns), data, self.mapping, self.offset + start * data.shape[1]
+        )
 
-    def slices(self, rows: int | None = None) -> Iterator[Blocks]:
+    def slices(self, rows: int | None = None) -> Iterator[QuantizedTensor]:
         """Views of a few rows each, for work that should never hold the whole tensor as floats."""
         rows = rows or max(1, SLICE_WEIGHTS // max(1, self.columns))
         return (self.view(start, start + rows) for start in range(0, self.rows, rows))
 
     @cached_property
-    def matrices(self) -> list[Blocks]:
+    def matrices(self) -> list[QuantizedTensor]:
         """The matrices in a stack of experts."""
         return list(self.slices(self.shape[-2]))
 
@@ -95,4 +97,4 @@ class Blocks:
             self.mapping.madvise(mmap.MADV_DONTNEED, start, self.offset + self.data.nbytes - start)
 
     def __repr__(self) -> str:
-        return f"Blocks({self.quant.name}, {list(self.shape)})"
+        return f"QuantizedTensor({self.quant.name}, {list(self.shape)})"

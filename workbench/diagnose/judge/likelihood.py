@@ -6,8 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from workbench.arguments import public
-from workbench.diagnose.doctor.passages import english
-from workbench.diagnose.doctor.trial import FLUENT
+from workbench.diagnose.passages import FLUENT, english
 from workbench.engine.load import as_model
 from workbench.engine.model import Model
 from workbench.files.source import Source
@@ -30,7 +29,7 @@ def is_competent(model: Model) -> bool:
 
 
 @public
-def surprise(text: str, prompt: str, model: Model | Source) -> str | Gap | None:
+def objection(text: str, prompt: str, model: Model | Source) -> str | Gap | None:
     """The objection, None if there is none, or why the model cannot say. Of a long text it reads the end."""
     model = as_model(model)
     if not is_competent(model):
