@@ -30,7 +30,7 @@ class CpuBackend(Backend):
         self._slab = np.empty(0, np.uint8)
 
     def describe(self) -> str:
-        return f"cpu ({_native.INSTRUCTION_SETS[self.isa]}, {self.threads} thread{'s' * (self.threads > 1)})"
+        return f"cpu ({_native.INSTRUCTION_SETS[self.isa]}, {self.threads} thread{'s' if self.threads > 1 else ''})"
 
     def precise(self) -> Backend:
         twin = PreciseCpuBackend(self.device, self.threads, _native.INSTRUCTION_SETS[self.isa])

@@ -66,14 +66,13 @@ def lay_out(quant: Quant, rows: int, columns: int) -> Layout:
         bits = 8 * gguf.GGML_QUANT_SIZES[quant][1]
         return Layout(quant.name, rows, columns, octets, PANEL_ROWS * octets * bits, bits)
     form = FORMATS[quant]
-    scales, groups = 2 * columns // form.block, columns // form.group * (form.group < form.block)
-    row_bytes = {
-        "high": octets * form.high_bits,
-        "scale": scales,
-        "bias": scales * form.biased,
-        "group_scales": groups,
-        "group_biases": groups * form.biased,
-    }
+    row_bytes = {"high": octets * form.high_bits, "scale": 2 * columns // form.block}
+    if form.biased:
+        row_bytes["bias"] = row_bytes["scale"]
+    if form.group < form.block:
+        row_bytes["group_scales"] = columns // form.group
+        if form.biased:
+            row_bytes["group_biases"] = row_bytes["group_scales"]
     offsets, end = {}, PANEL_ROWS * octets * form.low_bits
     for plane, size in row_bytes.items():
         if size:

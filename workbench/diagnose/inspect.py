@@ -60,7 +60,7 @@ class Inspection(Result):
 
     def _parts(self) -> Sequence[Part]:
         texts = {key: f"{value:.7g}" if type(value) is float else str(value) for key, value in self.metadata.items()}
-        keys = [{"key": key, "value": text[:100] + "…" * (len(text) > 100)} for key, text in texts.items()]
+        keys = [{"key": key, "value": f"{text[:100]}…" if len(text) > 100 else text} for key, text in texts.items()]
         return [
             f"It cannot be run. {self.problem}" if self.problem else "",
             Table("Metadata", keys, folded=len(keys) > 80),

@@ -72,7 +72,7 @@ class Symptoms(Result):
 
     def _passage(self, name: str, index: int) -> Passage:
         judgement = self.outputs[name].judgements[index]
-        end = [Span(" [stop]", FAINT)] * self.outputs[name].stopped[index]
+        end = [Span(" [stop]", FAINT)] if self.outputs[name].stopped[index] else []
         return Passage(
             f"{name} · {judgement._headline}", [Span(self.prompts[index], FAINT), *judgement.coloured(), *end]
         )

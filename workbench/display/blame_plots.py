@@ -21,7 +21,7 @@ def ranking_and_curves(
     logit_gaps = [row["mean logit gap"] for row in rows]
     bars = axes.barh(range(len(rows)), logit_gaps, 0.65, color=[GOOD if row["fits"] else FAINT for row in rows])
     axes.bar_label(
-        bars, [f"{row['mean logit gap']:.2g}{'  fits' * row['fits']}" for row in rows], padding=4, fontsize=8
+        bars, [f"{row['mean logit gap']:.2g}{'  fits' if row['fits'] else ''}" for row in rows], padding=4, fontsize=8
     )
     floors = {index: row["noise floor"] for index, row in enumerate(rows) if row["noise floor"] is not None}
     axes.plot(

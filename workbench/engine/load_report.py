@@ -33,7 +33,7 @@ class LoadReport(Result):
 
     def _tensor_rows(self) -> list[Row]:
         return [
-            {"name": name, "value": kind, "origin": "used", "note": "reference route" * (name in self.untuned)}
+            {"name": name, "value": kind, "origin": "used", "note": "reference route" if name in self.untuned else ""}
             for name, kind in self.used.items()
         ]
 

@@ -27,7 +27,7 @@ class Sampler:
         scores, tokens = scores.topk(min(self.top_k or len(scores), len(scores)))
         probs = scores.softmax(-1)
         if nucleus:
-            probs[1:] *= probs.cumsum(-1)[:-1] < (self.top_p or 0)
+            probs[1:].masked_fill_(probs.cumsum(-1)[:-1] >= (self.top_p or 0), 0)
         return int(tokens[self._draw(probs)])
 
     def _draw(self, probs: Tensor) -> int:

@@ -39,7 +39,7 @@ class DepthCurves(Result):
     def _parts(self) -> Sequence[Part]:
         return [
             Table("Runs", self._rows()),
-            f"Not timed, to save time: {', '.join(self.skipped)}." * bool(self.skipped),
+            f"Not timed, to save time: {', '.join(self.skipped)}." if self.skipped else "",
         ]
 
 

@@ -63,7 +63,9 @@ class Tokenizer:
         count = self.leading_bos if add_bos is None else int(add_bos)
         if not count or self.bos_id is None:
             return ids
-        return [self.bos_id] * count + ids[ids[:1] == [self.bos_id] :]
+        if ids and ids[0] == self.bos_id:
+            del ids[0]
+        return [self.bos_id] * count + ids
 
     def _cut_specials(self, text: str, control: bool) -> list[str | int]:
         parts: list[str | int] = [text] if text else []

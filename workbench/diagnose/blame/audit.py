@@ -37,7 +37,8 @@ def output_conflict(sample: Sample, tokenizer: Tokenizer) -> str | None:
     if not (sample.ids and sample.output):
         return None
     output, spelt = tidy(sample.output), spellings(sample.ids, tokenizer)
-    if any(text.startswith(output) and len(text) - len(output) <= LONGEST_STOP * sample.stopped for text in spelt):
+    cut = LONGEST_STOP if sample.stopped else 0
+    if any(text.startswith(output) and len(text) - len(output) <= cut for text in spelt):
         return None
     return f"its ids do not spell its output: {parting(spelt[0], output)}"
 

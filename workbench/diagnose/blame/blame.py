@@ -148,7 +148,7 @@ def marked(search: Search) -> Iterator[Passage]:
     for sample, route in zip(search.replayer.samples, healthy.replay.routes, strict=True):
         spans = []
         for start, end, (odd, favourite) in zip([0, *route.ends], route.ends, steps, strict=False):
-            text = sample.output[start:end] or "∅" * odd
+            text = sample.output[start:end] or ("∅" if odd else "")
             spans.append(Span(text, marked=odd, note=f"expected {tokenizer.decode([favourite], special=True)!r}"))
         prompt = sample.prompt if isinstance(sample.prompt, str) and sample.prompt else tokenizer.decode(route.prompt)
         yield Passage(f"After {prompt if len(prompt) <= 80 else '…' + prompt[-79:]!r}", spans)

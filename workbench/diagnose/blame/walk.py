@@ -18,6 +18,8 @@ from workbench.text.vocabulary import Vocabulary, utf8
 
 BROKEN = "\ufffd"
 MOST_HIDDEN = 4  # tokens in a row that print nothing
+# In temperatures. A sampler may well have taken a less likely token, so the usual spelling stays unless far worse.
+USUAL_SPELLING_LEAD = 5
 HIDDEN_HANDICAP = 1.0  # logits, by which a token that leaves no trace in the text must lead
 
 
@@ -138,15 +140,14 @@ class Walk:
             silent = self.spelling.vocabulary.is_control(top) or not self.spelling.pieces[top].strip()
             return [Step(top if silent else stops[greedy(logits[stops])], self.place._replace(stopped=True))]
         tokens, place = list(dict.fromkeys([top, *self.candidates(self.place)])), self.place
-        steps = [
-            # A sampler may well have taken a less likely token, so keep the usual spelling unless it is far worse.
-            (
-                score + 5 * self.sample.temperature * (token == guess) - HIDDEN_HANDICAP * bool(to.hidden),
-                Step(token, to),
-            )
-            for score, token in zip(logits.numpy()[tokens].tolist(), tokens, strict=True)
-            if (to := self.after(place, token))
-        ]
+        steps = []
+        for score, token in zip(logits.numpy()[tokens].tolist(), tokens, strict=True):
+            if to := self.after(place, token):
+                if token == guess:
+                    score += USUAL_SPELLING_LEAD * self.sample.temperature
+                if to.hidden:
+                    score -= HIDDEN_HANDICAP
+                steps.append((score, Step(token, to)))
         options: list[Step] = []
         for _, step in sorted(steps, reverse=True):
             if not options or step.to.at > options[-1].to.at:

@@ -133,7 +133,7 @@ def classify(name: str, a: QuantizedTensor, b: QuantizedTensor) -> WeightDiffere
     elif within_noise(dd):
         strays = (rows[4] > (2 * floor) ** 2 * np.maximum(rows[2], aa / a.rows)).sum()
         if strays:
-            difference = f"other values in {strays:,} row{'s' * int(strays > 1)}"
+            difference = f"other values in {strays:,} row{'s' if strays > 1 else ''}"
         elif update := hidden_update(a, b):
             difference = f"an update of about {float(f'{update:.1g}'):.1%} under the rounding"
         else:

@@ -44,7 +44,9 @@ def broken_characters(text: str) -> str | None:
 def stray_commas(text: str) -> str | None:
     """Prose puts a space after each comma, and a table after none. Code may do either, but inside brackets."""
     prose = regex.sub(r'\((?:[^()]|(?R))*+\)|\[[^][]*\]|\{[^{}]*\}|"[^"]*"', "x", text[:2000])
-    stray, irregular = len(regex.findall(r"(?<!\d),[^\s\d]", prose)), prose.count(", ") + 2 * ("," * 10 in prose)
+    stray, irregular = len(regex.findall(r"(?<!\d),[^\s\d]", prose)), prose.count(", ")
+    if "," * 10 in prose:
+        irregular += 2
     return (
         f"{stray} stray commas" if stray >= max(6, len(prose) / 25, 3 * prose.count("\n")) and irregular >= 2 else None
     )
