@@ -147,3 +147,10 @@ def test_wrong_shapes_are_refused(ops):
     q, cache = torch.zeros(2, 8), ops.new_cache(1, 32, 8, exact=True)
     with pytest.raises(ValueError, match="too short"):
         ops.attend(q, q, q, None, cache, torch.tensor([31]), Scoring(8, 1.0, None, None))
+
+
+def test_mxfp4_at_every_exponent(ops):
+    data = np.random.default_rng(0).integers(0, 256, (250, 17), np.uint8)
+    data[:, 0] = np.arange(250)  # beyond these, a weight is more than float32 can hold
+    tensor = QuantizedTensor(Quant.MXFP4, (250, 32), data)
+    assert torch.equal(ops.embed(ops.matrix(tensor), torch.arange(250)).double(), dense(tensor))

@@ -91,7 +91,10 @@ def levels(rows: tl.tuple, octet: tl.tensor, L: tl.constexpr) -> tl.tuple:
 @triton.jit
 def factor(rows: tl.tuple, octet: tl.tensor, BLOCKS: tl.constexpr, GROUPS: tl.constexpr, L: tl.constexpr) -> tl.tensor:
     """An octet's scale or bias, from that one's two planes."""
-    value = read(rows, BLOCKS, tl.float16, octet // (L.block // 8)).to(tl.float32)
+    if L.quant == "MXFP4":
+        value = as_float(read(rows, BLOCKS, tl.uint16, octet // (L.block // 8)).to(tl.uint32) << 16)
+    else:
+        value = read(rows, BLOCKS, tl.float16, octet // (L.block // 8)).to(tl.float32)
     if GROUPS:
         value *= read(rows, GROUPS, tl.int8, octet // (L.group // 8)).to(tl.float32)
     return value

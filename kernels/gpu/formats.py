@@ -1,7 +1,7 @@
 """Every tuned GGUF type, taken apart into one form: weight = scale * (code - zero) + bias.
 
 Scale and bias are shared by a group of columns. Each is a float16 for the block, which the K types multiply by a
-small integer for the group. The two stay apart, so that nothing is rounded.
+small integer for the group. The two stay apart, so that nothing is rounded. MXFP4's scale is a bfloat16, for its range.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from torch import Tensor
 from workbench.kernels.quantized import Quant
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the E2M1 values
 
 
 class Pieces(NamedTuple):
@@ -105,20 +106,26 @@ def q6_k(blocks: Tensor) -> Pieces:
     return Pieces(fields(ql, 4, 64) | fields(qh, 2, 32) << 4, half(d), group_scales=sc)
 
 
-def iq4_codes(qs: Tensor) -> Tensor:
-    """The table is looked up once, here. That doubles the bytes, and spares the kernels a gather for each weight."""
-    levels = torch.tensor([level + 128 for level in IQ4_LEVELS], dtype=torch.uint8, device=qs.device)
-    return levels[fields(qs, 4, 16).int()]
+def looked_up(qs: Tensor, levels: tuple[int, ...], zero: int) -> Tensor:
+    """The table is looked up once, here. That takes more bits, and spares the kernels a gather for each weight."""
+    codes = torch.tensor([level + zero for level in levels], dtype=torch.uint8, device=qs.device)
+    return codes[fields(qs, 4, 16).int()]
 
 
 def iq4_nl(blocks: Tensor) -> Pieces:
     d, qs = blocks.split([2, 16], 1)
-    return Pieces(iq4_codes(qs), half(d))
+    return Pieces(looked_up(qs, IQ4_LEVELS, 128), half(d))
 
 
 def iq4_xs(blocks: Tensor) -> Pieces:
     d, sh, sl, qs = blocks.split([2, 2, 4, 128], 1)
-    return Pieces(iq4_codes(qs), half(d), group_scales=(fields(sl, 4, 1) | fields(sh, 2, 1) << 4) - 32)
+    return Pieces(looked_up(qs, IQ4_LEVELS, 128), half(d), group_scales=(fields(sl, 4, 1) | fields(sh, 2, 1) << 4) - 32)
+
+
+def mxfp4(blocks: Tensor) -> Pieces:
+    e, qs = blocks.split([1, 16], 1)
+    bits = torch.where(e < 2, (e.short() + 1) << 5, (e.short() - 1) << 7)  # of 2^(e - 128), which may be subnormal
+    return Pieces(looked_up(qs, MXFP4_LEVELS, 12), bits.view(torch.bfloat16))
 
 
 FORMATS = {
@@ -134,4 +141,5 @@ FORMATS = {
     Quant.Q6_K: Format(q6_k, 4, 2, zero=32, block=256, group=16),
     Quant.IQ4_NL: Format(iq4_nl, 8, zero=128),
     Quant.IQ4_XS: Format(iq4_xs, 8, zero=128, block=256),
+    Quant.MXFP4: Format(mxfp4, 4, 1, zero=12),
 }

@@ -114,6 +114,12 @@ def test_a_nan_weight_spoils_its_own_row_only(ops, tokens, quant):
     assert out.isnan().tolist() == [[row == 2 for row in range(6)]] * tokens
 
 
+def test_mxfp4_scales_beyond_the_range_of_float16(ops):
+    table = random_blocks(Quant.MXFP4, 6, 32)
+    table.data[:, 0] = [0, 1, 2, 60, 128, 200]
+    assert torch.equal(ops.embed(ops.matrix(table), torch.arange(6, device=DEVICE)).cpu().double(), oracle(table))
+
+
 def test_packing_in_slices_changes_nothing(monkeypatch):
     blocks = random_blocks(Quant.Q5_K, 19, 256)
     whole = planes.repack(blocks, DEVICE)

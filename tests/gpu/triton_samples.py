@@ -24,6 +24,9 @@ def random_blocks(quant: Quant, rows: int, columns: int, seed: int = 0) -> Quant
         return QuantizedTensor.of(rng.standard_normal((rows, columns), np.float32) / columns**0.5, quant)
     weights, size = gguf.GGML_QUANT_SIZES[quant]
     data = rng.integers(0, 256, (rows * columns // weights, size), np.uint8)
+    if quant == Quant.MXFP4:  # its levels have a deviation of 6, and its scale is 2^(e - 128)
+        data[:, 0] = rng.integers(-1, 2, len(data)) + round(128 - np.log2(6 * columns**0.5))
+        return QuantizedTensor(quant, (rows, columns), data.reshape(rows, -1))
     fields = [offset // 2 for offset in HALVES.get(quant, [0])]
     scales = rng.uniform(-1, 1, (len(data), len(fields)))
     data.view(np.float16)[:, fields] = scales

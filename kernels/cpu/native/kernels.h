@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* name, weights in a block, bytes in a block, offset of the float16 that has no partner (or -1) */
+/* name, weights in a block, bytes in a block, offset of the bytes that fill no 32-bit word (or -1) */
 #define QUANTIZED_TYPES(X)   \
     X(Q4_0, 32, 18, 0)       \
     X(Q4_1, 32, 20, -1)      \
@@ -18,7 +18,8 @@
     X(Q5_K, 256, 176, -1)    \
     X(Q6_K, 256, 210, 208)   \
     X(IQ4_NL, 32, 18, 0)     \
-    X(IQ4_XS, 256, 136, -1)
+    X(IQ4_XS, 256, 136, -1)  \
+    X(MXFP4, 32, 17, 0)
 #define FLOAT_TYPES(X) X(F32, 1, 4, -1) X(F16, 1, 2, 0) X(BF16, 1, 2, 0)
 #define TYPES(X) QUANTIZED_TYPES(X) FLOAT_TYPES(X)
 
@@ -27,7 +28,7 @@ typedef enum { TYPES(AS_ENUM) TYPE_COUNT } Type;
 
 typedef struct {
     const char *name;
-    int weights, bytes, lone_half;
+    int weights, bytes, spare;
 } Layout;
 
 #define AS_LAYOUT(name, ...) {#name, __VA_ARGS__},

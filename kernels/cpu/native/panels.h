@@ -1,17 +1,17 @@
 /* Panels: LANES rows of a matrix, interleaved so that one vector holds the same field of each row's block.
 
-   A block of the file is cut into 32-bit words, plus one float16 if its size calls for it. In a panel, word w
-   of all the rows lies in vector w, and the lone float16s follow the last word. Nothing is decoded or rounded,
+   A block of the file is cut into 32-bit words, plus a scale of one or two bytes if its size calls for it. In a panel, word w
+   of all the rows lies in vector w, and those spare scales follow the last word. Nothing is decoded or rounded,
    so a packed matrix is as large as it was in the file, and a lane computes one row with no horizontal sum. */
 
 INLINE void pack_panel(Layout layout, const uint8_t *rows, ptrdiff_t count, ptrdiff_t stride, uint8_t *panel) {
-    int words = layout.bytes / 4, first_word = layout.lone_half == 0 ? 2 : 0;
+    int words = layout.bytes / 4, spare = layout.bytes % 4, first_word = layout.spare == 0 ? spare : 0;
     if (count < LANES) memset(panel, 0, LANES * stride);
     for (ptrdiff_t at = 0; at < stride; at += layout.bytes, panel += LANES * layout.bytes)
         for (int row = 0; row < count; row++) {
             const uint8_t *block = rows + row * stride + at;
             UNROLL for (int w = 0; w < words; w++) memcpy(panel + 4 * (w * LANES + row), block + first_word + 4 * w, 4);
-            if (layout.lone_half >= 0) memcpy(panel + 4 * words * LANES + 2 * row, block + layout.lone_half, 2);
+            if (spare) memcpy(panel + 4 * words * LANES + spare * row, block + layout.spare, spare);
         }
 }
 
@@ -38,7 +38,7 @@ INLINE bool is_float(Type type) { return LAYOUTS[type].weights == 1; }
 INLINE bool has_two_scales(Type type) { return type == Q2_K || type == Q3_K || type == Q6_K; }
 INLINE int bits_of(Type type) {
     if (type == Q8_0 || type == IQ4_NL || type == IQ4_XS) return 8;
-    return type == Q6_K ? 6 : type == Q5_0 || type == Q5_1 || type == Q5_K ? 5 : 4;
+    return type == Q6_K ? 6 : type == Q5_0 || type == Q5_1 || type == Q5_K || type == MXFP4 ? 5 : 4;
 }
 
 /* Fields of a block `b`, for all rows at once. */
@@ -145,6 +145,16 @@ INLINE void unpack_IQ4_XS(const u32v *b, int g, Group *out) { /* d and high scal
     EACH_WORD out->q[j] = biased(look_up(IQ4_LEVELS, nibbles(b + 2 + 4 * g, j)));
     i32v scale = (i32v)((b[1] >> 4 * g & 15) | (b[0] >> (16 + 2 * g) & 3) << 4) - 32;
     set_scale(out, 0, half_in(b[0], 0) * to_float(scale), SIGNED_BIAS);
+}
+
+/* Twice the E2M1 values, plus 12: five unsigned bits multiply faster than eight signed ones. */
+static const int8_t MXFP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+INLINE void unpack_MXFP4(const u32v *b, int g, Group *out) { /* qs[4], and the byte e of the scale 2^(e - 128) */
+    EACH_WORD out->q[j] = look_up(MXFP4_LEVELS, nibbles(b, j));
+    u32v e = from_bytes((const uint8_t *)(b + 4));
+    f32v subnormal = (f32v)((e + 1) << 21);
+    set_scale(out, 0, choose((i32v)e < 2, subnormal, (f32v)((e - 1) << 23)), 12);
 }
 
 /* Callers pass a constant type, so only one case of each switch is compiled. */
