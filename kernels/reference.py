@@ -21,7 +21,9 @@ from torch.nn import functional
 
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
-Activation = Literal["gelu", "silu"]
+Activation = Literal["gelu", "silu", "clamped_swiglu"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # of the clamped form; no key holds them
+KV = tuple[Tensor, Tensor]  # the keys and the values of new tokens
 CACHE_MULTIPLE = 32  # a cache's slot count is a multiple of this
 
 
@@ -49,10 +51,18 @@ class Scoring(NamedTuple):
     scale: float
     softcap: float | None
     window: int | None  # a query sees this many positions, its own included
+    sinks: Tensor | None = None  # [heads]: a further score in each head's softmax, which brings no value
+
+
+class Decay(NamedTuple):
+    """How fast each head of a recurrence forgets."""
+
+    rate: Tensor  # [heads], negative
+    bias: Tensor  # [heads]
 
 
 @dataclass
-class LayerCache:
+class KVCache:
     """Keys and values as [kv_heads, slots, features]. Position p lives in slot p % slots.
 
     A back end may pad the features, and may order each run of CACHE_MULTIPLE slots as it likes.
@@ -100,15 +110,19 @@ class Backend:
             self._packed[tensor] = self.pack(tensor)
         return Matrix(tensor, self._packed.get(tensor))
 
+    def table(self, tensor: QuantizedTensor) -> Matrix:
+        """Returns a matrix that is only for `embed`. On a CPU it stays in the file, where few rows are ever read."""
+        return Matrix(tensor) if self.device.type == "cpu" else self.matrix(tensor)
+
     def pack(self, tensor: QuantizedTensor) -> Any:
         return None
 
     def floats(self, tensor: QuantizedTensor) -> Tensor:
         return torch.from_numpy(tensor.values()).to(self.device)
 
-    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> LayerCache:
+    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
         """An empty cache. Unless it must be `exact`, a back end may keep it in 16 bits."""
-        return LayerCache(*torch.zeros(2, kv_heads, slots, head_dim, device=self.device))
+        return KVCache(*torch.zeros(2, kv_heads, slots, head_dim, device=self.device))
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return self.floats(table.tensor.take(ids.cpu().numpy()))
@@ -118,16 +132,20 @@ class Backend:
         return [torch.cat([x @ self.floats(part).T for part in matrix.tensor.slices()], dim=1) for matrix in matrices]
 
     def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        """Returns act(gate) * up."""
+        if activation == "clamped_swiglu":
+            gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+            return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
         return (functional.gelu(gate, approximate="tanh") if activation == "gelu" else functional.silu(gate)) * up
 
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, activation: Activation) -> Tensor:
         gates, ups = self.linear(x, gate, up)
         return self.gate(gates, ups, activation)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-        """x / rms(x) * (weight + offset), over each run of len(weight) features: a whole row, or each head."""
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Returns x / rms(x) * weight, over each run of len(weight) features: a whole row, or each head."""
         runs = x.view(-1, len(weight))
-        return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * (weight + offset)).view_as(x)
+        return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).view_as(x)
 
     def add_norm(
         self, x: Tensor, branch: Tensor, branch_weight: Tensor | None, weight: Tensor, eps: float
@@ -149,35 +167,64 @@ class Backend:
         return rotated.view_as(x)
 
     def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cos_sin: CosSin | None,
-        cache: LayerCache,
-        start: Tensor,
-        scoring: Scoring,
+        self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, cache: KVCache, start: Tensor, scoring: Scoring
     ) -> Tensor:
         """Causal attention for the tokens of one sequence from position `start`, an int64 tensor of one element.
 
-        Rotates q and k if there are `cos_sin`, in which case it may overwrite them, and adds k and v to the cache.
+        Rotates q and k if there is `cos_sin`, in which case it may overwrite them, and adds k and v to the cache.
+        Without `kv`, another layer has put these tokens there. Returns the heads, in the shape of q.
         """
         size, (kv_heads, slots, _), tokens = scoring.head_dim, cache.keys.shape, len(q)
-        if cos_sin is not None:
-            q, k = self.rotate(q, cos_sin, size), self.rotate(k, cos_sin, size)
         end = int(start) + tokens
         new = torch.arange(end - tokens, end, device=q.device)
         seen = torch.arange(max(0, end - tokens + 1 - (scoring.window or end)), end, device=q.device)
-        cache.keys[:, new % slots] = k.view(tokens, kv_heads, size).transpose(0, 1)
-        cache.values[:, new % slots] = v.view(tokens, kv_heads, size).transpose(0, 1)
+        if cos_sin is not None:
+            q = self.rotate(q, cos_sin, size)
+        if kv is not None:
+            k = kv[0] if cos_sin is None else self.rotate(kv[0], cos_sin, size)
+            cache.keys[:, new % slots] = k.view(tokens, kv_heads, size).transpose(0, 1)
+            cache.values[:, new % slots] = kv[1].view(tokens, kv_heads, size).transpose(0, 1)
 
         scores = torch.einsum("tkgd,ksd->kgts", q.view(tokens, kv_heads, -1, size), cache.keys[:, seen % slots])
         scores = scores * scoring.scale
         if scoring.softcap:
             scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
         age = new[:, None] - seen
-        weights = scores.masked_fill((age < 0) | (age >= (scoring.window or end)), -torch.inf).softmax(-1)
-        return torch.einsum("kgts,ksd->tkgd", weights, cache.values[:, seen % slots]).reshape(tokens, -1).contiguous()
+        scores = scores.masked_fill((age < 0) | (age >= (scoring.window or end)), -torch.inf)
+        if scoring.sinks is not None:
+            scores = torch.cat([scores, scoring.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, tokens, 1)], -1)
+        probs = scores.softmax(-1)[..., : len(seen)]
+        return torch.einsum("kgts,ksd->tkgd", probs, cache.values[:, seen % slots]).reshape(tokens, -1).contiguous()
+
+    def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor) -> Tensor:
+        """Returns SiLU of each feature's convolution over time. `weight` is [taps, features], the oldest tap first.
+
+        `history` holds the taps - 1 rows before x, and is moved on to the last rows of x.
+        """
+        rows = torch.cat([history, x])
+        history.copy_(rows[len(x) :])
+        return functional.silu(torch.einsum("tfw,wf->tf", rows.unfold(0, len(weight), 1), weight)).contiguous()
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, alpha: Tensor, beta: Tensor, decay: Decay, state: Tensor
+    ) -> Tensor:
+        """The gated delta rule. Moves `state`, [heads, key_dim, value_dim], on by each token, and returns the heads.
+
+            state *= exp(rate * softplus(alpha + bias))
+            state += outer(k, sigmoid(beta) * (v - k @ state))
+            out = q @ state / sqrt(key_dim)
+
+        q and k may have fewer heads than v. Head h then takes their head h % key_heads, as a GGUF orders them.
+        """
+        heads, key_dim, _ = state.shape
+        q, k = (x.repeat(1, heads * key_dim // x.shape[1]).view(len(x), heads, 1, key_dim) for x in (q, k))
+        kept = torch.exp(decay.rate * functional.softplus(alpha + decay.bias))[..., None, None]
+        strength, values, outs = torch.sigmoid(beta)[..., None, None], v.view(len(v), heads, 1, -1), []
+        for t in range(len(v)):
+            state *= kept[t]
+            state += k[t].mT * (strength[t] * (values[t] - k[t] @ state))
+            outs.append(q[t] @ state)
+        return torch.stack(outs).view_as(v) * key_dim**-0.5
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A faster way to repeat `step`, whose inputs are tensors that change in place. It may run `step` twice."""

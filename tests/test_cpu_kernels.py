@@ -9,7 +9,7 @@ from support import random_blocks
 from workbench.kernels.cpu import _native
 from workbench.kernels.cpu.backend import CpuBackend
 from workbench.kernels.quantized import DECODABLE, FLOATS, Quant, QuantizedTensor
-from workbench.kernels.reference import Backend, CosSin, Scoring
+from workbench.kernels.reference import Backend, CosSin, Decay, Scoring
 
 CPU = torch.device("cpu")
 REFERENCE = Backend(CPU, 1)
@@ -103,7 +103,7 @@ def test_nan_comes_through(ops, quant, tokens):
     assert found[0].isnan().all() and found[1:].isfinite().all()
 
 
-@pytest.mark.parametrize("activation", ["gelu", "silu"])
+@pytest.mark.parametrize("activation", ["gelu", "silu", "clamped_swiglu"])
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_gated_product(ops, activation, tokens):
     gate, up = (QuantizedTensor.of(np.random.default_rng(seed).normal(0, 1, (45, 20))) for seed in (0, 1))
@@ -112,30 +112,61 @@ def test_gated_product(ops, activation, tokens):
     assert worst(ops.gated_linear(x, ops.matrix(gate), ops.matrix(up), activation), expected) < 1e-5
 
 
-@pytest.mark.parametrize("offset", [0.0, 1.0])
-def test_norms(ops, offset):
+def test_norms(ops):
     x, branch, weight, post = torch.randn(3, 172) * 1e5, torch.randn(3, 172), torch.randn(172), torch.randn(172)
-    assert worst(ops.rms_norm(x, weight, 1e-6, offset), torch.rms_norm(x, [172], weight + offset, 1e-6)) < 1e-5
+    assert worst(ops.rms_norm(x, weight, 1e-6), torch.rms_norm(x, [172], weight, 1e-6)) < 1e-5
     total, normed = ops.add_norm(x, branch, post, weight, 1e-6)
     assert worst(total, x + torch.rms_norm(branch, [172], post, 1e-6)) < 1e-5
     assert worst(normed, torch.rms_norm(total, [172], weight, 1e-6)) < 1e-5
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 4, 8), (9, 3, 64), (8, 4, 256), (4, 1, 40), (10, 2, 32)])
-@pytest.mark.parametrize(("window", "softcap", "exact"), [(None, None, True), (20, 5.0, True), (20, None, False)])
-def test_attention_through_a_ring(ops, heads, kv_heads, size, window, softcap, exact):
-    scoring, start = Scoring(size, size**-0.5, softcap, window), 0
+@pytest.mark.parametrize(
+    ("window", "softcap", "exact", "sinks"),
+    [(None, None, True, True), (20, 5.0, True, False), (20, None, False, False)],
+)
+def test_attention_through_a_ring(ops, heads, kv_heads, size, window, softcap, exact, sinks):
+    scoring, start = Scoring(size, size**-0.5, softcap, window, 3 * torch.randn(heads) if sinks else None), 0
     caches = [backend.new_cache(kv_heads, 64 if window else 128, size, exact=exact) for backend in (ops, REFERENCE)]
     for tokens in 37, 1, 30, 1, 2, 41:
         q, k, v = (torch.randn(tokens, count * size) for count in (heads, kv_heads, kv_heads))
         angles = torch.rand(tokens, size // 2) * 6
         cos_sin = CosSin(torch.stack([angles.cos(), angles.sin()], 1), interleaved=heads == 9)
         found, expected = (
-            backend.attend(q.clone(), k.clone(), v, cos_sin, cache, torch.tensor([start]), scoring)
+            backend.attend(q.clone(), (k.clone(), v), cos_sin, cache, torch.tensor([start]), scoring)
             for backend, cache in zip((ops, REFERENCE), caches, strict=True)
         )
         assert worst(found, expected) < (1e-4 if exact else 2e-2)
+        assert torch.equal(ops.attend(q, None, cos_sin, caches[0], torch.tensor([start]), scoring), found)
         start += tokens
+
+
+@pytest.mark.parametrize(("taps", "features"), [(4, 128), (2, 21), (1, 3)])
+def test_causal_conv_in_pieces_is_pytorchs_in_one(ops, taps, features):
+    x, weight = torch.randn(12, features), torch.randn(taps, features)
+    expected = torch.conv1d(x.T, weight.T[:, None], padding=taps - 1, groups=features).T[:12]
+    for backend in ops, REFERENCE:
+        history = torch.zeros(taps - 1, features)
+        found = torch.cat([backend.causal_conv(part, weight, history) for part in x.split([1, 2, 8, 1])])
+        assert worst(found, torch.nn.functional.silu(expected)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "heads", "key_dim", "value_dim"), [(2, 4, 128, 128), (1, 3, 5, 77), (2, 2, 16, 3)]
+)
+def test_delta_rule_in_pieces_is_transformers_in_one(ops, key_heads, heads, key_dim, value_dim):
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    q, k = torch.nn.functional.normalize(torch.randn(2, 20, key_heads, key_dim), dim=-1)
+    v, (alpha, beta) = torch.randn(20, heads, value_dim), 2 * torch.randn(2, 20, heads)
+    decay = Decay(-torch.rand(heads), torch.randn(heads))
+    tiled = [x.repeat(1, heads // key_heads, 1)[None] for x in (q, k)]
+    gates = decay.rate * torch.nn.functional.softplus(alpha + decay.bias), beta.sigmoid()
+    expected = torch_chunk_gated_delta_rule(*tiled, v[None], *(x[None] for x in gates))[0].view(20, -1)
+    for backend in ops, REFERENCE:
+        state = torch.zeros(heads, key_dim, value_dim)
+        pieces = zip(*(x.flatten(1).split([1, 11, 1, 7]) for x in (q, k, v, alpha, beta)), strict=True)
+        assert worst(torch.cat([backend.delta_rule(*piece, decay, state) for piece in pieces]), expected) < 1e-4
 
 
 def test_wrong_shapes_are_refused(ops):
@@ -146,7 +177,7 @@ def test_wrong_shapes_are_refused(ops):
         ops.embed(matrix, torch.tensor([8]))
     q, cache = torch.zeros(2, 8), ops.new_cache(1, 32, 8, exact=True)
     with pytest.raises(ValueError, match="too short"):
-        ops.attend(q, q, q, None, cache, torch.tensor([31]), Scoring(8, 1.0, None, None))
+        ops.attend(q, (q, q), None, cache, torch.tensor([31]), Scoring(8, 1.0, None, None))
 
 
 def test_mxfp4_at_every_exponent(ops):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import get_args
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, from_numpy
 
 from workbench.kernels.cpu import _native
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
-from workbench.kernels.reference import Activation, Backend, CosSin, LayerCache, Matrix, Scoring
+from workbench.kernels.reference import KV, Activation, Backend, CosSin, Decay, KVCache, Matrix, Scoring
 
+ACTIVATIONS = get_args(Activation)  # in the order of kernels.h
 SLAB_BYTES = 64 << 20
 PACK_BYTES = 16 << 20  # how much of the file is resident at once while packing
 
@@ -55,9 +57,9 @@ class CpuBackend(Backend):
             part.release()
         return panels, kind, tensor.rows, tensor.columns
 
-    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> LayerCache:
+    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
         shape = (2, kv_heads, slots, round_up(head_dim, _native.CACHE_MULTIPLE))
-        return LayerCache(*from_numpy(np.zeros(shape, np.float32 if exact else np.float16)))
+        return KVCache(*from_numpy(np.zeros(shape, np.float32 if exact else np.float16)))
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         if table.packed is None:
@@ -77,16 +79,21 @@ class CpuBackend(Backend):
             return [from_numpy(out) for out in self._multiply(x.numpy(), packed)]
         return [(CpuBackend if matrix.packed else Backend).linear(self, x, matrix)[0] for matrix in matrices]
 
+    def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        out = np.empty(gate.shape, np.float32)
+        _native.gate(self.isa, self.threads, gate.numpy(), up.numpy(), out, ACTIVATIONS.index(activation))
+        return from_numpy(out)
+
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, activation: Activation) -> Tensor:
         if gate.packed is None or up.packed is None:
             return super().gated_linear(x, gate, up, activation)
         gates, ups = self._multiply(x.numpy(), [gate.packed, up.packed])
-        _native.gate(self.isa, self.threads, gates, ups, gates, activation == "gelu")
+        _native.gate(self.isa, self.threads, gates, ups, gates, ACTIVATIONS.index(activation))
         return from_numpy(gates)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)
-        _native.add_norm(self.isa, self.threads, x.numpy(), (weight + offset if offset else weight).numpy(), eps, out)
+        _native.add_norm(self.isa, self.threads, x.numpy(), weight.numpy(), eps, out)
         return from_numpy(out)
 
     def add_norm(
@@ -99,22 +106,32 @@ class CpuBackend(Backend):
         return from_numpy(total), from_numpy(out)
 
     def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cos_sin: CosSin | None,
-        cache: LayerCache,
-        start: Tensor,
-        scoring: Scoring,
+        self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, cache: KVCache, start: Tensor, scoring: Scoring
     ) -> Tensor:
         queries, keys = q.numpy(), cache.keys.numpy()
         out = np.empty_like(queries)
+        k, v = (bytearray(), b"") if kv is None else (kv[0].numpy(), kv[1].numpy())
         table, interleaved = (b"", False) if cos_sin is None else (cos_sin.table.numpy(), cos_sin.interleaved)
         _native.attend(
-            self.isa, self.threads, queries, k.numpy(), v.numpy(), out, table, interleaved,
+            self.isa, self.threads, queries, k, v, out, table, interleaved,
             keys, cache.values.numpy(), keys.shape, keys.itemsize == 2,
             len(queries), scoring.head_dim, int(start), scoring.window or 0, scoring.scale, scoring.softcap or 0.0,
+            b"" if scoring.sinks is None else scoring.sinks.numpy(),
+        )  # fmt: skip
+        return from_numpy(out)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor) -> Tensor:
+        out = np.empty(x.shape, np.float32)
+        _native.causal_conv(self.isa, self.threads, x.numpy(), weight.numpy(), history.numpy(), out, *weight.shape)
+        return from_numpy(out)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, alpha: Tensor, beta: Tensor, decay: Decay, state: Tensor
+    ) -> Tensor:
+        out = np.empty(v.shape, np.float32)
+        _native.delta_rule(
+            self.isa, self.threads, q.numpy(), k.numpy(), v.numpy(), alpha.numpy(), beta.numpy(),
+            decay.rate.numpy(), decay.bias.numpy(), state.numpy(), out, len(v), state.shape,
         )  # fmt: skip
         return from_numpy(out)
 
@@ -125,7 +142,7 @@ class CpuBackend(Backend):
 class PreciseCpuBackend(CpuBackend):
     """Multiplies twice: by the activations rounded to 8 bits, and by what that rounding lost. That keeps 15 bits."""
 
-    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> LayerCache:
+    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
         return super().new_cache(kv_heads, slots, head_dim, exact=True)
 
     def _multiply(self, x: np.ndarray, packed: list[tuple[np.ndarray, int, int, int]]) -> list[np.ndarray]:

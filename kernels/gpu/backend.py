@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.kernels.gpu import norm
+from workbench.kernels.gpu import norm, recurrence
 from workbench.kernels.gpu.decode_attention import decode_attention
 from workbench.kernels.gpu.embed import embed
 from workbench.kernels.gpu.gate import gate as apply_gate
@@ -19,7 +19,7 @@ from workbench.kernels.gpu.planes import PACKABLE, Planes, repack
 from workbench.kernels.gpu.prefill_attention import prefill_attention
 from workbench.kernels.gpu.rope import rotate_and_store
 from workbench.kernels.quantized import QuantizedTensor
-from workbench.kernels.reference import Activation, Backend, CosSin, LayerCache, Matrix, Scoring
+from workbench.kernels.reference import KV, Activation, Backend, CosSin, Decay, KVCache, Matrix, Scoring
 
 MATVEC_TOKENS = 4  # up to this many tokens, each reads the weights for itself
 
@@ -55,9 +55,9 @@ class TritonBackend(Backend):
     def pack(self, tensor: QuantizedTensor) -> Planes:
         return repack(tensor, self.device)
 
-    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> LayerCache:
+    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
         dtype = torch.float32 if exact else torch.bfloat16  # float16 lacks the range
-        return LayerCache(*torch.zeros(2, kv_heads, slots, head_dim, dtype=dtype, device=self.device))
+        return KVCache(*torch.zeros(2, kv_heads, slots, head_dim, dtype=dtype, device=self.device))
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return super().embed(table, ids) if table.packed is None else embed(table.packed, ids, self.tiles)
@@ -78,8 +78,8 @@ class TritonBackend(Backend):
             return super().gated_linear(x, gate, up, activation)
         return self._multiply(x, [gate.packed, up.packed], activation)[0]
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-        return norm.rms_norm(x, weight, eps, offset, self.tiles)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return norm.rms_norm(x, weight, eps, self.tiles)
 
     def add_norm(
         self, x: Tensor, branch: Tensor, branch_weight: Tensor | None, weight: Tensor, eps: float
@@ -89,15 +89,22 @@ class TritonBackend(Backend):
     def attend(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        kv: KV | None,
         cos_sin: CosSin | None,
-        cache: LayerCache,
+        cache: KVCache,
         start: Tensor,
         scoring: Scoring,
     ) -> Tensor:
-        q = rotate_and_store(q, k, v, cos_sin, cache, start, self.tiles)
+        q = rotate_and_store(q, kv, cos_sin, cache, start, self.tiles)
         return (decode_attention if len(q) == 1 else prefill_attention)(q, cache, start, scoring, self.tiles)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor) -> Tensor:
+        return recurrence.causal_conv(x, weight, history, self.tiles)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, alpha: Tensor, beta: Tensor, decay: Decay, state: Tensor
+    ) -> Tensor:
+        return recurrence.delta_rule(q, k, v, alpha, beta, decay, state, self.tiles)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Records the step's launches as a CUDA graph, which replays them all for the price of one."""
@@ -120,7 +127,7 @@ class TritonBackend(Backend):
 class PreciseTritonBackend(TritonBackend):
     """float32 in the cache and in every product with weights, at the price of reading them once for each token."""
 
-    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> LayerCache:
+    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
         return super().new_cache(kv_heads, slots, head_dim, exact=True)
 
     def _multiply(self, x: Tensor, packed: list[Planes], activation: Activation | None = None) -> Sequence[Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.kernels.gpu.launch import Tiles, launch, power_of_two
 from workbench.kernels.gpu.softmax import NO_PEAK, NO_WINDOW, advance, cached, capped
-from workbench.kernels.reference import LayerCache, Scoring
+from workbench.kernels.reference import KVCache, Scoring
 
 
 @triton.jit(do_not_specialize=["slots", "window"])
@@ -45,19 +45,21 @@ def decode_kernel(
 
 @triton.jit
 def merge_kernel(
-    sums: tl.tensor, peaks: tl.tensor, masses: tl.tensor, out: tl.tensor,
+    sums: tl.tensor, peaks: tl.tensor, masses: tl.tensor, out: tl.tensor, sinks: tl.tensor,
     SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     head, feature = tl.program_id(0), tl.arange(0, PADDED)
     part = head * SPLITS + tl.arange(0, SPLITS)
     peak, mass = tl.load(peaks + part), tl.load(masses + part)
     totals = tl.load(sums + part[:, None] * PADDED + feature[None, :])
-    shrinkage = tl.exp(peak - tl.max(peak, 0))
-    merged = tl.sum(totals * shrinkage[:, None], 0) / tl.sum(mass * shrinkage, 0)
+    sink = -float("inf") if sinks is None else tl.load(sinks + head)
+    top = tl.maximum(tl.max(peak, 0), sink)
+    shrinkage = tl.exp(peak - top)
+    merged = tl.sum(totals * shrinkage[:, None], 0) / (tl.sum(mass * shrinkage, 0) + tl.exp(sink - top))
     tl.store(out + head * SIZE + feature, merged, feature < SIZE)
 
 
-def decode_attention(q: Tensor, cache: LayerCache, start: Tensor, scoring: Scoring, tiles: Tiles) -> Tensor:
+def decode_attention(q: Tensor, cache: KVCache, start: Tensor, scoring: Scoring, tiles: Tiles) -> Tensor:
     kv_heads, slots, size = cache.keys.shape
     heads, padded, out = q.shape[1] // size, power_of_two(size), torch.empty_like(q)
     parts = q.new_empty(heads, tiles.splits, padded), q.new_empty(heads, tiles.splits), q.new_empty(heads, tiles.splits)
@@ -67,5 +69,5 @@ def decode_attention(q: Tensor, cache: LayerCache, start: Tensor, scoring: Scori
         start, slots, scoring.window or NO_WINDOW, float(scoring.scale),
         SOFTCAP=scoring.softcap or None, GROUP=heads // kv_heads, KEYS=tiles.keys, **shape,
     )  # fmt: skip
-    launch(merge_kernel, (heads,), *parts, out, **shape)
+    launch(merge_kernel, (heads,), *parts, out, scoring.sinks, **shape)
     return out

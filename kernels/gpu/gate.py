@@ -9,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels.gpu.launch import Tiles, ceil_div, launch
-from workbench.kernels.reference import Activation
+from workbench.kernels.reference import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+
+ALPHA, LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 @triton.jit
@@ -19,8 +21,16 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    return x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x) if ACTIVATION == "gelu" else x)
+def gated(x: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "clamped_swiglu":  # with `where`, since a minimum would drop NaN
+        x = tl.where(x > LIMIT, LIMIT, x)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        logit = ALPHA * x
+    elif ACTIVATION == "gelu":
+        logit = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+    else:
+        logit = x
+    return x * sigmoid(logit) * up
 
 
 @triton.jit
@@ -29,8 +39,8 @@ def gate_kernel(
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     inside = index < count
-    gated = activate(tl.load(gates + index, inside, 0.0), ACTIVATION) * tl.load(ups + index, inside, 0.0)
-    tl.store(out + index, gated, inside)
+    x, up = tl.load(gates + index, inside, 0.0), tl.load(ups + index, inside, 0.0)
+    tl.store(out + index, gated(x, up, ACTIVATION), inside)
 
 
 def gate(gates: Tensor, ups: Tensor, activation: Activation, tiles: Tiles) -> Tensor:

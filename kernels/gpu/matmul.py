@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels.gpu.dequantize import dequantize, locate
-from workbench.kernels.gpu.gate import activate
+from workbench.kernels.gpu.gate import gated
 from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, three
 from workbench.kernels.gpu.planes import Planes
 from workbench.kernels.reference import Activation
@@ -63,8 +63,8 @@ def matmul_kernel(
     inputs = x + tl.minimum(token, tokens - 1) * A.columns
     if ACTIVATION is not None:
         row = first + tl.arange(0, ROWS)[:, None]
-        gate = activate(multiply(inputs, a, row, A, COLUMNS), ACTIVATION)
-        store(out_a, token, tokens, row, gate * multiply(inputs, b, row, B, COLUMNS), A)
+        gate = multiply(inputs, a, row, A, COLUMNS)
+        store(out_a, token, tokens, row, gated(gate, multiply(inputs, b, row, B, COLUMNS), ACTIVATION), A)
     else:
         first = project(inputs, a, out_a, token, tokens, first, A, ROWS, COLUMNS)
         if B is not None:

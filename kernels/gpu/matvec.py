@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels.gpu.dequantize import UNIT, factor, levels, locate
-from workbench.kernels.gpu.gate import activate
+from workbench.kernels.gpu.gate import gated
 from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, power_of_two, three
 from workbench.kernels.gpu.planes import Planes
 from workbench.kernels.reference import Activation
@@ -88,7 +88,7 @@ def matvec_kernel(
     x += tl.program_id(1) * A.columns
     if ACTIVATION is not None:
         row = first + tl.arange(0, ROWS)
-        store(out_a, row, activate(multiply(x, a, row, A, OCTETS), ACTIVATION) * multiply(x, b, row, B, OCTETS), A)
+        store(out_a, row, gated(multiply(x, a, row, A, OCTETS), multiply(x, b, row, B, OCTETS), ACTIVATION), A)
     else:
         first = project(x, a, out_a, first, A, ROWS, OCTETS)
         if B is not None:

@@ -1,4 +1,4 @@
-"""RMSNorm, x / sqrt(mean(x^2) + eps) * (weight + offset), alone or fused with the residual sum before it."""
+"""RMSNorm, x / sqrt(mean(x^2) + eps) * weight, alone or fused with the residual sum before it."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def normalize(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, WIDTH: tl.constex
 @triton.jit(do_not_specialize=["rows"])
 def norm_kernel(
     x: tl.tensor, branch: tl.tensor, branch_weight: tl.tensor, weight: tl.tensor, total: tl.tensor, out: tl.tensor,
-    eps: tl.tensor, offset: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr,
+    eps: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     """`branch` and `total` may be None, and so may `branch_weight`."""
     row, feature = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
@@ -30,7 +30,7 @@ def norm_kernel(
             added = normalize(added, tl.load(branch_weight + feature, feature < WIDTH, 0.0), eps, WIDTH)
         values += tl.where(inside, added, 0.0)
         tl.store(total + index, values, inside)
-    tl.store(out + index, normalize(values, weights + offset, eps, WIDTH), inside)
+    tl.store(out + index, normalize(values, weights, eps, WIDTH), inside)
 
 
 def launch_norm(x: Tensor, *arguments: Any, width: int, tiles: Tiles) -> None:
@@ -42,9 +42,9 @@ def launch_norm(x: Tensor, *arguments: Any, width: int, tiles: Tiles) -> None:
     )  # fmt: skip
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, tiles: Tiles) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, tiles: Tiles) -> Tensor:
     out = torch.empty_like(x)
-    launch_norm(x, None, None, weight, None, out, float(eps), float(offset), width=len(weight), tiles=tiles)
+    launch_norm(x, None, None, weight, None, out, float(eps), width=len(weight), tiles=tiles)
     return out
 
 
@@ -52,5 +52,5 @@ def add_norm(
     x: Tensor, branch: Tensor, branch_weight: Tensor | None, weight: Tensor, eps: float, tiles: Tiles
 ) -> tuple[Tensor, Tensor]:
     total, out = torch.empty_like(x), torch.empty_like(x)
-    launch_norm(x, branch, branch_weight, weight, total, out, float(eps), 0.0, width=len(weight), tiles=tiles)
+    launch_norm(x, branch, branch_weight, weight, total, out, float(eps), width=len(weight), tiles=tiles)
     return total, out

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, power_of_two
 from workbench.kernels.gpu.softmax import NO_PEAK, NO_WINDOW, advance, cached, capped
-from workbench.kernels.reference import LayerCache, Scoring
+from workbench.kernels.reference import KVCache, Scoring
 
 
 @triton.jit(do_not_specialize=["tokens", "slots", "window"])
 def prefill_kernel(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, sinks: tl.tensor,
     start: tl.tensor, tokens: tl.tensor, slots: tl.tensor, window: tl.tensor, scale: tl.tensor,
     SOFTCAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, FEATURES: tl.constexpr, PRECISION: tl.constexpr,
@@ -30,6 +30,8 @@ def prefill_kernel(
     end = past + tl.minimum((lead + QUERIES - 1) // GROUP + 1, tokens)
 
     peak, mass = tl.full((QUERIES, 1), NO_PEAK, tl.float32), tl.zeros((QUERIES, 1), tl.float32)
+    if sinks is not None:  # a first score, with no value
+        peak, mass = tl.load(sinks + kv_head * GROUP + pair % GROUP), mass + 1
     total, feature = tl.zeros((QUERIES, PADDED), tl.float32), tl.arange(0, PADDED)
     while first < end:
         position = first + tl.arange(0, KEYS)
@@ -48,13 +50,13 @@ def prefill_kernel(
     tl.store(out + row + feature[None, :], total / mass, (pair < tokens * GROUP) & (feature[None, :] < SIZE))
 
 
-def prefill_attention(q: Tensor, cache: LayerCache, start: Tensor, scoring: Scoring, tiles: Tiles) -> Tensor:
+def prefill_attention(q: Tensor, cache: KVCache, start: Tensor, scoring: Scoring, tiles: Tiles) -> Tensor:
     kv_heads, slots, size = cache.keys.shape
     heads, out = q.shape[1] // size, torch.empty_like(q)
     group, padded = heads // kv_heads, max(16, power_of_two(size))  # tl.dot takes no less
     launch(
         prefill_kernel, (ceil_div(len(q) * group, tiles.queries), kv_heads), q, cache.keys, cache.values, out,
-        start, len(q), slots, scoring.window or NO_WINDOW, float(scoring.scale),
+        scoring.sinks, start, len(q), slots, scoring.window or NO_WINDOW, float(scoring.scale),
         SOFTCAP=scoring.softcap or None, HEADS=heads, GROUP=group, SIZE=size, PADDED=padded,
         QUERIES=tiles.queries, KEYS=tiles.keys, FEATURES=min(padded, 64),
         PRECISION="tf32x3" if cache.keys.dtype == torch.float32 else "tf32",

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, power_of_two
-from workbench.kernels.reference import CosSin, LayerCache
+from workbench.kernels.reference import KV, CosSin, KVCache
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def rope_kernel(
         inside = (row < tokens * HEADS) & (feature < SIZE)
         query = turned(q + row * SIZE, table, row // HEADS, feature, inside, PAIRS, INTERLEAVED)
         tl.store(queries + row * SIZE + feature, query, inside)
-    else:
+    elif k is not None:
         inside, token = (row < tokens * KV_HEADS) & (feature < SIZE), row // KV_HEADS
         slot = (tl.load(start).to(tl.int32) + token) % slots
         cell = (row % KV_HEADS * slots + slot).to(tl.int64) * SIZE + feature
@@ -49,15 +49,16 @@ def rope_kernel(
 
 
 def rotate_and_store(
-    q: Tensor, k: Tensor, v: Tensor, cos_sin: CosSin | None, cache: LayerCache, start: Tensor, tiles: Tiles
+    q: Tensor, kv: KV | None, cos_sin: CosSin | None, cache: KVCache, start: Tensor, tiles: Tiles
 ) -> Tensor:
-    """Adds k, rotated, and v to the cache, and returns q rotated. Without `cos_sin`, nothing rotates."""
+    """Adds any k, rotated, and v to the cache, and returns q rotated. Without `cos_sin`, nothing rotates."""
     kv_heads, slots, size = cache.keys.shape
     heads, padded, queries = q.shape[1] // size, power_of_two(size), torch.empty_like(q)
     rows = max(1, tiles.elements // padded)
+    k, v = kv or (None, None)
     table, interleaved = cos_sin or (None, False)
     launch(
-        rope_kernel, (ceil_div(len(q) * heads, rows), 2), q, k, v, table, queries, cache.keys, cache.values,
+        rope_kernel, (ceil_div(len(q) * heads, rows), 2 if kv else 1), q, k, v, table, queries, cache.keys, cache.values,
         start, len(q), slots, HEADS=heads, KV_HEADS=kv_heads, SIZE=size,
         PAIRS=0 if table is None else table.shape[2], INTERLEAVED=interleaved, ROWS=rows, PADDED=padded,
     )  # fmt: skip

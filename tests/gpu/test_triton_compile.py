@@ -9,7 +9,7 @@ from triton_support import INTERPRETED, needs_triton
 from workbench.kernels.gpu.launch import Tiles
 from workbench.kernels.gpu.planes import PACKABLE, Planes, lay_out
 from workbench.kernels.quantized import FLOATS, Quant
-from workbench.kernels.reference import CosSin, Matrix, Scoring
+from workbench.kernels.reference import CosSin, Decay, Matrix, Scoring
 
 pytestmark = [needs_triton, pytest.mark.skipif(INTERPRETED, reason="TRITON_INTERPRET=1 cos_sin the compiler off")]
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that one program may have
@@ -40,10 +40,24 @@ def ragged(ops, tokens):
     ops.linear(torch.empty(tokens, 172), matrix(Quant.F32, 64, 172))
 
 
-def attention(ops, tokens, size=256, exact=False):
+def attention(ops, tokens, size=256, exact=False, sinks=False):
     q, k, v = (torch.empty(tokens, heads * size) for heads in (8, 4, 4))
     cos_sin, cache = CosSin(torch.empty(tokens, 2, size // 2), size <= 64), ops.new_cache(4, 64, size, exact=exact)
-    ops.attend(q, k, v, cos_sin, cache, torch.tensor([0]), Scoring(size, size**-0.5, 50.0, 4096))
+    ops.attend(
+        q,
+        (k, v),
+        cos_sin,
+        cache,
+        torch.tensor([0]),
+        Scoring(size, size**-0.5, 50.0, 4096, torch.empty(8) if sinks else None),
+    )
+
+
+def recurrence(ops, tokens):
+    """In the sizes of Qwen3.5-4B."""
+    ops.causal_conv(torch.empty(tokens, 8192), torch.empty(4, 8192), torch.empty(3, 8192))
+    q, v, gate = torch.empty(tokens, 2048), torch.empty(tokens, 4096), torch.empty(tokens, 32)
+    ops.delta_rule(q, q, v, gate, gate, Decay(gate[0], gate[0]), torch.empty(32, 128, 128))
 
 
 def small_kernels(ops):
@@ -72,6 +86,9 @@ CASES = [
     *(case(attention, tokens=tokens, quick=True) for tokens in (1, 256)),
     case(attention, tokens=256, exact=True),
     *(case(attention, tokens=tokens, size=size, capabilities=[90]) for tokens in (1, 256) for size in (8, 64, 128)),
+    *(case(attention, tokens=tokens, size=512) for tokens in (1, 256)),
+    *(case(attention, tokens=tokens, size=64, sinks=True, capabilities=[90]) for tokens in (1, 256)),
+    case(recurrence, tokens=256),
     *(
         case(down, tokens=tokens, quant=quant, capabilities=SHARED_BYTES if quant in COMMON else [90])
         for quant in sorted(PACKABLE - FLOATS | {Quant.F16, Quant.BF16})

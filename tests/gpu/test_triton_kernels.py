@@ -10,7 +10,7 @@ from triton_support import DEVICE, DOT_TOLERANCE, runs_kernels, worst_error
 from workbench.kernels.gpu import planes
 from workbench.kernels.gpu.launch import Tiles
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
-from workbench.kernels.reference import Backend, CosSin, Scoring
+from workbench.kernels.reference import Backend, CosSin, Decay, Scoring
 
 pytestmark = runs_kernels
 QUANTS = pytest.mark.parametrize("quant", sorted(planes.PACKABLE), ids=lambda quant: quant.name)
@@ -92,7 +92,10 @@ def test_q_k_and_v_may_differ_in_type_and_size(ops, tokens, middle):
 
 
 @PRODUCTS
-@pytest.mark.parametrize(("activation", "up_quant"), [("gelu", Quant.Q4_K), ("silu", Quant.Q8_0), ("gelu", UNTUNED)])
+@pytest.mark.parametrize(
+    ("activation", "up_quant"),
+    [("gelu", Quant.Q4_K), ("silu", Quant.Q8_0), ("clamped_swiglu", Quant.MXFP4), ("gelu", UNTUNED)],
+)
 def test_gated_product(ops, tokens, activation, up_quant):
     x, gate, up = torch.randn(tokens, 256), random_blocks(Quant.Q4_K, 6, 256), random_blocks(up_quant, 6, 256, seed=1)
     expected = REFERENCE.gate(x.double() @ oracle(gate).T, x.double() @ oracle(up).T, activation)
@@ -144,20 +147,19 @@ def test_rows_beyond_two_gigabytes(ops):
     assert worst_error(ops.embed(table, torch.tensor([255999], device=DEVICE)), oracle(last)[3:]) == 0
 
 
-@pytest.mark.parametrize("activation", ["gelu", "silu"])
+@pytest.mark.parametrize("activation", ["gelu", "silu", "clamped_swiglu"])
 def test_gate(ops, activation):
-    gate, up = 3 * torch.randn(7, 172), torch.randn(7, 172)
+    gate, up = 3 * torch.randn(2, 7, 172)
     gate[0, :4] = torch.tensor([-1e6, -100, 100, 1e6])
     out = ops.gate(gate.to(DEVICE), up.to(DEVICE), activation)
     torch.testing.assert_close(out.cpu(), REFERENCE.gate(gate, up, activation), rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("offset", [0, 1])
 @pytest.mark.parametrize(("features", "width"), [(172, 172), (2304, 2304), (24, 8)])
-def test_rms_norm(ops, features, width, offset):
+def test_rms_norm(ops, features, width):
     x, weight = torch.randn(5, features) * torch.logspace(-4, 6, 5)[:, None], torch.randn(width)
-    out = ops.rms_norm(x.to(DEVICE), weight.to(DEVICE), 1e-6, offset)
-    assert worst_error(out, REFERENCE.rms_norm(x, weight, 1e-6, offset)) < 1e-5
+    out = ops.rms_norm(x.to(DEVICE), weight.to(DEVICE), 1e-6)
+    assert worst_error(out, REFERENCE.rms_norm(x, weight, 1e-6)) < 1e-5
 
 
 @pytest.mark.parametrize("post_norm", [False, True])
@@ -169,27 +171,30 @@ def test_add_norm(ops, post_norm):
 
 
 def attend_in_steps(
-    ops, scoring, steps, *, heads=2, kv_heads=1, slots=64, pairs=0, interleaved=False, exact=True, size=1
+    ops, scoring, steps, *, heads=2, kv_heads=1, slots=64, pairs=0, interleaved=False, exact=True, size=1, shared=False
 ):
     """Feeds the same tokens, of about this `size`, to both back ends. Returns the worst error of any step."""
     cache = ops.new_cache(kv_heads, slots, scoring.head_dim, exact=exact)
     plain = REFERENCE.new_cache(kv_heads, slots, scoring.head_dim, exact=True)
     cache.keys.fill_(torch.nan)  # a slot that is not written must not be read
     cache.values.fill_(torch.nan)
+    on_device = scoring if scoring.sinks is None else scoring._replace(sinks=scoring.sinks.to(DEVICE))
     errors, start = [], torch.tensor([0])
     for tokens in steps:
         q, k, v = (size * torch.randn(tokens, count * scoring.head_dim) for count in (heads, kv_heads, kv_heads))
         angles = 6 * torch.rand(tokens, pairs)
         cos_sin = CosSin(torch.stack([angles.cos(), angles.sin()], 1), interleaved) if pairs else None
-        expected = REFERENCE.attend(q, k, v, cos_sin, plain, start, scoring)
+        expected = REFERENCE.attend(q, (k, v), cos_sin, plain, start, scoring)
         cos_sin = cos_sin and CosSin(cos_sin.table.to(DEVICE), interleaved)
-        out = ops.attend(q.to(DEVICE), k.to(DEVICE), v.to(DEVICE), cos_sin, cache, start.to(DEVICE), scoring)
+        out = ops.attend(q.to(DEVICE), (k.to(DEVICE), v.to(DEVICE)), cos_sin, cache, start.to(DEVICE), on_device)
+        if shared:
+            out = ops.attend(q.to(DEVICE), None, cos_sin, cache, start.to(DEVICE), on_device)
         errors.append(worst_error(out, expected))
         start = start + tokens
     return np.max(errors)
 
 
-@pytest.mark.parametrize("head_dim", [8, 32, 64, 80, 128, 256])
+@pytest.mark.parametrize("head_dim", [8, 32, 64, 80, 128, 256, 512])
 def test_attention_at_every_head_size(head_dim):
     scoring = Scoring(head_dim, head_dim**-0.5, None, None)
     assert attend_in_steps(backend(splits=2), scoring, [3, 1], pairs=head_dim // 2) < 1e-4
@@ -226,4 +231,35 @@ def test_a_nan_key_gives_nan(tokens):
     ops, (q, k, v) = backend(splits=2), torch.randn(3, tokens, 8, device=DEVICE)
     k[0, 0] = torch.nan
     cache, start = ops.new_cache(1, 32, 8, exact=False), torch.tensor([0], device=DEVICE)
-    assert ops.attend(q, k, v, None, cache, start, Scoring(8, 1.0, 50.0, None)).isnan().all()
+    assert ops.attend(q, (k, v), None, cache, start, Scoring(8, 1.0, 50.0, None)).isnan().all()
+
+
+def test_attention_with_sinks():
+    scoring = Scoring(8, 0.4, None, 5, torch.tensor([-2.0, 0.5, 3.0, 9.0]))
+    assert attend_in_steps(backend(splits=2), scoring, [7, 1], heads=4, kv_heads=2) < 1e-4
+
+
+def test_attention_to_another_layers_keys():
+    assert attend_in_steps(backend(splits=2), Scoring(8, 0.4, None, None), [5, 1], pairs=4, shared=True) < 1e-4
+
+
+@pytest.mark.parametrize(("taps", "features"), [(4, 80), (2, 21)])
+def test_causal_conv(ops, taps, features):
+    weight, history = torch.randn(taps, features), torch.randn(taps - 1, features)
+    ours = history.to(DEVICE, copy=True)
+    for x in torch.randn(22, features).split([1, 19, 2]):
+        out = ops.causal_conv(x.to(DEVICE), weight.to(DEVICE), ours)
+        assert worst_error(out, REFERENCE.causal_conv(x, weight, history)) < 1e-5
+        assert torch.equal(ours.cpu(), history)
+
+
+@pytest.mark.parametrize(("key_heads", "heads", "key_dim", "value_dim"), [(1, 1, 128, 16), (2, 4, 5, 3)])
+def test_delta_rule(ops, key_heads, heads, key_dim, value_dim):
+    state, decay = torch.randn(heads, key_dim, value_dim), Decay(-9 * torch.rand(heads), torch.randn(heads) - 5)
+    ours = state.to(DEVICE, copy=True)
+    for tokens in 4, 1:
+        q, k = torch.randn(2, tokens, key_heads * key_dim) / key_dim**0.5
+        inputs = q, k, torch.randn(tokens, heads * value_dim), *(3 * torch.randn(2, tokens, heads))
+        out = ops.delta_rule(*(x.to(DEVICE) for x in inputs), Decay(*(x.to(DEVICE) for x in decay)), ours)
+        assert worst_error(out, REFERENCE.delta_rule(*inputs, decay, state)) < 1e-4
+        assert worst_error(ours, state) < 1e-4

@@ -6,7 +6,7 @@ import copy
 
 from workbench.errors import WorkbenchError
 from workbench.files.config import Config
-from workbench.kernels.reference import CACHE_MULTIPLE, Backend, LayerCache
+from workbench.kernels.reference import CACHE_MULTIPLE, Backend, KVCache
 
 CHUNK = 256  # the most tokens in one forward pass
 
@@ -25,7 +25,7 @@ class Cache:
         self.backend, self.config, self.exact = backend, config, exact
         self.length = 0  # lowering this by up to a chunk takes the last tokens back
         self.capacity = 0
-        self.layers: list[LayerCache] = []
+        self.layers: list[KVCache] = []
 
     def reserve(self, length: int) -> None:
         check_fits(length, self.config)
@@ -35,7 +35,7 @@ class Cache:
     def fork(self) -> Cache:
         """An independent copy, for another continuation of the same prefix."""
         twin = copy.copy(self)
-        twin.layers = [LayerCache(layer.keys.clone(), layer.values.clone()) for layer in self.layers]
+        twin.layers = [KVCache(layer.keys.clone(), layer.values.clone()) for layer in self.layers]
         return twin
 
     def _reallocate(self, capacity: int) -> None:

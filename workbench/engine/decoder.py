@@ -78,12 +78,12 @@ class Decoder:
             )
 
         if len(runs) == 1:
-            heads = ops.attend(q, k, v, cos_sin, runs[0].cache.layers[layer.index], runs[0].start, layer.scoring)
+            heads = ops.attend(q, (k, v), cos_sin, runs[0].cache.layers[layer.index], runs[0].start, layer.scoring)
         else:
             heads = torch.empty_like(q)
             for cache, rows, start in runs:
                 own_cos_sin, own_cache = cos_sin and cos_sin.of(rows), cache.layers[layer.index]
-                heads[rows] = ops.attend(q[rows], k[rows], v[rows], own_cos_sin, own_cache, start, layer.scoring)
+                heads[rows] = ops.attend(q[rows], (k[rows], v[rows]), own_cos_sin, own_cache, start, layer.scoring)
         (out,) = ops.linear(tap(layer.name, "attn_heads", heads), layer.attn_output)
         return layer.adjust("attn_output", out)
 

@@ -40,6 +40,7 @@ static void rotate_heads(const Attention *a, float *x, ptrdiff_t heads, ptrdiff_
 
 static void rotate_and_store(const Attention *a, ptrdiff_t token) {
     rotate_heads(a, a->q, a->heads, token);
+    if (!a->k) return;
     rotate_heads(a, a->k, a->kv_heads, token);
     for (ptrdiff_t h = 0; h < a->kv_heads; h++) {
         ptrdiff_t slot = h * a->slots + (a->start + token) % a->slots, lane = slot % LANES;
@@ -49,8 +50,8 @@ static void rotate_and_store(const Attention *a, ptrdiff_t token) {
     }
 }
 
-/* Turns scores into e^(score - top), with 0 outside [from, to), and returns their sum. */
-static float soften(const Attention *a, float *scores, ptrdiff_t count, int from, int to) {
+/* Turns scores into e^(score - top), with 0 outside [from, to), and returns their sum with the sink's. */
+static float soften(const Attention *a, float *scores, ptrdiff_t count, int from, int to, float sink) {
     i32v lanes;
     for (int i = 0; i < LANES; i++) lanes[i] = i;
     f32v tops = splat(-INFINITY), total = {0};
@@ -60,13 +61,13 @@ static float soften(const Attention *a, float *scores, ptrdiff_t count, int from
         *s = choose((lanes + at >= from) & (lanes + at < to), x, splat(-INFINITY));
         tops = choose(*s > tops, *s, tops);
     }
-    float top = tops[0];
-    for (int i = 1; i < LANES; i++) top = tops[i] > top ? tops[i] : top;
+    float top = sink;
+    for (int i = 0; i < LANES; i++) top = tops[i] > top ? tops[i] : top;
     for (int at = 0; at < count; at += LANES) {
         f32v *s = (f32v *)(scores + at), x = *s - top;
         total += *s = choose(x < -60, (f32v){0}, exponential(x)); /* smaller weights lead to slow subnormals */
     }
-    return sum_lanes(total);
+    return sum_lanes(total) + expf(sink - top);
 }
 
 INLINE ptrdiff_t oldest_visible(const Attention *a, ptrdiff_t position) {
@@ -99,8 +100,11 @@ INLINE void attend_queries(const Attention *a, ptrdiff_t kv_head, ptrdiff_t firs
         }
         EACH_QUERY EACH_HALF *(f32v *)(scores + i * span + at + h * LANES) = dots[i][h];
     }
-    EACH_QUERY
-        total[i] = soften(a, scores + i * span, span, oldest_visible(a, position[i]) - base, position[i] + 1 - base);
+    EACH_QUERY {
+        ptrdiff_t from = oldest_visible(a, position[i]) - base, to = position[i] + 1 - base;
+        float sink = a->sinks ? a->sinks[offset[i] / a->head_dim % a->heads] : -INFINITY;
+        total[i] = soften(a, scores + i * span, span, from, to, sink);
+    }
 
     memset(mixed, 0, QUERIES * size * sizeof(float));
     for (ptrdiff_t at = 0; at < span; at += CACHE_MULTIPLE) {

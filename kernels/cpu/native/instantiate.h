@@ -31,11 +31,14 @@ BEGIN_TARGET(TARGET)
 #include "attention.h"
 #include "multiply.h"
 #include "pointwise.h"
+#include "recurrence.h"
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-#define EXPORT_AS(name) const Kernels name##_kernels = {#name, pack, read_row, multiply, attend, add_norm, gate, sweep}
+#define EXPORT_AS(name) \
+    const Kernels name##_kernels = {#name, pack, read_row, multiply, attend, add_norm, gate, \
+                                    causal_conv, delta_rule, sweep}
 #define EXPORT(name) EXPORT_AS(name)
 EXPORT(NAME);

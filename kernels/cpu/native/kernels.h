@@ -49,13 +49,26 @@ typedef struct {
 
 /* New tokens of one sequence, and that sequence's cache for one layer. */
 typedef struct {
-    float *q, *k, *v, *out; /* [tokens, heads or kv_heads, head_dim] */
-    const float *cos_sin;     /* [tokens, 2, pairs]: cosines, then sines; pairs is 0 if q and k are rotated already */
+    float *q, *k, *v, *out; /* [tokens, heads or kv_heads, head_dim]; k is NULL if the cache has these tokens */
+    const float *cos_sin;   /* [tokens, 2, pairs]: cosines, then sines; pairs is 0 if q and k are rotated already */
+    const float *sinks;     /* [heads], or NULL */
     void *keys, *values;    /* [kv_heads, slots, padded_dim]; position p is in slot p % slots */
     ptrdiff_t tokens, heads, kv_heads, head_dim, pairs, slots, padded_dim, start, window;
     float scale, softcap;
     int interleaved, half; /* half: the cache holds float16 */
 } Attention;
+
+/* New tokens of one sequence, and that sequence's state in one layer of gated delta-net. */
+typedef struct {
+    const float *q, *k;        /* [tokens, key_heads, key_dim] */
+    const float *v;            /* [tokens, heads, value_dim], and so is `out` */
+    const float *alpha, *beta; /* [tokens, heads] */
+    const float *rate, *bias;  /* [heads] */
+    float *state, *out;        /* the state is [heads, key_dim, value_dim] */
+    ptrdiff_t tokens, heads, key_heads, key_dim, value_dim;
+} DeltaRule;
+
+typedef enum { GELU, SILU, CLAMPED_SWIGLU, ACTIVATION_COUNT } Activation;
 
 /* Functions that return a bool return false when memory runs out. */
 typedef struct {
@@ -66,7 +79,10 @@ typedef struct {
     bool (*attend)(const Attention *, int threads);
     void (*add_norm)(const float *x, const float *branch, const float *branch_weight, const float *weight, float *sum,
                      float *out, ptrdiff_t rows, ptrdiff_t width, float eps, int threads);
-    void (*gate)(const float *gate, const float *up, float *out, ptrdiff_t count, bool gelu, int threads);
+    void (*gate)(const float *gate, const float *up, float *out, ptrdiff_t count, Activation, int threads);
+    void (*causal_conv)(const float *x, const float *weight, float *history, float *out, ptrdiff_t tokens,
+                        ptrdiff_t taps, ptrdiff_t features, int threads);
+    bool (*delta_rule)(const DeltaRule *, int threads);
     uint32_t (*sweep)(const uint8_t *bytes, ptrdiff_t count, int threads);
 } Kernels;
 

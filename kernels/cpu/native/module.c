@@ -140,22 +140,26 @@ static PyObject *attend(PyObject *module, PyObject *args) {
     BUFFER cos_sin = {0};
     BUFFER keys = {0};
     BUFFER values = {0};
+    BUFFER sinks = {0};
     Attention a;
-    PARSE("w*w*y*w*y*pw*w*(nnn)pnnnnff", &q, &k, &v, &out, &cos_sin, &a.interleaved, &keys, &values, &a.kv_heads,
-          &a.slots, &a.padded_dim, &a.half, &a.tokens, &a.head_dim, &a.start, &a.window, &a.scale, &a.softcap);
+    PARSE("w*w*y*w*y*pw*w*(nnn)pnnnnffy*", &q, &k, &v, &out, &cos_sin, &a.interleaved, &keys, &values, &a.kv_heads,
+          &a.slots, &a.padded_dim, &a.half, &a.tokens, &a.head_dim, &a.start, &a.window, &a.scale, &a.softcap,
+          &sinks);
     REQUIRE(is_size(a.tokens) && is_size(a.head_dim) && is_size(a.kv_heads) && is_size(a.slots)
                 && is_size(a.padded_dim) && is_size(a.start + 1) && a.window >= 0, "impossible attention shape");
     ptrdiff_t head_bytes = 4 * a.head_dim, end = a.start + a.tokens;
     a.heads = q.len / head_bytes / a.tokens, a.pairs = cos_sin.len / 8 / a.tokens;
     REQUIRE(a.heads > 0 && a.heads % a.kv_heads == 0 && holds(&q, a.tokens * a.heads, head_bytes) && out.len == q.len
-                && holds(&k, a.tokens * a.kv_heads, head_bytes) && v.len == k.len, "q, k and v do not fit the heads");
+                && (!k.len || holds(&k, a.tokens * a.kv_heads, head_bytes)) && v.len == k.len,
+            "q, k and v do not fit the heads");
+    REQUIRE(!sinks.len || holds(&sinks, a.heads, 4), "the sinks do not fit the heads");
     REQUIRE(2 * a.pairs <= a.head_dim && cos_sin.len == 8 * a.pairs * a.tokens, "the cos_sin do not fit the heads");
     REQUIRE(a.slots % CACHE_MULTIPLE == 0 && a.padded_dim == round_up(a.head_dim, CACHE_MULTIPLE)
                 && values.len == keys.len && holds(&keys, a.kv_heads * a.slots, a.padded_dim * (a.half ? 2 : 4)),
             "the cache does not fit the heads");
     REQUIRE(end <= a.slots || (a.window && a.window <= a.slots - a.tokens + 1), "the cache is too short");
-    a.q = q.buf, a.k = k.buf, a.v = v.buf, a.out = out.buf, a.cos_sin = cos_sin.buf;
-    a.keys = keys.buf, a.values = values.buf;
+    a.q = q.buf, a.k = k.len ? k.buf : NULL, a.v = v.buf, a.out = out.buf, a.cos_sin = cos_sin.buf;
+    a.keys = keys.buf, a.values = values.buf, a.sinks = sinks.len ? sinks.buf : NULL;
     bool done;
     WITHOUT_GIL(done = kernels->attend(&a, threads));
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
@@ -183,11 +187,54 @@ static PyObject *gate(PyObject *module, PyObject *args) {
     BUFFER gates = {0};
     BUFFER up = {0};
     BUFFER out = {0};
-    int gelu;
-    PARSE("y*y*w*p", &gates, &up, &out, &gelu);
+    int activation;
+    PARSE("y*y*w*i", &gates, &up, &out, &activation);
+    REQUIRE(0 <= activation && activation < ACTIVATION_COUNT, "no such activation");
     REQUIRE(gates.len == up.len && out.len == up.len, "gate and up differ in size");
-    WITHOUT_GIL(kernels->gate(gates.buf, up.buf, out.buf, up.len / 4, gelu, threads));
+    WITHOUT_GIL(kernels->gate(gates.buf, up.buf, out.buf, up.len / 4, activation, threads));
     Py_RETURN_NONE;
+}
+
+static PyObject *causal_conv(PyObject *module, PyObject *args) {
+    BUFFER x = {0};
+    BUFFER weight = {0};
+    BUFFER history = {0};
+    BUFFER out = {0};
+    Py_ssize_t taps, features;
+    PARSE("y*y*w*w*nn", &x, &weight, &history, &out, &taps, &features);
+    REQUIRE(is_size(taps) && is_size(features) && holds(&weight, taps, 4 * features)
+                && holds(&history, taps - 1, 4 * features) && x.len % (4 * features) == 0 && out.len == x.len,
+            "the convolution does not fit its input");
+    WITHOUT_GIL(kernels->causal_conv(x.buf, weight.buf, history.buf, out.buf, x.len / 4 / features, taps, features,
+                                     threads));
+    Py_RETURN_NONE;
+}
+
+static PyObject *delta_rule(PyObject *module, PyObject *args) {
+    BUFFER q = {0};
+    BUFFER k = {0};
+    BUFFER v = {0};
+    BUFFER alpha = {0};
+    BUFFER beta = {0};
+    BUFFER rate = {0};
+    BUFFER bias = {0};
+    BUFFER state = {0};
+    BUFFER out = {0};
+    DeltaRule d;
+    PARSE("y*y*y*y*y*y*y*w*w*n(nnn)", &q, &k, &v, &alpha, &beta, &rate, &bias, &state, &out, &d.tokens, &d.heads,
+          &d.key_dim, &d.value_dim);
+    REQUIRE(is_size(d.tokens) && is_size(d.heads) && is_size(d.key_dim) && is_size(d.value_dim)
+                && holds(&state, d.heads * d.key_dim, 4 * d.value_dim), "impossible state shape");
+    d.key_heads = q.len / 4 / d.key_dim / d.tokens;
+    REQUIRE(d.key_heads > 0 && holds(&q, d.tokens * d.key_heads, 4 * d.key_dim) && k.len == q.len
+                && holds(&v, d.tokens * d.heads, 4 * d.value_dim) && out.len == v.len, "q, k and v do not fit the state");
+    REQUIRE(holds(&alpha, d.tokens, 4 * d.heads) && beta.len == alpha.len && holds(&rate, d.heads, 4)
+                && bias.len == rate.len, "the gates do not fit the heads");
+    d.q = q.buf, d.k = k.buf, d.v = v.buf, d.alpha = alpha.buf, d.beta = beta.buf, d.rate = rate.buf, d.bias = bias.buf;
+    d.state = state.buf, d.out = out.buf;
+    bool done;
+    WITHOUT_GIL(done = kernels->delta_rule(&d, threads));
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 static PyObject *sweep(PyObject *module, PyObject *args) {
@@ -200,8 +247,8 @@ static PyObject *sweep(PyObject *module, PyObject *args) {
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(pack), METHOD(read_rows), METHOD(multiply), METHOD(attend), METHOD(add_norm), METHOD(gate), METHOD(sweep),
-    {0},
+    METHOD(pack), METHOD(read_rows), METHOD(multiply), METHOD(attend), METHOD(add_norm), METHOD(gate),
+    METHOD(causal_conv), METHOD(delta_rule), METHOD(sweep), {0},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 

@@ -27,17 +27,23 @@ static void add_norm(const float *x, const float *branch, const float *branch_we
     }
 }
 
+/* x * sigmoid(logit), with no slow subnormals. */
+INLINE f32v swish(f32v x, f32v logit) { return x * choose(logit < -40, (f32v){0}, sigmoid(logit)); }
+
 /* SiLU is x * sigmoid(x). GELU in its tanh form is x * sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)). */
-INLINE f32v activate(f32v x, bool gelu) {
-    f32v logit = x;
-    if (gelu) logit = 1.59576912f * (x + 0.044715f * x * x * x);
-    return x * choose(logit < -40, (f32v){0}, sigmoid(logit));
+INLINE f32v gated(f32v x, f32v up, Activation activation) {
+    if (activation == CLAMPED_SWIGLU) {
+        x = clamp(x, -INFINITY, 7);
+        return swish(x, 1.702f * x) * (clamp(up, -7, 7) + 1);
+    }
+    if (activation == GELU) return swish(x, 1.59576912f * (x + 0.044715f * x * x * x)) * up;
+    return swish(x, x) * up;
 }
 
-static void gate(const float *gates, const float *up, float *out, ptrdiff_t count, bool gelu, int threads) {
+static void gate(const float *gates, const float *up, float *out, ptrdiff_t count, Activation activation, int threads) {
     ptrdiff_t whole = count / LANES * LANES;
 #pragma omp parallel for num_threads(threads) if (count > WORTH_THREADS)
     for (ptrdiff_t at = 0; at < whole; at += LANES)
-        *(f32v *)(out + at) = activate(*(const f32v *)(gates + at), gelu) * *(const f32v *)(up + at);
-    for (ptrdiff_t at = whole; at < count; at++) out[at] = activate(splat(gates[at]), gelu)[0] * up[at];
+        *(f32v *)(out + at) = gated(*(const f32v *)(gates + at), *(const f32v *)(up + at), activation);
+    for (ptrdiff_t at = whole; at < count; at++) out[at] = gated(splat(gates[at]), splat(up[at]), activation)[0];
 }

@@ -1,0 +1,103 @@
+/* The two operations of a gated delta-net layer that carry state from token to token. reference.py has the formulas. */
+
+INLINE f32v load_some(const float *from, int count) {
+    f32v x = {0};
+    memcpy(&x, from, count * sizeof(float));
+    return x;
+}
+
+/* `count` features of one token. Row r < 0 of x is row taps - 1 + r of the history. */
+INLINE void convolve(const float *x, const float *weight, const float *history, float *out, ptrdiff_t token,
+                     ptrdiff_t taps, ptrdiff_t features, int count) {
+    f32v sum = {0};
+    for (ptrdiff_t tap = 0; tap < taps; tap++) {
+        ptrdiff_t row = token + tap - (taps - 1);
+        const float *input = row < 0 ? history + (token + tap) * features : x + row * features;
+        sum += load_some(input, count) * load_some(weight + tap * features, count);
+    }
+    sum = swish(sum, sum);
+    memcpy(out + token * features, &sum, count * sizeof(float));
+}
+
+static void causal_conv(const float *x, const float *weight, float *history, float *out, ptrdiff_t tokens,
+                        ptrdiff_t taps, ptrdiff_t features, int threads) {
+#pragma omp parallel for num_threads(threads) if (tokens * features > WORTH_THREADS)
+    for (ptrdiff_t token = 0; token < tokens; token++) {
+        ptrdiff_t at = 0;
+        for (; at + LANES <= features; at += LANES)
+            convolve(x + at, weight + at, history + at, out + at, token, taps, features, LANES);
+        if (at < features) convolve(x + at, weight + at, history + at, out + at, token, taps, features, features - at);
+    }
+    ptrdiff_t fresh = least(tokens, taps - 1), kept = taps - 1 - fresh;
+    memmove(history, history + fresh * features, kept * features * sizeof(float));
+    memcpy(history + kept * features, x + (tokens - fresh) * features, fresh * features * sizeof(float));
+}
+
+/* A column of the state never meets another, so a band of columns goes through all the tokens while it stays in the
+   first-level cache. One sweep down the band applies a token's update, and reads the result for that token's query
+   and for the next token's key. */
+
+enum { BAND_VECTORS = 4 };
+
+/* `vectors` vectors of `count` columns, of one head. A row of `state` begins every `stride` floats. */
+INLINE void delta_band(const DeltaRule *d, ptrdiff_t head, ptrdiff_t column, float *state, ptrdiff_t stride,
+                       int vectors, int count) {
+#define EACH_VECTOR UNROLL for (int i = 0; i < vectors; i++)
+    ptrdiff_t key_row = d->key_heads * d->key_dim, key_head = head % d->key_heads * d->key_dim;
+    f32v recalled[BAND_VECTORS] = {0}; /* k @ state, before the decay */
+    for (ptrdiff_t r = 0; r < d->key_dim; r++)
+        EACH_VECTOR recalled[i] += load_some(state + r * stride + i * LANES, count) * d->k[key_head + r];
+
+    for (ptrdiff_t token = 0; token < d->tokens; token++) {
+        const float *q = d->q + token * key_row + key_head, *k = d->k + token * key_row + key_head;
+        const float *next = token + 1 < d->tokens ? k + key_row : k;
+        ptrdiff_t gate = token * d->heads + head, at = gate * d->value_dim + column;
+        float step = d->alpha[gate] + d->bias[head], softplus = step > 20 ? step : log1pf(expf(step));
+        float exponent = d->rate[head] * softplus, kept = exponent < -40 ? 0 : expf(exponent); /* no subnormals */
+        float strength = 1 / (1 + expf(-d->beta[gate]));
+        f32v delta[BAND_VECTORS], out[BAND_VECTORS] = {0};
+        EACH_VECTOR {
+            delta[i] = strength * (load_some(d->v + at + i * LANES, count) - kept * recalled[i]);
+            recalled[i] = (f32v){0};
+        }
+        for (ptrdiff_t r = 0; r < d->key_dim; r++) {
+            float key = k[r], query = q[r], next_key = next[r];
+            EACH_VECTOR {
+                float *cell = state + r * stride + i * LANES;
+                f32v updated = load_some(cell, count) * kept + delta[i] * key;
+                memcpy(cell, &updated, count * sizeof(float));
+                out[i] += updated * query, recalled[i] += updated * next_key;
+            }
+        }
+        EACH_VECTOR {
+            f32v scaled = out[i] * (1 / sqrtf(d->key_dim));
+            memcpy(d->out + at + i * LANES, &scaled, count * sizeof(float));
+        }
+    }
+}
+
+/* In place, the rows of a band would all fall in a few sets of the cache. So it is copied out and back. */
+static void delta_head(const DeltaRule *d, ptrdiff_t head, float *band) {
+    enum { BAND = BAND_VECTORS * LANES };
+    float *state = d->state + head * d->key_dim * d->value_dim;
+    ptrdiff_t column = 0;
+    for (; column + BAND <= d->value_dim; column += BAND) {
+        for (ptrdiff_t r = 0; r < d->key_dim; r++)
+            memcpy(band + r * BAND, state + r * d->value_dim + column, BAND * sizeof(float));
+        delta_band(d, head, column, band, BAND, BAND_VECTORS, LANES);
+        for (ptrdiff_t r = 0; r < d->key_dim; r++)
+            memcpy(state + r * d->value_dim + column, band + r * BAND, BAND * sizeof(float));
+    }
+    for (; column < d->value_dim; column += LANES)
+        delta_band(d, head, column, state + column, d->value_dim, 1, least(LANES, d->value_dim - column));
+}
+
+static bool delta_rule(const DeltaRule *d, int threads) {
+    ptrdiff_t floats = d->key_dim * BAND_VECTORS * LANES;
+    float *bands = aligned_alloc(64, threads * floats * sizeof(float));
+    if (!bands) return false;
+#pragma omp parallel for num_threads(threads)
+    for (ptrdiff_t head = 0; head < d->heads; head++) delta_head(d, head, bands + omp_get_thread_num() * floats);
+    free(bands);
+    return true;
+}
