@@ -80,6 +80,14 @@ class QuantizedTensor:
             self.quant, (len(data), self.columns), data, self.mapping, self.offset + start * data.shape[1]
         )
 
+    def band(self, start: int, stop: int) -> QuantizedTensor:
+        """Returns a view of these rows of the matrix, or of each matrix in a stack."""
+        if len(self.shape) < 3:
+            return self.view(start, stop)
+        data = self.read().reshape(-1, self.shape[-2], self.data.shape[1])[:, start:stop]
+        shape = (*self.shape[:-2], stop - start, self.columns)
+        return Bands(self.quant, shape, data, self.mapping, self.offset + start * data.shape[2])
+
     def slices(self, rows: int | None = None) -> Iterator[QuantizedTensor]:
         """Views of a few rows each, for work that should never hold the whole tensor as floats."""
         rows = rows or max(1, SLICE_WEIGHTS // max(1, self.columns))
@@ -98,3 +106,19 @@ class QuantizedTensor:
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.quant.name}, {list(self.shape)})"
+
+
+class Bands(QuantizedTensor):
+    """A stack whose matrices lie apart, as fused experts' halves do. `data` is [matrices, rows, bytes in a row]."""
+
+    def read(self) -> np.ndarray:
+        return super().read().reshape(self.rows, -1)
+
+    def view(self, start: int, stop: int) -> QuantizedTensor:
+        """Returns a view if the rows lie in one matrix, and otherwise a copy."""
+        first, last = start // self.shape[-2], (stop - 1) // self.shape[-2]
+        spanned, skipped = super().read()[first : last + 1], first * self.shape[-2]
+        data = spanned.reshape(-1, self.data.shape[2])
+        mapping, offset = self.mapping if first == last else None, self.offset + first * self.data.strides[0]
+        matrices = QuantizedTensor(self.quant, (len(data), self.columns), data, mapping, offset)
+        return matrices.view(start - skipped, stop - skipped)

@@ -226,8 +226,11 @@ class Backend:
             outs.append(q[t] @ state)
         return torch.stack(outs).view_as(v) * key_dim**-0.5
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A faster way to repeat `step`, whose inputs are tensors that change in place. It may run `step` twice."""
+    def capture(self, step: Callable[[], Tensor], state: Sequence[Tensor]) -> Callable[[], Tensor]:
+        """Returns a faster way to repeat `step`, whose inputs are tensors that change in place.
+
+        It may try `step` out, and then puts back the `state` that a second run would not simply write again.
+        """
         return step
 
     def synchronize(self) -> None:

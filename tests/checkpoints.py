@@ -24,6 +24,26 @@ LLAMA3_ROPE = {
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
 YARN_KEYS = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 256}
 BASE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+LONG_ROPE = {
+    "rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 32,
+    "short_factor": np.linspace(1, 2, 6).tolist(), "long_factor": np.linspace(1.5, 30, 6).tolist(),
+}  # fmt: skip
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+GEMMA4 = {"sliding_window": 8, "global_head_dim": 64, "final_logit_softcapping": 6.0}
+GEMMA4_KEYS = {
+    "attention.sliding_window": 8, "rope.freq_base": 1e6, "final_logit_softcapping": 6.0, "attention.key_length": 64,
+    "attention.value_length": 64, "attention.key_length_swa": 32, "attention.value_length_swa": 32,
+}  # fmt: skip
+DELTA_NET = {
+    "num_hidden_layers": 3, "full_attention_interval": 2, "linear_conv_kernel_dim": 3, "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [2, 1, 1]},
+}  # fmt: skip
+DELTA_NET_KEYS = {
+    "full_attention_interval": 2, "ssm.conv_kernel": 3, "ssm.state_size": 16, "ssm.group_count": 2,
+    "ssm.time_step_rank": 6, "ssm.inner_size": 192, "rope.freq_base": 1e7, "rope.dimension_count": 8,
+    "rope.dimension_sections": [2, 1, 1, 0],
+}  # fmt: skip
 # name: architecture, config class, its options, and the keys that say the same
 CASES = {
     "gemma": ("gemma", "GemmaConfig", {}, {}),
@@ -58,6 +78,76 @@ CASES = {
         BASE | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
         {"rope.freq_base": 1e6, "expert_count": 6, "expert_used_count": 2, "expert_feed_forward_length": 32},
     ),
+    "mistral3": (
+        "mistral3", "Ministral3Config",
+        {"rope_parameters": YARN | {
+            "original_max_position_embeddings": 12, "mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3,
+        }},
+        YARN_KEYS | {
+            "rope.freq_base": 1e4, "rope.scaling.original_context_length": 12, "rope.scaling.yarn_log_multiplier": 0.5,
+            "attention.temperature_scale": 0.3,
+        },
+    ),
+    "phi3": (
+        "phi3", "Phi3Config",
+        {
+            "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32, "sliding_window": 20, "head_dim": 16,
+            "pad_token_id": 0, "eos_token_id": 1,
+        },
+        {
+            "rope.dimension_count": 12, "rope.scaling.original_context_length": 32, "attention.sliding_window": 20,
+            "rope.scaling.attn_factor": 2**0.5, "attention.key_length": 16, "attention.value_length": 16,
+        },
+    ),
+    "gpt-oss": (
+        "gpt-oss", "GptOssConfig",
+        {"num_local_experts": 5, "num_experts_per_tok": 3, "sliding_window": 8, "num_hidden_layers": 3},
+        YARN_KEYS | {
+            "rope.freq_base": 1.5e5, "rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 4096,
+            "attention.sliding_window": 8, "expert_count": 5, "expert_used_count": 3, "expert_feed_forward_length": 96,
+        },
+    ),
+    "gemma4": (
+        "gemma4", "Gemma4TextConfig",
+        GEMMA4 | {
+            "num_hidden_layers": 6, "layer_types": [LOCAL, GLOBAL, LOCAL, LOCAL, LOCAL, GLOBAL],
+            "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": 4096,
+        },
+        GEMMA4_KEYS | {
+            "attention.sliding_window_pattern": [True, False, True, True, True, False], "attention.shared_kv_layers": 2,
+            "feed_forward_length": [96] * 4 + [192] * 2, "embedding_length_per_layer_input": 32,
+        },
+    ),
+    "gemma4-experts": (
+        "gemma4", "Gemma4TextConfig",
+        GEMMA4 | {
+            "layer_types": [LOCAL, GLOBAL], "hidden_size_per_layer_input": 0, "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1, "enable_moe_block": True, "num_experts": 5, "top_k_experts": 3,
+            "moe_intermediate_size": 32,
+        },
+        GEMMA4_KEYS | {
+            "attention.sliding_window_pattern": [True, False], "attention.head_count_kv": [2, 1], "expert_count": 5,
+            "expert_used_count": 3, "expert_feed_forward_length": 32,
+        },
+    ),
+    "qwen35": ("qwen35", "Qwen3_5TextConfig", DELTA_NET, DELTA_NET_KEYS),
+    "qwen35moe": (
+        "qwen35moe", "Qwen3_5MoeTextConfig",
+        DELTA_NET | {
+            "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+            "shared_expert_intermediate_size": 64,
+        },
+        DELTA_NET_KEYS | {
+            "expert_count": 5, "expert_used_count": 2, "expert_feed_forward_length": 32,
+            "expert_shared_feed_forward_length": 64,
+        },
+    ),
+}  # fmt: skip
+PLUS_ONE = ("gemma", "gemma2", "gemma3", "qwen35", "qwen35moe")
+OWN_NAMES = {
+    "sinks": "attn_sinks.weight", "layer_scalar": "layer_output_scale.weight", "router.scale": "ffn_gate_inp.scale",
+    "per_expert_scale": "ffn_down_exps.scale", "dt_bias": "ssm_dt.bias",
 }  # fmt: skip
 
 
@@ -67,27 +157,53 @@ def random_model(case):
     model = hf.AutoModelForCausalLM.from_config(getattr(hf, config)(**SIZES | options), attn_implementation="eager")
     for weight in model.parameters():
         weight.data += torch.randn_like(weight) * (0.2 if weight.ndim == 1 else 0.1)
+    for name, weight in model.state_dict().items():
+        if name.endswith("layer_scalar"):
+            weight.uniform_(0.5, 1.5)
+        elif name.endswith("A_log"):
+            weight.uniform_(-4, 0)  # so that the state remembers something
+        elif name.endswith("gate_up_proj_bias"):
+            weight *= 40  # so that the clamps bite
     return model.eval()
 
 
+def tiled(name, values):
+    """A delta-net's value heads, from 2 groups of 3 to 3 tiles of 2."""
+    axis, skipped = (1 if "out_proj" in name else 0), (64 if "qkv" in name or "conv1d" in name else 0)
+    qk, heads = np.split(values.swapaxes(0, axis), [skipped])
+    return np.concatenate([qk, heads.reshape(2, 3, -1).swapaxes(0, 1).reshape(heads.shape)]).swapaxes(0, axis)
+
+
 def converted(model, family):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], model.config.num_hidden_layers)
-    for source, weight in model.named_parameters():
-        values, layer = weight.detach().numpy(), source.split(".")[2:3]
-        if "experts" in source:
-            kinds = ["down"] if "down" in source else ["gate", "up"]
-            yield from zip(
-                [f"blk.{layer[0]}.ffn_{k}_exps.weight" for k in kinds], np.split(values, len(kinds), 1), strict=True
-            )
+    architecture = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
+    for source, weight in model.state_dict().items():
+        values, layer = weight.numpy(), f"blk.{source.split('.')[2:3] and source.split('.')[2]}."
+        if source == "lm_head.weight" and model.config.tie_word_embeddings:
             continue
-        if family == "llama" and ("q_proj" in source or "k_proj" in source):
+        if ".experts." in source:
+            suffix = "bias" if source.endswith("bias") else "weight"
+            values = values.swapaxes(1, 2) if family == "gpt-oss" and suffix == "weight" else values
+            if "down" in source or family == "gemma4":
+                yield f"{layer}ffn_{'down' if 'down' in source else 'gate_up'}_exps.{suffix}", values
+            else:
+                halves = (values[:, ::2], values[:, 1::2]) if family == "gpt-oss" else np.split(values, 2, 1)
+                yield from zip([f"{layer}ffn_{kind}_exps.{suffix}" for kind in ("gate", "up")], halves, strict=True)
+            continue
+        if family in ("llama", "mistral3") and ("q_proj" in source or "k_proj" in source):
             values = values.reshape(-1, 2, 16, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        yield (
-            names.get_name(source, try_suffixes=[".weight", ".bias"]),
-            values + (family[0] == "g" and "norm" in source),
-        )
+        if "linear_attn" in source and "norm" not in source:
+            values = tiled(source, -np.exp(values) if "A_log" in source else values.squeeze())
+        elif "norm" in source and "linear_attn" not in source and family in PLUS_ONE:
+            values = values + 1
+        own = [layer + name for ending, name in OWN_NAMES.items() if source.endswith(ending)]
+        yield own[0] if own else names.get_name(source, try_suffixes=[".weight", ".bias"]), values
     if family == "llama":
         yield "rope_freqs.weight", (5e5 ** (-torch.arange(16) / 16) / model.model.rotary_emb.inv_freq).numpy()
+    if family == "gemma4":
+        yield "rope_freqs.weight", np.array([1.0] * 8 + [1e30] * 24)
+    if family == "phi3":
+        yield from ((f"rope_factors_{kind}.weight", np.array(LONG_ROPE[f"{kind}_factor"])) for kind in ("long", "short"))
 
 
 def write(path, case, model, quant=gguf.GGMLQuantizationType.F32):
@@ -100,6 +216,7 @@ def write(path, case, model, quant=gguf.GGMLQuantizationType.F32):
     }  # fmt: skip
     for key, value in (sizes | keys).items():
         adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, bool: writer.add_bool}
+        adders[list] = writer.add_array
         adders[type(value)](f"{family}.{key}", value)
     vocabulary = open_gguf("specimen:gemma2").metadata
     writer.add_tokenizer_model("llama")
@@ -110,7 +227,8 @@ def write(path, case, model, quant=gguf.GGMLQuantizationType.F32):
     writer.add_eos_token_id(1)
     writer.add_add_space_prefix(False)
     for name, values in converted(model, family):
-        kind = quant if values.ndim > 1 and "gate_inp" not in name else gguf.GGMLQuantizationType.F32
+        is_matrix = values.ndim > 1 and not any(word in name for word in ("gate_inp", "conv1d", "bias"))
+        kind = quant if is_matrix else gguf.GGMLQuantizationType.F32
         kind = gguf.GGMLQuantizationType.Q8_0 if kind and "token_embd" in name else kind
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values, np.float32), kind), raw_dtype=kind)
     writer.write_header_to_file()

@@ -169,9 +169,9 @@ def test_a_gemma3_with_a_cap_and_no_window_is_sound(tmp_path):
 
 
 def test_a_missing_pre_tokenizer_is_ours_to_answer_for(tmp_path):
-    keys = {KEY + "model": "gpt2", KEY + "merges": ["a b"], KEY + "pre": "tekken"}
+    keys = {KEY + "model": "gpt2", KEY + "merges": ["a b"], KEY + "pre": "not-yet-known"}
     diagnosis = wb.doctor(edited(tmp_path / "m.gguf", keys=keys))
-    assert {finding.severity for finding in diagnosis.findings} == {"note"} and "tekken" in diagnosis.summary
+    assert {finding.severity for finding in diagnosis.findings} == {"note"} and "not-yet-known" in diagnosis.summary
     assert diagnosis.undecided  # with these merges it cannot read the probe, and that is no pass either
 
 
@@ -328,6 +328,6 @@ def test_smollm_packed_wrongly(tmp_path, words):
 
 @pytest.mark.slow
 def test_smollm_is_run_without_its_pre_tokenizer(tmp_path):
-    diagnosis = wb.doctor(edited(tmp_path / "m.gguf", peer("models/smol-Q8_0.gguf"), {KEY + "pre": "tekken"}))
+    diagnosis = wb.doctor(edited(tmp_path / "m.gguf", peer("models/smol-Q8_0.gguf"), {KEY + "pre": "not-yet-known"}))
     assert diagnosis.ok and diagnosis.perplexity < 20
-    assert diagnosis.summary.endswith("Not checked: the pre-tokenizer tekken")
+    assert diagnosis.summary.endswith("Not checked: the pre-tokenizer not-yet-known")

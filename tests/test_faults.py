@@ -1,11 +1,13 @@
 """The catalogue: each fault starts where it says, and does what the real mistake does."""
 
+import re
+
 import checkpoints
 import gguf
 import numpy as np
 import pytest
 import torch
-from support import edited, random_blocks
+from support import ROOT, edited, random_blocks
 
 import workbench as wb
 from workbench.engine.parts import Parts
@@ -14,11 +16,12 @@ from workbench.files.nibbles import NIBBLES
 from workbench.kernels.quantized import Quant
 
 IDS = np.random.default_rng(0).integers(4096, size=48).tolist()
+NEWER = ["mistral3", "phi3", "gpt-oss", "gemma4", "gemma4-experts", "qwen35moe"]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder, cases = tmp_path_factory.mktemp("faults"), ["llama3", "qwen2", "qwen3moe"]
+    folder, cases = tmp_path_factory.mktemp("faults"), ["llama3", "qwen2", "qwen3moe", *NEWER]
     paths = [checkpoints.write(folder / case, case, checkpoints.random_model(case), Quant.Q4_0) for case in cases]
     return [wb.load(source, "reference") for source in ["specimen:gemma2", "specimen:gemma3", *paths]]
 
@@ -26,20 +29,25 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize("name", [name for name, fault in wb.FAULTS.items() if fault.first_visible_at])
 def test_a_fault_is_found_where_it_starts(models, name):
     fault = wb.FAULTS[name]
-    found = [wb.compare(m, m.with_fault(name), IDS).first_mismatch for m in models if not fault.why_not(m.parts)]
+    ids = IDS[:24] if name == "longrope_always_long" else IDS
+    found = [wb.compare(m, m.with_fault(name), ids).first_mismatch for m in models if not fault.why_not(m.parts)]
     assert {str(tap).rpartition(".")[2] for tap in found} == {fault.first_visible_at}
 
 
 def test_every_fault_is_described():
-    assert len(wb.FAULTS) == 32
     assert all(fault.mistake and fault.fix for fault in wb.FAULTS.values())
-    assert [name for name, fault in wb.FAULTS.items() if not fault.report.startswith("https://")] == ["kv_heads_tiled"]
+    rows = [line for line in (ROOT / "docs/faults.md").read_text().splitlines() if line.startswith("| `")]
+    assert [re.match(r"\| `(\w+)", row)[1] for row in rows] == list(wb.FAULTS)
+    for row, fault in zip(rows, wb.FAULTS.values(), strict=True):
+        assert fault.mistake in row.replace("\\|", "|") and (fault.report or "none cited") in row
 
 
 def test_faults_stack_take_values_and_share_weights(gemma3):
     faulty = gemma3.with_fault("rope_base:500", "attention_scale:2").with_fault("norm_plus_one")
     assert (faulty.config.rope.base, faulty.config.attention_scale) == (500, 2 * gemma3.config.attention_scale)
-    assert faulty.decoder.layers[0].ffn_up.packed is gemma3.decoder.layers[0].ffn_up.packed
+    assert (
+        faulty.decoder.layers[0].mixer.qkv.matrices[0].packed is gemma3.decoder.layers[0].mixer.qkv.matrices[0].packed
+    )
     assert torch.equal(faulty.decoder.output_norm, gemma3.decoder.output_norm + 1)
 
 

@@ -10,28 +10,26 @@ from support import edited, peer
 
 import workbench as wb
 from workbench.diagnose.probes import paragraphs, probe
+from workbench.files.families import FAMILIES
 from workbench.kernels.quantized import Quant
 
 BACKENDS = pytest.mark.parametrize("backend", ["reference", "cpu"])
 IDS = np.random.default_rng(0).integers(4096, size=40).tolist()
 SHARED_CASES = [
-    "gemma",
-    "gemma2",
-    "gemma2-46-layers",
-    "gemma3",
-    "gemma3-62-layers",
-    "llama3",
-    "qwen2",
-    "qwen3",
-    "qwen3moe",
-]
+    "gemma", "gemma2", "gemma2-46-layers", "gemma3", "gemma3-62-layers", "gemma4-experts", "gemma4-shared-kv",
+    "gpt-oss", "llama3", "mistral3", "phi3", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe",
+]  # fmt: skip
+
+
+# Taps that a checkpoint does not have: ffn_act where it has only experts, and k and v in a layer that shares them.
+LACKING = {"qwen3moe": 2, "qwen35moe": 3, "gpt-oss": 3, "gemma4": 4}
 
 
 def stepwise(model, ids, prefilled):
+    """The logits from the last of so many tokens on, with the rest fed one at a time."""
     cache = model.decoder.new_cache()
-    model.decoder.extend([(cache, ids[:prefilled])])
-    step = model.decoder.stepper(cache)
-    return torch.cat([step(id) for id in ids[prefilled:]])
+    first = model.decoder.logits(model.decoder.prefill([(cache, ids[:prefilled])]))
+    return torch.cat([first, *map(model.decoder.stepper(cache), ids[prefilled:])])
 
 
 def mean_kl(exact, other):
@@ -49,7 +47,7 @@ def test_logits_match_transformers(case, backend):
     _, source, path = case
     expected, model = source(torch.tensor([IDS])).logits[0].detach(), wb.load(path, backend)
     assert (model.logits(IDS) - expected).abs().max() < 1e-3
-    assert (stepwise(model, IDS, 30) - expected[30:]).abs().max() < 1e-3
+    assert (stepwise(model, IDS, 30) - expected[29:]).abs().max() < 1e-3
     assert not model.load_report.unused
 
 
@@ -58,14 +56,49 @@ def test_every_tap_matches_transformers(case):
     comparison = wb.compare(source, path, IDS)
     layers = source.config.num_hidden_layers
     assert comparison.ok, comparison
-    assert len(comparison.taps) == 3 + layers * (9 if name == "qwen3moe" else 10)
+    assert len(comparison.taps) == 3 + 10 * layers - LACKING.get(name, 0)
     assert comparison.table["error"].max() < 1e-3
 
 
-def test_quantized_experts(tmp_path):
-    path = checkpoints.write(tmp_path / "m.gguf", "qwen3moe", checkpoints.random_model("qwen3moe"), Quant.Q4_0)
+def test_every_family_has_a_case():
+    assert {family for family, *_ in checkpoints.CASES.values()} == set(FAMILIES)
+
+
+def test_sequences_that_run_together_keep_apart(case):
+    model, prompts = wb.load(case[2], "cpu"), [IDS, IDS[5:8], IDS[:1]]
+    last = model.decoder.prefill([(model.decoder.new_cache(len(ids)), ids) for ids in prompts])
+    expected = torch.stack([case[1](torch.tensor([ids])).logits[0, -1] for ids in prompts])
+    assert (model.decoder.logits(last) - expected).abs().max() < 1e-3
+
+
+def test_a_cache_is_restored_after_it_has_wrapped(case):
+    model = wb.load(case[2], "cpu")
+    cache, expected = model.decoder.new_cache(), model.states(IDS)[20:]
+    model.decoder.prefill([(cache, IDS[:20])])
+    snapshot, fork = cache.save(), cache.fork()
+    model.decoder.prefill([(cache, IDS * 8)])
+    cache.restore(snapshot)
+    for found in model.decoder.extend([(cache, IDS[20:]), (fork, IDS[20:])]):
+        assert (found - expected).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("length", [32, 33])
+def test_longrope_changes_its_factors_with_the_length(tmp_path, length):
+    source = checkpoints.random_model("phi3")
+    model = wb.load(checkpoints.write(tmp_path / "m.gguf", "phi3", source))
+    expected = source(torch.tensor([IDS[:length]])).logits[0]
+    assert (model.logits(IDS[:length]) - expected).abs().max() < 1e-3
+    assert model.generate(IDS[:length], 1).ids == [expected[-1].argmax()]
+
+
+@pytest.mark.parametrize(
+    ("name", "quant"), [("qwen3moe", Quant.Q4_0), ("gemma4-experts", Quant.Q8_0), ("gpt-oss", Quant.MXFP4)]
+)
+def test_quantized_experts(tmp_path, name, quant):
+    path = checkpoints.write(tmp_path / "m.gguf", name, checkpoints.random_model(name), quant)
     model = wb.load(path, "cpu")
     assert (model.precise().logits(IDS) - model.on("reference").logits(IDS)).abs().max() < 0.01
+    assert not model.load_report.untuned
 
 
 @BACKENDS
@@ -74,7 +107,7 @@ def test_files_from_llama_cpps_converter(shared, name, backend):
     expected = np.load(shared / f"cases/parity/{name}.npz")
     model, ids = wb.load(shared / f"cases/parity/{name}.gguf", backend), expected["ids"].tolist()
     assert np.abs(model.logits(ids).numpy() - expected["logits"]).max() < 1e-3
-    assert np.abs(stepwise(model, ids, 40).numpy() - expected["logits"][40:]).max() < 1e-3
+    assert np.abs(stepwise(model, ids, 1).numpy() - expected["logits"]).max() < 1e-3
 
 
 @BACKENDS
@@ -84,7 +117,7 @@ def test_a_prompt_of_several_chunks_wraps_the_window(tmp_path, backend):
     assert (model.logits(ids) - source(torch.tensor([ids])).logits[0]).abs().max() < 1e-3
     cache = model.decoder.new_cache()
     model.decoder.extend([(cache, ids)])
-    assert cache.layers[0].keys.shape[1] < 300 < cache.layers[1].keys.shape[1]
+    assert cache.kv[0].keys.shape[1] < 300 < cache.kv[1].keys.shape[1]
 
 
 def test_gemma3_activations_may_pass_the_range_of_float16(tmp_path):

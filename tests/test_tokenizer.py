@@ -15,6 +15,7 @@ from vocabularies import TEXTS, sentencepiece_keys
 
 import workbench as wb
 from workbench.files.writer import write_gguf
+from workbench.text.pre_tokenizers import PRE_TOKENIZERS
 
 KEY = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
@@ -80,9 +81,7 @@ def test_bpe_round_trip(shared):
     ],
 )
 def test_pre_tokenizers(pattern, words):
-    from workbench.text.merging import split_words
-
-    assert split_words("I'M 12345 ok!\n", pattern) == words
+    assert PRE_TOKENIZERS[pattern].split("I'M 12345 ok!\n") == words
 
 
 def test_exactly_one_bos_and_the_right_stops(gemma2):

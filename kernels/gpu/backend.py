@@ -106,11 +106,14 @@ class TritonBackend(Backend):
     ) -> Tensor:
         return recurrence.delta_rule(q, k, v, alpha, beta, decay, state, self.tiles)
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Tensor], state: Sequence[Tensor]) -> Callable[[], Tensor]:
         """Records the step's launches as a CUDA graph, which replays them all for the price of one."""
         if not self.on_gpu:
             return step
+        before = [x.clone() for x in state]
         step()  # kernels compile and load on their first launch, which must not happen while recording
+        for x, saved in zip(state, before, strict=True):
+            x.copy_(saved)
         graph = torch.cuda.CUDAGraph()
         with (
             torch.cuda.device(self.device),

@@ -58,8 +58,8 @@ def rotate_and_store(
     k, v = kv or (None, None)
     table, interleaved = cos_sin or (None, False)
     launch(
-        rope_kernel, (ceil_div(len(q) * heads, rows), 2 if kv else 1), q, k, v, table, queries, cache.keys, cache.values,
-        start, len(q), slots, HEADS=heads, KV_HEADS=kv_heads, SIZE=size,
+        rope_kernel, (ceil_div(len(q) * heads, rows), 2 if kv else 1), q, k, v, table, queries,
+        cache.keys, cache.values, start, len(q), slots, HEADS=heads, KV_HEADS=kv_heads, SIZE=size,
         PAIRS=0 if table is None else table.shape[2], INTERLEAVED=interleaved, ROWS=rows, PADDED=padded,
     )  # fmt: skip
     return queries

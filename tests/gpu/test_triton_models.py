@@ -96,7 +96,7 @@ def test_graph_equals_eager_as_the_cache_grows_and_wraps(tmp_path, monkeypatch, 
 
 @needs_gpu
 def test_a_forward_pass_never_waits_for_the_gpu(specimen):
-    from workbench.engine.decoder import Run
+    from workbench.engine.step import Run
 
     decoder = specimen[0].decoder
     cache, ids = decoder.new_cache(), torch.arange(8, device=DEVICE)

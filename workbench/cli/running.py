@@ -1,5 +1,6 @@
 """The commands that run one model."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -21,6 +22,7 @@ from workbench.cli.common import (
     read_passage,
 )
 from workbench.display.document import printable
+from workbench.errors import WorkbenchError
 from workbench.files.source import DEFAULT_SOURCE
 
 
@@ -36,6 +38,9 @@ def generate(
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the file's chat template.")] = False,
     reasoning_format: Annotated[str, Option(help="auto, none, deepseek or deepseek-legacy.")] = "auto",
     thinking: Thinking = None,
+    chat_template_kwargs: Annotated[
+        str, Option(metavar="JSON", help='Variables for the chat template: {"reasoning_effort": "low"}.')
+    ] = "{}",
     fault: Faults = None,
     backend: Backend = "auto",
     threads: Threads = None,
@@ -44,7 +49,10 @@ def generate(
     """Continue a prompt. Any thinking goes to standard error."""
     model = load(source, backend, threads, fault)
     options = {"top_k": top_k, "top_p": top_p, "seed": seed, "reasoning_format": reasoning_format}
-    options["enable_thinking"] = thinking
+    try:
+        options |= {"enable_thinking": thinking, "chat_template_kwargs": json.loads(chat_template_kwargs)}
+    except ValueError as error:
+        raise WorkbenchError(f"--chat-template-kwargs must be a JSON object: {error}.") from None
     if as_json:
         finish(model.generate(prompt, max_tokens, temperature, chat, **options), as_json)
     for piece in model.stream(prompt, max_tokens, temperature, chat, **options):

@@ -12,8 +12,9 @@ from workbench.arguments import public
 from workbench.diagnose.norms import NormWeights, find_norms
 from workbench.display.document import Part, Row, Table
 from workbench.errors import WorkbenchError
-from workbench.files.config import GEMMAS, read_config
+from workbench.files.config import read_config
 from workbench.files.container import open_gguf
+from workbench.files.families import FAMILIES
 from workbench.files.settings import Setting
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.files.tensors import select_tensors
@@ -73,9 +74,9 @@ class Inspection(Result):
 
 @public
 def inspect(source: Source = DEFAULT_SOURCE) -> Inspection:
-    """Metadata, settings, tensors and norm statistics."""
+    """Returns metadata, settings, tensors and norm statistics."""
     file, problem = open_gguf(source), None
-    settings: list[Setting] = []
+    family, settings = FAMILIES.get(file.architecture), list[Setting]()
     try:
         config, settings = read_config(file)
         select_tensors(file, config)
@@ -97,5 +98,5 @@ def inspect(source: Source = DEFAULT_SOURCE) -> Inspection:
             for name, tensor in file.tensors.items()
         ]
         + [{"name": name, "type": t.kind, "shape": list(t.shape), "bytes": None} for name, t in file.opaque.items()],
-        norms=NormWeights(float(file.architecture in GEMMAS), find_norms(file.tensors)),
+        norms=NormWeights(float(family.norm_offset if family else 0), find_norms(file.tensors), family),
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench.display.document import Part, Row, Table
 from workbench.errors import WorkbenchError, unknown
+from workbench.files.family import Family
 from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 from workbench.result import Result, result
 
@@ -28,7 +29,7 @@ class Norm:
 
 
 def find_norms(tensors: Mapping[str, QuantizedTensor]) -> list[Norm]:
-    """The norm weights of any architecture, by layer."""
+    """Returns the norm weights of any architecture, by layer."""
     norms = [
         Norm(name, match["tower"] + match["kind"], int(match["layer"]) if match["layer"] else None, t.values().ravel())
         for name, t in tensors.items()
@@ -41,6 +42,7 @@ def find_norms(tensors: Mapping[str, QuantizedTensor]) -> list[Norm]:
 class NormWeights(Result):
     checkpoint_offset: float  # what the converter added
     _norms: list[Norm]
+    _family: Family | None = None
     _derived = ("statistics",)
 
     def __len__(self) -> int:
@@ -63,9 +65,18 @@ class NormWeights(Result):
         if not self._norms:
             return "No norm weights"
         means = [row["mean"] for row in self.statistics]
-        convention = "plus 1" if self.checkpoint_offset else "unchanged"
         spread = f"with means from {np.min(means):.3g} to {np.max(means):.3g}"
-        return f"{len(self)} norms, {spread}; a GGUF of this family stores the checkpoint's weights {convention}"
+        return f"{len(self)} norms, {spread}; {self.convention}"
+
+    @property
+    def convention(self) -> str:
+        if self._family is None:
+            return "what this architecture's converter adds to them is not known"
+        stores = f"a {self._family.title} GGUF stores the checkpoint's weights"
+        if not self.checkpoint_offset:
+            return f"{stores} unchanged, and neither holds a +1"
+        apart = ", ".join(self._family.unshifted_norms)
+        return f"{stores} plus 1, except {apart}" if apart else f"{stores} plus 1"
 
     def plot(self, layer: int | None = None) -> Any:
         """Every layer's histograms as stored, or one layer's under the three conventions."""
@@ -81,7 +92,8 @@ class NormWeights(Result):
         if layer not in self.layers:
             raise unknown("layer", layer, map(str, self.layers))
         chosen = {norm.name.removesuffix(".weight"): norm.values for norm in self._norms if norm.layer in (layer, None)}
-        return norm_plots.conventions(chosen, self.checkpoint_offset)
+        offsets = {name: self._family.offset_of(name) if self._family else 0 for name in chosen}
+        return norm_plots.conventions(chosen, offsets)
 
     def _rows(self) -> Sequence[Row]:
         return self.statistics

@@ -107,4 +107,4 @@ def symptoms(
             outputs[fault] = observe(model.with_fault(fault), model, prompts, max_tokens, chat)
         except NotApplicable as reason:
             inapplicable.append(str(reason))
-    return Symptoms(list(prompts), outputs, inapplicable, model.config.vocabulary)
+    return Symptoms(list(prompts), outputs, inapplicable, model.config.vocab_size)

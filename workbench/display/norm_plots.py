@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from workbench.display.colours import BAD, FAINT, GOOD, OTHER
 from workbench.display.figure import Figure, label
 
-BINS = 60
+BINS, MOST_KINDS = 60, 10
 
 
 def value_range(values: np.ndarray, *shown: float) -> tuple[float, float]:
@@ -30,7 +30,7 @@ def heights(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
 def ridges(kinds: Mapping[str, Mapping[int | None, np.ndarray]]) -> Figure:
     """A column for each kind of norm, with a histogram for each layer."""
     layered = {kind: norms for kind, norms in kinds.items() if None not in norms} or dict(kinds)
-    layered = dict(list(layered.items())[:8])
+    layered = dict(list(layered.items())[:MOST_KINDS])
     depth = 1 + max(layer or 0 for norms in layered.values() for layer in norms)
     figure = Figure(10, min(16, max(3, 1.2 + 0.17 * depth)), "Histograms of the stored norm weights, by layer and kind")
     columns = figure.grid(1, len(layered), sharey=True)
@@ -45,7 +45,7 @@ def ridges(kinds: Mapping[str, Mapping[int | None, np.ndarray]]) -> Figure:
                 axes.text(edges[0], base, " NaN or infinite", color=BAD, fontsize=8)
         for mark in 0, 1:
             axes.axvline(mark, color=FAINT, linewidth=0.7, linestyle=":")
-        axes.set_title(label(kind, 22), fontsize=10)
+        axes.set_title(label(kind, 22), fontsize=10 if len(layered) <= 6 else 7)
         axes.set(xlim=edges[[0, -1]], ylim=(depth - 0.4, -0.6))
     columns[0].yaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
     columns[0].set_ylabel("layer")
@@ -53,11 +53,9 @@ def ridges(kinds: Mapping[str, Mapping[int | None, np.ndarray]]) -> Figure:
     return figure
 
 
-def conventions(norms: Mapping[str, np.ndarray], checkpoint_offset: float) -> Figure:
+def conventions(norms: Mapping[str, np.ndarray], offsets: Mapping[str, float]) -> Figure:
     """Each norm's histogram as the checkpoint has it, as the GGUF stores it, and with 1 added again."""
-    shifts = {"in the checkpoint": (-checkpoint_offset, OTHER)} if checkpoint_offset else {}
-    shifts["as stored" if checkpoint_offset else "as stored, and in the checkpoint"] = (0, GOOD)
-    shifts["as an engine that adds 1 applies it"] = (1, BAD)
+    stored = "as stored" if any(offsets.values()) else "as stored, and in the checkpoint"
     columns = min(len(norms), 3 if len(norms) in (5, 6) else 4)
     rows = math.ceil(len(norms) / columns)
     figure = Figure(10, 0.7 + 2 * rows, "One layer's norm weights in the checkpoint, as stored, and with 1 added again")
@@ -65,9 +63,11 @@ def conventions(norms: Mapping[str, np.ndarray], checkpoint_offset: float) -> Fi
     for axes, (name, values) in zip(grid, norms.items(), strict=False):
         low, high = value_range(values)
         edges = np.linspace(low, high, BINS // 2 + 1)
+        shifts = {"in the checkpoint": (-offsets[name], OTHER)} if offsets[name] else {}
+        shifts |= {stored: (0, GOOD), "as an engine that adds 1 applies it": (1, BAD)}
         for convention, (shift, colour) in shifts.items():
             axes.stairs(heights(values, edges), edges + shift, fill=True, color=colour, alpha=0.55, label=convention)
-        axes.set_title(label(name, 32), fontsize=10)
+        axes.set_title(label(name, 32) + ("" if offsets[name] == max(offsets.values()) else " (no +1)"), fontsize=10)
         axes.set_yticks([])
         axes.spines["left"].set_visible(False)
     for axes in grid[len(norms) :]:

@@ -1,11 +1,15 @@
-"""The keys and values of one sequence."""
+"""What one sequence leaves behind: keys and values where a layer attends, and a state where it recurs."""
 
 from __future__ import annotations
 
 import copy
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.files.config import Config
+from workbench.files.specs import Config
 from workbench.kernels.reference import CACHE_MULTIPLE, Backend, KVCache
 
 CHUNK = 256  # the most tokens in one forward pass
@@ -18,14 +22,31 @@ def check_fits(tokens: int, config: Config) -> None:
         )
 
 
+class RecurrentState(NamedTuple):
+    history: Tensor  # [taps - 1, features]: the last inputs of the convolution
+    memory: Tensor  # [value heads, key_dim, value_dim]
+
+
+class Snapshot(NamedTuple):
+    length: int
+    copies: list[Tensor]
+
+
 class Cache:
     """It grows on demand. A sliding layer stops at its window plus one chunk, and then wraps around."""
 
-    def __init__(self, backend: Backend, config: Config, *, exact: bool) -> None:
+    def __init__(self, backend: Backend, config: Config, planned: int, *, exact: bool) -> None:
         self.backend, self.config, self.exact = backend, config, exact
-        self.length = 0  # lowering this by up to a chunk takes the last tokens back
-        self.capacity = 0
-        self.layers: list[KVCache] = []
+        self.planned = planned  # how long the sequence is to be, by which LongRoPE chooses its factors
+        self.length = self.capacity = 0
+        self.kv: dict[int, KVCache] = {}
+        self.states = {
+            layer: RecurrentState(
+                torch.zeros(spec.conv_taps - 1, sum(spec.sizes), device=backend.device),
+                torch.zeros(spec.num_value_heads, spec.key_dim, spec.value_dim, device=backend.device),
+            )
+            for layer, spec in config.recurrences.items()
+        }
 
     def reserve(self, length: int) -> None:
         check_fits(length, self.config)
@@ -33,19 +54,40 @@ class Cache:
             self._reallocate(min(max(length, self.capacity * 3 // 2, 64), self.config.context_length))
 
     def fork(self) -> Cache:
-        """An independent copy, for another continuation of the same prefix."""
+        """Returns an independent copy, for another continuation of the same prefix."""
         twin = copy.copy(self)
-        twin.layers = [KVCache(layer.keys.clone(), layer.values.clone()) for layer in self.layers]
+        twin.kv = {layer: KVCache(kv.keys.clone(), kv.values.clone()) for layer, kv in self.kv.items()}
+        twin.states = {layer: RecurrentState(*(x.clone() for x in state)) for layer, state in self.states.items()}
         return twin
 
+    def save(self) -> Snapshot:
+        """Returns what `restore` needs to take back any number of later tokens."""
+        return Snapshot(self.length, [x.clone() for x in self._overwritten()])
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Goes back in place, so that a captured step still finds everything where it was."""
+        for x, saved in zip(self._overwritten(), snapshot.copies, strict=False):  # it may have had no keys yet
+            x[:, : saved.shape[1]] = saved
+        self.length = snapshot.length
+
+    def truncate(self, length: int) -> None:
+        """Takes back up to a chunk of tokens at no cost, which only attention can do."""
+        assert not self.states and 0 <= self.length - length <= CHUNK
+        self.length = length
+
+    def _overwritten(self) -> list[Tensor]:
+        """Returns what later tokens may write over. A global layer only ever appends."""
+        sliding = [self.kv[i] for i, spec in self.config.attention.items() if spec.window and i in self.kv]
+        return [x for pair in [*self.states.values(), *((kv.keys, kv.values) for kv in sliding)] for x in pair]
+
     def _reallocate(self, capacity: int) -> None:
-        for index in range(self.config.layers):
-            slots = min(capacity, (self.config.window(index) or capacity) + CHUNK)
+        for layer, spec in self.config.attention.items():
+            slots = min(capacity, (spec.window or capacity) + CHUNK)
             slots += -slots % CACHE_MULTIPLE
-            if index < len(self.layers) and self.layers[index].keys.shape[1] == slots:
+            old = self.kv.get(layer)
+            if spec.kv_layer is not None or (old and old.keys.shape[1] == slots):
                 continue
-            grown = self.backend.new_cache(self.config.kv_heads, slots, self.config.head_size, exact=self.exact)
-            for old in self.layers[index : index + 1]:  # it has not wrapped yet, so each position keeps its slot
-                grown.keys[:, : old.keys.shape[1]], grown.values[:, : old.keys.shape[1]] = old.keys, old.values
-            self.layers[index : index + 1] = [grown]
+            new = self.kv[layer] = self.backend.new_cache(spec.num_kv_heads, slots, spec.head_dim, exact=self.exact)
+            if old:  # it has not wrapped yet, so each position keeps its slot
+                new.keys[:, : old.keys.shape[1]], new.values[:, : old.keys.shape[1]] = old.keys, old.values
         self.capacity = capacity

@@ -1,144 +1,91 @@
 """The forward pass of every family."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from workbench.engine.cache import CHUNK, Cache
-from workbench.engine.layer import Adjustments, Layer
+from workbench.engine.layer import Layer
 from workbench.engine.parts import Parts
-from workbench.engine.rope import cos_sin_at, frequencies
-from workbench.engine.taps import UNTRACED, Taps
+from workbench.engine.per_layer import PerLayerEmbedding
+from workbench.engine.rope import RotaryEmbedding
+from workbench.engine.step import Run, Step
+from workbench.engine.taps import Taps
+from workbench.engine.weights import Weights
 from workbench.kernels.quantized import FLOATS
-from workbench.kernels.reference import Backend, CosSin, Matrix
+from workbench.kernels.reference import Backend
 
-
-class Run(NamedTuple):
-    """The rows of a forward pass that continue one sequence."""
-
-    cache: Cache
-    rows: slice
-    start: Tensor  # the position of the first row, as a tensor so that a captured pass can be replayed
+Feeds = Sequence[tuple[Cache, Sequence[int]]]  # for each sequence, its cache and its next tokens
 
 
 class Decoder:
     def __init__(self, parts: Parts, backend: Backend) -> None:
         self.config, self.ops, self.taps = parts.config, backend, Taps(parts.hooks)
-        tensors = parts.tensors
+        config, tensors = parts.config, parts.tensors
+        weights = Weights(backend, {"output.weight": tensors["token_embd.weight"], **tensors})
         self.embedding = backend.matrix(tensors["token_embd.weight"])
-        self.output = backend.matrix(tensors.get("output.weight", tensors["token_embd.weight"]))
-        self.adjust = Adjustments("", ["output"], tensors, backend)
-        self.output_norm = backend.floats(tensors["output_norm.weight"])
-        self.layers = [Layer(index, self.config, tensors, backend) for index in range(self.config.layers)]
-        divisors = backend.floats(tensors["rope_freqs.weight"]) if "rope_freqs.weight" in tensors else None
-        ropes = list(dict.fromkeys(map(self.config.rope_of, range(self.config.layers))))
-        self.ropes = [(rope, frequencies(rope, divisors).to(backend.device)) for rope in ropes]
-        self.rope_index = [ropes.index(self.config.rope_of(index)) for index in range(self.config.layers)]
+        self.per_layer_embedding = PerLayerEmbedding(weights, config) if config.per_layer_size else None
+        self.ropes = {rope: RotaryEmbedding(rope, weights) for rope in {s.rope for s in config.attention.values()}}
+        self.layers = [
+            Layer(index, config, replace(weights, prefix=f"blk.{index}."), self.ropes)
+            for index in range(config.num_layers)
+        ]
+        self.output_norm, self.output = weights.floats("output_norm.weight"), weights.linear("output")
+
+        shared = [index for index, spec in config.attention.items() if spec.kv_layer is not None]
+        self.last_to_cache = [layer for layer in self.layers if layer.index not in shared][-1]
         types = {tensor.quant for tensor in tensors.values() if len(tensor.shape) > 1}
         self.unquantized = types <= FLOATS
-        self.capturable = types <= backend.tuned and not self.config.experts and not self.taps
+        self.capturable = types <= backend.tuned and not config.mixture and not self.taps
 
-    def forward(self, ids: Tensor, runs: Sequence[Run], tap: Taps) -> Tensor:
-        """[tokens] ids to [tokens, width] states, after the final norm."""
-        ops, eps = self.ops, self.config.norm_eps
-        positions = torch.cat(
-            [start + torch.arange(rows.stop - rows.start, device=ops.device) for _, rows, start in runs]
-        )
-        cos_sin = [cos_sin_at(positions, rope, radians) for rope, radians in self.ropes]
+    def forward(self, ids: Tensor, runs: Sequence[Run], tap: Taps, last_only: bool = False) -> Tensor:
+        """Returns [tokens, hidden_size] states after the final norm, or with `last_only` a row for each run."""
+        ops, eps, step = self.ops, self.config.norm_eps, Step(runs, self.ropes.values(), tap)
         next_norms = [layer.attn_norm for layer in self.layers[1:]] + [self.output_norm]
 
         x = tap("", "embed", ops.embed(self.embedding, ids) * self.config.embedding_scale)
+        per_layer = self.per_layer_embedding(ids, x) if self.per_layer_embedding else None
         normed = ops.rms_norm(x, self.layers[0].attn_norm, eps)
-        for layer, rope, next_norm in zip(self.layers, self.rope_index, next_norms, strict=True):
-            attended = self.attention(layer, tap(layer.name, "attn_norm", normed), cos_sin[rope], runs, tap)
-            x, normed = ops.add_norm(
-                x, tap(layer.name, "attn_out", attended), layer.post_attention_norm, layer.ffn_norm, eps
-            )
-            fed = self.feed_forward(layer, tap(layer.name, "ffn_norm", normed), tap)
-            x, normed = ops.add_norm(x, tap(layer.name, "ffn_out", fed), layer.post_ffw_norm, next_norm, eps)
-            if tap:  # `out` lies between the two halves of the fused operation
-                x = tap(layer.name, "out", x)
+        for layer, next_norm in zip(self.layers, next_norms, strict=True):
+            mixed = tap(layer.name, "attn_out", layer.mixer(tap(layer.name, "attn_norm", normed), step))
+            x, normed = ops.add_norm(x, mixed, layer.post_attention_norm, layer.ffn_norm, eps)
+
+            if last_only and layer is self.last_to_cache:  # the other tokens have left all that they will leave
+                step, rows = step.last_rows()
+                x, normed, per_layer = x[rows], normed[rows], None if per_layer is None else per_layer[:, rows]
+
+            fed = tap(layer.name, "ffn_out", layer.feed_forward(tap(layer.name, "ffn_norm", normed), x, tap))
+            x, normed = ops.add_norm(x, fed, layer.post_ffw_norm, next_norm, eps)
+
+            if per_layer is not None and (branch := layer.per_layer_input):
+                x, normed = ops.add_norm(x, branch(x, per_layer[layer.index]), branch.post_norm, next_norm, eps)
+            if tap or layer.output_scale is not None:  # both lie between the two halves of the fused operation
+                x = tap(layer.name, "out", x if layer.output_scale is None else x * layer.output_scale)
                 normed = ops.rms_norm(x, next_norm, eps)
         return tap("", "output_norm", normed)
 
-    def attention(self, layer: Layer, x: Tensor, cos_sin: CosSin | None, runs: Sequence[Run], tap: Taps) -> Tensor:
-        ops, config = self.ops, self.config
-        q, k, v = ops.linear(x, *layer.qkv)
-        q, k, v = layer.adjust("attn_q", q), layer.adjust("attn_k", k), layer.adjust("attn_v", v)
-        if layer.q_norm is not None and layer.k_norm is not None:
-            q, k = ops.rms_norm(q, layer.q_norm, config.norm_eps), ops.rms_norm(k, layer.k_norm, config.norm_eps)
-        if tap and cos_sin:  # untapped, `attend` rotates as it writes the cache
-            q, k, cos_sin = ops.rotate(q, cos_sin, config.head_size), ops.rotate(k, cos_sin, config.head_size), None
-            q, k, v = (
-                tap(layer.name, UNTRACED, tap(layer.name, "q", q)),
-                tap(layer.name, "k", k),
-                tap(layer.name, "v", v),
-            )
-
-        if len(runs) == 1:
-            heads = ops.attend(q, (k, v), cos_sin, runs[0].cache.layers[layer.index], runs[0].start, layer.scoring)
-        else:
-            heads = torch.empty_like(q)
-            for cache, rows, start in runs:
-                own_cos_sin, own_cache = cos_sin and cos_sin.of(rows), cache.layers[layer.index]
-                heads[rows] = ops.attend(q[rows], (k[rows], v[rows]), own_cos_sin, own_cache, start, layer.scoring)
-        (out,) = ops.linear(tap(layer.name, "attn_heads", heads), layer.attn_output)
-        return layer.adjust("attn_output", out)
-
-    def feed_forward(self, layer: Layer, x: Tensor, tap: Taps) -> Tensor:
-        if self.config.experts:
-            return self.mixture(layer, x, tap)
-        hidden = self.gated(layer, x, layer.ffn_gate, layer.ffn_up)
-        (out,) = self.ops.linear(tap(layer.name, "ffn_act", hidden), layer.ffn_down)
-        return layer.adjust("ffn_down", out)
-
-    def gated(self, layer: Layer, x: Tensor, gate: Matrix, up: Matrix, expert: int = 0) -> Tensor:
-        """act(gate(x)) * up(x): one fused operation, unless a scale or a bias comes between."""
-        names = ("ffn_gate_exps", "ffn_up_exps") if self.config.experts else ("ffn_gate", "ffn_up")
-        if names[0] not in layer.adjust and names[1] not in layer.adjust:
-            return self.ops.gated_linear(x, gate, up, self.config.activation)
-        gates, ups = (
-            layer.adjust(name, y, expert) for name, y in zip(names, self.ops.linear(x, gate, up), strict=True)
-        )
-        return self.ops.gate(gates, ups, self.config.activation)
-
-    def mixture(self, layer: Layer, x: Tensor, tap: Taps) -> Tensor:
-        """Each token goes to its top experts alone. An expert is packed when it is first chosen."""
-        ops, config, (gates, ups, downs) = self.ops, self.config, layer.experts
-        shares, chosen = (x @ layer.router.T).softmax(-1).topk(config.experts_used)
-        if config.renormalize_experts:
-            shares = shares / shares.sum(-1, keepdim=True).clamp(min=2**-14)
-        routes = {expert: torch.where(chosen == expert) for expert in chosen.unique().tolist()}  # tokens, ranks
-        hidden = x.new_empty(*chosen.shape, config.ffn_width)
-        for expert, route in routes.items():
-            gate, up = ops.matrix(gates[expert]), ops.matrix(ups[expert])
-            hidden[route] = self.gated(layer, x[route[0]], gate, up, expert)
-        hidden = tap(layer.name, "ffn_act", hidden.flatten(1)).view_as(hidden)
-        outs = x.new_empty(*chosen.shape, config.width)
-        for expert, route in routes.items():
-            (out,) = ops.linear(hidden[route], ops.matrix(downs[expert]))
-            outs[route] = layer.adjust("ffn_down_exps", out, expert)
-        return (outs * shares[..., None]).sum(1)
-
     def logits(self, states: Tensor) -> Tensor:
         with self.ops.own_threads():
-            (logits,) = self.ops.linear(states.contiguous(), self.output)
-            logits = self.adjust("output", logits)
+            (logits,) = self.output(states.contiguous())
             if cap := self.config.final_softcap:
                 logits.div_(cap).tanh_().mul_(cap)
         return self.taps("", "logits", logits)
 
-    def new_cache(self) -> Cache:
-        return Cache(self.ops, self.config, exact=self.unquantized)
+    def new_cache(self, planned: int | None = None) -> Cache:
+        """Returns the cache of a new sequence, which is to have so many tokens, or else may fill the context."""
+        cache = Cache(self.ops, self.config, planned or self.config.context_length, exact=self.unquantized)
+        if self.config.primed_by:
+            self.prefill([(cache, self.config.primed_by)])
+            cache.length = 0
+        return cache
 
-    def extend(self, feeds: Sequence[tuple[Cache, Sequence[int]]], tap: Taps | None = None) -> Sequence[Tensor]:
-        """Adds ids to each cache and returns their states. The sequences share forward passes of up to CHUNK tokens."""
+    def passes(self, feeds: Feeds) -> Iterator[tuple[Tensor, list[Run]]]:
+        """Yields the ids and runs of forward passes of up to CHUNK tokens, which the sequences share."""
         for cache, ids in feeds:
             cache.reserve(cache.length + len(ids))
         flat = torch.tensor([id for _, ids in feeds for id in ids], device=self.ops.device)
-        states = []
         for first in range(0, len(flat), CHUNK):
             runs, offset = [], -first
             for cache, ids in feeds:
@@ -147,12 +94,27 @@ class Decoder:
                 if rows.start < rows.stop:
                     runs.append(Run(cache, rows, torch.tensor([cache.length], device=self.ops.device)))
                     cache.length += rows.stop - rows.start
-            with self.ops.own_threads():
-                states.append(self.forward(flat[first : first + CHUNK], runs, tap or self.taps))
+            yield flat[first : first + CHUNK], runs
+
+    def extend(self, feeds: Feeds, tap: Taps | None = None) -> Sequence[Tensor]:
+        """Adds ids to each cache. Returns each sequence's states."""
+        with self.ops.own_threads():
+            states = [self.forward(ids, runs, tap or self.taps) for ids, runs in self.passes(feeds)]
         return torch.cat(states).split([len(ids) for _, ids in feeds])
 
+    def prefill(self, feeds: Feeds) -> Tensor:
+        """Adds ids to each cache. Returns only the state of each sequence's last token, which takes less work."""
+        if self.taps:  # a hook is to see every token
+            return torch.stack([states[-1] for states in self.extend(feeds)])
+        last: dict[Cache, Tensor] = {}
+        with self.ops.own_threads():
+            for ids, runs in self.passes(feeds):
+                states = self.forward(ids, runs, self.taps, len(ids) > len(runs))
+                last.update(zip((run.cache for run in runs), states, strict=True))
+        return torch.stack([last[cache] for cache, _ in feeds])
+
     def stepper(self, cache: Cache) -> Callable[[int], Tensor]:
-        """A function from one sequence's next token to its [1, vocabulary] logits, which the back end may capture."""
+        """Returns a function from one sequence's next token to its [1, vocab_size] logits. It may be captured."""
         ids, start = torch.zeros(2, 1, dtype=torch.int64, device=self.ops.device)
         captured: dict[int, Callable[[], Tensor]] = {}  # by capacity, since a cache moves when it grows
 
@@ -166,7 +128,8 @@ class Decoder:
             start.fill_(cache.length)
             if cache.capacity not in captured:
                 captured.clear()
-                captured[cache.capacity] = self.ops.capture(run) if self.capturable else run
+                changing = [x for state in cache.states.values() for x in state]
+                captured[cache.capacity] = self.ops.capture(run, changing) if self.capturable else run
             cache.length += 1
             return captured[cache.capacity]()
 

@@ -48,6 +48,7 @@ class Continuation:
     ) -> None:  # fmt: skip
         self.tokenizer, self.prompt, self.max_tokens, self.context = tokenizer, prompt, max_tokens, context
         self.sampler, self.splitter, self.stop = sampler, splitter, [text for text in stop if text]
+        self.planned = len(prompt) + max_tokens - 1  # the last token is never fed
         self.ids: list[int] = []
         self.pieces: list[Piece] = []
         self.times: list[float] = []  # of the start, and of each token
@@ -89,28 +90,31 @@ def decode_one(decoder: Decoder, sequence: Continuation) -> Iterator[Piece]:
     if sequence.stop_reason:
         return
     sequence.times.append(time.perf_counter())
-    cache = decoder.new_cache()
-    cache.reserve(
-        min(len(sequence.prompt) + min(sequence.max_tokens, CHUNK), sequence.context)
-    )  # growing it has a cost
-    (states,) = decoder.extend([(cache, sequence.prompt)])
-    yield sequence.advance(decoder.logits(states[-1:])[0])
+    cache = decoder.new_cache(sequence.planned)
+    cache.reserve(min(sequence.planned, len(sequence.prompt) + CHUNK, sequence.context))  # growing it has a cost
+    yield sequence.advance(decoder.logits(decoder.prefill([(cache, sequence.prompt)]))[0])
     step = decoder.stepper(cache)
     while not sequence.stop_reason:
         yield sequence.advance(step(sequence.ids[-1])[0])
 
 
-def decode_many(decoder: Decoder, sequences: Sequence[Continuation]) -> Iterator[Continuation]:
-    """Yields each sequence as it ends, and gives its place in the batch to one that is waiting."""
+def decode_many(
+    decoder: Decoder, sequences: Sequence[Continuation], stem: Cache | None = None
+) -> Iterator[Continuation]:
+    """Yields each sequence as it ends, and gives its place in the batch to one that is waiting.
+
+    With a `stem`, each prompt continues the tokens in that cache.
+    """
     yield from (sequence for sequence in sequences if sequence.stop_reason)
     waiting = [sequence for sequence in reversed(sequences) if not sequence.stop_reason]
     running: dict[Continuation, Cache] = {}
     while waiting or running:
         while waiting and len(running) < BATCH:
-            waiting[-1].times.append(time.perf_counter())
-            running[waiting.pop()] = decoder.new_cache()
-        states = decoder.extend([(cache, sequence.ids[-1:] or sequence.prompt) for sequence, cache in running.items()])
-        for sequence, logits in zip(list(running), decoder.logits(torch.stack([s[-1] for s in states])), strict=True):
+            sequence = waiting.pop()
+            sequence.times.append(time.perf_counter())
+            running[sequence] = stem.fork() if stem else decoder.new_cache(sequence.planned)
+        states = decoder.prefill([(cache, sequence.ids[-1:] or sequence.prompt) for sequence, cache in running.items()])
+        for sequence, logits in zip(list(running), decoder.logits(states), strict=True):
             sequence.advance(logits)
             if sequence.stop_reason:
                 del running[sequence]

@@ -23,7 +23,8 @@ def build(file: GGUFFile, backend: Backend) -> Model:
         used, unused = select_tensors(file, config)
         tokenizer, more_settings = read_tokenizer(file)
     report = report_load(backend, used, unused, settings + more_settings)
-    return Model(file, Parts(config, used, tokenizer), backend, report)
+    spare = {name: file.tensors[name] for name in unused if name in file.tensors}
+    return Model(file, Parts(config, used, tokenizer, unused=spare), backend, report)
 
 
 @public

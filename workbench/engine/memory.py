@@ -3,16 +3,23 @@
 import psutil
 
 from workbench.errors import WorkbenchError
-from workbench.files.config import Config
+from workbench.files.specs import AttentionSpec, Config
 
 USABLE = 0.8  # of the available memory; the rest is for a forward pass's own arrays
 
 
 def activation_bytes(config: Config) -> int:
-    """Of one token at every tap but the logits."""
-    heads = 2 * (config.heads + config.kv_heads) * config.head_size
-    layer = 5 * config.width + heads + config.ffn_width * max(1, config.experts_used)
-    return 4 * (config.layers * layer + 2 * config.width)
+    """Returns the size of one token at every tap but the logits."""
+    features = 2 * config.hidden_size
+    for spec in config.layer_specs:
+        features += 5 * config.hidden_size + spec.intermediate_size
+        if isinstance(mixer := spec.mixer, AttentionSpec):
+            features += 2 * (mixer.num_heads + mixer.num_kv_heads) * mixer.head_dim
+        else:
+            features += sum(mixer.sizes) + mixer.sizes[2]
+        if spec.experts:
+            features += spec.experts.used * spec.experts.intermediate_size
+    return 4 * features
 
 
 def check_room(what: str, tokens: int, bytes_per_token: int) -> None:

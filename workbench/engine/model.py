@@ -22,11 +22,11 @@ from workbench.engine.parts import Parts
 from workbench.engine.sampling import Sampler
 from workbench.engine.taps import Taps, Trace
 from workbench.errors import WorkbenchError
-from workbench.files.config import Config
 from workbench.files.container import GGUFFile
+from workbench.files.specs import Config
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import make_backend
-from workbench.text.chat import thinking
+from workbench.text.chat import template_variables
 from workbench.text.reasoning import Piece, ReasoningSplitter
 from workbench.text.tokenizer import Messages, Tokenizer
 
@@ -68,9 +68,8 @@ class Model:
         return "float32" if self.backend.name == "reference" or self.decoder.unquantized else "int8"
 
     def __repr__(self) -> str:
-        return (
-            f"Model({self.name!r}: {self.config.architecture}, {self.config.layers} layers, {self.backend.describe()})"
-        )
+        config = self.config
+        return f"Model({self.name!r}: {config.architecture}, {config.num_layers} layers, {self.backend.describe()})"
 
     @public
     def with_fault(self, *faults: Any) -> Model:
@@ -80,23 +79,27 @@ class Model:
         return with_fault(self, *faults)
 
     def on(self, backend: str) -> Model:
-        """The same model on another back end."""
+        """Returns the same model on another back end."""
         if backend == self.backend.name:
             return self
         return replace(self, backend=make_backend(backend, threads=self.backend.threads))
 
     def precise(self) -> Model:
-        """The same model, with as little rounding as its back end can manage."""
+        """Returns the same model, with as little rounding as its back end can manage."""
         return replace(self, backend=self.backend.precise())
 
-    def encode(self, prompt: Prompt, chat: bool = False, enable_thinking: bool | None = None) -> list[int]:
-        """The ids that the model is given for a text, a list of ids, or a list of chat messages."""
+    def encode(
+        self, prompt: Prompt, chat: bool = False, enable_thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:  # fmt: skip
+        """Returns the ids that the model is given for a text, a list of ids, or a list of chat messages."""
         given: Any = prompt
+        variables = template_variables(enable_thinking, chat_template_kwargs)
         messages = isinstance(given, list | tuple) and given and all(isinstance(turn, Mapping) for turn in given)
         if messages or (chat and isinstance(given, str)):
-            given = self.tokenizer.render_chat(given, **thinking(enable_thinking))
-        elif enable_thinking is not None:
-            raise WorkbenchError("enable_thinking is a variable of the chat template, so it needs chat.")
+            given = self.tokenizer.render_chat(given, **variables)
+        elif variables:
+            raise WorkbenchError(f"{next(iter(variables))} is a variable of the chat template, so it needs chat.")
         ids = self.tokenizer.encode(given) if isinstance(given, str) else self.tokenizer.checked(given)
         if not ids:
             raise WorkbenchError("The input is empty. The model needs at least one token.")
@@ -104,45 +107,50 @@ class Model:
         return ids
 
     def states(self, text_or_ids: Prompt) -> Tensor:
-        return self.decoder.extend([(self.decoder.new_cache(), self.encode(text_or_ids))])[0]
+        """Returns [tokens, hidden_size], after the final norm."""
+        ids = self.encode(text_or_ids)
+        return self.decoder.extend([(self.decoder.new_cache(len(ids)), ids)])[0]
 
     @public
     def logits(self, ids: Prompt) -> Tensor:
-        """float32 [len(ids), vocabulary], on the CPU."""
+        """Returns float32 [len(ids), vocab_size], on the CPU."""
         ids = self.encode(ids)
-        check_room("The logits", len(ids), 4 * self.config.vocabulary)
+        check_room("The logits", len(ids), 4 * self.config.vocab_size)
         return self.logits_of(self.states(ids))
 
     def logits_of(self, states: Tensor) -> Tensor:
-        logits = torch.empty(len(states), self.config.vocabulary)
+        logits = torch.empty(len(states), self.config.vocab_size)
         for out, chunk in zip(logits.split(CHUNK), states.split(CHUNK), strict=True):
             out.copy_(self.decoder.logits(chunk.to(self.backend.device)))
         return logits
 
     def losses(self, ids: Sequence[int], first: int = 1) -> np.ndarray:
-        """-log p of each token from `first` on, given those before it."""
+        """Returns the NLL of each token from `first` on, given those before it."""
         states, targets = self.states(ids[:-1])[first - 1 :], torch.tensor(ids[first:], device=self.backend.device)
         chunks = zip(states.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
         return torch.cat([cross_entropy(self.decoder.logits(x), y, reduction="none") for x, y in chunks]).cpu().numpy()
 
     @public
     def trace(self, text_or_ids: Prompt) -> Trace:
-        """The activations at every tap."""
+        """Returns the activations at every tap."""
         ids = self.encode(text_or_ids)
-        check_room("A trace", len(ids), activation_bytes(self.config) + 4 * self.config.vocabulary)
+        check_room("A trace", len(ids), activation_bytes(self.config) + 4 * self.config.vocab_size)
         taps = self.activations(ids)
         return Trace(ids, taps | {"logits": self.logits_of(taps["output_norm"])}, self.precision)
 
     def activations(self, ids: list[int]) -> dict[str, Tensor]:
-        """At every tap but the logits."""
+        """Returns those at every tap but the logits."""
         taps = Taps(self.parts.hooks, tokens=len(ids))
-        self.decoder.extend([(self.decoder.new_cache(), ids)], taps)
+        self.decoder.extend([(self.decoder.new_cache(len(ids)), ids)], taps)
         return taps.records
 
     def generate(
         self, prompt: Prompt, max_tokens: int = 64, temperature: float = 0.0, chat: bool = False, **options: Any
     ) -> Generation:
-        """Continues a prompt. The options are top_k, top_p, seed, stop, reasoning_format and enable_thinking."""
+        """Continues a prompt. Returns the text, its ids and any thinking.
+
+        The options are top_k, top_p, seed, stop, reasoning_format, enable_thinking and chat_template_kwargs.
+        """
         sequence = self.begin(prompt, max_tokens, temperature, chat, **options)
         for _ in decode_one(self.decoder, sequence):
             pass
@@ -177,10 +185,10 @@ class Model:
         self, prompt: Prompt, max_tokens: Count, temperature: Annotated[float, Within(0)] = 0.0, chat: bool = False, *,
         top_k: Count | None = None, top_p: Annotated[float, Within(0, 1)] | None = None, seed: int | None = None,
         stop: str | Sequence[str] = (), reasoning_format: str = "auto", enable_thinking: bool | None = None,
-        streaming: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None, streaming: bool = False,
     ) -> Continuation:  # fmt: skip
         """Prepares one sequence. The three ways of generating have their arguments checked here."""
-        ids = self.encode(prompt, chat, enable_thinking)
+        ids = self.encode(prompt, chat, enable_thinking, chat_template_kwargs)
         sampler = Sampler(temperature, top_k, top_p, seed, self.backend.device)
         ending = self.tokenizer.decode(ids[-16:], special=True)
         splitter = ReasoningSplitter(reasoning_format, prompt=ending, streaming=streaming)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
+from workbench import released
 from workbench.engine.taps import Hook, hook_points
 from workbench.errors import WorkbenchError
-from workbench.files.config import Config
+from workbench.files.specs import AttentionSpec, Config, DeltaNetSpec, LayerSpec
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.text.tokenizer import Tokenizer
+
+Mixer = TypeVar("Mixer", AttentionSpec, DeltaNetSpec)
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,14 +28,27 @@ class Parts:
     tensors: Mapping[str, QuantizedTensor]
     tokenizer: Tokenizer
     hooks: tuple[tuple[str, Hook], ...] = ()
+    unused: Mapping[str, QuantizedTensor] = field(default_factory=dict)  # in the file, for an engine to take up wrongly
 
     def with_config(self, **changes: Any) -> Parts:
-        return replace(self, config=replace(self.config, **changes))
+        parts, changes = released.former_changes(self, changes)
+        return replace(parts, config=replace(parts.config, **changes))
 
-    def with_ropes(self, **changes: Any) -> Parts:
-        """Changes the global and the local RoPE alike."""
-        rope, local_rope = (dataclasses.replace(r, **changes) for r in (self.config.rope, self.config.local_rope))
-        return self.with_config(rope=rope, local_rope=local_rope)
+    def map_layers(self, change: Callable[[LayerSpec], LayerSpec]) -> Parts:
+        return self.with_config(layer_specs=tuple(map(change, self.config.layer_specs)))
+
+    def map_mixers(self, kind: type[Mixer], change: Callable[[Mixer], Mixer]) -> Parts:
+        """Changes the spec of each layer's mixer, where that is of this kind."""
+        return self.map_layers(lambda s: replace(s, mixer=change(s.mixer)) if isinstance(s.mixer, kind) else s)
+
+    def with_attention(self, *, where: Callable[[AttentionSpec], bool] = lambda _: True, **changes: Any) -> Parts:
+        return self.map_mixers(AttentionSpec, lambda spec: replace(spec, **changes) if where(spec) else spec)
+
+    def with_ropes(self, *, where: Callable[[AttentionSpec], bool] = lambda _: True, **changes: Any) -> Parts:
+        return self.map_mixers(AttentionSpec, lambda s: replace(s, rope=replace(s.rope, **changes)) if where(s) else s)
+
+    def with_experts(self, **changes: Any) -> Parts:
+        return self.map_layers(lambda spec: replace(spec, experts=spec.experts and replace(spec.experts, **changes)))
 
     def with_tokenizer(self, **changes: Any) -> Parts:
         return replace(self, tokenizer=replace(self.tokenizer, **changes))
@@ -55,6 +70,6 @@ class Parts:
 
     def at(self, pattern: str, change: Callable[[Tensor], Tensor]) -> Parts:
         """Passes the activations at each matching tap through a function."""
-        if not (points := [name for name in hook_points(self.config.layers) if fnmatchcase(name, pattern)]):
+        if not (points := [name for name in hook_points(self.config.num_layers) if fnmatchcase(name, pattern)]):
             raise WorkbenchError(f"No tap matches {pattern!r}. Names look like blk.0.attn_out.")
         return replace(self, hooks=(*self.hooks, *((name, change) for name in points)))

@@ -17,7 +17,8 @@ Hook = Callable[[Tensor], Tensor]
 LAYER_TAPS = ("attn_norm", "q", "k", "v", "attn_heads", "attn_out", "ffn_norm", "ffn_act", "ffn_out", "out")
 TRACE_FORMAT_KEY, TRACE_FORMAT = "format_version", 1
 PRECISION_KEY = "precision"
-UNTRACED = "attn_query"  # the queries on their way into attention, after the tap `q`
+# For hooks alone: the queries on their way into attention, and the heads on their way out, before any gate.
+UNTRACED = QUERIES, RESULTS = "attn_query", "attn_result"
 
 
 def tap_names(layers: int) -> list[str]:
@@ -26,7 +27,7 @@ def tap_names(layers: int) -> list[str]:
 
 
 def hook_points(layers: int) -> list[str]:
-    return tap_names(layers) + [f"blk.{layer}.{UNTRACED}" for layer in range(layers)]
+    return tap_names(layers) + [f"blk.{layer}.{point}" for layer in range(layers) for point in UNTRACED]
 
 
 class Taps:
@@ -47,7 +48,7 @@ class Taps:
         if self.hooks:
             for hook in self.hooks.get(prefix + tap, ()):
                 x = hook(x).to(x.dtype).expand_as(x).contiguous()
-        if self.tokens and tap != UNTRACED:
+        if self.tokens and tap not in UNTRACED:
             self.record(prefix + tap, x)
         return x
 

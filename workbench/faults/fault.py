@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from workbench.arguments import public
 from workbench.engine.parts import Parts
 from workbench.errors import WorkbenchError
-from workbench.files.config import ARCHITECTURES
+from workbench.files.families import ARCHITECTURES
 
 
 class NotApplicable(WorkbenchError):
@@ -36,7 +36,7 @@ class Fault:
         return f"Fault({self.name}: {self.mistake})"
 
     def why_not(self, parts: Parts, value: float | None = None) -> str | None:
-        """Why this fault cannot apply to the model, or None if it can. With a value of its own, it needs nothing."""
+        """Returns why this fault cannot apply to the model, or None. With a value of its own, it needs nothing."""
         if parts.config.architecture not in self.families:
             return f"it applies to {', '.join(self.families)}, and this model is {parts.config.architecture}"
         if value is None and self.needs and not self.needs[1](parts):

@@ -1,21 +1,28 @@
 """The faults that take more than a line to commit."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from workbench.engine.parts import Parts
-from workbench.engine.taps import UNTRACED
+from workbench.engine.taps import QUERIES, RESULTS
+from workbench.files.conventions import reordered
+from workbench.files.family import Family
 from workbench.files.nibbles import NIBBLES, PAIRS, repacked
+from workbench.files.specs import AttentionSpec
 from workbench.kernels.quantized import Quant, QuantizedTensor
+from workbench.text.vocabulary import MESSAGE_END
 
 EMBEDDING = "token_embd.weight"
+SCALE_ERROR_AT_27B = 1.146  # sqrt(168 / 128): by this much the two attention scales differ in Gemma 3 27B
+EARLIER_PROMPT = "Here is a recipe for lentil soup, with two onions and a pinch of cumin."
 
 
 def _embedding_of(parts: Parts, levels: np.ndarray, scale: float) -> Parts:
-    """Sets the embedding to scale * levels, int8 [rows, width]. As Q8_0 it is a quarter the size of floats."""
+    """Sets the embedding to scale * levels, int8 [rows, hidden_size]. As Q8_0 it is a quarter the size of floats."""
     if levels.shape[1] % 32:
         return parts.with_tensors({EMBEDDING: QuantizedTensor.of(levels * np.float32(scale))})
     blocks = np.empty((levels.size // 32, 34), np.uint8)
@@ -26,7 +33,7 @@ def _embedding_of(parts: Parts, levels: np.ndarray, scale: float) -> Parts:
 def embedding_bytes_as_floats(parts: Parts) -> Parts:
     """Each byte of a row, scales and all, becomes a weight. The row is repeated or cut to fit the width."""
     data = parts.tensors[EMBEDDING].read()
-    return _embedding_of(parts, data.take(np.arange(parts.config.width), axis=1, mode="wrap").view(np.int8), 1.0)
+    return _embedding_of(parts, data.take(np.arange(parts.config.hidden_size), axis=1, mode="wrap").view(np.int8), 1.0)
 
 
 def embedding_not_loaded(parts: Parts) -> Parts:
@@ -35,48 +42,111 @@ def embedding_not_loaded(parts: Parts) -> Parts:
     return _embedding_of(parts, noise, 0.02 / 73.9)
 
 
+def scale_embedding(parts: Parts, power: float) -> Parts:
+    return parts.with_config(embedding_scale=parts.config.embedding_scale * parts.config.hidden_size**power)
+
+
 def nibble_order(parts: Parts) -> Parts:
     return parts.with_tensors({name: repacked(t, PAIRS) for name, t in parts.tensors.items() if t.quant in NIBBLES})
 
 
+def shift_norms(parts: Parts, amount: float) -> Parts:
+    """Adds to every norm that the family's checkpoint treats alike."""
+    names = [name for name in parts.matching("*norm*.weight") if not parts.config.family.is_unshifted(name)]
+    return parts.with_tensors({name: QuantizedTensor.of(parts.tensors[name].values() + amount) for name in names})
+
+
+def regroup(x: Tensor, outer: int, head_dim: int) -> Tensor:
+    return x.view(len(x), outer, -1, head_dim).transpose(1, 2).reshape_as(x)
+
+
 def kv_heads_tiled(parts: Parts) -> Parts:
     """Moves query head h among the heads that read KV head h % kv_heads, and its result back."""
-    kv_heads, size = parts.config.kv_heads, parts.config.head_size
+    for layer, spec in parts.config.attention.items():
+        there = partial(regroup, outer=spec.num_heads // spec.num_kv_heads, head_dim=spec.head_dim)
+        back = partial(regroup, outer=spec.num_kv_heads, head_dim=spec.head_dim)
+        parts = parts.at(f"blk.{layer}.{QUERIES}", there).at(f"blk.{layer}.{RESULTS}", back)
+        if sinks := parts.tensors.get(name := f"blk.{layer}.attn_sinks.weight"):  # each stays with its query head
+            moved = regroup(torch.from_numpy(sinks.values())[None], spec.num_heads // spec.num_kv_heads, 1)
+            parts = parts.with_tensors({name: QuantizedTensor.of(moved[0].numpy())})
+    return parts
 
-    def regroup(x: Tensor, outer: int) -> Tensor:
-        return x.view(len(x), outer, -1, size).transpose(1, 2).reshape_as(x)
 
-    parts = parts.at(f"blk.*.{UNTRACED}", lambda q: regroup(q, parts.config.heads // kv_heads))
-    return parts.at("blk.*.attn_heads", lambda heads: regroup(heads, kv_heads))
+def requantized(x: Tensor, run: int) -> Tensor:
+    """Returns x after Q4_0: the extreme value of each run becomes level -8 of -8 to 7."""
+    runs = x.view(-1, run)
+    scale = runs.gather(1, runs.abs().argmax(1, keepdim=True)) / -8
+    return (torch.where(scale == 0, 0, runs / scale).round().clamp(-8, 7) * scale).view_as(x)
 
 
 def kv_cache_4bit(parts: Parts) -> Parts:
-    """Keys and values pass through Q4_0: the extreme value of each run of 32 becomes level -8 of -8 to 7."""
-    run = 32 if parts.config.head_size % 32 == 0 else parts.config.head_size
-
-    def requantize(x: Tensor) -> Tensor:
-        runs = x.view(-1, run)
-        scale = runs.gather(1, runs.abs().argmax(1, keepdim=True)) / -8
-        return (torch.where(scale == 0, 0, runs / scale).round().clamp(-8, 7) * scale).view_as(x)
-
-    return parts.at("blk.*.[kv]", requantize)
+    for layer, spec in parts.config.attention.items():
+        parts = parts.at(f"blk.{layer}.[kv]", partial(requantized, run=spec.head_dim if spec.head_dim % 32 else 32))
+    return parts
 
 
 def other_attention_scale(parts: Parts) -> float:
-    """From 1/sqrt(head size) to 1/sqrt(width / heads) or back. Where they agree, as Gemma 3 27B's differ."""
-    config = parts.config
-    factors = [size**-0.5 / config.attention_scale for size in (config.head_size, config.width / config.heads)]
-    return next((factor for factor in factors if abs(factor - 1) > 1e-6), 1.146)
+    """Returns the factor from 1/sqrt(head_dim) to 1/sqrt(hidden_size / heads), or from whatever is right to those."""
+    spec = next(iter(parts.config.attention.values()))
+    factors = [size**-0.5 / spec.scale for size in (spec.head_dim, parts.config.hidden_size / spec.num_heads)]
+    return next((factor for factor in factors if abs(factor - 1) > 1e-6), SCALE_ERROR_AT_27B)
 
 
 def rope_base(parts: Parts, base: float) -> Parts:
-    if parts.config.architecture == "gemma3":  # its local layers have a base of their own
-        return parts.with_config(rope=replace(parts.config.rope, base=base))
-    return parts.with_ropes(base=base)
+    spared = has_local_rope(parts.config.family)
+    return parts.with_ropes(where=lambda spec: not (spared and spec.local), base=base)
+
+
+def has_local_rope(family: Family) -> bool:
+    return bool(family.window and family.window.rope_base)
+
+
+def rope_scaling_ignored(parts: Parts) -> Parts:
+    return parts.with_ropes(factor=1.0, yarn_context=None, magnitude=1.0, long_after=None).without("rope_f*")
+
+
+def rope_partial(parts: Parts, share: float) -> Parts:
+    """Turns this share of each head. The file's divisors, if any, are cut or padded with ones to fit."""
+
+    def pairs(spec: AttentionSpec) -> int:
+        return max(1, int(min(share, 1) * spec.head_dim) // 2)
+
+    parts = parts.map_mixers(AttentionSpec, lambda spec: replace(spec, rope=replace(spec.rope, pairs=pairs(spec))))
+    size = parts.config.rope.pairs
+    divisors = {name: np.r_[t.values(), np.ones(size)][:size] for name, t in parts.matching("rope_f*").items()}
+    return parts.with_tensors({name: QuantizedTensor.of(values) for name, values in divisors.items()})
+
+
+def shared_kv_recomputed(parts: Parts) -> Parts:
+    """Each layer projects its own input: with the dead weights that some files keep, or else with its source's."""
+    for layer, spec in parts.config.attention.items():
+        if spec.kv_layer is not None:
+            for name, tensor in parts.matching(f"blk.{spec.kv_layer}.attn_[kv][._]*").items():
+                own = name.replace(f"blk.{spec.kv_layer}.", f"blk.{layer}.")
+                parts = parts.with_tensors({own: parts.unused.get(own, tensor)})
+    return parts.with_attention(kv_layer=None)
+
+
+def attention_gate_dropped(parts: Parts) -> Parts:
+    for layer, spec in parts.config.attention.items():
+        queries = np.arange(2 * spec.num_heads * spec.head_dim).reshape(spec.num_heads, 2, -1)[:, 0].ravel()
+        fused = parts.matching(f"blk.{layer}.attn_q.[wb]*")
+        parts = parts.with_tensors({name: reordered(tensor, queries) for name, tensor in fused.items()})
+    return parts.with_attention(gated=False)
+
+
+def recurrent_state_kept(parts: Parts) -> Parts:
+    """A model keeps nothing between calls, so one fixed text stands for the prompt that came before."""
+    ids = parts.tokenizer.encode(EARLIER_PROMPT)[: parts.config.context_length]
+    return parts.with_config(primed_by=tuple(ids))
+
+
+def stops_at_message_end(parts: Parts) -> Parts:
+    return parts.with_tokenizer(stop_ids=parts.tokenizer.stop_ids | {parts.tokenizer.vocabulary.ids[MESSAGE_END]})
 
 
 def stop_token_missing(parts: Parts) -> Parts:
     """Only the end of the document still stops generation."""
     stops, tokens = parts.tokenizer.stop_ids, parts.tokenizer.vocabulary.tokens
-    turn_ends = ("<end_of_turn>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>")
+    turn_ends = ("<end_of_turn>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<turn|>", "<|return|>")
     return parts.with_tokenizer(stop_ids=frozenset(id for id in stops if tokens[id] not in turn_ends))

@@ -43,4 +43,4 @@ def repacked(tensor: QuantizedTensor, order: str, signed: bool = False) -> Quant
     codes = runs[:, places // 2] >> (places % 2 * 4).astype(np.uint8) & 15
     packed = codes[:, :run] | codes[:, run:] << 4
     blocks[:, start : start + size] = (packed ^ 0x88 if signed else packed).reshape(-1, size)
-    return QuantizedTensor(tensor.quant, tensor.shape, blocks.reshape(tensor.data.shape))
+    return QuantizedTensor(tensor.quant, tensor.shape, blocks.reshape(tensor.rows, -1))

@@ -1,12 +1,14 @@
 """Typed reads of a file's keys, each recorded as read or assumed."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
 from workbench.errors import Unsupported, WorkbenchError
+from workbench.files.family import Family
 
 T = TypeVar("T")
 REQUIRED: Any = object()
@@ -25,6 +27,16 @@ class Settings:
     metadata: dict[str, Any]
     prefix: str
     log: list[Setting] = field(default_factory=list)
+    family: Family | None = None
+    assumed: dict[str, Any] = field(default_factory=dict)  # for absent keys, before any default that a reader gives
+
+    @classmethod
+    def of_family(cls, metadata: dict[str, Any], family: Family) -> Self:
+        return cls(dict(metadata), f"{family.architecture}.", family=family, assumed=dict(family.assumed_keys))
+
+    @property
+    def as_in_family(self) -> str:
+        return f"as in every {self.family.title}" if self.family else ""
 
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self.metadata
@@ -39,6 +51,12 @@ class Settings:
     def repair(self, name: str, value: T, note: str) -> T:
         self.log.append(Setting(name, value, "repaired", note))
         return value
+
+    def overrule(self, key: str, note: str) -> None:
+        """Reads on as if the file did not have this key."""
+        if key in self:
+            del self.metadata[self.prefix + key]
+            self.repair(self.prefix + key, None, note)
 
     def ignore(self, name: str, note: str) -> None:
         self.log.append(Setting(name, f"{self.metadata[name]!r:.60}", "ignored", note))
@@ -55,6 +73,8 @@ class Settings:
     def get(self, key: str, kinds: tuple[type, ...], need: str, default: Any = REQUIRED, note: str = "") -> Any:
         name = self.prefix + key
         if name not in self.metadata:
+            if key in self.assumed:
+                return self.assume(name, self.assumed[key], self.as_in_family)
             if default is REQUIRED:
                 raise WorkbenchError(f"The required key {name} is missing. Convert the model again.")
             return self.assume(name, default, note or "not in the file")
@@ -75,6 +95,31 @@ class Settings:
         if key in self and not least <= value <= most:
             raise self.impossible(key, f"it must lie between {least} and {most:,}")
         return value
+
+    def array(self, key: str) -> list[Any]:
+        return self.get(key, (np.ndarray,), "an array of numbers").tolist()
+
+    def sizes(self, key: str, layers: int, used: Iterable[int], *, most: int = 1 << 27) -> list[int]:
+        """Returns a size for each layer, from one for all or from an array. Those that are not `used` may be 0."""
+        if not isinstance(given := self.metadata.get(self.prefix + key), np.ndarray) or len(np.unique(given)) == 1:
+            return [self.size(key, most=most)] * layers
+        values = self.array(key)
+        if len(values) != layers or not all(type(value) is int and 0 <= value <= most for value in values):
+            raise self.impossible(key, f"it must have a size for each of the {layers} layers")
+        if not all(values[layer] for layer in used):
+            raise self.unsupported(key, "the workbench cannot run a layer without that part")
+        return values
+
+    def _is_on(self, key: str) -> bool:
+        return bool(self.family and self.family.reads(key) and (key in self or self.assumed.get(key) != 0))
+
+    def optional_size(self, key: str) -> int:
+        """Returns a size that only some families have, or 0."""
+        return self.size(key, least=0) if self._is_on(key) else 0
+
+    def optional_number(self, key: str) -> float:
+        """Returns a number that only some families have, or 0."""
+        return self.number(key, zero=True) if self._is_on(key) else 0.0
 
     def number(self, key: str, default: Any = REQUIRED, note: str = "", *, zero: bool = False) -> float:
         value = float(self.get(key, (float, int), "a number", default, note))

@@ -11,7 +11,6 @@ from workbench.errors import WorkbenchError, explained, unknown
 
 Source = PathLike
 DEFAULT_SOURCE = "specimen:gemma2"
-SPECIMENS = ("gemma2", "gemma3")
 HUB_PREFIX = r"(?:https?://)?(?:hf|huggingface)\.co/"
 HUB_SOURCE = re.compile(
     rf"(?P<site>{HUB_PREFIX})?(?P<repo>\w[\w.-]*/[\w.-]+)"
@@ -29,9 +28,10 @@ def packaged(name: str) -> Path:
 def resolve(source: Source) -> Path:
     text = os.fspath(source)
     if text.startswith("specimen:"):
-        if (name := text.removeprefix("specimen:")) not in SPECIMENS:
-            raise unknown("specimen", name, SPECIMENS)
-        return packaged(f"data/{name}.gguf")
+        specimens = {path.stem: path for path in sorted(packaged("data").glob("*.gguf"))}
+        if (name := text.removeprefix("specimen:")) not in specimens:
+            raise unknown("specimen", name, specimens)
+        return specimens[name]
     path = as_path(text)
     with explained(f"read {path}"):
         if path.is_file():

@@ -1,88 +1,153 @@
 """Which tensors a model needs, in which shapes, and why it leaves any out."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal, NamedTuple
 
 from workbench.errors import Unsupported, WorkbenchError
-from workbench.files.config import Config
 from workbench.files.container import GGUFFile
+from workbench.files.family import Has
+from workbench.files.fused import LAYER_TENSOR, split_fused
+from workbench.files.rope import LONG_FACTORS, SHORT_FACTORS
+from workbench.files.specs import AttentionSpec, Config, DeltaNetSpec, ExpertsSpec, LayerSpec
 from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 
-Shapes = dict[str, tuple[int, ...]]
 OTHER_TOWERS = ("v.", "mm.", "a.")
+# A "usual" tensor is one that the family's models have, and that llama.cpp can do without.
+Need = Literal["required", "usual", "optional"]
 
 
-def layer_shapes(config: Config) -> Shapes:
-    width, ffn = config.width, config.ffn_width
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    shapes: Shapes = {
-        "attn_norm": (width,),
-        "attn_q": (queries, width),
-        "attn_k": (keys, width),
-        "attn_v": (keys, width),
-    }
-    if config.qk_norms:
-        shapes |= {"attn_q_norm": (config.head_size,), "attn_k_norm": (config.head_size,)}
-    shapes |= {"attn_output": (width, queries), "ffn_norm": (width,)}
-    feed_forward: Shapes = {"ffn_gate": (ffn, width), "ffn_up": (ffn, width), "ffn_down": (width, ffn)}
-    if config.experts:
-        feed_forward = {f"{name}_exps": (config.experts, *shape) for name, shape in feed_forward.items()}
-        shapes["ffn_gate_inp"] = (config.experts, width)
-    post_norms: Shapes = {"post_attention_norm": (width,), "post_ffw_norm": (width,)} if config.post_norms else {}
-    return shapes | feed_forward | post_norms
+class Expected(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    need: Need = "required"
 
 
-def expected_tensors(config: Config) -> Iterator[tuple[str, tuple[int, ...], bool]]:
-    """Name, shape and whether it is required, in the order of the forward pass."""
-    yield "token_embd.weight", (config.vocabulary, config.width), True
-    yield "rope_freqs.weight", (config.rope.pairs,), False
-    for layer in range(config.layers):
-        for name, shape in layer_shapes(config).items():
-            yield f"blk.{layer}.{name}.weight", shape, True
-            if len(shape) == 2 and name != "ffn_gate_inp":
-                yield f"blk.{layer}.{name}.bias", shape[:1], False
-            if len(shape) > 1 and name != "ffn_gate_inp":  # NVFP4 needs one; any type may have it
-                yield f"blk.{layer}.{name}.scale", shape[:-2] or (1,), False
-    yield "output_norm.weight", (config.width,), True
-    if config.architecture not in ("gemma", "gemma2"):
-        yield "output.weight", (config.vocabulary, config.width), False
-    yield "output.bias", (config.vocabulary,), False
-    yield "output.scale", (1,), False
+def norms(size: int, *names: str) -> Iterator[Expected]:
+    return (Expected(f"{name}.weight", (size,)) for name in names)
 
 
-def split_fused(tensors: dict[str, QuantizedTensor], config: Config) -> dict[str, QuantizedTensor]:
-    """Replaces each attn_qkv of the right size with its Q, K and V."""
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    bounds = {"q": (0, queries), "k": (queries, queries + keys), "v": (queries + keys, queries + 2 * keys)}
-    split: dict[str, QuantizedTensor] = {}
-    for name, fused in tensors.items():
-        if name.endswith(".attn_qkv.scale"):
-            split |= {name.replace("qkv", letter): fused for letter in bounds}
-            continue
-        if ".attn_qkv." not in name or fused.shape[0] != queries + 2 * keys or fused.quant not in DECODABLE:
-            split[name] = fused
-            continue
-        for letter, (start, stop) in bounds.items():
-            part = fused.view(start, stop) if len(fused.shape) > 1 else QuantizedTensor.of(fused.values()[start:stop])
-            split[name.replace("qkv", letter)] = part
-    return split
+def matrix(name: str, *shape: int, bias: Need = "optional", scale: Need = "optional") -> Iterator[Expected]:
+    """Yields a matrix or a stack of them, with the bias and the scale that any may have. NVFP4 needs the scale."""
+    yield Expected(f"{name}.weight", shape)
+    yield Expected(f"{name}.bias", shape[:-1], bias)
+    yield Expected(f"{name}.scale", shape[:-2] or (1,), scale)
+
+
+def output_bias(config: Config) -> Need:
+    return "required" if config.family.has(Has.OUTPUT_BIASES) else "optional"
+
+
+def attention_tensors(spec: AttentionSpec, config: Config) -> Iterator[Expected]:
+    has, hidden = config.family.has, config.hidden_size
+    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    bias: Need = "usual" if has(Has.QKV_BIASES) else "optional"
+    yield from matrix("attn_q", 2 * queries if spec.gated else queries, hidden, bias=bias)
+    if spec.kv_layer is None:
+        yield from matrix("attn_k", keys, hidden, bias=bias)
+        if not spec.k_as_v:
+            yield from matrix("attn_v", keys, hidden, bias=bias)
+    if has(Has.QK_NORM):
+        yield from norms(spec.head_dim, "attn_q_norm")
+        if spec.kv_layer is None:
+            yield from norms(spec.head_dim, "attn_k_norm")
+    if has(Has.ATTENTION_SINKS):
+        yield Expected("attn_sinks.weight", (spec.num_heads,))
+    yield from matrix("attn_output", hidden, queries, bias=output_bias(config))
+
+
+def delta_net_tensors(spec: DeltaNetSpec, config: Config) -> Iterator[Expected]:
+    hidden, heads, values = config.hidden_size, spec.num_value_heads, spec.sizes[2]
+    yield from matrix("attn_qkv", sum(spec.sizes), hidden)
+    yield Expected("ssm_conv1d.weight", (sum(spec.sizes), spec.conv_taps))
+    yield from matrix("attn_gate", values, hidden)
+    yield from matrix("ssm_alpha", heads, hidden)
+    yield from matrix("ssm_beta", heads, hidden)
+    yield Expected("ssm_a", (heads,))
+    yield Expected("ssm_dt.bias", (heads,))
+    yield from norms(spec.value_dim, "ssm_norm")
+    yield from matrix("ssm_out", hidden, values)
+
+
+def mlp_tensors(suffix: str, size: int, hidden: int) -> Iterator[Expected]:
+    yield from matrix(f"ffn_gate{suffix}", size, hidden)
+    yield from matrix(f"ffn_up{suffix}", size, hidden)
+    yield from matrix(f"ffn_down{suffix}", hidden, size)
+
+
+def expert_tensors(spec: ExpertsSpec, config: Config) -> Iterator[Expected]:
+    hidden, bias, beside = config.hidden_size, output_bias(config), config.family.has(Has.MLP_BESIDE_EXPERTS)
+    yield Expected("ffn_gate_inp.weight", (spec.count, hidden))
+    yield Expected("ffn_gate_inp.bias", (spec.count,), bias)
+    yield from matrix("ffn_gate_exps", spec.count, spec.intermediate_size, hidden, bias=bias)
+    yield from matrix("ffn_up_exps", spec.count, spec.intermediate_size, hidden, bias=bias)
+    scale: Need = "usual" if beside else "optional"
+    yield from matrix("ffn_down_exps", spec.count, hidden, spec.intermediate_size, bias=bias, scale=scale)
+    if beside:
+        yield Expected("ffn_gate_inp.scale", (hidden,))  # the weight of the router's own norm
+        yield from norms(hidden, "post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2")
+    if spec.shared_size:
+        yield Expected("ffn_gate_inp_shexp.weight", (hidden,))
+        yield from mlp_tensors("_shexp", spec.shared_size, hidden)
+
+
+def layer_tensors(spec: LayerSpec, config: Config) -> Iterator[Expected]:
+    family, hidden = config.family, config.hidden_size
+    yield from norms(hidden, "attn_norm")
+    if isinstance(spec.mixer, AttentionSpec):
+        yield from attention_tensors(spec.mixer, config)
+    else:
+        yield from delta_net_tensors(spec.mixer, config)
+    yield from norms(hidden, family.ffn_norm)
+    if spec.intermediate_size:
+        yield from mlp_tensors("", spec.intermediate_size, hidden)
+    if spec.experts:
+        yield from expert_tensors(spec.experts, config)
+    if family.has(Has.POST_NORMS):
+        yield from norms(hidden, "post_attention_norm", "post_ffw_norm")
+    if config.per_layer_size:
+        yield from matrix("inp_gate", config.per_layer_size, hidden)
+        yield from matrix("proj", hidden, config.per_layer_size)
+        yield from norms(hidden, "post_norm")
+    if family.has(Has.LAYER_SCALE):
+        yield Expected("layer_output_scale.weight", (1,), "usual")
+
+
+def expected_tensors(config: Config) -> Iterator[Expected]:
+    """Yields every tensor that has a place in the model, in the order of the forward pass."""
+    has, hidden, pairs = config.family.has, config.hidden_size, (config.rope.pairs,)
+    yield Expected("token_embd.weight", (config.vocab_size, hidden))
+    if per_token := config.num_layers * config.per_layer_size:
+        yield Expected("per_layer_token_embd.weight", (config.vocab_size, per_token))
+        yield from matrix("per_layer_model_proj", per_token, hidden)
+        yield from norms(config.per_layer_size, "per_layer_proj_norm")
+    if config.rope.long_after:
+        yield from (Expected(name, pairs) for name in (SHORT_FACTORS, LONG_FACTORS))
+    else:
+        yield Expected("rope_freqs.weight", pairs, "required" if has(Has.PROPORTIONAL_ROPE) else "optional")
+    for layer, spec in enumerate(config.layer_specs):
+        yield from (each._replace(name=f"blk.{layer}.{each.name}") for each in layer_tensors(spec, config))
+    yield from norms(hidden, "output_norm")
+    if not has(Has.TIED_OUTPUT):
+        yield Expected("output.weight", (config.vocab_size, hidden), "optional")
+    yield Expected("output.bias", (config.vocab_size,), "optional")
+    yield Expected("output.scale", (1,), "optional")
 
 
 def tensor_problems(file: GGUFFile, config: Config) -> Iterator[tuple[str, str]]:
-    """Each tensor that keeps the model from running, and what is wrong with it."""
+    """Yields each tensor that keeps the model from running, and what is wrong with it."""
     tensors = split_fused(file.tensors, config)
-    for name, shape, required in expected_tensors(config):
+    for name, shape, need in expected_tensors(config):
         if name not in tensors:
-            if required:
+            if need == "required":
                 yield name, "is missing"
         elif (found := tensors[name].shape)[-len(shape) :] != shape or tensors[name].rows != math.prod(shape[:-1]):
             yield name, f"has the shape {list(found)}, but the settings call for {list(shape)}"
 
 
 def why_unused(name: str, config: Config) -> str | None:
-    """Why leaving the tensor out changes no logit, or None if that is not known."""
+    """Returns why leaving the tensor out changes no logit, or None if that is not known."""
     if name.startswith(OTHER_TOWERS):
         return "belongs to the vision or audio encoder"
     if name.startswith("cls."):
@@ -91,6 +156,13 @@ def why_unused(name: str, config: Config) -> str | None:
         return "is for engines that keep activations or the cache in 8 bits or fewer"
     if name == "output.weight":
         return f"{config.architecture} always uses the embedding as its output matrix"
+    if match := LAYER_TENSOR.fullmatch(name):
+        layer, attention = int(match["layer"]), config.attention
+        if config.num_layers <= layer < config.num_layers + config.draft_layers:
+            return "belongs to a head that drafts further tokens"
+        source = attention[layer].kv_layer if layer in attention else None
+        if source is not None and match["kind"] in ("attn_k", "attn_v", "attn_k_norm"):
+            return f"the layer reads the keys and values of layer {source}"
     return None
 
 
@@ -100,11 +172,12 @@ def unused_tensors(file: GGUFFile, config: Config) -> dict[str, str | None]:
 
 
 def past_the_last_layer(name: str, config: Config) -> bool:
-    return bool((match := re.match(r"blk\.(\d{1,9})\.", name)) and int(match[1]) >= config.layers)
+    match = LAYER_TENSOR.fullmatch(name)
+    return bool(match and int(match["layer"]) >= config.num_layers + config.draft_layers)
 
 
 def select_tensors(file: GGUFFile, config: Config) -> tuple[dict[str, QuantizedTensor], dict[str, str]]:
-    """The tensors that the model uses, and the reason for each that it does not."""
+    """Returns the tensors that the model uses, and the reason for each that it does not."""
     for first, second in file.overlaps():
         raise WorkbenchError(f"The tensors {first!r} and {second!r} overlap: an offset is wrong. Convert it again.")
     tensors, unused = split_fused(file.tensors, config), unused_tensors(file, config)
@@ -118,6 +191,6 @@ def select_tensors(file: GGUFFile, config: Config) -> tuple[dict[str, QuantizedT
     if unknown := [name for name, reason in unused.items() if reason is None]:
         raise Unsupported(
             f"The tensor {unknown[0]}{f' (and {len(unknown) - 1} more)' if unknown[1:] else ''} has no place in the "
-            f"workbench's {config.architecture} of {config.layers} layers, and the results might be wrong without it."
+            f"workbench's {config.architecture} of {config.num_layers} layers, and results might be wrong without it."
         )
     return used, {name: reason for name, reason in unused.items() if reason}

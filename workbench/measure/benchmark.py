@@ -127,36 +127,45 @@ class Throughput(Result):
 
 
 def weight_bytes_per_token(model: Model) -> int:
-    """All of them, but for the experts that are not chosen and an embedding that is only looked up."""
-    tensors, config = model.parts.tensors, model.config
+    """Returns the size of all of them, but for the experts that are not chosen and tables that are only looked up."""
+    tensors, experts = model.parts.tensors, model.config.mixture
+    looked_up = ["per_layer_token_embd.weight", *(["token_embd.weight"] if "output.weight" in tensors else [])]
     return sum(
-        tensor.data.size * config.experts_used // config.experts if "_exps." in name else tensor.data.size
+        tensor.data.size * experts.used // experts.count if experts and "_exps." in name else tensor.data.size
         for name, tensor in tensors.items()
-        if name != "token_embd.weight" or "output.weight" not in tensors
+        if name not in looked_up
     )
 
 
+def state_bytes(cache: Cache) -> int:
+    return sum(x.nbytes for state in cache.states.values() for x in state)
+
+
 def cache_bytes_per_token(cache: Cache, length: int) -> int:
-    seen = (min(length, cache.config.window(index) or length) for index in range(cache.config.layers))
-    return sum(2 * layer.keys[:, 0].nbytes * positions for layer, positions in zip(cache.layers, seen, strict=True))
+    read = state_bytes(cache)
+    for layer, spec in cache.config.attention.items():
+        keys = cache.kv[layer if spec.kv_layer is None else spec.kv_layer].keys
+        read += 2 * keys[:, 0].nbytes * min(length, spec.window or length)
+    return read
 
 
 def time_round(model: Model, cache: Cache, prompt: list[int], new: list[int]) -> Round:
     """As llama-bench does it: random tokens, and both phases from the same depth. Decoding includes a greedy choice."""
-    decoder, depth = model.decoder, cache.length
+    decoder, at_depth = model.decoder, cache.save()
     began = time.perf_counter()
-    decoder.logits(decoder.extend([(cache, prompt)])[0][-1:])
+    decoder.logits(decoder.prefill([(cache, prompt)]))
     model.backend.synchronize()
     prefill = len(prompt) / (time.perf_counter() - began)
-    cache.length, step = depth, decoder.stepper(cache)
+    cache.restore(at_depth)
+    step = decoder.stepper(cache)
     if model.backend.device.type != "cpu":  # the first step captures a graph
         step(new[0])
-        cache.length = depth
+        cache.restore(at_depth)
     began = time.perf_counter()
     for token in new:
         greedy(step(token)[0])
     decode = len(new) / (time.perf_counter() - began)
-    cache.length = depth
+    cache.restore(at_depth)
     return Round(prefill, decode, own_peak())
 
 
@@ -166,11 +175,11 @@ def time_rounds(
     """All but the bandwidth, whose test array would count in the peak memory of any later run."""
     backend, length = model.backend, depth + max(prompt_tokens, new_tokens)
     check_fits(length, model.config)
-    ids = np.random.default_rng(0).integers(model.config.vocabulary, size=length).tolist()
-    cache = model.decoder.new_cache()
+    ids = np.random.default_rng(0).integers(model.config.vocab_size, size=length).tolist()
+    cache = model.decoder.new_cache(length)
     cache.reserve(length)
     if depth:
-        model.decoder.extend([(cache, ids[:depth])])
+        model.decoder.prefill([(cache, ids[:depth])])
     time_round(model, cache, ids[: prompt_tokens if backend.device.type != "cpu" else min(8, prompt_tokens)], ids[:1])
     ours, theirs = [], []
     for _ in progress(range(repeats), "Timing"):
@@ -181,7 +190,7 @@ def time_rounds(
         model.name, backend.name, backend.describe(), backend.threads, prompt_tokens, new_tokens, depth,
         Speeds.of(ours), Speeds.of(theirs) if theirs else None,
         bytes_per_token=weight_bytes_per_token(model) + cache_bytes_per_token(cache, depth + math.ceil(new_tokens / 2)),
-        cache_bytes=sum(2 * layer.keys.nbytes for layer in cache.layers),
+        cache_bytes=sum(2 * kv.keys.nbytes for kv in cache.kv.values()) + state_bytes(cache),
         bandwidth=math.nan,
     )  # fmt: skip
 

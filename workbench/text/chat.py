@@ -15,13 +15,6 @@ from typing import Any
 from workbench.errors import WorkbenchError
 
 SECONDS = 2
-GEMMA_TEMPLATE = (
-    "{{ bos_token }}{% set system = messages[0].content ~ '\n\n' if messages[0].role == 'system' else '' %}"
-    "{% for turn in messages if turn.role != 'system' %}"
-    "<start_of_turn>{{ 'model' if turn.role == 'assistant' else turn.role }}\n"
-    "{{ system if loop.first }}{{ turn.content | trim }}<end_of_turn>\n{% endfor %}"
-    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
-)
 
 
 class Sandbox:
@@ -105,6 +98,10 @@ def as_turn(message: Mapping[str, Any], template: str) -> dict[str, Any]:
     return {**message, "content": parted if texts[1:] and reads_parts(template) else "\n".join(texts)}
 
 
-def thinking(enable: bool | None) -> dict[str, Any]:
-    """The template's variables for that choice. Templates tell an unset variable from one that is None."""
-    return {} if enable is None else {"enable_thinking": enable}
+def template_variables(enable_thinking: bool | None, others: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Returns what a template is given beside the messages. Templates tell an unset variable from one that is None."""
+    variables = dict(others or {})
+    for name in variables:
+        if not (isinstance(name, str) and name.isidentifier()) or name in ("self", "messages"):
+            raise WorkbenchError(f"{name!r} cannot be set as a variable of the chat template.")
+    return variables if enable_thinking is None else variables | {"enable_thinking": enable_thinking}

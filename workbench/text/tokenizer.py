@@ -10,6 +10,7 @@ from workbench.arguments import public
 from workbench.errors import WorkbenchError
 from workbench.text.chat import as_turn, render_template
 from workbench.text.merging import bpe_ids, sentencepiece_ids
+from workbench.text.pre_tokenizers import PRE_TOKENIZERS
 from workbench.text.vocabulary import Vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
@@ -30,12 +31,13 @@ class Tokenizer:
     match_specials: bool = True
     prefix_after_specials: bool = True  # otherwise only the very start of a text gets the space
     suppressed_ids: tuple[int, ...] = ()  # never to be generated
+    stripping_ids: frozenset[int] = frozenset()  # these take in the white space that follows them
 
     def __len__(self) -> int:
         return len(self.vocabulary.tokens)
 
     def __repr__(self) -> str:
-        return f"Tokenizer({'BPE' if self.vocabulary.bpe else 'SentencePiece'}, {len(self):,} tokens)"
+        return f"Tokenizer({'BPE' if self.vocabulary.merges else 'SentencePiece'}, {len(self):,} tokens)"
 
     @property
     def template_has_bos(self) -> bool:
@@ -45,7 +47,7 @@ class Tokenizer:
 
     @public
     def encode(self, text: str, add_bos: bool | None = None, special: bool = True) -> list[int]:
-        """Token ids. A BOS is added if the file asks for one, or if `add_bos` does, unless the text begins with it.
+        """Returns token ids. A BOS is added if the file or `add_bos` asks for one, unless the text begins with it.
 
         With `special`, the text of a control token such as <end_of_turn> becomes that token.
         """
@@ -56,7 +58,7 @@ class Tokenizer:
                 continue
             part = unicodedata.normalize("NFC", part) if self.nfc else part
             if self.pre_tokenizer:
-                ids += bpe_ids(part, self.vocabulary, self.pre_tokenizer)
+                ids += bpe_ids(part, self.vocabulary, PRE_TOKENIZERS[self.pre_tokenizer])
             else:
                 prefixed = self.space_prefix and (index == 0 or self.prefix_after_specials)
                 ids += sentencepiece_ids(f" {part}" if prefixed else part, self.vocabulary, self.unknown_id)
@@ -71,7 +73,7 @@ class Tokenizer:
         parts: list[str | int] = [text] if text else []
         for special, id in self.vocabulary.specials if self.match_specials else ():
             if special in text and (control or not self.vocabulary.is_control(id)):
-                parts = [piece for part in parts for piece in _cut(part, special, id)]
+                parts = [piece for part in parts for piece in _cut(part, special, id, id in self.stripping_ids)]
         return parts
 
     @public
@@ -96,7 +98,7 @@ class Tokenizer:
         return ids
 
     def render_chat(self, messages: str | Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
-        """The chat template's text for these messages, or for one user turn. Its BOS is left to `encode`."""
+        """Returns the template's text for these messages, or for one user turn. Its BOS is left to `encode`."""
         if self.chat_template is None:
             raise WorkbenchError("This file has no chat template. Give it a raw prompt, without chat.")
         bos, eos = ("" if id is None else self.vocabulary.tokens[id] for id in (self.bos_id, self.eos_id))
@@ -107,8 +109,11 @@ class Tokenizer:
         return text.removeprefix(bos) if self.leading_bos and self.prefix_after_specials else text
 
 
-def _cut(part: str | int, special: str, id: int) -> list[str | int]:
+def _cut(part: str | int, special: str, id: int, strips: bool) -> list[str | int]:
     if isinstance(part, int):
         return [part]
-    pieces: list[str | int] = [piece for text in part.split(special) for piece in (id, text)]
-    return [piece for piece in pieces[1:] if piece != ""]
+    first, *rest = part.split(special)
+    pieces: list[str | int] = [first]
+    for text in rest:
+        pieces += [id, text.lstrip() if strips else text]
+    return [piece for piece in pieces if piece != ""]

@@ -8,22 +8,25 @@ import numpy as np
 from gguf import TokenType
 
 from workbench.errors import Unsupported
-from workbench.files.config import GEMMAS
 from workbench.files.container import GGUFFile
+from workbench.files.family import TokenizerDefaults
 from workbench.files.settings import Settings
 
 SPACE = "▁"
-GEMMA_MARKERS = ("<start_of_turn>", "<end_of_turn>")
+# By tokenizer.ggml.model: whether it merges bytes and not characters, and whether it does so by a list of merges.
+TOKENIZER_MODELS = {"llama": (False, False), "gpt2": (True, True), "gemma4": (False, True)}
 END_MARKERS = (
     "<end_of_turn>", "<eos>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
-    "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
+    "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>",
 )  # fmt: skip
 # These end a text only if they are control tokens: Gemma and Qwen have </s> as a tag of HTML.
 CONTROL_END_MARKERS = (
-    "</s>", "<EOT>", "_<EOT>", "<|eot|>", "[EOT]", "[EOS]", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "<turn|>",
+    "</s>", "<EOT>", "_<EOT>", "<|eot|>", "[EOT]", "[EOS]", "<end_of_utterance>", "<｜end▁of▁sentence｜>",
 )  # fmt: skip
+# In the harmony format, which has these two, <|end|> closes a message, and the turn goes on.
+HARMONY_ENDS, MESSAGE_END = ("<|return|>", "<|call|>"), "<|end|>"
 # Gemma's SentencePiece model matches these whole, and gives them a score of 0.
-GEMMA_USER_DEFINED = re.compile(r"<.+>|\[.+\]|\n+|\t+|[▁ ]{2,}")
+WHOLE_TAG = re.compile(r"<.+>|\[.+\]|\n+|\t+|[▁ ]{2,}")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # BPE spells each byte as a printable character: itself if it is one, and otherwise the next free one from U+0100.
@@ -38,7 +41,7 @@ def utf8(text: str) -> bytes:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Vocabulary:
-    bpe: bool  # otherwise SentencePiece
+    bpe: bool  # byte-level; otherwise it has SentencePiece's spelling
     tokens: list[str]
     types: list[int]
     scores: list[float]
@@ -49,9 +52,12 @@ class Vocabulary:
         return dict(zip(self.tokens, range(len(self.tokens)), strict=True))
 
     @cached_property
-    def merge_ranks(self) -> dict[str, int]:
+    def _merge_ranks(self) -> dict[str, int]:
         """From "left right" to its place in the list; of two equal entries, the first."""
         return dict(zip(reversed(self.merges), reversed(range(len(self.merges))), strict=True))
+
+    def merge_rank(self, left: str, right: str) -> int | None:
+        return self._merge_ranks.get(f"{left} {right}")
 
     @cached_property
     def specials(self) -> list[tuple[str, int]]:
@@ -61,9 +67,15 @@ class Vocabulary:
         return sorted(found, key=lambda special: -len(special[0]))
 
     @property
+    def is_harmony(self) -> bool:
+        return all(text in self.ids for text in (*HARMONY_ENDS, MESSAGE_END))
+
+    @property
     def end_markers(self) -> list[int]:
         """The tokens that are known by name to end a text."""
         named = [self.ids[text] for text in END_MARKERS + CONTROL_END_MARKERS if text in self.ids]
+        if self.is_harmony:
+            named = [id for id in named if self.tokens[id] != MESSAGE_END]
         return [id for id in named if self.tokens[id] in END_MARKERS or self.types[id] == TokenType.CONTROL]
 
     def _whole_text(self, id: int) -> str:
@@ -74,7 +86,7 @@ class Vocabulary:
         return self.types[id] in (TokenType.CONTROL, TokenType.UNKNOWN)
 
     def piece(self, id: int) -> bytes:
-        """What a token prints. It may be part of a character."""
+        """Returns what a token prints. It may be part of a character."""
         token, kind = self.tokens[id], self.types[id]
         if kind == TokenType.UNUSED:
             return b""
@@ -101,10 +113,11 @@ def strings(keys: Settings, key: str) -> list[str]:
     return values
 
 
-def read_vocabulary(file: GGUFFile, keys: Settings) -> Vocabulary:
+def read_vocabulary(file: GGUFFile, keys: Settings, defaults: TokenizerDefaults) -> Vocabulary:
     model = keys.text("model")
-    if model not in ("llama", "gpt2"):
-        raise Unsupported(f"The tokenizer model is {model!r}. Only llama (SentencePiece) and gpt2 (BPE) can be read.")
+    if model not in TOKENIZER_MODELS:
+        raise Unsupported(f"The tokenizer model is {model!r}. These can be read: {', '.join(TOKENIZER_MODELS)}.")
+    byte_level, listed = TOKENIZER_MODELS[model]
     tokens = strings(keys, "tokens")
     rows = file.tensors["token_embd.weight"].rows if "token_embd.weight" in file.tensors else len(tokens)
     if rows != len(tokens):
@@ -112,9 +125,9 @@ def read_vocabulary(file: GGUFFile, keys: Settings) -> Vocabulary:
         keys.repair("token count", rows, f"{len(tokens):,} tokens, {how} to match the embedding's rows")
     tokens, padding = tokens[:rows], range(len(tokens), rows)
     types = per_token(keys, "token_type", TokenType.NORMAL, len(tokens)) + [TokenType.UNUSED] * len(padding)
-    scores = [] if model == "gpt2" else per_token(keys, "scores", 0, len(tokens)) + [0.0] * len(padding)
-    merges = strings(keys, "merges") if model == "gpt2" else []
-    vocabulary = Vocabulary(model == "gpt2", tokens + [f"[PAD{id}]" for id in padding], types, scores, merges)
+    scores = [] if byte_level else per_token(keys, "scores", 0, len(tokens)) + [0.0] * len(padding)
+    merges = strings(keys, "merges") if listed else []
+    vocabulary = Vocabulary(byte_level, tokens + [f"[PAD{id}]" for id in padding], types, scores, merges)
 
     def retype(ids: list[int], kind: TokenType, why: str) -> None:
         ids = [id for id in ids if types[id] == TokenType.NORMAL]
@@ -124,12 +137,9 @@ def read_vocabulary(file: GGUFFile, keys: Settings) -> Vocabulary:
             which = ", ".join(tokens[id] for id in ids) if len(ids) < 4 else f"{len(ids):,} tokens"
             keys.repair(f"type of {which}", kind.name, f"NORMAL in the file, but {why}")
 
-    gemma = file.architecture in GEMMAS
-    markers = dict.fromkeys(GEMMA_MARKERS * gemma + END_MARKERS)
+    markers = dict.fromkeys(defaults.turn_markers + END_MARKERS)
     retype([vocabulary.ids[text] for text in markers if text in vocabulary.ids], TokenType.CONTROL, "it marks a turn")
-    if gemma and "scores" in keys:
-        whole = [
-            id for id, score in enumerate(scores) if score == 0 and GEMMA_USER_DEFINED.fullmatch(vocabulary.tokens[id])
-        ]
-        retype(whole, TokenType.USER_DEFINED, "Gemma matches its tags and runs of white space whole")
+    if defaults.whole_tags and "scores" in keys:
+        whole = [id for id, score in enumerate(scores) if score == 0 and WHOLE_TAG.fullmatch(vocabulary.tokens[id])]
+        retype(whole, TokenType.USER_DEFINED, "this family matches its tags and runs of white space whole")
     return vocabulary

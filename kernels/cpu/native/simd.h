@@ -17,10 +17,10 @@ typedef uint16_t f16v VECTOR(2 * LANES);
 INLINE f32v splat(float x) { return x - (f32v){0}; }
 INLINE f32v to_float(i32v x) { return __builtin_convertvector(x, f32v); }
 INLINE u32v from_bytes(const uint8_t *bytes) {
-    u32v wide;
+    uint32_t wide[LANES];
 #pragma omp simd
     for (int i = 0; i < LANES; i++) wide[i] = bytes[i];
-    return wide;
+    return *(const u32v *)wide;
 }
 INLINE f32v choose(i32v mask, f32v yes, f32v no) { return (f32v)((mask & (i32v)yes) | (~mask & (i32v)no)); }
 INLINE f32v clamp(f32v x, float low, float high) { /* NaN passes through */

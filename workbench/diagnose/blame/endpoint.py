@@ -13,7 +13,7 @@ from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.result import Gap
-from workbench.text.chat import thinking
+from workbench.text.chat import template_variables
 
 NEW_TOKENS = 48
 LONG_PROMPT = 400  # tokens; more if the sliding window is longer
@@ -40,10 +40,10 @@ def probes(model: Model) -> Iterator[tuple[str, bool]]:
         yield "Say hello, in one word.", True
 
 
-def template_variables() -> list[dict[str, Any]]:
+def likely_variables() -> list[dict[str, Any]]:
     """What a sound server may give a template beside the messages, least first."""
     dates = [{}, {"date_string": f"{date.today():%d %b %Y}"}]
-    return [dated | thinking(enable) for dated in dates for enable in (None, True, False)]
+    return [template_variables(enable, dated) for dated in dates for enable in (None, True, False)]
 
 
 def present(record: Record) -> Record:
@@ -136,9 +136,7 @@ class Interview:
                 else record.get("prompt_tokens") in [len(each) for each in ids]
             )
 
-        texts = [
-            (variables, tokenizer.render_chat(record["prompt"], **variables)) for variables in template_variables()
-        ]
+        texts = [(variables, tokenizer.render_chat(record["prompt"], **variables)) for variables in likely_variables()]
         variables, text = next((each for each in texts if agrees(each[1])), texts[0])
         if theirs is not None and not agrees(text):
             reason = f"The two give {parting(theirs, text)}."

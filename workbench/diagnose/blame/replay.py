@@ -82,7 +82,9 @@ class Follower:
     def __init__(self, model: Model, sample: Sample, spelling: Spelling, known: dict[Place, int]) -> None:
         self.sample, self.walk = sample, Walk(sample, model.tokenizer, spelling, known)
         self.prompt = prompt_ids(model, sample)
-        self.cache, self.room = model.decoder.new_cache(), model.config.context_length - len(self.prompt) + 1
+        self.cache = model.decoder.new_cache(len(self.prompt) + sample.length - 1)
+        self.room = model.config.context_length - len(self.prompt) + 1
+        self.snapshots = [self.cache.save()] if self.cache.states else []  # a recurrence goes back only to these
         self.stride, self.guesses = FIRST_STRIDE, list[int]()
 
     def left(self, limit: float) -> int:
@@ -90,7 +92,18 @@ class Follower:
 
     def feed(self, limit: float) -> list[int]:
         self.guesses = self.walk.guess(min(self.stride, self.left(limit)))
-        return ([step.token for step in self.walk.steps[-1:]] or self.prompt) + self.guesses[:-1]
+        return self.taken()[self.cache.length :] + self.guesses[:-1]
+
+    def taken(self) -> list[int]:
+        return self.prompt + [step.token for step in self.walk.steps]
+
+    def take_back(self, length: int) -> None:
+        """Leaves the cache with so many tokens. A recurrence may be left with fewer, for `advance` to feed again."""
+        if not self.snapshots:
+            self.cache.truncate(length)
+        elif length < self.cache.length:
+            self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.length <= length]
+            self.cache.restore(self.snapshots[-1])
 
     def digest(self, logits: Tensor) -> None:
         """Accepts the guesses up to the first that the hypothesis would not have chosen, and takes back the rest."""
@@ -98,7 +111,7 @@ class Follower:
         for row, guess in itertools.zip_longest(logits, self.guesses):
             if not self.walk.step(row, guess) or self.walk.done:
                 break
-        self.cache.length = len(self.prompt) + len(self.walk.steps) - 1
+        self.take_back(len(self.prompt) + len(self.walk.steps) - 1)
         self.stride = min(LONGEST_STRIDE, max(4, 2 * (len(self.walk.steps) - before)))
 
     def reported(self) -> np.ndarray:
@@ -129,7 +142,9 @@ class Replayer:
         self.samples, lengths = list[Sample](), list[int]()
         for place, sample in samples.items():
             try:
-                self.samples.append(self.completed(sample, model))
+                sample = self.completed(sample, model)
+                length = len(sample.ids or model.tokenizer.encode(sample.output, add_bos=False))
+                self.samples.append(replace(sample, length=length))
                 lengths.append(len(prompt_ids(model, self.samples[-1])))
             except WorkbenchError as error:
                 raise WorkbenchError(f"{place}: {error}") from None
@@ -168,7 +183,7 @@ class Replayer:
                 routes |= {index: followers[index].route() for index in group}
                 lost = pace is not None and pace.outruns(routes)
             for index in group:
-                del followers[index].cache
+                del followers[index].cache, followers[index].snapshots
             if lost:
                 break
         cost = float(sum(route.costs.sum() for route in routes.values()))
@@ -178,6 +193,11 @@ class Replayer:
 
 
 def advance(model: Model, followers: Sequence[Follower], limit: float) -> None:
+    if model.config.recurrences:  # the tokens that are sure go first, so that a wrong guess costs only what follows
+        if behind := [(f.cache, ids) for f in followers if (ids := f.taken()[f.cache.length : -1])]:
+            model.decoder.prefill(behind)
+        for follower in followers:
+            follower.snapshots = [follower.snapshots[0], *follower.snapshots[1:][-1:], follower.cache.save()]
     fed = model.decoder.extend([(follower.cache, follower.feed(limit)) for follower in followers])
     states = [x[-max(1, len(follower.guesses)) :] for follower, x in zip(followers, fed, strict=True)]
     logits = settled(model.decoder.logits(torch.cat(states))).split([len(x) for x in states])

@@ -44,6 +44,7 @@ class Sample:
     variables: Mapping[str, Any] | None = None  # for the chat template
     prompt_tokens: int | None = None  # by the engine's count
     unknown_fields: tuple[str, ...] = ()
+    length: int = 1  # about how many tokens the output has, once a tokenizer has counted them
 
     def text(self, tokenizer: Tokenizer) -> str:
         """The prompt as the tokenizer is to be given it."""

@@ -1,33 +1,32 @@
-"""A transformers checkpoint, run by transformers, seen under the GGUF's names and conventions."""
+"""A transformers checkpoint, and its weights under the GGUF's names and conventions."""
 
 import importlib
 import importlib.util
-from collections.abc import Callable
-from contextlib import ExitStack
+import re
+from collections.abc import Iterator
 from typing import Any
 
-import gguf
 import torch
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.files.config import ARCHITECTURES, GEMMAS
-from workbench.files.conventions import interleaved_rows
+from workbench.files.conventions import VALUE_COLUMNS, VALUE_HEAD_KINDS, interleaved_rows, value_head_order
+from workbench.files.families import TABLE
+from workbench.files.family import Has
 from workbench.kernels.quantized import QuantizedTensor
 
-FAMILIES = {name: name for name in ARCHITECTURES} | {
-    "gemma3_text": "gemma3",
-    "qwen3_moe": "qwen3moe",
-    "mistral": "llama",
-}
+FAMILY_OF_TYPE = {model_type: family for family in TABLE for model_type in family.checkpoint_types}
+WEIGHT_NAME = re.compile(r"(?:layers\.(?P<layer>\d+)\.)?(?P<module>.+?)(?P<suffix>\.weight|\.bias)?")
 
 
 def open_checkpoint(name: str) -> Any:
-    """From a folder, or a repository on the Hub."""
+    """Returns transformers' model, from a folder or a repository on the Hub."""
     if importlib.util.find_spec("transformers") is None:
         raise WorkbenchError("A checkpoint needs transformers. Install the extra: gguf-workbench[compare].")
-    loader = importlib.import_module("transformers").AutoModelForCausalLM
+    hf = importlib.import_module("transformers")
     try:
+        causal = type(hf.AutoConfig.from_pretrained(name, trust_remote_code=False)) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
+        loader = hf.AutoModelForCausalLM if causal else hf.AutoModelForImageTextToText
         model, notes = loader.from_pretrained(
             name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
@@ -42,19 +41,19 @@ class Checkpoint:
     def __init__(self, model: Any) -> None:
         self.model, self.body = model, model.get_decoder()
         self.config = self.body.config
-        if self.config.model_type not in FAMILIES:
+        if self.config.model_type not in FAMILY_OF_TYPE:
             raise WorkbenchError(
-                f"A {self.config.model_type} checkpoint cannot be compared; these can: {', '.join(FAMILIES)}."
+                f"A {self.config.model_type} checkpoint cannot be compared; these can: {', '.join(FAMILY_OF_TYPE)}."
             )
-        self.family, self.head_size = FAMILIES[self.config.model_type], self.body.layers[0].self_attn.head_dim
+        self.family = FAMILY_OF_TYPE[self.config.model_type]
 
     def bytes_per_token(self) -> int:
-        """Roughly, of a trace. transformers gives all the logits at once, and copies them to apply a soft cap."""
-        layer = 9 * self.config.hidden_size + self.config.intermediate_size
+        """Returns the rough size of a trace. transformers gives all the logits at once, and copies them to cap them."""
+        layer = 9 * self.config.hidden_size + getattr(self.config, "intermediate_size", 0)
         return 4 * (len(self.body.layers) * layer + 2 * self.config.vocab_size)
 
     def encode(self, text: str) -> list[int] | None:
-        """By the checkpoint's own tokenizer, if it has one."""
+        """Returns the ids of the checkpoint's own tokenizer, if it has one."""
         import transformers
 
         try:
@@ -64,88 +63,55 @@ class Checkpoint:
         # With no tokenizer files, transformers makes an empty tokenizer from the config.
         return tokenizer.encode(text) if 2 * len(tokenizer) > self.config.vocab_size else None
 
-    def in_file_order(self, x: Tensor, axis: int) -> Tensor:
-        """Q or K features as the GGUF orders them."""
-        if self.family != "llama":
+    def in_file_order(self, x: Tensor, axis: int, attention: Any) -> Tensor:
+        """Returns Q or K features as the GGUF orders them."""
+        if not self.family.rope_interleaved:
             return x
-        order = interleaved_rows(x.shape[axis], x.shape[axis] // self.head_size)
+        order = interleaved_rows(x.shape[axis], x.shape[axis] // attention.head_dim)
         return x.index_select(axis, torch.from_numpy(order).to(x.device))
 
+    def split_qkv(self, fused: Tensor, axis: int, attention: Any) -> tuple[Tensor, ...]:
+        keys = self.config.num_key_value_heads * attention.head_dim
+        return fused.split_with_sizes([fused.shape[axis] - 2 * keys, keys, keys], axis)
+
     def tensors(self) -> dict[str, QuantizedTensor]:
-        """The weights as the converter would write them, in float32."""
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[self.family.upper()], len(self.body.layers))
-        weights = {"output.weight": self.model.get_output_embeddings().weight}
-        if weights["output.weight"] is self.body.embed_tokens.weight:
-            weights.clear()
-        for source, weight in self.body.named_parameters(prefix="model"):
-            layer = f"blk.{source.split('.')[2]}."
-            if source.endswith("experts.gate_up_proj"):
-                weights[layer + "ffn_gate_exps.weight"], weights[layer + "ffn_up_exps.weight"] = weight.chunk(2, dim=1)
-            elif source.endswith("experts.down_proj"):
-                weights[layer + "ffn_down_exps.weight"] = weight
-            elif source.endswith("post_attention_layernorm.weight") and self.family not in ("gemma2", "gemma3"):
-                weights[layer + "ffn_norm.weight"] = weight
-            elif name := names.get_name(source, try_suffixes=[".weight", ".bias"]):
-                weights[name] = self.in_file_order(weight, 0) if ".attn_q." in name or ".attn_k." in name else weight
-        arrays = {name: weight.detach().float().cpu().numpy() for name, weight in weights.items()}
-        plus_one = {name: array + 1 for name, array in arrays.items() if self.family in GEMMAS and "norm" in name}
-        return {name: QuantizedTensor.of(array) for name, array in (arrays | plus_one).items()}
+        """Returns the weights as the converter would write them and the loader would split them, in float32."""
+        head = self.model.get_output_embeddings().weight
+        weights = {} if head is self.body.embed_tokens.weight else {"output.weight": head}
+        for source, weight in self.body.state_dict().items():
+            match = WEIGHT_NAME.fullmatch(source)
+            if match and (kind := self.family.checkpoint_names.get(match["module"])):
+                prefix = f"blk.{match['layer']}." if match["layer"] else ""
+                layer = self.body.layers[int(match["layer"] or 0)]
+                converted = self.converted(kind + (match["suffix"] or ""), weight.float(), layer)
+                weights |= {prefix + name: value for name, value in converted}
+        return {name: QuantizedTensor.of(weight.detach().float().cpu().numpy()) for name, weight in weights.items()}
 
-    def trace(self, ids: list[int]) -> dict[str, Tensor]:
-        if max(ids) >= self.config.vocab_size:
-            raise WorkbenchError(f"Token id {max(ids)} is outside the checkpoint's vocabulary. Is it the same model?")
-        taps: dict[str, Tensor] = {}
-        with ExitStack() as hooks, torch.no_grad():
+    def converted(self, name: str, weight: Tensor, layer: Any) -> Iterator[tuple[str, Tensor]]:
+        """Yields what one weight becomes, with names that have no layer."""
+        kind, transposed = name.partition(".")[0], self.family.has(Has.TRANSPOSED_EXPERTS)
+        if transposed and name.endswith("_exps.weight"):
+            weight = weight.mT
+        if "norm" in kind:
+            yield name, weight + self.family.offset_of(name)
+        elif name in VALUE_HEAD_KINDS and hasattr(layer, "linear_attn"):
+            yield name, delta_net_weight(name, weight, layer.linear_attn)
+        elif kind in ("attn_q", "attn_k"):
+            yield name, self.in_file_order(weight, 0, layer.self_attn)
+        elif kind == "attn_qkv":
+            parts = self.split_qkv(weight, 0, layer.self_attn)
+            yield from zip((name.replace("qkv", letter) for letter in "qkv"), parts, strict=True)
+        elif "gate_up" in kind:
+            halves = (weight[:, ::2], weight[:, 1::2]) if transposed else weight.chunk(2, -2)
+            yield from zip((name.replace("gate_up", half) for half in ("gate", "up")), halves, strict=True)
+        else:
+            yield name, weight[0] if kind == "ffn_gate_inp_shexp" else weight
 
-            def watch(module: Any, then: Callable[..., None]) -> None:
-                hooks.callback(module.register_forward_hook(then, with_kwargs=True).remove)
 
-            def record(tap: str, module: Any, side: str = "output") -> None:
-                def keep(_: Any, args: tuple, kwargs: dict, output: Any) -> None:
-                    value = output if side == "output" else args or kwargs["hidden_states"]
-                    taps[tap] = (value[0] if isinstance(value, tuple) else value).clone()
-
-                watch(module, keep)
-
-            record("embed", self.body.layers[0], "input")
-            for index, layer in enumerate(self.body.layers):
-                for tap, place in self._places(layer).items():
-                    record(f"blk.{index}.{tap}", *place)
-                watch(layer.self_attn, self._rotation(taps, f"blk.{index}."))
-            record("output_norm", self.body.norm)
-            taps["logits"] = self.model(input_ids=torch.tensor([ids], device=self.model.device), use_cache=False).logits
-        return {tap: value.reshape(len(ids), -1).float().cpu() for tap, value in taps.items()}
-
-    @staticmethod
-    def _places(layer: Any) -> dict[str, tuple]:
-        attention = layer.self_attn
-        places: dict[str, tuple] = {
-            "attn_norm": (layer.input_layernorm,),
-            "q": (attention.q_proj,),
-            "k": (attention.k_proj,),
-            "v": (attention.v_proj,),
-            "attn_heads": (attention.o_proj, "input"),
-            "attn_out": (attention.o_proj,),
-            "ffn_norm": (layer.mlp, "input"),
-            "ffn_out": (layer.mlp,),
-            "out": (layer,),
-        }
-        return places | ({"ffn_act": (layer.mlp.down_proj, "input")} if hasattr(layer.mlp, "down_proj") else {})
-
-    def _rotation(self, taps: dict[str, Tensor], prefix: str) -> Callable[..., None]:
-        """No module's output is Q or K after RoPE, so a hook repeats that step with the model's own function."""
-
-        def rotate(attention: Any, _: tuple, kwargs: dict, __: Any) -> None:
-            apply_rope = importlib.import_module(type(attention).__module__).apply_rotary_pos_emb
-            heads = [
-                getattr(attention, f"{tap}_norm", torch.nn.Identity())(
-                    taps[prefix + tap].unflatten(-1, (-1, self.head_size))
-                )
-                for tap in "qk"
-            ]
-            for tap, turned in zip(
-                "qk", apply_rope(*heads, *kwargs["position_embeddings"], unsqueeze_dim=2), strict=True
-            ):
-                taps[prefix + tap] = self.in_file_order(turned.flatten(-2), -1)
-
-        return rotate
+def delta_net_weight(name: str, weight: Tensor, net: Any) -> Tensor:
+    if name == "ssm_a":
+        weight = -weight.exp()  # the checkpoint has the logarithm of the rate
+    elif name == "ssm_conv1d.weight":
+        weight = weight[:, 0]
+    order = value_head_order(name, tuple(weight.shape), net.num_v_heads, net.num_k_heads, net.head_v_dim)
+    return weight[:, order] if name == VALUE_COLUMNS else weight[order]

@@ -52,6 +52,7 @@ class Comparison(Verdict):
     weights: list[WeightDifference]
     tokenizers: TokenDifference | None
     notes: list[str]
+    _faults: list[str]  # those that could apply to the model
     _derived = ("first_mismatch",)
 
     @property
@@ -98,7 +99,7 @@ class Comparison(Verdict):
         odd = [asdict(each) for each in self.weights if not each.explained]
         kinds = Counter(each.difference if each.explained else "beyond rounding" for each in self.weights)
         tap = (self.first_mismatch or "").rpartition(".")[2]
-        suspects = ", ".join(name for name, fault in FAULTS.items() if fault.first_visible_at == tap)
+        suspects = ", ".join(name for name in self._faults if FAULTS[name].first_visible_at == tap)
         return [
             f"A is {self.a}. B is {self.b}.",
             f"Known faults that first show at this kind of tap: {suspects}." if suspects else "",
@@ -179,7 +180,8 @@ def compare(a: Any, b: Any, text: Prompt | None = None, *, precision: str | None
         tokenizers = first_difference(tokenized[0], tokenized[1])
     elif tokenized:
         unchecked.append(Gap("the tokenizers", "One side has none."))
-    notes = list(remarks(pairing, precisions))
+    notes, model = list(remarks(pairing, precisions)), a.model or b.model
+    faults = [name for name, fault in FAULTS.items() if not model or model.config.architecture in fault.families]
     return Comparison(
-        a.name, b.name, errors, pairing.logits, weights, tokenizers, notes, checked=checked, unchecked=unchecked
+        a.name, b.name, errors, pairing.logits, weights, tokenizers, notes, faults, checked=checked, unchecked=unchecked
     )

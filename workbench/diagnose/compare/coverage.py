@@ -7,9 +7,15 @@ from workbench.diagnose.compare.activations import Pairing
 from workbench.diagnose.compare.sides import SavedSide
 from workbench.diagnose.compare.weights import CODEBOOKS, NOISE, WeightDifference
 from workbench.display.document import some
+from workbench.files.specs import Rope
 from workbench.result import Gap
 
 PADDING = 0.05  # the most that a vocabulary is padded by
+
+
+def original_context(rope: Rope) -> int:
+    """Returns the length up to which LongRoPE and the attention temperature do nothing new, or 0 if it has neither."""
+    return rope.temperature_length if rope.temperature_scale else rope.long_after or 0
 
 
 def gaps(pairing: Pairing, weights: Sequence[WeightDifference]) -> Iterator[Gap]:
@@ -32,6 +38,9 @@ def gaps(pairing: Pairing, weights: Sequence[WeightDifference]) -> Iterator[Gap]
         yield Gap(f"the logits from id {columns:,} on", "One side has no more. Is it the same model?", essential=True)
     if pairing.control and (window := pairing.control.model.config.sliding_window or 0) >= len(pairing.ids):
         yield Gap("the sliding window", f"The {len(pairing.ids)} tokens fit in its {window}. Give a longer text.")
+    if pairing.control and (original := original_context(pairing.control.model.config.rope)) >= len(pairing.ids):
+        reason = f"The model changes after {original:,} tokens, and the text has {len(pairing.ids)}. Give a longer one."
+        yield Gap("positions past the original context", reason)
     rounded = [each.name for each in weights if each.difference == NOISE]
     types = {side.tensors[name].quant for side in pairing.sides for name in rounded if name in side.tensors}
     if coarse := sorted(quant.name for quant in types & CODEBOOKS):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from workbench.arguments import as_path
+from workbench.diagnose.compare import hooks
 from workbench.diagnose.compare.checkpoint import Checkpoint, open_checkpoint
 from workbench.engine.load import load
 from workbench.engine.memory import activation_bytes
@@ -29,7 +30,7 @@ class LazyLogits:
     """A model's logits, computed for the rows that are asked for. At Gemma's vocabulary, each takes 1 MB."""
 
     def __init__(self, model: Model, states: Tensor) -> None:
-        self.model, self.states, self.shape = model, states, (len(states), model.config.vocabulary)
+        self.model, self.states, self.shape = model, states, (len(states), model.config.vocab_size)
         self.last: tuple[slice, Tensor] | None = None
 
     def __getitem__(self, rows: slice) -> Tensor:
@@ -93,7 +94,7 @@ class CheckpointSide(Side):
         return self.checkpoint.encode(text)
 
     def trace(self, ids: list[int]) -> Mapping[str, Tensor]:
-        return self.checkpoint.trace(ids)
+        return hooks.trace(self.checkpoint, ids)
 
 
 class SavedSide(Side):

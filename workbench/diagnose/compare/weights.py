@@ -58,7 +58,8 @@ class Scaled(QuantizedTensor):
 def with_scales(tensors: Mapping[str, QuantizedTensor]) -> dict[str, QuantizedTensor]:
     folded = dict(tensors)
     for name in [name for name in tensors if name.endswith(".scale")]:
-        if matrix := tensors.get(weight := name.removesuffix("scale") + "weight"):
+        matrix = tensors.get(weight := name.removesuffix("scale") + "weight")
+        if matrix and tensors[name].columns == math.prod(matrix.shape[:-2]):  # a router's scales its input
             scales = folded.pop(name).values()
             row_scales = scales.repeat(matrix.rows // len(scales))
             folded[weight] = Scaled(matrix.quant, matrix.shape, matrix.read(), row_scales=row_scales)
@@ -106,7 +107,7 @@ def rows_moved(a: QuantizedTensor, b: QuantizedTensor, floor: float) -> bool:
 
 
 def classify(name: str, a: QuantizedTensor, b: QuantizedTensor) -> WeightDifference:
-    if name in ("token_embd.weight", "output.weight") and a.rows != b.rows:  # padding
+    if name in ("token_embd.weight", "per_layer_token_embd.weight", "output.weight") and a.rows != b.rows:  # padding
         a, b = a.view(0, min(a.rows, b.rows)), b.view(0, min(a.rows, b.rows))
     if a.shape != b.shape:
         return WeightDifference(name, f"shape {list(a.shape)} against {list(b.shape)}")
@@ -150,5 +151,5 @@ def compare_weights(a: Mapping[str, QuantizedTensor], b: Mapping[str, QuantizedT
         x, y = (side.get(name, side["token_embd.weight"] if name == "output.weight" else None) for side in (a, b))
         if x is not None and y is not None:
             yield classify(name, x, y)
-        elif name != "rope_freqs.weight":  # a checkpoint has it in its config
+        elif not name.startswith("rope_"):  # a checkpoint has them in its config
             yield WeightDifference(name, f"only in {'B' if x is None else 'A'}")

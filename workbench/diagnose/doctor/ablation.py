@@ -11,6 +11,7 @@ from workbench.diagnose.doctor.suspects import Change, Suspect
 from workbench.diagnose.passages import BEYOND_DOUBT, FLUENT, Passage, english, others
 from workbench.display.progress import progress
 from workbench.engine.model import Model
+from workbench.files.fused import as_stored
 
 BUDGET = 4e9  # weights times suspects: all are tried on a tiny model, and the likeliest on a large one
 OPENING_TOKENS = 32
@@ -114,7 +115,7 @@ class Ablation:
         for suspect in self.confirmed:
             before = perplexity(self.score([other.undo for other in self.confirmed if other is not suspect], passages))
             evidence = f"With that undone, the probe's perplexity falls from {before:.4g} to {after:.4g}."
-            touched = {name: mended[name] for name in suspect.undo(mended)}
-            in_file = touched.keys() <= self.model.file.tensors.keys()  # not so if Q, K and V are one tensor there
-            edit = Edit(suspect.repair, tensors=touched) if suspect.repair and in_file else None
+            touched = suspect.undo(mended).keys()
+            stored = as_stored(touched, mended, self.model.file.tensors, self.model.config)
+            edit = Edit(suspect.repair, tensors=stored) if suspect.repair else None
             yield Finding("error", suspect.subject, f"{suspect.damage} {evidence}", edit, before, after)

@@ -21,8 +21,9 @@ from workbench.display.progress import progress
 from workbench.engine.load import build
 from workbench.engine.model import Model
 from workbench.errors import Unsupported, WorkbenchError
-from workbench.files.config import GEMMAS, read_config, why_not_runnable
+from workbench.files.config import read_config, why_not_runnable
 from workbench.files.container import GGUFFile, open_gguf
+from workbench.files.families import FAMILIES
 from workbench.files.output import output_path
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.kernels.quantized import DECODABLE
@@ -30,7 +31,7 @@ from workbench.kernels.reference import Backend
 from workbench.kernels.select import make_backend
 from workbench.result import Gap, Verdict, result
 from workbench.text.load_tokenizer import read_tokenizer
-from workbench.text.merging import PRE_TOKENIZERS
+from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS
 
 RUN, PRE = "a run of the model", "tokenizer.ggml.pre"
 FEWEST_NORMS, MOST_WILD = 12, 4  # the suspects of each kind that even a large model is put through
@@ -128,7 +129,7 @@ class Examination:
             # They all split plain English much alike, so the other checks can go on.
             self.doubts.append(f"The workbench lacks the pre-tokenizer {pre!r}, so `load` refuses the file.")
             self.unsupported(PRE, self.doubts[-1], f"the pre-tokenizer {pre}")
-            self.file = replace(self.file, metadata=self.file.metadata | {PRE: "default"})
+            self.file = replace(self.file, metadata=self.file.metadata | {PRE: DEFAULT})
         try:
             tokenizer, _ = read_tokenizer(self.file)
         except WorkbenchError as error:
@@ -169,8 +170,9 @@ class Examination:
             self.gaps.append(Gap(RUN, "Its context is too short for the probe."))
             return
         widespread = [
-            *suspects.all_norms_shifted(norms, model.config),
-            *packing.rows_misordered(model.config),
+            *suspects.all_norms_shifted(norms, model.config.family),
+            *packing.rows_misordered(model.config, model.parts.tensors),
+            *packing.heads_untiled(model.config, model.parts.tensors),
             *packing.nibbles_mispacked(model.parts.tensors),
         ]
         wild = [suspect for suspect in wild if suspect.subject in model.parts.tensors][:MOST_WILD]
@@ -192,10 +194,12 @@ class Examination:
                 self.findings.append(Finding("warning", "probe", f"{message} Compare it with its checkpoint."))
 
 
-def check_gemma_norms(file: GGUFFile) -> Iterator[Finding]:
+def check_norm_offset(file: GGUFFile) -> Iterator[Finding]:
     """Where no run can decide, one sign remains: stored without their +1, untrained norms centre on zero."""
+    family = FAMILIES.get(file.architecture)
     norms = [norm for norm in find_norms(file.tensors) if norm.name.startswith(("blk.", "output_norm."))]
-    if file.architecture in GEMMAS and norms and all(abs(norm.values.mean()) < 0.5 for norm in norms):
+    norms = [norm for norm in norms if family and family.offset_of(norm.name)]
+    if norms and all(abs(norm.values.mean()) < 0.5 for norm in norms):
         message = "The weights all centre on zero, so the converter's +1 is probably missing. No run confirmed it."
         yield Finding("warning", suspects.shifted_norms(norms, -1).subject, message)
 
@@ -213,6 +217,6 @@ def doctor(source: Source | Model = DEFAULT_SOURCE, *, probe: bool = True) -> Di
     elif runnable:
         exam.gaps.append(Gap(RUN, "The probe was turned off. Only a run shows shifted norms and misplaced weights."))
     if not exam.fluent:
-        exam.findings += check_gemma_norms(file)
+        exam.findings += check_norm_offset(file)
     findings = sorted(exam.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     return Diagnosis(file.name, findings, exam.perplexity, file, checked=exam.checked, unchecked=exam.gaps)

@@ -10,7 +10,7 @@ from workbench.diagnose.doctor.finding import Finding
 from workbench.display.document import some
 from workbench.kernels.quantized import FLOATS, QuantizedTensor
 
-TOKEN_TABLES = ("token_embd.weight", "output.weight")
+TOKEN_TABLES = ("token_embd.weight", "per_layer_token_embd.weight", "output.weight")
 # How many times the typical peak a value must be to count as wild with no run of the model. Norms and biases range
 # far more widely than matrices do.
 WILD_IN_MATRIX, WILD_IN_VECTOR = 2e3, 1e5
@@ -77,7 +77,7 @@ def check_values(found: Scan, spare_rows: np.ndarray) -> Iterator[Finding]:
         return
     yield from check_zeros(found, spare_rows)
     limit = found.typical_peak * (WILD_IN_MATRIX if len(found.tensor.shape) > 1 else WILD_IN_VECTOR)
-    if found.peaks.max() > limit and not found.name.startswith("rope_"):
+    if found.peaks.max() > limit and not (found.name.startswith("rope_") or found.name.endswith(".ssm_a")):
         yield Finding("error", found.name, describe_wild(found, limit))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.diagnose.doctor.scan import Scan, describe_wild
 from workbench.diagnose.norms import Norm
 from workbench.display.document import some
-from workbench.files.config import Config
+from workbench.files.family import Family
 from workbench.kernels.quantized import QuantizedTensor
 
 Tensors = Mapping[str, QuantizedTensor]
@@ -45,12 +45,20 @@ def shifted_norms(norms: list[Norm], excess: int, cause: str = "") -> Suspect:
     )
 
 
-def all_norms_shifted(norms: list[Norm], config: Config) -> list[Suspect]:
-    gemma = bool(config.norm_offset)
-    return [
-        shifted_norms(norms, +1, ": the converter's +1 was added twice" if gemma else ": only Gemma gets a +1"),
-        shifted_norms(norms, -1, ": the converter's +1 is missing" if gemma else ""),
-    ]
+def all_norms_shifted(norms: list[Norm], family: Family) -> list[Suspect]:
+    """Returns each way in which a converter may have applied its rule, or another family's, to the wrong norms."""
+    alike = [norm for norm in norms if not family.is_unshifted(norm.name)]
+    if family.norm_offset:
+        high, low = ": the converter's +1 was added twice", ": the converter's +1 is missing"
+    else:
+        high, low = f": a {family.title} checkpoint's norms get no +1", ""
+    suspects = [shifted_norms(alike, +1, high), shifted_norms(alike, -1, low)]
+    if apart := [norm for norm in norms if norm not in alike]:
+        suspects += [shifted_norms(apart, +1, ": this kind alone gets no +1"), shifted_norms(apart, -1)]
+        suspects += [shifted_norms(norms, excess) for excess in (+1, -1)]
+    if (by_ending := [norm for norm in alike if norm.kind.endswith("norm")]) != alike:  # as converters pick them
+        suspects.append(shifted_norms(by_ending, +1, high))
+    return suspects
 
 
 def one_norm_shifted(norms: list[Norm]) -> list[Suspect]:

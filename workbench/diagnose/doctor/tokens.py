@@ -10,13 +10,14 @@ from gguf import TokenType
 from workbench.diagnose.doctor.finding import Edit, Finding, set_key
 from workbench.display.document import some
 from workbench.errors import WorkbenchError
-from workbench.files.config import GEMMAS
 from workbench.files.container import GGUFFile
+from workbench.files.families import tokenizer_defaults
+from workbench.text.pre_tokenizers import LLAMA_BPE
 from workbench.text.tokenizer import Tokenizer
 
 KEY = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
-MARKER = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>")
+MARKER = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>|<\|turn>|<turn\|>")
 ANSWER = "Fine, thanks."
 
 
@@ -52,17 +53,18 @@ def check_types(file: GGUFFile, tokenizer: Tokenizer, used: set[int]) -> Iterato
 
 
 def check_keys(file: GGUFFile, tokenizer: Tokenizer) -> Iterator[Finding]:
+    defaults = tokenizer_defaults(file.architecture)
     if tokenizer.vocabulary.bpe and KEY + "pre" not in file.metadata:
-        llama3 = "<|begin_of_text|>" in tokenizer.vocabulary.ids
-        known = "qwen2" if file.architecture.startswith("qwen") else "llama-bpe" if llama3 else None
+        known = defaults.pre_tokenizer or (LLAMA_BPE if "<|begin_of_text|>" in tokenizer.vocabulary.ids else None)
         message = "No pre-tokenizer is named, so the default pattern splits the text, and digits most of all, wrongly."
         yield Finding("warning", KEY + "pre", message, set_key(KEY + "pre", known) if known else None)
-    if file.architecture in GEMMAS and not tokenizer.vocabulary.bpe:
-        if tokenizer.space_prefix or KEY + "add_space_prefix" not in file.metadata:
-            message = "It is missing or true, so llama.cpp puts a space before the text. Gemma's tokenizer does not."
+    if defaults.fragile and not tokenizer.vocabulary.bpe:
+        by_default = KEY + "add_space_prefix" not in file.metadata and not tokenizer.vocabulary.merges
+        if tokenizer.space_prefix or by_default:
+            message = "It is missing or true, so llama.cpp puts a space before the text. The model's own does not."
             yield Finding("warning", KEY + "add_space_prefix", message, set_key(KEY + "add_space_prefix", False))
         if not tokenizer.leading_bos:
-            message = "It is false, and Gemma prints junk without a BOS."
+            message = "It is false, and this family prints junk without a BOS."
             yield Finding("warning", KEY + "add_bos_token", message, set_key(KEY + "add_bos_token", True))
 
 
@@ -72,10 +74,10 @@ def check_stop(file: GGUFFile, tokenizer: Tokenizer, conversation: str) -> Itera
     declared = [file.metadata.get(f"{KEY}{role}_token_id") for role in ("eos", "eot", "eom")]
     if not marker or id in [tokenizer.eos_id, *(value for value in declared if isinstance(value, int))]:
         return
-    # Google's own conversions leave eos at <eos>, so every engine that runs Gemma knows its marker by name.
-    usual = file.architecture in GEMMAS and id in tokenizer.stop_ids
+    # Some publishers leave eos at the end of a document, so every engine knows their families' markers by name.
+    usual = marker in tokenizer_defaults(file.architecture).turn_markers and id in tokenizer.stop_ids
     message = "The template ends a turn with this token, but no key makes it a stop token. " + (
-        "That is usual for Gemma." if usual else "An engine that does not know it by name will never stop."
+        "That is usual in this family." if usual else "An engine that does not know it by name will never stop."
     )
     yield Finding("note" if usual else "warning", marker, message, None if usual else set_key(KEY + "eot_token_id", id))
 

@@ -41,7 +41,7 @@ def objection(text: str, prompt: str, model: Model | Source) -> str | Gap | None
     ids = encode(text, add_bos=False, special=False)[-min(MOST_TOKENS, room) :]
     if len(ids) < FEWEST_TOKENS:
         return Gap(CHECK, f"It is shorter than {FEWEST_TOKENS} tokens.")
-    loss, guessing = float(np.mean(model.losses(before + ids, len(before)))), math.log(model.config.vocabulary)
+    loss, guessing = float(np.mean(model.losses(before + ids, len(before)))), math.log(model.config.vocab_size)
     if loss > guessing * (LIMIT + ALLOWANCE / len(ids)):
         return f"the model finds it very unlikely ({loss:.1f} nats a token, where guessing takes {guessing:.1f})"
     return None

@@ -14,7 +14,7 @@ from workbench.engine.generation import Generation
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.measure.evaluation.prefixes import Ids, generations, likelihoods
-from workbench.text.chat import thinking
+from workbench.text.chat import template_variables
 
 Responses = Iterator[tuple[int, Any]]  # each with the index of its request, in the order that they finish
 
@@ -23,7 +23,7 @@ class Adapter(LM):
     def __init__(self, model: Model, max_tokens: int | None = None, enable_thinking: bool | None = None) -> None:
         """`max_tokens` caps each task's own limit on new tokens."""
         super().__init__()
-        self.model, self.max_tokens, self.variables = model, max_tokens, thinking(enable_thinking)
+        self.model, self.max_tokens, self.variables = model, max_tokens, template_variables(enable_thinking)
         self.tokenizer, self.context = model.tokenizer, model.config.context_length
 
     def respond(self, requests: Sequence[Instance]) -> Responses:

@@ -1,7 +1,6 @@
 """Likelihoods and generations for many prompts, with the tokens that they share computed once."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
 from itertools import takewhile
 from typing import Any
 
@@ -19,13 +18,21 @@ BATCH_TOKENS = 2048  # of context in one batch, since each context holds a cache
 PROMPT_ENDING = 16  # tokens in which `Model.begin` looks for an open <think>
 
 
-def shared_stem(decoder: Decoder, prompts: Sequence[Ids], spare: int) -> Cache:
-    """A cache of what all the prompts begin with, leaving each at least `spare` tokens of its own."""
+def shared_stem(decoder: Decoder, prompts: Sequence[Ids], spare: int, planned: int) -> Cache:
+    """Returns a cache of what all the prompts begin with, leaving each at least `spare` tokens of its own."""
     columns = takewhile(lambda column: len(set(column)) == 1, zip(*(ids[:-spare] for ids in prompts), strict=False))
-    stem, cache = [column[0] for column in columns], decoder.new_cache()
+    stem, cache = [column[0] for column in columns], decoder.new_cache(planned)
     if stem and prompts[1:]:
-        decoder.extend([(cache, stem)])
+        decoder.prefill([(cache, stem)])
     return cache
+
+
+def by_length(decoder: Decoder, lengths: Sequence[int]) -> list[list[int]]:
+    """Returns the indices of the sequences that can share a stem. LongRoPE turns a long one in its own way."""
+    limit, groups = decoder.config.rope.long_after, dict[bool, list[int]]()
+    for index, length in enumerate(lengths):
+        groups.setdefault(limit is not None and length > limit, []).append(index)
+    return list(groups.values())
 
 
 def batches(contexts: Sequence[Ids]) -> Iterator[list[Ids]]:
@@ -59,14 +66,22 @@ def score_endings(decoder: Decoder, cache: Cache, first: Tensor, endings: Sequen
 
 def likelihoods(decoder: Decoder, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[tuple[int, Likelihood]]:
     """Scores each (context, ending), and yields it with its index as it is done."""
+    lengths = [len(context) + len(ending[:-1]) for context, ending in pairs]
+    for group in by_length(decoder, lengths):
+        yield from score_group(decoder, {index: pairs[index] for index in group}, lengths[group[0]])
+
+
+def score_group(
+    decoder: Decoder, pairs: Mapping[int, tuple[Ids, Ids]], planned: int
+) -> Iterator[tuple[int, Likelihood]]:
     sharing: dict[Ids, list[int]] = {}
-    for index, (context, _) in enumerate(pairs):
+    for index, (context, _) in pairs.items():
         sharing.setdefault(context, []).append(index)
-    stem = shared_stem(decoder, list(sharing), spare=1)
+    stem = shared_stem(decoder, list(sharing), 1, planned)
     for batch in batches(list(sharing)):
         caches = [stem.fork() for _ in batch]
-        states = decoder.extend([(cache, context[stem.length :]) for cache, context in zip(caches, batch, strict=True)])
-        firsts = decoder.logits(torch.stack([each[-1] for each in states])).log_softmax(-1).split(1)
+        feeds = [(cache, context[stem.length :]) for cache, context in zip(caches, batch, strict=True)]
+        firsts = decoder.logits(decoder.prefill(feeds)).log_softmax(-1).split(1)
         for context, cache, first in zip(batch, caches, firsts, strict=True):
             for start in range(0, len(sharing[context]), BATCH):
                 indices = sharing[context][start : start + BATCH]
@@ -77,11 +92,11 @@ def likelihoods(decoder: Decoder, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[
 
 def generations(model: Model, prompts: Sequence[tuple[Ids, Mapping[str, Any]]]) -> Iterator[tuple[int, Generation]]:
     """Continues each (prompt, options of `generate`) in a rolling batch, and yields it with its index as it ends."""
-    stem = shared_stem(model.decoder, [ids for ids, _ in prompts], spare=PROMPT_ENDING)
-    primed = copy(model.decoder)
-    primed.new_cache = stem.fork  # type: ignore[method-assign]
-    indices = {model.begin(ids[stem.length :], **options): index for index, (ids, options) in enumerate(prompts)}
-    for sequence in indices:
-        sequence.context -= stem.length
-    for sequence in decode_many(primed, list(indices)):
-        yield indices[sequence], sequence.result()
+    lengths = [len(ids) + options["max_tokens"] - 1 for ids, options in prompts]
+    for group in by_length(model.decoder, lengths):
+        stem = shared_stem(model.decoder, [prompts[index][0] for index in group], PROMPT_ENDING, lengths[group[0]])
+        indices = {model.begin(prompts[index][0][stem.length :], **prompts[index][1]): index for index in group}
+        for sequence in indices:
+            sequence.context -= stem.length
+        for sequence in decode_many(model.decoder, list(indices), stem):
+            yield indices[sequence], sequence.result()

@@ -1,0 +1,68 @@
+"""A file's tensors, made ready for a back end. Names are the GGUF's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from workbench.kernels.quantized import QuantizedTensor
+from workbench.kernels.reference import Activation, Backend, Matrix
+
+
+class Linear:
+    """Up to three matrices that take the same input. Each gives y * scale + bias, where the file has those."""
+
+    def __init__(
+        self, ops: Backend, matrices: list[Matrix], scales: list[Tensor | None], biases: list[Tensor | None]
+    ) -> None:
+        self.ops, self.matrices, self.scales, self.biases = ops, matrices, scales, biases
+        self.plain = all(vector is None for vector in scales + biases)
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        """Returns each matrix's product."""
+        outs = self.ops.linear(x, *self.matrices)
+        if not self.plain:
+            for out, scale, bias in zip(outs, self.scales, self.biases, strict=True):
+                if scale is not None:
+                    out *= scale
+                if bias is not None:
+                    out += bias
+        return outs
+
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        """Returns act(first(x)) * second(x): one fused operation, unless a scale or a bias comes between."""
+        if self.plain:
+            return self.ops.gated_linear(x, self.matrices[0], self.matrices[1], activation)
+        gate, up = self(x)
+        return self.ops.gate(gate, up, activation)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under one prefix, such as a layer's."""
+
+    ops: Backend
+    tensors: Mapping[str, QuantizedTensor]
+    prefix: str = ""
+
+    def floats(self, name: str) -> Tensor:
+        return self.ops.floats(self.tensors[self.prefix + name])
+
+    def optional(self, name: str) -> Tensor | None:
+        return self.floats(name) if self.prefix + name in self.tensors else None
+
+    def linear(self, *names: str) -> Linear:
+        matrices = [self.ops.matrix(self.tensors[f"{self.prefix}{name}.weight"]) for name in names]
+        scales, biases = ([self.optional(f"{name}.{kind}") for name in names] for kind in ("scale", "bias"))
+        return Linear(self.ops, matrices, scales, biases)
+
+    def expert(self, index: int, *names: str) -> Linear:
+        """Returns the same for one expert of each stack."""
+
+        def own(name: str) -> Tensor | None:
+            stack = self.optional(name)
+            return None if stack is None else stack[index].clone()
+
+        matrices = [self.ops.matrix(self.tensors[f"{self.prefix}{name}.weight"].matrices[index]) for name in names]
+        scales, biases = ([own(f"{name}.{kind}") for name in names] for kind in ("scale", "bias"))
+        return Linear(self.ops, matrices, scales, biases)

@@ -1,0 +1,187 @@
+"""The table of families. Beside publishers.py, no other code knows an architecture by name."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from workbench.files import keys as key
+from workbench.files.family import Family, Has, TokenizerDefaults, WindowRule
+
+GEMMA_TEMPLATE = (
+    "{{ bos_token }}{% set system = messages[0].content ~ '\n\n' if messages[0].role == 'system' else '' %}"
+    "{% for turn in messages if turn.role != 'system' %}"
+    "<start_of_turn>{{ 'model' if turn.role == 'assistant' else turn.role }}\n"
+    "{{ system if loop.first }}{{ turn.content | trim }}<end_of_turn>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
+
+# fmt: off
+PLAIN_TOKENIZER = TokenizerDefaults(
+    bos_id=1, eos_id=2, unknown_id=0, space_prefix=True, fragile=False, whole_tags=False, strips_after_specials=False,
+    turn_markers=(), chat_template=None, pre_tokenizer=None,
+)
+GEMMA_TOKENIZER = TokenizerDefaults(
+    bos_id=2, eos_id=1, unknown_id=3, space_prefix=False, fragile=True, whole_tags=True, strips_after_specials=False,
+    turn_markers=("<start_of_turn>", "<end_of_turn>"), chat_template=GEMMA_TEMPLATE, pre_tokenizer=None,
+)
+GEMMA4_TOKENIZER = replace(GEMMA_TOKENIZER, whole_tags=False, turn_markers=("<|turn>", "<turn|>"), chat_template=None)
+HARMONY_TOKENIZER = replace(PLAIN_TOKENIZER, turn_markers=("<|start|>", "<|return|>"), pre_tokenizer="gpt-4o")
+PHI3_TOKENIZER = replace(PLAIN_TOKENIZER, strips_after_specials=True, turn_markers=("<|end|>",))
+QWEN_TOKENIZER = replace(PLAIN_TOKENIZER, pre_tokenizer="qwen2")
+QWEN35_TOKENIZER = replace(PLAIN_TOKENIZER, pre_tokenizer="qwen35")
+TEKKEN_TOKENIZER = replace(PLAIN_TOKENIZER, pre_tokenizer="tekken")
+
+# A module's name stands for its .weight and its .bias. A weight with no module of its own is named in full.
+USUAL_NAMES = {
+    "embed_tokens": "token_embd", "norm": "output_norm", "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm", "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm", "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down", "mlp.gate": "ffn_gate_inp", "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
+}
+FUSED_NAMES = USUAL_NAMES | {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_gate_up"}
+POST_NORM_NAMES = USUAL_NAMES | {
+    "post_attention_layernorm": "post_attention_norm", "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+GEMMA4_NAMES = POST_NORM_NAMES | {
+    "embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm", "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj", "post_per_layer_input_norm": "post_norm",
+    "layer_scalar": "layer_output_scale.weight", "router.proj": "ffn_gate_inp", "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale", "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight", "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2", "post_feedforward_layernorm_2": "post_ffw_norm_2",
+}
+GPT_OSS_NAMES = USUAL_NAMES | {
+    "post_attention_layernorm": "post_attention_norm", "self_attn.sinks": "attn_sinks.weight",
+    "mlp.router": "ffn_gate_inp", "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+}
+DELTA_NET_NAMES = USUAL_NAMES | {
+    "post_attention_layernorm": "post_attention_norm", "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate", "linear_attn.in_proj_a": "ssm_alpha", "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d", "linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm", "linear_attn.out_proj": "ssm_out", "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp", "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+}
+
+TABLE = (
+    Family(
+        architecture="gemma", title="Gemma", norm_offset=1, unshifted_norms=(), ffn_norm="ffn_norm",
+        rope_interleaved=False, activation="gelu", scales_embedding=True, attention_scale=None,
+        window=None, features=Has.TIED_OUTPUT,
+        tokenizer=GEMMA_TOKENIZER, checkpoint_types=("gemma",), checkpoint_names=USUAL_NAMES,
+        required_keys=(key.EPSILON,), assumed_keys={key.EPSILON: 1e-6},
+    ),
+    Family(
+        architecture="gemma2", title="Gemma 2", norm_offset=1, unshifted_norms=(), ffn_norm="ffn_norm",
+        rope_interleaved=False, activation="gelu", scales_embedding=True, attention_scale=None,
+        window=WindowRule(period=2, rope_base=None), features=Has.POST_NORMS | Has.TIED_OUTPUT,
+        tokenizer=GEMMA_TOKENIZER, checkpoint_types=("gemma2",), checkpoint_names=POST_NORM_NAMES,
+        required_keys=(key.EPSILON, key.ATTENTION_SOFTCAP, key.FINAL_SOFTCAP, key.WINDOW),
+        assumed_keys={key.EPSILON: 1e-6, key.ATTENTION_SOFTCAP: 50.0, key.FINAL_SOFTCAP: 30.0, key.WINDOW: 4096},
+    ),
+    Family(
+        architecture="gemma3", title="Gemma 3", norm_offset=1, unshifted_norms=(), ffn_norm="ffn_norm",
+        rope_interleaved=False, activation="gelu", scales_embedding=True, attention_scale=None,
+        window=WindowRule(period=6, rope_base=1e4), features=Has.POST_NORMS | Has.QK_NORM,
+        tokenizer=GEMMA_TOKENIZER, checkpoint_types=("gemma3_text",), checkpoint_names=POST_NORM_NAMES,
+        required_keys=(key.EPSILON, key.ROPE_BASE),
+        assumed_keys={key.EPSILON: 1e-6, key.ROPE_BASE: 1e6, key.FINAL_SOFTCAP: 0, key.WINDOW: 0},
+    ),
+    Family(
+        architecture="gemma4", title="Gemma 4", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
+        rope_interleaved=False, activation="gelu", scales_embedding=True, attention_scale=1.0,
+        window=WindowRule(period=6, rope_base=1e4),
+        features=Has.POST_NORMS | Has.QK_NORM | Has.V_NORM | Has.K_AS_V | Has.LAYER_SCALE | Has.MLP_BESIDE_EXPERTS
+        | Has.PROPORTIONAL_ROPE,
+        tokenizer=GEMMA4_TOKENIZER, checkpoint_types=("gemma4_text", "gemma4_unified_text"),
+        checkpoint_names=GEMMA4_NAMES,
+        required_keys=(key.EPSILON, key.ROPE_BASE, key.WINDOW, key.WINDOW_PATTERN, key.LOCAL_HEAD_DIM), assumed_keys={
+            key.EPSILON: 1e-6, key.ROPE_BASE: 1e6, key.FINAL_SOFTCAP: 0, key.SHARED_KV_LAYERS: 0, key.PER_LAYER_SIZE: 0,
+        },
+    ),
+    Family(
+        architecture="gpt-oss", title="gpt-oss", norm_offset=0, unshifted_norms=(), ffn_norm="post_attention_norm",
+        rope_interleaved=False, activation="clamped_swiglu", scales_embedding=False, attention_scale=None,
+        window=WindowRule(period=2, rope_base=None),
+        features=Has.ATTENTION_SINKS | Has.QKV_BIASES | Has.OUTPUT_BIASES | Has.TRANSPOSED_EXPERTS,
+        tokenizer=HARMONY_TOKENIZER, checkpoint_types=("gpt_oss",), checkpoint_names=GPT_OSS_NAMES,
+        required_keys=(key.ROPE_BASE, key.WINDOW, key.EXPERTS), assumed_keys={},
+    ),
+    Family(
+        architecture="llama", title="Llama", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
+        rope_interleaved=True, activation="silu", scales_embedding=False, attention_scale=None,
+        window=None, features=Has.LONG_ROPE,
+        tokenizer=PLAIN_TOKENIZER, checkpoint_types=("llama", "mistral"), checkpoint_names=USUAL_NAMES,
+        required_keys=(), assumed_keys={},
+    ),
+    Family(
+        architecture="mistral3", title="Mistral 3", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
+        rope_interleaved=True, activation="silu", scales_embedding=False, attention_scale=None,
+        window=None, features=Has.NOTHING,
+        tokenizer=TEKKEN_TOKENIZER, checkpoint_types=("ministral3",), checkpoint_names=USUAL_NAMES,
+        required_keys=(key.ROPE_BASE,), assumed_keys={key.TEMPERATURE_SCALE: 0, key.YARN_LOG_MULTIPLIER: 0},
+    ),
+    Family(
+        architecture="phi3", title="Phi-3", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
+        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
+        window=WindowRule(period=0, rope_base=None), features=Has.FUSED_GATE_UP | Has.LONG_ROPE,
+        tokenizer=PHI3_TOKENIZER, checkpoint_types=("phi3",), checkpoint_names=FUSED_NAMES,
+        required_keys=(), assumed_keys={key.WINDOW: 0},
+    ),
+    Family(
+        architecture="qwen2", title="Qwen2", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
+        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
+        window=None, features=Has.QKV_BIASES,
+        tokenizer=QWEN_TOKENIZER, checkpoint_types=("qwen2",), checkpoint_names=USUAL_NAMES,
+        required_keys=(key.ROPE_BASE,), assumed_keys={},
+    ),
+    Family(
+        architecture="qwen3", title="Qwen3", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
+        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
+        window=None, features=Has.QK_NORM,
+        tokenizer=QWEN_TOKENIZER, checkpoint_types=("qwen3",), checkpoint_names=USUAL_NAMES,
+        required_keys=(key.ROPE_BASE,), assumed_keys={},
+    ),
+    Family(
+        architecture="qwen3moe", title="Qwen3 MoE", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
+        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
+        window=None, features=Has.QK_NORM,
+        tokenizer=QWEN_TOKENIZER, checkpoint_types=("qwen3_moe",), checkpoint_names=USUAL_NAMES,
+        required_keys=(key.ROPE_BASE, key.EXPERTS), assumed_keys={},
+    ),
+    Family(
+        architecture="qwen35", title="Qwen3.5", norm_offset=1, unshifted_norms=("ssm_norm",),
+        ffn_norm="post_attention_norm",
+        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
+        window=None, features=Has.QK_NORM | Has.ATTENTION_GATE,
+        tokenizer=QWEN35_TOKENIZER, checkpoint_types=("qwen3_5_text",), checkpoint_names=DELTA_NET_NAMES,
+        required_keys=(key.ROPE_BASE, key.MROPE_SECTIONS),
+        assumed_keys={key.ATTENTION_INTERVAL: 4, key.DRAFT_LAYERS: 0},
+    ),
+    Family(
+        architecture="qwen35moe", title="Qwen3.5 MoE", norm_offset=1, unshifted_norms=("ssm_norm",),
+        ffn_norm="post_attention_norm",
+        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
+        window=None, features=Has.QK_NORM | Has.ATTENTION_GATE | Has.SHARED_EXPERT,
+        tokenizer=QWEN35_TOKENIZER, checkpoint_types=("qwen3_5_moe_text",), checkpoint_names=DELTA_NET_NAMES,
+        required_keys=(key.ROPE_BASE, key.MROPE_SECTIONS, key.EXPERTS),
+        assumed_keys={key.ATTENTION_INTERVAL: 4, key.DRAFT_LAYERS: 0},
+    ),
+)
+# fmt: on
+
+FAMILIES = {family.architecture: family for family in TABLE}
+ARCHITECTURES = tuple(FAMILIES)
+
+
+def architectures_where(test: Callable[[Family], object]) -> tuple[str, ...]:
+    return tuple(family.architecture for family in TABLE if test(family))
+
+
+def tokenizer_defaults(architecture: str) -> TokenizerDefaults:
+    """Returns those of its family, or llama.cpp's own for an architecture that is not in the table."""
+    return FAMILIES[architecture].tokenizer if architecture in FAMILIES else PLAIN_TOKENIZER

@@ -1,0 +1,131 @@
+"""Reads what mixes the tokens in each layer: attention of some kind, or a recurrence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.files import keys as key
+from workbench.files.container import GGUFFile
+from workbench.files.family import Family, Has
+from workbench.files.publishers import scales_by_hidden_size
+from workbench.files.rope import read_ropes
+from workbench.files.settings import Settings
+from workbench.files.specs import AttentionSpec, DeltaNetSpec
+
+HEADS, KV_HEADS = "attention.head_count", "attention.head_count_kv"
+RECURRENT_LAYERS = "attention.recurrent_layers"
+
+
+def read_pattern(keys: Settings, name: str, period: int, layers: int) -> list[bool]:
+    """Returns the key's flag for each layer. A period sets all but the last flag of each so many."""
+    pattern = keys.get(name, (int, np.ndarray), "a period or a flag for each layer", period)
+    if isinstance(pattern, int):
+        return [pattern == 0 or (layer + 1) % pattern != 0 for layer in range(layers)]
+    if len(pattern) != layers:
+        raise keys.impossible(name, f"there are {layers} layers")
+    return pattern.astype(bool).tolist()
+
+
+def read_head_dim(keys: Settings, suffix: str, default: int, note: str) -> int:
+    size = keys.size(f"attention.key_length{suffix}", default, note)
+    if keys.size(value_key := f"attention.value_length{suffix}", size, "the key length") != size:
+        raise keys.unsupported(value_key, f"the workbench needs the key length there, {size}")
+    return size
+
+
+def read_attention(
+    file: GGUFFile, keys: Settings, family: Family, layers: Sequence[int], blocks: int, hidden_size: int, context: int
+) -> dict[int, AttentionSpec]:
+    """Returns the spec of each of these `layers`, in a file of so many `blocks`."""
+    heads = keys.sizes(HEADS, blocks, layers, most=hidden_size)
+    kv_heads = heads
+    if KV_HEADS in keys:
+        kv_heads = keys.sizes(KV_HEADS, blocks, layers)
+    else:
+        keys.assume(keys.prefix + KV_HEADS, heads[layers[0]], "one for each query head")
+    if uneven := [heads[layer] for layer in layers if heads[layer] % kv_heads[layer]]:
+        raise keys.impossible(KV_HEADS, f"it must divide the {uneven[0]} query heads")
+
+    by_heads = hidden_size // heads[layers[0]]
+    head_dim = local_head_dim = read_head_dim(keys, "", by_heads, "hidden size / heads")
+    if family.reads(key.LOCAL_HEAD_DIM):
+        local_head_dim = read_head_dim(keys, "_swa", keys.size(key.LOCAL_HEAD_DIM), "")
+    if family.attention_scale:
+        scale = keys.assume("attention scale", family.attention_scale, keys.as_in_family)
+    elif scales_by_hidden_size(family, blocks):
+        note = f"1/sqrt(hidden size / heads): {blocks} layers is 27B"
+        scale = keys.assume("attention scale", (hidden_size / heads[layers[0]]) ** -0.5, note)
+    else:
+        scale = keys.assume("attention scale", head_dim**-0.5, "1/sqrt(head size); no key holds it")
+
+    window, local = keys.optional_size(key.WINDOW), [False] * blocks
+    if family.window:
+        pattern = read_pattern(keys, key.WINDOW_PATTERN, family.window.period, blocks)
+        if window and (window < context or not all(pattern)):  # some files say none with a huge one
+            local = pattern
+    rope, local_rope = read_ropes(file, keys, family, head_dim, local_head_dim, context)
+    softcap = keys.optional_number(key.ATTENTION_SOFTCAP) or None
+    values = (f"blk.{i}.{name}.weight" for i in layers if not local[i] for name in ("attn_v", "attn_qkv"))
+    k_as_v = family.has(Has.K_AS_V) and not any(name in file.tensors for name in values)
+    return {
+        layer: AttentionSpec(
+            num_heads=heads[layer],
+            num_kv_heads=kv_heads[layer],
+            head_dim=local_head_dim if local[layer] else head_dim,
+            scale=scale,
+            softcap=softcap,
+            local=local[layer],
+            window=window if local[layer] else None,
+            rope=local_rope if local[layer] else rope,
+            gated=family.has(Has.ATTENTION_GATE),
+            v_norm=family.has(Has.V_NORM),
+            k_as_v=k_as_v and not local[layer],
+            kv_layer=None,
+        )
+        for layer in layers
+    }
+
+
+def share_kv(keys: Settings, specs: dict[int, AttentionSpec]) -> dict[int, AttentionSpec]:
+    """Returns the specs with the last few reading the keys and values of the last earlier layer of their kind."""
+    first_shared, shared = max(specs) + 1 - keys.optional_size(key.SHARED_KV_LAYERS), {}
+    sources = {spec.local: layer for layer, spec in specs.items() if layer < first_shared}
+    for layer, spec in specs.items():
+        if layer >= first_shared:
+            if spec.local not in sources or specs[sources[spec.local]].num_kv_heads != spec.num_kv_heads:
+                raise keys.impossible(key.SHARED_KV_LAYERS, f"no earlier layer is of the same kind as layer {layer}")
+            shared[layer] = replace(spec, kv_layer=sources[spec.local])
+    return specs | shared
+
+
+def read_delta_net(keys: Settings) -> DeltaNetSpec:
+    """The keys have the names that they got for Mamba."""
+    key_heads, value_heads = keys.size("ssm.group_count"), keys.size("ssm.time_step_rank")
+    if value_heads % key_heads:
+        raise keys.impossible("ssm.group_count", f"it must divide the {value_heads} value heads")
+    if (values := keys.size("ssm.inner_size")) % value_heads:
+        raise keys.impossible("ssm.inner_size", f"it must be a multiple of the {value_heads} value heads")
+    return DeltaNetSpec(
+        num_key_heads=key_heads,
+        num_value_heads=value_heads,
+        key_dim=keys.size("ssm.state_size"),
+        value_dim=values // value_heads,
+        conv_taps=keys.size("ssm.conv_kernel", most=64),
+    )
+
+
+def read_mixers(
+    file: GGUFFile, keys: Settings, family: Family, layers: int, blocks: int, hidden_size: int, context: int
+) -> list[AttentionSpec | DeltaNetSpec]:
+    """Returns a spec for each of the first so many `layers`, in a file of so many `blocks`."""
+    recurrent = [False] * blocks
+    if family.reads(key.ATTENTION_INTERVAL):
+        recurrent = read_pattern(keys, RECURRENT_LAYERS, keys.optional_size(key.ATTENTION_INTERVAL), blocks)
+    if not (attending := [layer for layer in range(layers) if not recurrent[layer]]):
+        raise keys.unsupported(keys.first_present(RECURRENT_LAYERS, key.ATTENTION_INTERVAL), "no layer then attends")
+    attention = share_kv(keys, read_attention(file, keys, family, attending, blocks, hidden_size, context))
+    if not family.reads(key.ATTENTION_INTERVAL):
+        return list(attention.values())
+    delta_net = read_delta_net(keys)
+    return [attention.get(layer, delta_net) for layer in range(layers)]

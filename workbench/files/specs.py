@@ -1,0 +1,127 @@
+"""All that the decoder needs to know about a model: a few sizes, and a spec for each layer."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from workbench import released
+from workbench.files.family import Family
+
+
+@dataclass(frozen=True)
+class Rope:
+    pairs: int  # how many pairs of features turn in each head
+    interleaved: bool
+    base: float
+    factor: float = 1.0
+    magnitude: float = 1.0  # multiplies cos and sin
+    divided: bool = True  # by the file's rope_freqs, if it has them
+    yarn_context: int | None = None  # the length before YaRN stretched it; None for linear scaling
+    beta_fast: float = 32.0  # YaRN spares the pairs that turned more often than this in the original context,
+    beta_slow: float = 1.0  # and stretches those that turned less often than this
+    truncate: bool = True  # whether it rounds those two bounds to whole pairs
+    long_after: int | None = None  # LongRoPE: a longer sequence is divided by rope_factors_long, at every position
+    temperature_scale: float = 0.0  # queries are multiplied by 1 + scale * log(1 + position // temperature_length)
+    temperature_length: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    softcap: float | None
+    local: bool
+    window: int | None  # how many positions a query sees; None means the whole context
+    rope: Rope
+    gated: bool
+    v_norm: bool
+    k_as_v: bool
+    kv_layer: int | None  # the earlier layer whose keys and values it reads, if it has none of its own
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_taps: int
+    tiled: bool = True  # value head h takes key head h % num_key_heads; a checkpoint has them in groups
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Of Q, K and V."""
+        keys = self.num_key_heads * self.key_dim
+        return keys, keys, self.num_value_heads * self.value_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    count: int
+    used: int
+    intermediate_size: int
+    shared_size: int  # of the expert that every token passes, or 0
+    renormalize: bool = True
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: AttentionSpec | DeltaNetSpec
+    intermediate_size: int  # of the dense network, or 0
+    experts: ExpertsSpec | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    family: Family
+    layer_specs: tuple[LayerSpec, ...]
+    hidden_size: int
+    vocab_size: int
+    context_length: int
+    norm_eps: float
+    embedding_scale: float
+    activation: Literal["gelu", "silu", "clamped_swiglu"]
+    final_softcap: float | None
+    per_layer_size: int  # of the embedding that each layer is given, or 0
+    draft_layers: int  # that follow the last layer in the file, to predict further tokens
+    primed_by: tuple[int, ...] = ()  # the tokens whose recurrent state a new sequence starts from
+
+    @property
+    def architecture(self) -> str:
+        return self.family.architecture
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layer_specs)
+
+    @property
+    def attention(self) -> dict[int, AttentionSpec]:
+        """The layers that attend, by index."""
+        return {i: spec.mixer for i, spec in enumerate(self.layer_specs) if isinstance(spec.mixer, AttentionSpec)}
+
+    @property
+    def recurrences(self) -> dict[int, DeltaNetSpec]:
+        """The other layers, by index."""
+        return {i: spec.mixer for i, spec in enumerate(self.layer_specs) if isinstance(spec.mixer, DeltaNetSpec)}
+
+    @property
+    def mixture(self) -> ExpertsSpec | None:
+        """Of the first layer that has experts."""
+        return next((spec.experts for spec in self.layer_specs if spec.experts), None)
+
+    @property
+    def sliding_window(self) -> int | None:
+        return next((spec.window for spec in self.attention.values() if spec.window), None)
+
+    @property
+    def rope(self) -> Rope:
+        """Of the global layers, or of the local ones if there are no others."""
+        return min(self.attention.values(), key=lambda spec: spec.local).rope
+
+    @property
+    def local_rope(self) -> Rope:
+        return max(self.attention.values(), key=lambda spec: spec.local).rope
+
+    if not TYPE_CHECKING:
+        __getattr__ = released.config_field

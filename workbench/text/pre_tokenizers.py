@@ -1,0 +1,62 @@
+"""How each byte-level BPE splits text into words, by the name in tokenizer.ggml.pre."""
+
+from typing import NamedTuple
+
+import regex
+
+
+class PreTokenizer(NamedTuple):
+    patterns: tuple[str, ...]  # applied in turn; the text between matches is kept too
+    whole_words: bool = False  # a word that is a token is taken as it is, with no merging
+    bos: bool = False  # for a file without add_bos_token
+    nfc: bool = False  # the model's own tokenizer composes accents first, though llama.cpp does not
+
+    def split(self, text: str) -> list[str]:
+        words = [text]
+        for pattern in self.patterns:
+            split = regex.compile(f"({pattern})", regex.V1).split
+            words = [part for word in words for part in split(word) if part]
+        return words
+
+
+CONTRACTION = r"(?i-f:'s|'t|'re|'ve|'m|'ll|'d)"
+LEAD = r"[^\r\n\p{L}\p{N}]?"  # a space or a sign that goes with the word after it
+SIGNS = r" ?[^\s\p{L}\p{N}]+"
+BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CASED_WORD = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"  # a capital starts a new one
+
+GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{SIGNS}|\s+(?!\S)"
+TRIPLE_DIGITS = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{SIGNS}[\r\n]*|{BLANKS}"
+SINGLE_DIGITS = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}|{SIGNS}[\r\n]*|{BLANKS}"
+WITH_MARKS = rf"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{BLANKS}"
+SEED_CODER = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}|{SIGNS}|{BLANKS}"
+TEKKEN = rf"{CASED_WORD}|\p{{N}}|{SIGNS}[\r\n/]*|{BLANKS}"
+O200K = rf"(?:{CASED_WORD}){CONTRACTION}?|\p{{N}}{{1,3}}|{SIGNS}[\r\n/]*|{BLANKS}"
+
+# DeepSeek's first models spell their classes out. Their letters are the cased ones, less these ranges.
+DEEPSEEK_LEFT_OUT = (
+    r"\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua790-\ua7ff\uab30-\uab6f\U00010570-\U000105bf"
+    r"\U00010d00-\U00010dff\U00016e00-\U0001dfff"
+)
+DEEPSEEK_WORD = rf"\s?[[\p{{LC}}\u0295]--[{DEEPSEEK_LEFT_OUT}]]+"
+DEEPSEEK_SIGNS = r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
+DEEPSEEK_ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+
+DEFAULT, LLAMA_BPE = "default", "llama-bpe"
+PRE_TOKENIZERS = {
+    DEFAULT: PreTokenizer((r"[\p{P}\$\+<=>\^\~\|]+", GPT2, r"\p{N}+", r"[0-9][0-9][0-9]")),
+    "gpt-2": PreTokenizer((GPT2,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), PreTokenizer((r"\p{N}", GPT2))),
+    **dict.fromkeys(
+        (LLAMA_BPE, "llama3", "llama-v3", "falcon3"), PreTokenizer((TRIPLE_DIGITS,), whole_words=True, bos=True)
+    ),
+    **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer((TRIPLE_DIGITS,))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((SINGLE_DIGITS,), nfc=True)),
+    "qwen35": PreTokenizer((WITH_MARKS,), nfc=True),
+    **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((TEKKEN,), whole_words=True, bos=True)),
+    "gpt-4o": PreTokenizer((O200K,), whole_words=True),
+    "seed-coder": PreTokenizer((SEED_CODER,)),
+    "deepseek-llm": PreTokenizer((r"[\r\n]", DEEPSEEK_WORD, DEEPSEEK_SIGNS, r"\s+$", DEEPSEEK_ASIAN, r"\p{N}+")),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_ASIAN, r"\p{N}")),
+}
