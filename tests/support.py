@@ -19,9 +19,9 @@ PEERS = Path(os.environ.get("WORKBENCH_PEERS", ROOT.parent / "peers"))
 
 
 def peer(name):
-    """A program or model under $WORKBENCH_PEERS, which docs/development.md describes."""
-    path = PEERS / name
-    if not path.exists():
+    """A program or model under $WORKBENCH_PEERS, which docs/development.md describes. The name may be a pattern."""
+    path = max(PEERS.glob(name), default=None)
+    if path is None:
         pytest.skip(f"{name} is not under $WORKBENCH_PEERS")
     return path
 

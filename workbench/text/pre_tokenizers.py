@@ -9,7 +9,7 @@ class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # applied in turn; the text between matches is kept too
     whole_words: bool = False  # a word that is a token is taken as it is, with no merging
     bos: bool = False  # for a file without add_bos_token
-    nfc: bool = False  # the model's own tokenizer composes accents first, though llama.cpp does not
+    nfc: bool = False  # accents are composed first, in a file that is older than the key normalizer.nfc
 
     def split(self, text: str) -> list[str]:
         words = [text]
@@ -53,7 +53,7 @@ PRE_TOKENIZERS = {
     ),
     **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer((TRIPLE_DIGITS,))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((SINGLE_DIGITS,), nfc=True)),
-    "qwen35": PreTokenizer((WITH_MARKS,), nfc=True),
+    "qwen35": PreTokenizer((WITH_MARKS,)),
     **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((TEKKEN,), whole_words=True, bos=True)),
     "gpt-4o": PreTokenizer((O200K,), whole_words=True),
     "seed-coder": PreTokenizer((SEED_CODER,)),
