@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -94,6 +95,11 @@ def test_noise_that_obeys_the_instructions_is_still_worse(model, data, monkeypat
 )
 def test_published_figures_belong_to_their_models(model, name, tasks):
     assert [mark.task for mark in published.marks_for(named(model, name).file)] == tasks
+
+
+def test_an_architecture_alone_earns_no_published_figure():
+    file = SimpleNamespace(architecture="qwen3moe", metadata={"general.name": "Qwen3 30B A3B"})
+    assert published.note_for(file) == ""
 
 
 def test_a_published_figure_is_a_credited_mark(model, data):

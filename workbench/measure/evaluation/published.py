@@ -40,9 +40,9 @@ def marks_for(file: GGUFFile) -> list[Mark]:
 
 
 def note_for(file: GGUFFile) -> str:
-    caveat = f"({CREDIT}). Another engine made them, perhaps from other prompts, so no verdict rests on them."
-    if marks := marks_for(file):
-        return f"Published for {marks[0].model}: {', '.join(map(str, marks))} {caveat}"
-    if file.architecture == "qwen3moe":  # which model and which benchmarks is not known, so these are not plotted
-        return f"Published for a Qwen3 MoE, not necessarily this one: 83.5% and 85.4% {caveat}"
-    return ""
+    if not (marks := marks_for(file)):
+        return ""
+    return (
+        f"Published for {marks[0].model}: {', '.join(map(str, marks))} ({CREDIT}). "
+        "Another engine made them, perhaps from other prompts, so no verdict rests on them."
+    )
