@@ -1,10 +1,12 @@
 import json
 import math
+import os
 import subprocess
 import sys
 import tarfile
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from validation_samples import INSTRUCTIONS, SHARED, script, write_data
@@ -91,6 +93,54 @@ def test_a_group_is_added_up_as_the_harness_does(model, tmp_path, monkeypatch, w
         {name: theirs[name]["acc,none"] for name in (["both"] if aggregate else ["few", "most"])}
     )
     assert theirs["few"]["acc,none"] != theirs["most"]["acc,none"]
+
+
+def test_a_group_passes_its_settings_on_and_reads_the_folder(model, data, tmp_path):
+    from lm_eval.tasks import TaskManager
+
+    inline = json.loads(Path(own_task(tmp_path, output_type="loglikelihood")).read_text())
+    members = [{"task": "mmlu_virology", "dataset_name": "anatomy"}, {"group": "inner", "task": [inline]}]
+    (tmp_path / "mine.yaml").write_text(f"group: mine\ndescription: 'Note. '\ntask: {json.dumps(members)}")
+    manager = TaskManager(include_path=Path(lm_eval.tasks.__file__).parent / "mmlu/default", include_defaults=False)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("workbench.measure.evaluation.harness.index_of", lambda _: manager)
+        own, virology = wb.evaluate(model, tmp_path / "mine.yaml", 1, data=data).scores
+    assert (own.items[0].id, own.items[0].prompt) == ("mine::inner::own/0", "Note. Article 1: everyone has the")
+    assert virology.items[0].prompt.startswith("Note. Which organ pumps blood?")
+
+
+def test_another_data_set_is_read_from_its_copy(model, tmp_path):
+    path = own_task(tmp_path, dataset_path="someone/rows", dataset_kwargs={"cache_dir": str(tmp_path / "cache")})
+    with pytest.raises(wb.WorkbenchError, match="has no folder someone/rows"):
+        wb.evaluate(model, path, data=tmp_path)
+    (tmp_path / "someone/rows").mkdir(parents=True)
+    (tmp_path / "rows.jsonl").rename(tmp_path / "someone/rows/test.jsonl")
+    assert wb.evaluate(model, path, 1, data=tmp_path, max_tokens=1)["own"].available == 6
+
+
+def test_a_task_in_python_is_read_from_its_copy(model, tmp_path):
+    config = json.loads(Path(own_task(tmp_path, dataset_path=None)).read_text())
+    del config["dataset_kwargs"]["data_files"]
+    (tmp_path / "mine.py").write_text(
+        "from lm_eval.api.task import ConfigurableTask\n"
+        "class Mine(ConfigurableTask):\n"
+        "    DATASET_PATH = 'someone/rows'\n"
+        f"    def __init__(self): super().__init__(config={config!r})"
+    )
+    (tmp_path / "own.yaml").write_text("task: own\nclass: !function mine.Mine")
+    (tmp_path / "someone/rows").mkdir(parents=True)
+    (tmp_path / "rows.jsonl").rename(tmp_path / "someone/rows/test.jsonl")
+    assert wb.evaluate(model, tmp_path / "own.yaml", 1, data=tmp_path, max_tokens=1)["own"].available == 6
+
+
+def test_ifevals_scorer_is_imported_without_a_download(monkeypatch):
+    name = "lm_eval.tasks.ifeval.instructions_util"
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setattr("nltk.data.path", [])
+    monkeypatch.setattr("nltk.download", lambda *_: pytest.fail("It tried to download."))
+    environment = dict(os.environ)
+    ifeval.import_scorer()
+    assert name in sys.modules and os.environ == environment
 
 
 def test_thinking_can_be_turned_off(model, data):

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from workbench.measure.evaluation import programs
-from workbench.measure.evaluation.programs import CodeEval, passes
+from workbench.measure.evaluation.programs import pass_at_k, passes
 
 
 @pytest.mark.parametrize("program", ["assert 1 == 2", "def (", "import sys; sys.exit(0)", "input()", "'\0'"])
@@ -35,5 +35,5 @@ def test_memory_is_limited():
 
 
 def test_pass_at_k():
-    scores, _ = CodeEval().compute(["assert x"], [["x = 1", "x = 0", "x = 0", "x = 0"]], k=[1, 2, 5])
+    scores = pass_at_k(["assert x"], [["x = 1", "x = 0", "x = 0", "x = 0"]], k=[1, 2, 5])
     assert scores == pytest.approx({"pass@1": 1 / 4, "pass@2": 1 / 2})

@@ -112,7 +112,7 @@ def test_a_published_figure_is_a_credited_mark(model, data):
 
 def test_a_missing_extra_is_explained(model, monkeypatch):
     monkeypatch.delitem(sys.modules, "workbench.measure.evaluation.harness", raising=False)
-    monkeypatch.setitem(sys.modules, "datasets", None)
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
     with pytest.raises(wb.WorkbenchError, match=r"pip install '\.\[eval\]'"):
         validate(model, tasks="mmlu")
 

@@ -5,33 +5,33 @@ import io
 import json
 import logging
 import random
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import chdir, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
-import datasets
 import lm_eval.tasks
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
 
 from workbench.arguments import as_path
 from workbench.errors import WorkbenchError
 from workbench.measure.evaluation.adapter import Adapter
 from workbench.measure.evaluation.local_data import Folder
-from workbench.measure.evaluation.programs import CodeEval
 from workbench.measure.evaluation.settings import Settings
 
 SELF_CONTAINED = ("mmlu", "humaneval", "ifeval")  # folders of tasks that can be read without the other 10,000 files
 USE_CODE_EVAL = ("humaneval", "mbpp")
+METRICS = Path(__file__).with_name("metrics")
+GROUP_KEYS = ("group", "group_alias", "task", "aggregate_metric_list", "metadata")  # its other keys go to its tasks
 SEED = 1234  # the harness's default for drawing examples
+
+Config = dict[str, Any]
 
 
 @contextmanager
@@ -85,17 +85,31 @@ def find(name: str, settings: Settings) -> TaskManager:
     raise WorkbenchError(f"Unknown task {name!r}. {hint}`lm-eval ls tasks` lists them.")
 
 
-@contextmanager
-def own_code_eval() -> Iterator[None]:
-    """The code tasks call `evaluate.load("code_eval")` as they are imported, and take nothing else from `evaluate`."""
-    stand_in, real = ModuleType("evaluate"), sys.modules.pop("evaluate", None)
-    vars(stand_in)["load"] = lambda _: CodeEval()
-    sys.modules["evaluate"] = stand_in
-    try:
-        yield
-    finally:
-        del sys.modules["evaluate"]
-        sys.modules.update({"evaluate": real} if real else {})
+def configs_of(index: TaskManager, name: str, overrides: Config) -> Iterator[Config]:
+    """The config of each task under a name, whole, so that it can be changed before the task loads its data."""
+    if name in index.all_tags:
+        for task in sorted(index.task_index[name].tags):
+            yield from configs_of(index, task, overrides)
+    else:
+        path = name if name.endswith(".yaml") else index.task_index[name].yaml_path
+        yield from unfold(index, load_yaml(path), overrides)
+
+
+def unfold(index: TaskManager, config: Config, overrides: Config) -> Iterator[Config]:
+    """A task's config. A group's comes emptied, and then those of its members."""
+    if "group" not in config:
+        yield config | overrides
+        return
+    yield config | {"task": []}
+    shared = {key: value for key, value in config.items() if key not in GROUP_KEYS} | overrides
+    for member in config["task"]:
+        own = dict(member) if isinstance(member, dict) else {"task": member}
+        kind = "group" if "group" in own else "task"
+        if (name := own.pop(kind)) in index.task_index:
+            yield from configs_of(index, name, shared | own)
+        else:  # defined in place
+            inherited = shared if kind == "group" else shared | own
+            yield from unfold(index, {kind: f"{config['group']}::{name}"} | own, inherited)
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,18 +193,20 @@ class Pool(NamedTuple):
 def load(name: str, settings: Settings) -> list[Pool]:
     """One pool if the harness would give one score. A tag, or a group with no aggregate, has one for each task."""
     index, unchecked = find(name, settings), frozenset[str]()
-    with inside_harness(f"load {name}"), ExitStack() as substitutes:
-        if settings.data is not None:
-            folder = Folder(as_path(settings.data))
-            substitutes.enter_context(patch.object(datasets, "load_dataset", folder.load_dataset))
-        if name.startswith(USE_CODE_EVAL):
-            substitutes.enter_context(own_code_eval())
+    with inside_harness(f"load {name}"):
         if "ifeval" in name:
             from workbench.measure.evaluation import ifeval
 
             unchecked = ifeval.uncheckable(download=settings.data is None)
-            substitutes.enter_context(ifeval.importing())
-        loaded = index.load(name)
+            ifeval.import_scorer()
+        source = str(Path(name).absolute()) if name.endswith(".yaml") else name
+        # Reading a code task's config loads "code_eval", which `evaluate` seeks in the working folder before the Hub.
+        with chdir(METRICS) if name.startswith(USE_CODE_EVAL) else nullcontext():
+            configs = list(configs_of(index, source, {}))
+        if settings.data is not None:
+            folder = Folder(as_path(settings.data))
+            configs = [config if "group" in config else folder.localize(config) for config in configs]
+        loaded = index.load(configs)
     subjects = []
     for label, task in sorted(loaded["tasks"].items()):
         if getattr(task, "UNSAFE_CODE", False) and not settings.allow_code:

@@ -1,8 +1,7 @@
 """What IFEval's scorer needs in order to run, and to give the same score twice."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from unittest.mock import patch
+import os
+from importlib import import_module
 
 import langdetect
 import nltk
@@ -26,9 +25,14 @@ def uncheckable(*, download: bool) -> frozenset[str]:
     return frozenset() if has_sentence_data() else NEED_SENTENCES
 
 
-@contextmanager
-def importing() -> Iterator[None]:
-    """The scorer's import would download the sentence data, even for a run that is meant to be offline."""
+def import_scorer() -> None:
+    """Its import downloads the sentence data, even for an offline run, in any process whose LOCAL_RANK is 0."""
     langdetect.DetectorFactory.seed = 0
-    with patch.object(nltk, "download"):
-        yield
+    rank = os.environ.get("LOCAL_RANK")
+    os.environ["LOCAL_RANK"] = "1"
+    try:
+        import_module("lm_eval.tasks.ifeval.instructions_util")
+    finally:
+        del os.environ["LOCAL_RANK"]
+        if rank is not None:
+            os.environ["LOCAL_RANK"] = rank

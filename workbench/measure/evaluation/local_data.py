@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, DatasetDict, load_dataset
+from datasets import Dataset, DatasetDict
 
 from workbench.errors import WorkbenchError, explained
 
@@ -90,17 +90,26 @@ class Folder:
     def missing(self, what: str) -> WorkbenchError:
         return WorkbenchError(f"{self.path} has no {what}. Put it there, or leave the data folder out to use the Hub.")
 
-    def load_dataset(self, path: str, name: str | None = None, **options: Any) -> DatasetDict:
-        """Stands in for `datasets.load_dataset`."""
-        if path in FILE_FORMATS:
-            return load_dataset(path, name, **options)
+    def localize(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A task's config, changed to take its data from this folder."""
+        if path := getattr(config.get("class"), "DATASET_PATH", None):  # a task in Python may ignore its config
+            return config | {"class": type("Local", (config["class"],), {"DATASET_PATH": self.copy_of(path)})}
+        path, name = config.get("dataset_path"), config.get("dataset_name")
+        if path is None or path in FILE_FORMATS or config.get("custom_dataset"):
+            return config
         if path in JSON_LINES and (file := self.find(*JSON_LINES[path][1])):
             split, _, fields = JSON_LINES[path]
-            return DatasetDict({split: Dataset.from_list(read_json_lines(file, fields))})
-        if path == MMLU and name and (test := self.questions(name, "test")):
-            return DatasetDict(test=Dataset.from_list(test), dev=Dataset.from_list(self.questions(name, "dev")))
+            splits = DatasetDict({split: Dataset.from_list(read_json_lines(file, fields))})
+        elif path == MMLU and name and (test := self.questions(name, "test")):
+            splits = DatasetDict(test=Dataset.from_list(test), dev=Dataset.from_list(self.questions(name, "dev")))
+        else:
+            return config | {"dataset_path": self.copy_of(path, name)}
+        return config | {"custom_dataset": lambda **_: splits}
+
+    def copy_of(self, path: str, name: str | None = None) -> str:
+        """The folder that holds a copy of a repository on the Hub."""
         if (copy := self.path / path).is_dir():
-            return load_dataset(str(copy), name, **options)
+            return str(copy)
         if path == MMLU:
             raise self.missing(f"questions in test/{name}_test.csv, or in {' or '.join(MMLU_ARCHIVES)}")
         raise self.missing(JSON_LINES[path][1][0] if path in JSON_LINES else f"folder {path}, a copy of that data set")

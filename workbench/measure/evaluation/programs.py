@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 CPU_SECONDS = 3  # the harness allows 3 s on the clock, which makes a score depend on the machine's load
 WALL_SECONDS = 15
@@ -48,19 +47,14 @@ def passes(program: str) -> bool:
     return child.returncode == PASSED
 
 
-class CodeEval:
-    """Stands in for the `code_eval` metric, which the harness would download from the Hub and run."""
-
-    def compute(
-        self, references: Sequence[str], predictions: Sequence[Sequence[str]], k: Sequence[int], **_: Any
-    ) -> tuple[dict[str, float], None]:
-        """pass@k, the chance that k of a problem's programs include one that passes its tests."""
-        counts = [
-            (len(programs), sum(not passes(f"{program}\n{tests}") for program in programs))
-            for tests, programs in zip(references, predictions, strict=True)
-        ]
-        return {
-            f"pass@{draws}": 1 - sum(math.comb(bad, draws) / math.comb(n, draws) for n, bad in counts) / len(counts)
-            for draws in k
-            if all(draws <= n for n, _ in counts)
-        }, None
+def pass_at_k(references: Sequence[str], predictions: Sequence[Sequence[str]], k: Sequence[int]) -> dict[str, float]:
+    """For each k, the chance that k of a problem's programs include one that passes its tests."""
+    counts = [
+        (len(programs), sum(not passes(f"{program}\n{tests}") for program in programs))
+        for tests, programs in zip(references, predictions, strict=True)
+    ]
+    return {
+        f"pass@{draws}": 1 - sum(math.comb(bad, draws) / math.comb(n, draws) for n, bad in counts) / len(counts)
+        for draws in k
+        if all(draws <= n for n, _ in counts)
+    }
