@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from validation_samples import INSTRUCTIONS, SHARED, script, write_data
+from validation_samples import INSTRUCTIONS, QUESTIONS, SHARED, script, write_data
 
 import workbench as wb
 
@@ -242,12 +242,43 @@ def test_ifeval_counts_sentences_when_it_has_the_data(model, data, tmp_path, mon
 
 def test_a_run_resumes_and_asks_only_for_what_is_missing(model, data, tmp_path, monkeypatch):
     options, asked = {"data": data, "results": tmp_path / "results.jsonl"}, set()
-    script(monkeypatch, lambda _, request: asked.add(request.doc_id) or (-float(request.idx), False))
+    script(monkeypatch, lambda _, request: asked.add(request.doc["question"]) or (-float(request.idx), False))
     whole = wb.evaluate(model, "mmlu_anatomy", 3, **options).scores[0]
     options["results"].write_bytes(options["results"].read_bytes()[:-40])
     asked.clear()
     again = wb.evaluate(model, "mmlu_anatomy", 4, **options).scores[0]
-    assert (asked, again.resumed, again.items[:3]) == ({2, 3}, 2, whole.items)
+    assert (asked, again.resumed, again.items[:3]) == ({row[0] for row in QUESTIONS["anatomy"][2:4]}, 2, whole.items)
+
+
+def test_an_interrupted_run_keeps_its_finished_batches(model, data, tmp_path, monkeypatch):
+    def reply(_, request):
+        if request.doc["question"] == QUESTIONS["anatomy"][7][0]:
+            raise KeyboardInterrupt
+        return -1.0, False
+
+    monkeypatch.setattr("workbench.measure.evaluation.harness.BATCH_ANSWERS", 3)
+    script(monkeypatch, reply)
+    with pytest.raises(KeyboardInterrupt):
+        wb.evaluate(model, "mmlu_anatomy", data=data, results=tmp_path / "results.jsonl")
+    assert len((tmp_path / "results.jsonl").read_text().splitlines()) == 6
+
+
+def test_an_item_gets_the_same_examples_whatever_is_left_out(model, tmp_path, monkeypatch):
+    path, results = own_task(tmp_path, output_type="loglikelihood", fewshot_split="test"), tmp_path / "results.jsonl"
+    script(monkeypatch, lambda *_: (-1.0, False))
+    whole = wb.evaluate(model, path, shots=2, results=results)["own"]
+    results.write_text("".join(results.read_text().splitlines(keepends=True)[0:3:2]))
+    monkeypatch.setattr("workbench.measure.evaluation.harness.BATCH_ANSWERS", 2)
+    again = wb.evaluate(model, path, shots=2, results=results)["own"]
+    assert (again.resumed, again.items) == (2, whole.items)
+
+
+def test_what_a_task_prints_goes_to_stderr(model, tmp_path, capfd):
+    (tmp_path / "scorer.py").write_text("def score(doc, results):\n    print('Scoring.')\n    return {'acc': 1}")
+    path = Path(own_task(tmp_path, output_type="loglikelihood", process_results="SCORER"))
+    path.write_text(path.read_text().replace('"SCORER"', "!function scorer.score"))
+    assert wb.evaluate(model, path, 1)["own"].value == 1
+    assert capfd.readouterr() == ("", "Scoring.\n")
 
 
 def test_a_results_file_never_mixes_settings(model, data, tmp_path):

@@ -1,13 +1,10 @@
-"""Puts a benchmark's items to a model, keeping each result as it comes."""
+"""Puts a benchmark's items to a model, keeping the results as they come."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from statistics import fmean
-
-from lm_eval.api.instance import Instance
 
 import workbench
 from workbench.arguments import as_path
@@ -21,7 +18,6 @@ from workbench.measure.evaluation.harness import Subject
 from workbench.measure.evaluation.journal import Item, Journal
 from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import Settings
-from workbench.result import plain
 
 Known = Mapping[tuple[str, str], Item]
 
@@ -32,25 +28,6 @@ def spread(indices: Mapping[str, Sequence[int]], limit: int | None) -> list[tupl
         ((place + 0.5) / len(each), name, index) for name, each in indices.items() for place, index in enumerate(each)
     )
     return sorted((name, index) for _, name, index in ranked[:limit])
-
-
-def answer(subject: Subject, requests: Mapping[int, list[Instance]], adapter: Adapter, known: Known) -> Iterator[Item]:
-    """Yields the items that are known already, and then each of the others as it is scored."""
-    keys = {index: (f"{subject.name}/{index}", subject.digest(each)) for index, each in requests.items()}
-    yield from (known[key] for key in keys.values() if key in known)
-    asked = [r for index, each in requests.items() if keys[index] not in known for r in each for _ in range(r.repeats)]
-    waiting = Counter(request.doc_id for request in asked)
-    arrived = {id(request): dict[int, object]() for request in asked}
-    for position, response in adapter.respond(asked):
-        index = asked[position].doc_id
-        arrived[id(asked[position])][position] = response
-        waiting[index] -= 1
-        if not waiting[index]:
-            for request in requests[index]:  # a request's repeats finish in any order
-                request.resps = [response for _, response in sorted(arrived[id(request)].items())]
-            responses = [response for request in requests[index] for response in request.resps]
-            metrics = subject.score(requests[index])
-            yield Item(*keys[index], requests[index][0].args[0], plain(responses), plain(metrics))
 
 
 @dataclass(frozen=True)
@@ -96,10 +73,17 @@ class Benchmark:
         return self.add_up([items[f"{name}/{index}"] for name, index in chosen], model, resumed) if chosen else None
 
     def answers(self, chosen: Sequence[tuple[str, int]], model: Model, known: Known) -> Iterator[Item]:
-        adapter = Adapter(model, self.settings.max_tokens, self.settings.enable_thinking)
+        """For each subject, the items that are known already, and then the others as they are scored."""
+        adapter, chat = Adapter(model, self.settings.max_tokens, self.settings.enable_thinking), self.chats_with(model)
         for name, subject in self.subjects.items():
             if indices := [index for owner, index in chosen if owner == name]:
-                yield from answer(subject, subject.requests(indices, adapter, self.chats_with(model)), adapter, known)
+                missing = {}
+                for index, digest in subject.digests(indices, adapter, chat).items():
+                    if item := known.get((f"{name}/{index}", digest)):
+                        yield item
+                    else:
+                        missing[index] = digest
+                yield from subject.evaluate(missing, adapter, chat)
 
     def add_up(self, items: list[Item], model: Model, resumed: int) -> Score:
         first = next(iter(self.subjects.values()))

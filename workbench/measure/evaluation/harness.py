@@ -1,20 +1,21 @@
-"""The harness's tasks: finding them, loading their data, and having them write prompts and score answers."""
+"""The harness's tasks: finding them, loading their data, and having its evaluator put them to a model."""
 
 import hashlib
 import io
 import json
 import logging
 import random
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, wraps
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import lm_eval.tasks
-from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
@@ -22,26 +23,30 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from workbench.arguments import as_path
 from workbench.errors import WorkbenchError
 from workbench.measure.evaluation.adapter import Adapter
+from workbench.measure.evaluation.journal import Item
 from workbench.measure.evaluation.local_data import Folder
 from workbench.measure.evaluation.settings import Settings
+from workbench.result import plain
 
 SELF_CONTAINED = ("mmlu", "humaneval", "ifeval")  # folders of tasks that can be read without the other 10,000 files
 USE_CODE_EVAL = ("humaneval", "mbpp")
 METRICS = Path(__file__).with_name("metrics")
 GROUP_KEYS = ("group", "group_alias", "task", "aggregate_metric_list", "metadata")  # its other keys go to its tasks
 SEED = 1234  # the harness's default for drawing examples
+BATCH_ANSWERS = 32  # the most that an interrupted run loses. With fewer, the engine's batch would often be part empty.
 
 Config = dict[str, Any]
+
+logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it warns of each default that a task's config leaves to it
 
 
 @contextmanager
 def inside_harness(doing: str) -> Iterator[None]:
-    """Keeps its progress bars and logs out of sight, and its failures to a line. Scorers that draw lots draw alike."""
-    level, state = logging.root.manager.disable, random.getstate()
-    logging.disable(logging.WARNING)
+    """Keeps its failures to a line, and what it prints out of stdout. Tasks that draw lots draw alike."""
+    printed, state = io.StringIO(), random.getstate()
     random.seed(SEED)
     try:
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        with redirect_stdout(printed), redirect_stderr(printed):
             yield
     except WorkbenchError:
         raise
@@ -51,8 +56,9 @@ def inside_harness(doing: str) -> Iterator[None]:
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise WorkbenchError(f"The harness cannot {doing}: {type(error).__name__}: {cause}.{hint}") from error
     finally:
-        logging.disable(level)
         random.setstate(state)
+        printed.seek(0)
+        sys.stderr.writelines(line for line in printed if "\r" not in line)  # its progress bars have no switch
 
 
 @cache
@@ -112,6 +118,17 @@ def unfold(index: TaskManager, config: Config, overrides: Config) -> Iterator[Co
             yield from unfold(index, {kind: f"{config['group']}::{name}"} | own, inherited)
 
 
+def as_item(id: str, digest: str, samples: Sequence[dict[str, Any]]) -> Item:
+    """From a document's logged samples, one for each filter. With several, a metric is named "metric,filter"."""
+    metrics = {
+        f"{metric},{sample['filter']}" if samples[1:] else metric: sample[metric]
+        for sample in samples
+        for metric in sample["metrics"]
+    }
+    responses = [response for repeats in samples[0]["resps"] for response in repeats]
+    return Item(id, digest, samples[0]["arguments"][0][0], plain(responses), plain(metrics))
+
+
 @dataclass(frozen=True, eq=False)
 class Subject:
     """One task of the harness, such as one of MMLU's 57."""
@@ -127,44 +144,59 @@ class Subject:
             return list(range(len(docs)))
         return [index for index, doc in enumerate(docs) if set(doc["instruction_id_list"]) - self.unchecked]
 
-    def requests(self, indices: Sequence[int], adapter: Adapter, chat: bool) -> dict[int, list[Instance]]:
-        """Built from the first document on, so that each gets the examples that the harness would draw for it."""
-        with inside_harness(f"write the prompts of {self.name}"):
-            self.task.set_fewshot_seed(SEED)
-            self.task.build_all_requests(
-                limit=max(indices) + 1, apply_chat_template=chat, fewshot_as_multiturn=chat,
-                chat_template=adapter.apply_chat_template if chat else None,
-            )  # fmt: skip
-        requests: dict[int, list[Instance]] = {index: [] for index in indices}
-        for request in self.task.instances:
-            requests.get(request.doc_id, []).append(request)
-        return requests
-
     def checkable(self, doc: dict[str, Any]) -> dict[str, Any]:
         if not self.unchecked:
             return doc
         kept = [i for i, kind in enumerate(doc["instruction_id_list"]) if kind not in self.unchecked]
         return doc | {field: [doc[field][i] for i in kept] for field in ("instruction_id_list", "kwargs")}
 
-    def digest(self, requests: Sequence[Instance]) -> str:
-        """Changes with the item's data, its prompt, or the task's scoring."""
-        config = self.task.config
-        scoring = [self.task.VERSION, config.repeats, config.metric_list, config.filter_list, config.process_results]
-        facts = [self.checkable(requests[0].doc), [request.args for request in requests], scoring]
-        text = json.dumps(facts, default=lambda value: getattr(value, "__name__", type(value).__name__))
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+    def by_item(self, process_results: Callable[..., Any]) -> Callable[..., Any]:
+        """The task's scorer, made to skip what it cannot check, and to draw the same lots in any batch."""
 
-    def score(self, requests: list[Instance]) -> dict[str, Any]:
-        """One item's metrics, from its answered requests. With several filters, a metric is named "metric,filter"."""
-        with inside_harness(f"score {self.name}/{requests[0].doc_id}"):
-            self.task._instances = requests
-            self.task.apply_filters()
-            doc, filters = self.checkable(requests[0].doc), list(requests[0].filtered_resps)
-            return {
-                f"{metric},{name}" if filters[1:] else metric: value
-                for name in filters
-                for metric, value in self.task.process_results(doc, [r.filtered_resps[name] for r in requests]).items()
-            }
+        @wraps(process_results)  # its name is in the digest
+        def scorer(doc: dict[str, Any], results: Sequence[Any]) -> Any:
+            random.seed(SEED)
+            return process_results(self.checkable(doc), results)
+
+        return scorer
+
+    def digests(self, indices: Sequence[int], adapter: Adapter, chat: bool) -> dict[int, str]:
+        """By index. Each changes with the item's data, its prompt, or the task's scoring."""
+        config, digests = self.task.config, {}
+        scoring = [self.task.VERSION, config.repeats, config.metric_list, config.filter_list, config.process_results]
+        with inside_harness(f"write the prompts of {self.name}"):
+            self.task.set_fewshot_seed(SEED)
+            self.task.build_all_requests(
+                limit=max(indices) + 1, apply_chat_template=chat, fewshot_as_multiturn=chat,
+                chat_template=adapter.apply_chat_template if chat else None,
+            )  # fmt: skip
+        for index, group in groupby(self.task.instances, lambda request: request.doc_id):
+            requests = list(group)
+            facts = [self.checkable(requests[0].doc), [request.args for request in requests], scoring]
+            text = json.dumps(facts, default=lambda value: getattr(value, "__name__", type(value).__name__))
+            digests[index] = hashlib.sha256(text.encode()).hexdigest()[:16]
+        return {index: digests[index] for index in indices}
+
+    def evaluate(self, digests: dict[int, str], adapter: Adapter, chat: bool) -> Iterator[Item]:
+        """The items with these indices and digests, which the harness's evaluator scores a batch at a time."""
+        self.task.set_fewshot_seed(SEED)
+        size = max(1, BATCH_ANSWERS // self.task.config.repeats)
+        # Examples come from one random sequence, so a document that is left out must still draw its own.
+        indices = range(max(digests, default=-1) + 1) if self.task.config.num_fewshot else sorted(digests)
+        for wanted, run in groupby(indices, lambda index: index in digests):
+            if not wanted:
+                with inside_harness(f"write the prompts of {self.name}"):
+                    self.task.build_all_requests(samples=list(run))
+                continue
+            while batch := list(islice(run, size)):
+                with inside_harness(f"run {self.name}"):
+                    samples = lm_eval.evaluate(
+                        adapter, {"tasks": {self.name: self.task}}, samples={self.name: batch}, bootstrap_iters=0,
+                        apply_chat_template=chat, fewshot_as_multiturn=chat,
+                        confirm_run_unsafe_code=True,  # `load` refuses such a task unless it is allowed
+                    )["samples"][self.name]  # fmt: skip
+                for index in batch:
+                    yield as_item(f"{self.name}/{index}", digests[index], [s for s in samples if s["doc_id"] == index])
 
     def aggregate(self, metric: str, values: Sequence[Any]) -> float:
         # A metric that a scorer names as it runs, such as pass@1, is a mean.
@@ -217,6 +249,8 @@ def load(name: str, settings: Settings) -> list[Pool]:
             task.set_config("num_fewshot", settings.shots)
         instructed = "instruction_id_list" in getattr(task, "features", ())
         subjects.append(Subject(label, task, unchecked if instructed else frozenset()))
+        if callable(task.config.process_results):
+            task.set_config("process_results", subjects[-1].by_item(task.config.process_results))
     if len({subject.kind() for subject in subjects}) > 1 or (name.endswith(".yaml") and len(subjects) == 1):
         return [Pool(subject.name, [subject], subject.name) for subject in subjects]
     label = Path(name).stem if name.endswith(".yaml") else name
