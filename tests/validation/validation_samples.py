@@ -54,4 +54,5 @@ def script(monkeypatch, reply) -> None:
     """Every model now answers a request with reply(model, request)."""
     from workbench.measure.evaluation.adapter import Adapter
 
-    monkeypatch.setattr(Adapter, "respond", lambda self, asked: enumerate(reply(self.model, each) for each in asked))
+    for method in "loglikelihood", "loglikelihood_rolling", "generate_until":
+        monkeypatch.setattr(Adapter, method, lambda self, asked: [reply(self.model, each) for each in asked])

@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from lm_eval.api.instance import Instance
@@ -13,10 +13,8 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from workbench.engine.generation import Generation
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
-from workbench.measure.evaluation.prefixes import Ids, generations, likelihoods
+from workbench.measure.evaluation.prefixes import Ids, Likelihood, generations, likelihoods
 from workbench.text.chat import template_variables
-
-Responses = Iterator[tuple[int, Any]]  # each with the index of its request, in the order that they finish
 
 
 class Adapter(LM):
@@ -25,20 +23,6 @@ class Adapter(LM):
         super().__init__()
         self.model, self.max_tokens, self.variables = model, max_tokens, template_variables(enable_thinking)
         self.tokenizer, self.context = model.tokenizer, model.config.context_length
-
-    def respond(self, requests: Sequence[Instance]) -> Responses:
-        """Answers requests that are all of one type."""
-        if not requests:
-            return iter(())
-        kind, arguments = requests[0].request_type, [request.args for request in requests]
-        if kind == "generate_until":
-            return self._generate(arguments)
-        return self._score(arguments) if kind == "loglikelihood" else self._roll(arguments)
-
-    def loglikelihood(self, requests: Sequence[Instance]) -> list[Any]:
-        return [response for _, response in sorted(self.respond(requests))]
-
-    loglikelihood_rolling = generate_until = loglikelihood
 
     @property
     def tokenizer_name(self) -> str:
@@ -81,22 +65,25 @@ class Adapter(LM):
             raise WorkbenchError(f"An answer of {len(tail):,} tokens does not fit a context of {self.context:,}.")
         return self._fit(head or self._start(), self.context + 1 - max(len(tail), 1)), tail
 
-    def _score(self, arguments: Sequence[tuple[str, str]]) -> Responses:
-        return likelihoods(self.model.decoder, [self._pair(*pair) for pair in arguments])
+    def loglikelihood(self, requests: Sequence[Instance]) -> list[Likelihood]:
+        scored = likelihoods(self.model.decoder, [self._pair(*request.args) for request in requests])
+        return [likelihood for _, likelihood in sorted(scored)]
 
-    def _roll(self, arguments: Sequence[tuple[str]]) -> Responses:
+    def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
+        return [self._roll(*request.args) for request in requests]
+
+    def _roll(self, text: str) -> float:
         """Every token of a text is scored once, in windows that are as full as they can be."""
-        for index, (text,) in enumerate(arguments):
-            ids, total = self._start() + self.tokenizer.encode(text, add_bos=False), 0.0
-            for first in range(1, len(ids), self.context):
-                end = min(first + self.context, len(ids))
-                start = max(0, end - 1 - self.context)
-                total -= float(self.model.losses(ids[start:end], first - start).sum())
-            yield index, total
+        ids, total = self._start() + self.tokenizer.encode(text, add_bos=False), 0.0
+        for first in range(1, len(ids), self.context):
+            end = min(first + self.context, len(ids))
+            start = max(0, end - 1 - self.context)
+            total -= float(self.model.losses(ids[start:end], first - start).sum())
+        return total
 
-    def _generate(self, arguments: Sequence[tuple[str, dict[str, Any]]]) -> Responses:
+    def generate_until(self, requests: Sequence[Instance]) -> list[str]:
         prompts, repeats = [], Counter[str]()
-        for prompt, given in arguments:
+        for prompt, given in (request.args for request in requests):
             asked: Any = normalize_gen_kwargs(given)
             max_tokens = min(asked["max_gen_toks"], self.max_tokens or asked["max_gen_toks"])
             repeats[prompt] += 1
@@ -107,7 +94,7 @@ class Adapter(LM):
             }  # fmt: skip
             ids = self.tokenizer.encode(prompt) or self._start()
             prompts.append((self._fit(ids, max(self.context - max_tokens, self.context // 2)), options))
-        return ((index, self._answer(generation)) for index, generation in generations(self.model, prompts))
+        return [self._answer(generation) for _, generation in sorted(generations(self.model, prompts))]
 
     def _answer(self, generation: Generation) -> str:
         """Without control tokens, which the harness's own models do not show to a scorer."""
