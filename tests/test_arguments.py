@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.measure.evaluation.validation import validate
+from workbench.measure.evaluation.validate import validate
 
 TEXT = "All human beings are born free and equal in dignity and rights."
 ODD = [

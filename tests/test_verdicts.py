@@ -7,7 +7,7 @@ from validation.validation_samples import write_data
 
 import workbench as wb
 from workbench.diagnose.probes import probe
-from workbench.measure.evaluation.validation import validate
+from workbench.measure.evaluation.validate import validate
 from workbench.result import Gap, Verdict, result
 
 

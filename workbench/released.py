@@ -11,6 +11,7 @@ from typing import Any
 MODULES = {
     "kernels.blocks": "kernels.quantized",
     "measure.throughput": "measure.benchmark",
+    "measure.evaluation.validation": "measure.evaluation.validate",
     "diagnose.judge.judgement": "diagnose.judge.judge",
     "diagnose.inspection": "diagnose.inspect",
     "diagnose.doctor.examination": "diagnose.doctor.doctor",

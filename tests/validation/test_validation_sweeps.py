@@ -16,7 +16,7 @@ from validation_samples import write_data
 import workbench as wb
 from workbench.cli import app
 from workbench.files.source import resolve
-from workbench.measure.evaluation.validation import default_text
+from workbench.measure.evaluation.validate import default_text
 from workbench.measure.sweeps import jobs
 
 SHORT = {"text": default_text()[:1500], "context": 64}

@@ -12,7 +12,7 @@ from validation_samples import INSTRUCTIONS, script, write_data
 import workbench as wb
 from workbench.cli import app
 from workbench.measure.evaluation import published
-from workbench.measure.evaluation.validation import default_text, validate
+from workbench.measure.evaluation.validate import default_text, validate
 
 SHORT = {"text": default_text()[:3000], "context": 128}
 

@@ -100,7 +100,7 @@ def validate(
     markdown: Markdown = False,
 ) -> None:
     """Do these files or faults match the baseline?"""
-    from workbench.measure.evaluation.validation import validate
+    from workbench.measure.evaluation.validate import validate
 
     validation = validate(
         baseline, candidates or (), fault or (), tasks or "perplexity",

@@ -15,7 +15,7 @@ from workbench.files.source import Source
 from workbench.kernels.select import BACKENDS
 from workbench.measure.evaluation.evaluate import check_tasks, needing
 from workbench.measure.evaluation.settings import Settings, names
-from workbench.measure.evaluation.validation import default_text, listed
+from workbench.measure.evaluation.validate import default_text, listed
 from workbench.measure.perplexity import Context
 from workbench.measure.sweeps.jobs import OWN_JOBS, Job, Outcome, Plan, forget, perform
 from workbench.result import Gap, Verdict, result
