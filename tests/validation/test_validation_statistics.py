@@ -8,7 +8,7 @@ from workbench.measure.evaluation.statistics import BETTER, MATCHES, TOO_FEW, WO
 @pytest.mark.parametrize(("correct", "total"), [(0, 10), (4, 10), (10, 10), (69, 164), (355, 541)])
 def test_interval_of_a_share_equals_scipys(correct, total):
     expected = pytest.importorskip("scipy.stats").binomtest(correct, total).proportion_ci(method="wilson")
-    assert statistics.share(correct, total)[1:] == pytest.approx(tuple(expected), abs=1e-6)
+    assert statistics.wilson_interval(correct, total)[1:] == pytest.approx(tuple(expected), abs=1e-6)
 
 
 @pytest.mark.parametrize(("lost", "gained"), [(0, 1), (3, 3), (6, 0), (20, 9), (900, 1000)])
@@ -19,8 +19,8 @@ def test_mcnemar_equals_scipys_exact_test(lost, gained):
 
 @pytest.mark.parametrize("lost", range(5))
 def test_four_against_five_of_ten_is_too_few_however_they_overlap(lost):
-    assert statistics.change_in_share(lost, lost + 1, 10).verdict() == TOO_FEW
-    assert statistics.change_in_share(lost + 1, lost, 10).verdict() == TOO_FEW
+    assert statistics.change_in_proportion(lost, lost + 1, 10).verdict() == TOO_FEW
+    assert statistics.change_in_proportion(lost + 1, lost, 10).verdict() == TOO_FEW
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_four_against_five_of_ten_is_too_few_however_they_overlap(lost):
     ],
 )
 def test_verdicts(lost, gained, total, verdict):
-    assert statistics.change_in_share(lost, gained, total).verdict() == verdict
+    assert statistics.change_in_proportion(lost, gained, total).verdict() == verdict
 
 
 @pytest.mark.parametrize("total", [10, 60, 164, 541])
@@ -48,7 +48,7 @@ def test_verdicts_are_seldom_wrong(total):
 
     def rate(lost, gained, *verdicts):
         trials = draw(total, [lost, gained, 1 - lost - gained], 1000).tolist()
-        return np.mean([statistics.change_in_share(a, b, total).verdict() in verdicts for a, b, _ in trials])
+        return np.mean([statistics.change_in_proportion(a, b, total).verdict() in verdicts for a, b, _ in trials])
 
     assert rate(0.1, 0.1, WORSE, BETTER) <= 0.055
     assert rate(0.08, 0.02, MATCHES) <= 0.05

@@ -17,7 +17,7 @@ from workbench.measure.evaluation.adapter import Adapter
 from workbench.measure.evaluation.harness import Subject
 from workbench.measure.evaluation.journal import Item, Journal
 from workbench.measure.evaluation.scores import Score
-from workbench.measure.evaluation.settings import Settings
+from workbench.measure.evaluation.settings import EvalSettings
 
 Known = Mapping[tuple[str, str], Item]
 
@@ -34,7 +34,7 @@ def spread(indices: Mapping[str, Sequence[int]], limit: int | None) -> list[tupl
 class Benchmark:
     name: str
     subjects: dict[str, Subject]
-    settings: Settings
+    settings: EvalSettings
     stored_as: str
     unweighted: frozenset[str]  # see harness.Pool
 
@@ -119,7 +119,7 @@ def restored(value: object) -> object:
     return list(map(restored, value)) if isinstance(value, list) else math.nan if value is None else value
 
 
-def load_benchmarks(tasks: Sequence[str], settings: Settings) -> list[Benchmark]:
+def load_benchmarks(tasks: Sequence[str], settings: EvalSettings) -> list[Benchmark]:
     return [
         Benchmark(pool.name, {each.name: each for each in pool.subjects}, settings, pool.stored_as, pool.unweighted)
         for task in tasks

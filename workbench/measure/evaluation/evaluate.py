@@ -10,7 +10,7 @@ from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.files.source import Source
 from workbench.measure.evaluation.scores import Evaluation
-from workbench.measure.evaluation.settings import Settings, names
+from workbench.measure.evaluation.settings import EvalSettings, names
 
 if TYPE_CHECKING:
     from workbench.measure.evaluation.benchmarks import Benchmark
@@ -26,7 +26,7 @@ def needing(extra: str) -> Iterator[None]:
         ) from error
 
 
-def check_tasks(tasks: Sequence[str], settings: Settings) -> None:
+def check_tasks(tasks: Sequence[str], settings: EvalSettings) -> None:
     """Fails on a misspelt name or a missing permission before any data is read or any model is run."""
     for task in tasks:
         with needing("eval"):
@@ -34,7 +34,7 @@ def check_tasks(tasks: Sequence[str], settings: Settings) -> None:
         find(task, settings)
 
 
-def prepare(tasks: Sequence[str], settings: Settings) -> list["Benchmark"]:
+def prepare(tasks: Sequence[str], settings: EvalSettings) -> list["Benchmark"]:
     if not tasks:
         return []
     check_tasks(tasks, settings)
@@ -59,7 +59,7 @@ def evaluate(
     The options are data (a folder to read instead of the Hub), results (a file to append to and resume from),
     allow_code, chat, shots, max_tokens and enable_thinking.
     """
-    settings, tasks = Settings(limit=limit, **options), names(tasks)
+    settings, tasks = EvalSettings(limit=limit, **options), names(tasks)
     if not tasks:
         raise WorkbenchError("Name at least one task, such as mmlu, humaneval or ifeval.")
     if "perplexity" in tasks:

@@ -25,7 +25,7 @@ from workbench.errors import WorkbenchError
 from workbench.measure.evaluation.adapter import Adapter
 from workbench.measure.evaluation.journal import Item
 from workbench.measure.evaluation.local_data import Folder
-from workbench.measure.evaluation.settings import Settings
+from workbench.measure.evaluation.settings import EvalSettings
 from workbench.result import plain
 
 SELF_CONTAINED = ("mmlu", "humaneval", "ifeval")  # folders of tasks that can be read without the other 10,000 files
@@ -73,7 +73,7 @@ def refusal(name: str) -> WorkbenchError:
     )
 
 
-def find(name: str, settings: Settings) -> TaskManager:
+def find(name: str, settings: EvalSettings) -> TaskManager:
     """The index that holds a task, a group or a YAML file. This reads no data, so it serves as an early check."""
     if name.startswith(USE_CODE_EVAL) and not settings.allow_code:
         raise refusal(name)
@@ -222,7 +222,7 @@ class Pool(NamedTuple):
     unweighted: frozenset[str] = frozenset()  # the metrics in which each subject counts the same, whatever its size
 
 
-def load(name: str, settings: Settings) -> list[Pool]:
+def load(name: str, settings: EvalSettings) -> list[Pool]:
     """One pool if the harness would give one score. A tag, or a group with no aggregate, has one for each task."""
     index, unchecked = find(name, settings), frozenset[str]()
     with inside_harness(f"load {name}"):

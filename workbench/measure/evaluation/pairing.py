@@ -84,7 +84,7 @@ def score_line(model: str, score: Score) -> Line:
 def pair_scores(model: str, baseline: Score, score: Score, margin: float) -> Line:
     """Noise obeys "use no commas", so a score can hide a broken model. More gibberish is worse, whatever it scores."""
     line, before, after = pair_marks(model, baseline, score, margin), baseline.garbled or set(), score.garbled or set()
-    coherence = statistics.change_in_share(len(after - before), len(before - after), len(score.items))
+    coherence = statistics.change_in_proportion(len(after - before), len(before - after), len(score.items))
     if line.verdict != WORSE and coherence.verdict(margin) == WORSE:
         return replace(line, verdict=WORSE, by_gibberish=True)
     return line
@@ -98,7 +98,7 @@ def pair_marks(model: str, baseline: Score, score: Score, margin: float) -> Line
         return replace(line, verdict=UNPAIRED)
     differences, flips = np.subtract(score.marks, baseline.marks), list[Row]()
     if baseline.binary and score.binary:
-        change = statistics.change_in_share(int(sum(differences < 0)), int(sum(differences > 0)), len(differences))
+        change = statistics.change_in_proportion(int(sum(differences < 0)), int(sum(differences > 0)), len(differences))
         flips = [
             {"model": model, "item": after.id, "flip": "gained" if (step > 0) == score.higher_is_better else "lost",
              "baseline": said(before), "candidate": said(after)}

@@ -73,7 +73,7 @@ class Score:
     @property
     def estimate(self) -> Estimate:
         if self.correct is not None:
-            return statistics.share(self.correct, len(self.items))
+            return statistics.wilson_interval(self.correct, len(self.items))
         return statistics.mean(self.marks) if self.marks else Estimate(self.value, -math.inf, math.inf)
 
     @cached_property

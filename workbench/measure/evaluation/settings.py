@@ -15,7 +15,7 @@ def names(given: PathLike | Iterable[PathLike]) -> list[str]:
 
 @public
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class EvalSettings:
     limit: Positive | None = None  # items for each task, over all of its subjects
     data: PathLike | None = None  # a folder to read the data sets from, instead of the Hub
     results: PathLike | None = None  # a JSON Lines file to append each item to, and to resume from

@@ -32,11 +32,12 @@ class Change(NamedTuple):
         return MATCHES if -margin <= low and high <= margin else TOO_FEW
 
 
-def share(correct: int, total: int) -> Estimate:
-    """Wilson's interval, which holds at 0/10 as well as at 500/1000."""
+def wilson_interval(correct: int, total: int) -> Estimate:
+    """Returns a proportion with an interval that holds at 0/10 as well as at 500/1000."""
     centre = (correct + Z**2 / 2) / (total + Z**2)
-    reach = Z * math.sqrt(correct * (total - correct) / total + Z**2 / 4) / (total + Z**2)
-    return Estimate(correct / total, centre - reach if correct else 0.0, centre + reach if correct < total else 1.0)
+    half_width = Z * math.sqrt(correct * (total - correct) / total + Z**2 / 4) / (total + Z**2)
+    low, high = centre - half_width if correct else 0.0, centre + half_width if correct < total else 1.0
+    return Estimate(correct / total, low, high)
 
 
 def mcnemar(lost: int, gained: int) -> float:
@@ -45,11 +46,11 @@ def mcnemar(lost: int, gained: int) -> float:
     return min(1.0, 2 * sum(math.comb(flips, k) for k in range(min(lost, gained) + 1)) / 2**flips)
 
 
-def change_in_share(lost: int, gained: int, total: int) -> Change:
+def change_in_proportion(lost: int, gained: int, total: int) -> Change:
     """Bonett and Price's interval, which adds a flip each way, so that ten items with no flip prove nothing."""
     down, up = (lost + 1) / (total + 2), (gained + 1) / (total + 2)
-    reach = Z * math.sqrt((up + down - (up - down) ** 2) / (total + 2))
-    estimate = Estimate((gained - lost) / total, max(-1.0, up - down - reach), min(1.0, up - down + reach))
+    half_width = Z * math.sqrt((up + down - (up - down) ** 2) / (total + 2))
+    estimate = Estimate((gained - lost) / total, max(-1.0, up - down - half_width), min(1.0, up - down + half_width))
     return Change(estimate, mcnemar(lost, gained) < 0.05)
 
 
@@ -58,10 +59,11 @@ def mean(values: Sequence[float] | np.ndarray) -> Estimate:
     values = np.asarray(values, np.float64)
     if not np.isfinite(values).all():
         return Estimate(math.nan, -math.inf, math.inf)
-    value, reach = float(values.mean()), math.inf
+    value, half_width = float(values.mean()), math.inf
     if len(values) >= BATCHES:
-        reach = T * float(np.std([batch.mean() for batch in np.array_split(values, BATCHES)], ddof=1)) / BATCHES**0.5
-    return Estimate(value, value - reach, value + reach)
+        means = [batch.mean() for batch in np.array_split(values, BATCHES)]
+        half_width = T * float(np.std(means, ddof=1)) / BATCHES**0.5
+    return Estimate(value, value - half_width, value + half_width)
 
 
 def change_in_mean(differences: Sequence[float] | np.ndarray) -> Change:

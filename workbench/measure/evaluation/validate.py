@@ -18,7 +18,7 @@ from workbench.measure.evaluation import pairing, published
 from workbench.measure.evaluation.evaluate import prepare, run
 from workbench.measure.evaluation.pairing import BASELINE, UNPAIRED, Line
 from workbench.measure.evaluation.scores import Score
-from workbench.measure.evaluation.settings import Settings, names
+from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.measure.perplexity import Context, Perplexity, perplexity
 from workbench.result import Gap, Verdict, result
@@ -206,7 +206,7 @@ def validate(
 
     `tasks` are "perplexity", of `text`, and those of `evaluate`, whose options apply.
     """
-    settings, tasks, candidates = Settings(**options), names(tasks), listed(candidates)
+    settings, tasks, candidates = EvalSettings(**options), names(tasks), listed(candidates)
     if not tasks:
         raise WorkbenchError("Name at least one task, such as perplexity, mmlu, humaneval or ifeval.")
     if not 0 < margin < 1:

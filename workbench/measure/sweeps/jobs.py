@@ -14,7 +14,7 @@ from workbench.engine.load import load
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.measure.evaluation.evaluate import prepare
-from workbench.measure.evaluation.settings import Settings
+from workbench.measure.evaluation.settings import EvalSettings
 from workbench.measure.perplexity import perplexity
 from workbench.result import Gap
 
@@ -30,7 +30,7 @@ class Plan:
     """What all the jobs of a sweep share."""
 
     id: str  # so that a worker never takes an earlier sweep's model for a file that has since changed
-    settings: Settings
+    settings: EvalSettings
     text: str = field(repr=False)
     context: int
     shards: int

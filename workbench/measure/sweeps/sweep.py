@@ -14,7 +14,7 @@ from workbench.faults.catalogue import find_fault
 from workbench.files.source import Source
 from workbench.kernels.select import BACKENDS
 from workbench.measure.evaluation.evaluate import check_tasks, needing
-from workbench.measure.evaluation.settings import Settings, names
+from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.evaluation.validate import default_text, listed
 from workbench.measure.perplexity import Context
 from workbench.measure.sweeps.jobs import OWN_JOBS, Job, Outcome, Plan, forget, perform
@@ -101,7 +101,7 @@ def sweep(
     `jobs` are "doctor", "perplexity" (of `text`) and the tasks of `evaluate`, whose options apply. Each task is cut
     into `shards`. `scheduler` is the address of a Dask scheduler. The DataFrame is in the result's `.table`.
     """
-    files, faults, jobs, settings = listed(files), listed(faults), names(jobs), Settings(**options)
+    files, faults, jobs, settings = listed(files), listed(faults), names(jobs), EvalSettings(**options)
     if not files or not jobs:
         raise WorkbenchError("A sweep needs at least one file and one job.")
     if backend not in ("auto", *BACKENDS):
