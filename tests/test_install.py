@@ -52,6 +52,8 @@ def install(folder, what, **environment):
 def test_a_wheel_built_from_the_sdist(tmp_path, clone):
     call(sys.executable, "-m", "build", "--outdir", tmp_path, clone)
     workbench = install(tmp_path, *tmp_path.glob("*.whl"))
+    (info,) = tmp_path.glob("venv/lib/python*/site-packages/gguf_workbench-*")
+    assert "License-Expression: MIT" in (info / "METADATA").read_text() and (info / "licenses/LICENSE").exists()
     assert '"backend": "cpu"' in workbench("bench", "--backend", "cpu", "--json").stdout
     assert "passes every check" in workbench("report").stdout
 
