@@ -154,7 +154,15 @@ def test_byte_level_bpe_against_llama_tokenize(tmp_path, byte_level, name):
     text = "".join([*TRICKY, probe("code"), *paragraphs("eng")[:9], *paragraphs("rus")[:3], *paragraphs("jpn")[:3]])
     if name in ("tekken", "gpt-4o"):  # some builds leave marks out of these patterns' words
         text = regex.sub(r"\p{M}", "", text)
-    command = [peer("llama/bin/llama-tokenize"), "-m", tmp_path / "v.gguf", "--stdin", "--ids", "--no-bos", "--no-escape"]
+    command = [
+        peer("llama/bin/llama-tokenize"),
+        "-m",
+        tmp_path / "v.gguf",
+        "--stdin",
+        "--ids",
+        "--no-bos",
+        "--no-escape",
+    ]
     done = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
     assert ours.encode(text, add_bos=False) == json.loads(done.stdout)
 

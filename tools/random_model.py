@@ -1,7 +1,7 @@
 """Writes a GGUF with a published model's shapes, the types of Q4_K_M and random weights, for timing alone.
 
-    python tools/random_model.py gemma-4-E2B model.gguf
-    workbench bench model.gguf --against llama-bench
+python tools/random_model.py gemma-4-E2B model.gguf
+workbench bench model.gguf --against llama-bench
 """
 
 import sys

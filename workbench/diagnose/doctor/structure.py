@@ -37,7 +37,7 @@ def check_tensor_list(file: GGUFFile, config: Config) -> Iterator[Finding]:
         yield Finding("error", name, f"It {problem}.")
     unused = unused_tensors(file, config)
     if beyond := [name for name in unused if past_the_last_layer(name, config)]:
-        message = f"It lies past the layers of block_count, so llama.cpp refuses the file."
+        message = "It lies past the layers of block_count, so llama.cpp refuses the file."
         yield Finding("warning", some(beyond), message)
     if tower := [name for name in unused if name.startswith(OTHER_TOWERS)]:
         message = "An encoder for images or sound, which ollama runs and llama.cpp refuses. `text_only` leaves it out."
