@@ -8,7 +8,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import torch
 
+import workbench as wb
 from workbench.files.container import open_gguf
 from workbench.files.writer import write_gguf
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
@@ -44,6 +46,13 @@ def edited(path, source="specimen:gemma2", keys=None, tensors=None):
         {name: tensor for name, tensor in (file.tensors | changed).items() if tensor is not None},
     )
     return path
+
+
+def scripted(model, ids):
+    """The model, made to print these tokens."""
+    script = iter(ids)
+    force = lambda logits: torch.eye(logits.shape[1])[next(script)]  # noqa: E731
+    return model.with_fault(wb.Fault("scripted", "", lambda parts: parts.at("logits", force)))
 
 
 def norm_names(source="specimen:gemma2"):

@@ -5,19 +5,12 @@ from collections import Counter
 
 import pytest
 import torch
+from support import scripted
 
 import workbench as wb
 from workbench.engine.sampling import Sampler
-from workbench.text.reasoning import ReasoningSplitter
 
 PROMPT = "All human beings are born"
-
-
-def scripted(model, ids):
-    """The model, made to print these tokens."""
-    script = iter(ids)
-    force = lambda logits: torch.eye(logits.shape[1])[next(script)]  # noqa: E731
-    return model.with_fault(wb.Fault("scripted", "", lambda parts: parts.at("logits", force)))
 
 
 def test_greedy_decoding_follows_the_prefill(specimen):
@@ -68,36 +61,9 @@ def test_stops(gemma2):
         " free and equal",
     )
     assert scripted(gemma2.with_fault("stop_token_missing"), stop).generate("x", len(stop)).text == "ab<end_of_turn>c"
-    assert gemma2.generate([9] * 2046, 50, stop=()).stop_reason in ("context", "stop")
+    full = gemma2.generate([9] * 2046, 50)
+    assert (full.stop_reason, len(full.ids)) == ("context", 2)
     assert gemma2.generate(PROMPT, 0).ids == []
-
-
-@pytest.mark.parametrize(
-    ("mode", "streaming", "text", "expected"),
-    [
-        ("none", False, "<think>a b</think>\n\nc", ("<think>a b</think>\n\nc", "")),
-        ("deepseek", True, "<think>\na b\n</think>\n\nc", ("c", "a b")),
-        ("deepseek", True, "<think>a </thi b", ("", "a </thi b")),
-        ("deepseek", True, "<thin ice", ("<thin ice", "")),
-        ("deepseek-legacy", True, "<think>a</think>c", ("<think>a</think>c", "a")),
-        ("deepseek-legacy", False, "<think>a</think>c", ("c", "a")),
-    ],
-)
-def test_thinking_splits_wherever_the_tokens_are_cut(mode, streaming, text, expected):
-    for first, second in itertools.combinations(range(len(text)), 2):
-        splitter = ReasoningSplitter(mode, prompt="", streaming=streaming)
-        pieces = [
-            splitter.feed(text[:first]),
-            splitter.feed(text[first:second]),
-            splitter.feed(text[second:], last=True),
-        ]
-        assert ("".join(pieces), "".join(piece.reasoning for piece in pieces)) == expected
-
-
-def test_a_generation_separates_its_thinking(gemma2):
-    ids = gemma2.tokenizer.encode("<think>hm</think>yes<eos>", add_bos=False)
-    generation = scripted(gemma2, ids).generate("x", reasoning_format="deepseek")
-    assert (generation.text, generation.reasoning) == ("yes", "hm")
 
 
 @pytest.mark.parametrize(
