@@ -1,21 +1,26 @@
 """Makes text under every applicable fault on the reference back end, and has `blame` judge it on the cpu back end.
 
-    python tools/blame_benchmark.py specimen:gemma2 specimen:gemma3 smol-Q8_0.gguf
+    python tools/blame_benchmark.py [MODEL ...]
 
-It prints the confusion matrix as Markdown, without its empty cells: each true fault, and what was ranked first.
+It prints Markdown: how many verdicts were right on each model, by default the specimens, and each one that was not.
 """
 
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
+from tqdm import tqdm
 
 import workbench as wb
 from workbench.engine.model import Model
 from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 from workbench.kernels.reference import Backend, Matrix
 
+SPECIMENS = ["specimen:gemma2", "specimen:gemma3", "specimen:gemma4"]
+RIGHT, WRONG, SAME_TEXT = "right", "a wrong fault", "same text"
+OUTCOMES = (RIGHT, "ambiguous", "unknown", "healthy", WRONG)
 NEW_TOKENS = 40
 PROMPTS = [
     ("Everyone", False),
@@ -48,31 +53,38 @@ def samples_from(engine: Model, prompts: list[tuple[str, bool]]) -> list[dict]:
     ]
 
 
-def outcome(model: Model, samples: list[dict], truth: str) -> str:
+def outcome(model: Model, samples: list[dict], truth: str | None) -> str:
+    """Returns RIGHT only for a verdict that names the true fault and no other, or that passes a healthy engine."""
     result = wb.blame(model, samples)
-    first = " + ".join(name.partition(":")[0] for name in result.ranking[0]["hypothesis"].split(" + "))
-    return f"{'itself' if first == truth else first} ({result.verdict})"
+    if result.verdict == "fault":
+        return RIGHT if [name.partition(":")[0] for name in result.faults] == [truth] else WRONG
+    return RIGHT if result.verdict == "healthy" and truth is None else result.verdict
+
+
+def outcomes(source: str) -> Iterator[tuple[str | None, str]]:
+    """Yields each true fault, or None for a healthy run, with its outcome."""
+    model = wb.load(source, "cpu")
+    engine = replace(model, backend=Unpacked(model.backend.device, model.backend.threads))
+    runs = [samples_from(engine, prompts) for prompts in [PROMPTS, *HEALTHY_PROMPTS]]
+    for samples in runs:
+        yield None, outcome(model, samples, None)
+    for name in tqdm([name for name, fault in wb.FAULTS.items() if not fault.why_not(model.parts)], source):
+        samples = samples_from(engine.with_fault(name), PROMPTS)
+        yield name, SAME_TEXT if samples == runs[0] else outcome(model, samples, name)
 
 
 def main(sources: list[str]) -> None:
-    rows: dict[str, dict[str, str]] = defaultdict(dict)
+    columns = ["Model", "Healthy engines passed", "Faults that changed the text", *(f"… {kind}" for kind in OUTCOMES)]
+    rows, missed = [columns, ["---"] * len(columns)], []
     for source in sources:
-        model = wb.load(source, "cpu")
-        engine = replace(model, backend=Unpacked(model.backend.device, model.backend.threads))
-        runs = [samples_from(engine, prompts) for prompts in [PROMPTS, *HEALTHY_PROMPTS]]
-        rows["healthy"][source] = ", ".join(
-            f"{n} × {k}" for k, n in Counter(outcome(model, s, "healthy") for s in runs).items()
-        )
-        for name in [name for name, fault in wb.FAULTS.items() if not fault.why_not(model.parts)]:
-            samples = samples_from(engine.with_fault(name), PROMPTS)
-            rows[name][source] = "same text" if samples == runs[0] else outcome(model, samples, name)
-            print(source, name, rows[name][source], file=sys.stderr)
-    print("| True fault |", " | ".join(sources), "|\n" + "|---" * (1 + len(sources)) + "|")
-    for name, row in rows.items():
-        print(f"| `{name}` |", " | ".join(row.get(source, "") for source in sources), "|")
-    changed = [cell for name, row in rows.items() for cell in row.values() if name != "healthy" and cell != "same text"]
-    print(f"\nRanked first: {sum(cell.startswith('itself') for cell in changed)} of {len(changed)}.")
+        found = list(outcomes(source))
+        healthy = [kind for truth, kind in found if truth is None]
+        counts = Counter(kind for truth, kind in found if truth and kind != SAME_TEXT)
+        passed = f"{healthy.count(RIGHT)} of {len(healthy)}"
+        rows.append([source, passed, str(counts.total()), *(str(counts[kind]) for kind in OUTCOMES)])
+        missed += [f"- {source}, `{truth or 'healthy'}`: {kind}" for truth, kind in found if kind != RIGHT]
+    print(*(f"| {' | '.join(row)} |" for row in rows), "", *missed, sep="\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1:] or SPECIMENS)
