@@ -1,7 +1,6 @@
 """Train a specimen on the texts in udhr/ and write it as a GGUF.
 
-    python data/train.py gemma2
-    python data/train.py gemma3
+    python data/train.py gemma2  # or gemma3, or gemma4
 
 transformers does the training, so the specimens owe nothing to the engine that they test.
 """
@@ -21,30 +20,34 @@ from tqdm import trange
 
 HERE = Path(__file__).parent
 PAD, EOS, BOS, UNKNOWN = range(4)
-TURN_START, TURN_END = "<start_of_turn>", "<end_of_turn>"
+TURN_START, TURN_END = 4, 5
+MARKERS = dict.fromkeys(["gemma2", "gemma3"], ("<start_of_turn>", "<end_of_turn>")) | {"gemma4": ("<|turn>", "<turn|>")}
+NORM_OFFSET = {"gemma2": 1, "gemma3": 1, "gemma4": 0}  # a checkpoint's norm is x * (offset + w); a GGUF stores the sum
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}"
-    "<start_of_turn>{{ 'model' if turn.role == 'assistant' else turn.role }}\n"
-    "{{ turn.content | trim }}<end_of_turn>\n{% endfor %}"
-    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+    "START{{ 'model' if turn.role == 'assistant' else turn.role }}\n"
+    "{{ turn.content | trim }}END\n{% endfor %}"
+    "{% if add_generation_prompt %}STARTmodel\n{% endif %}"
 )
 VOCABULARY, BATCH, LENGTH = 4096, 12, 128
+HEAD_DIM, GLOBAL_HEAD_DIM = 32, 64  # the second is for Gemma 4
 # Real Gemma norm weights lie far from their starting value. At the matrices' rate these would hardly move.
 MATRIX_RATE, NORM_RATE = 3e-3, 5e-2
-GAIN_DECAY = 0.07  # weight decay on each layer's norm gains. A gain is 1 + w, so the optimizer's own would not do.
-QUANT = {"gemma2": gguf.GGMLQuantizationType.Q4_0, "gemma3": gguf.GGMLQuantizationType.Q5_0}
+GAIN_DECAY = 0.07  # weight decay on each layer's norm gains. A gain may be 1 + w, so the optimizer's own would not do.
+Quant = gguf.GGMLQuantizationType
+QUANT = {"gemma2": Quant.Q4_0, "gemma3": Quant.Q5_0, "gemma4": Quant.Q5_0}
 
 Tokenizer = sentencepiece.SentencePieceProcessor
 
 
-def train_tokenizer(documents: list[list[str]]) -> Tokenizer:
+def train_tokenizer(family: str, documents: list[list[str]]) -> Tokenizer:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(paragraph for document in documents for paragraph in document),
         model_writer=model, model_type="bpe", vocab_size=VOCABULARY, character_coverage=1.0, byte_fallback=True,
         normalization_rule_name="identity", add_dummy_prefix=False, remove_extra_whitespaces=False, split_digits=True,
         pad_id=PAD, eos_id=EOS, bos_id=BOS, unk_id=UNKNOWN, pad_piece="<pad>", eos_piece="<eos>", bos_piece="<bos>",
-        control_symbols=[TURN_START, TURN_END], user_defined_symbols=["\n"], num_threads=1, minloglevel=2,
+        control_symbols=list(MARKERS[family]), user_defined_symbols=["\n"], num_threads=1, minloglevel=2,
     )  # fmt: skip
     return Tokenizer(model_proto=model.getvalue())
 
@@ -52,9 +55,12 @@ def train_tokenizer(documents: list[list[str]]) -> Tokenizer:
 def build(family: str) -> Any:
     shared: dict[str, Any] = {
         "vocab_size": VOCABULARY, "hidden_size": 160, "num_attention_heads": 4, "num_key_value_heads": 2,
-        "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 32, "max_position_embeddings": 2048,
+        "head_dim": HEAD_DIM, "query_pre_attn_scalar": HEAD_DIM, "sliding_window": 32, "max_position_embeddings": 2048,
         "attn_implementation": "eager",
     }  # fmt: skip
+    if family == "gemma4":
+        del shared["query_pre_attn_scalar"]
+        return build_gemma4(shared)
     if family == "gemma2":
         config = transformers.Gemma2Config(num_hidden_layers=4, intermediate_size=384, **shared)
         return transformers.Gemma2ForCausalLM(config)
@@ -68,6 +74,18 @@ def build(family: str) -> Any:
     )
 
 
+def build_gemma4(shared: dict[str, Any]) -> Any:
+    config = transformers.Gemma4TextConfig(
+        num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2, num_kv_shared_layers=2,
+        global_head_dim=GLOBAL_HEAD_DIM, intermediate_size=224, hidden_size_per_layer_input=32,
+        vocab_size_per_layer_input=VOCABULARY, final_logit_softcapping=30.0, **shared,
+    )  # fmt: skip
+    model = transformers.Gemma4ForCausalLM(config)
+    for layer in model.model.layers:  # transformers has it as a buffer, which would stay 1
+        layer.layer_scalar = torch.nn.Parameter(torch.ones(1))
+    return model
+
+
 def example(documents: list[list[str]], tokenizer: Tokenizer) -> list[int]:
     """LENGTH ids from one paragraph onwards: as running text, or now and then as a chat that completes openings."""
     document = random.choice(documents)
@@ -75,10 +93,9 @@ def example(documents: list[list[str]], tokenizer: Tokenizer) -> list[int]:
     paragraphs = document[first:] + document[:first]
     ids = [BOS]
     if random.random() < 0.15:
-        start, end = tokenizer.piece_to_id([TURN_START, TURN_END])
         for paragraph in paragraphs[:8]:
             for role, text in ("user", paragraph[: random.randint(12, 48)].strip()), ("model", paragraph):
-                ids += [start, *tokenizer.encode(f"{role}\n{text}"), end, *tokenizer.encode("\n")]
+                ids += [TURN_START, *tokenizer.encode(f"{role}\n{text}"), TURN_END, *tokenizer.encode("\n")]
     else:
         text = "\n".join(paragraphs[:24])[random.choice([0, 0, 0, random.randrange(200)]) :]
         cut = random.randrange(60)  # a prompt may end in the middle of a token
@@ -86,7 +103,7 @@ def example(documents: list[list[str]], tokenizer: Tokenizer) -> list[int]:
     return (ids + [PAD] * LENGTH)[:LENGTH]
 
 
-def train(model: Any, documents: list[list[str]], tokenizer: Tokenizer, steps: int) -> None:
+def train(family: str, model: Any, documents: list[list[str]], tokenizer: Tokenizer, steps: int) -> None:
     norms = [weight for weight in model.parameters() if weight.ndim == 1]
     gains = [weight for weight in model.model.layers.parameters() if weight.ndim == 1]
     matrices = [weight for weight in model.parameters() if weight.ndim == 2]
@@ -100,14 +117,14 @@ def train(model: Any, documents: list[list[str]], tokenizer: Tokenizer, steps: i
     )
     for _ in (progress := trange(steps, mininterval=10)):
         ids = torch.tensor([example(documents, tokenizer) for _ in range(BATCH)])
-        in_user_turn = (ids == tokenizer.piece_to_id(TURN_START)).cumsum(1) % 2 == 1  # given, and so not learned
+        in_user_turn = (ids == TURN_START).cumsum(1) % 2 == 1  # given, and so not learned
         loss = model(ids, labels=ids.masked_fill((ids == PAD) | in_user_turn, -100), use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         for weight in gains:
-            weight.data -= GAIN_DECAY * schedule.get_last_lr()[1] * (1 + weight.data)
+            weight.data -= GAIN_DECAY * schedule.get_last_lr()[1] * (NORM_OFFSET[family] + weight.data)
         schedule.step()
         progress.set_postfix(loss=loss.item(), refresh=False)
 
@@ -125,13 +142,26 @@ def write_settings(writer: gguf.GGUFWriter, family: str, config: Any) -> None:
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
+    writer.add_key_length(GLOBAL_HEAD_DIM if family == "gemma4" else HEAD_DIM)
+    writer.add_value_length(GLOBAL_HEAD_DIM if family == "gemma4" else HEAD_DIM)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_sliding_window(config.sliding_window)
     if family == "gemma2":
         writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
         writer.add_final_logit_softcapping(config.final_logit_softcapping)
+    elif family == "gemma4":
+        writer.add_key_length_swa(HEAD_DIM)
+        writer.add_value_length_swa(HEAD_DIM)
+        writer.add_rope_dimension_count(GLOBAL_HEAD_DIM)
+        writer.add_rope_dimension_count_swa(HEAD_DIM)
+        writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config.layer_types])
+        writer.add_shared_kv_layers(config.num_kv_shared_layers)
+        writer.add_embedding_length_per_layer_input(config.hidden_size_per_layer_input)
+        writer.add_final_logit_softcapping(config.final_logit_softcapping)
+        rope, pairs = config.rope_parameters["full_attention"], torch.arange(GLOBAL_HEAD_DIM // 2)
+        writer.add_rope_freq_base(rope["rope_theta"])
+        turning = pairs < len(pairs) * rope["partial_rotary_factor"]
+        writer.add_tensor("rope_freqs.weight", torch.where(turning, 1.0, 1e30).numpy())
     else:
         rope = config.rope_parameters["full_attention"]
         writer.add_rope_freq_base(rope["rope_theta"])
@@ -159,7 +189,8 @@ def write_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     writer.add_pad_token_id(PAD)
     writer.add_add_bos_token(True)
     writer.add_add_space_prefix(False)
-    writer.add_chat_template(CHAT_TEMPLATE)
+    start, end = tokenizer.id_to_piece([TURN_START, TURN_END])
+    writer.add_chat_template(CHAT_TEMPLATE.replace("START", start).replace("END", end))
 
 
 def write(path: Path, family: str, model: Any, tokenizer: Tokenizer) -> None:
@@ -171,9 +202,9 @@ def write(path: Path, family: str, model: Any, tokenizer: Tokenizer) -> None:
         name, values = names.get_name(source, try_suffixes=[".weight"]), weight.detach().numpy()
         assert name is not None
         if values.ndim == 1:
-            writer.add_tensor(name, values + 1)  # the checkpoint's norm is x * (1 + w); a GGUF stores the sum
+            writer.add_tensor(name.removesuffix(".weight") + ".weight", values + NORM_OFFSET[family])
         else:
-            quant = gguf.GGMLQuantizationType.Q8_0 if name == "token_embd.weight" else QUANT[family]
+            quant = Quant.Q8_0 if name == "token_embd.weight" else QUANT[family]
             writer.add_tensor(name, gguf.quantize(values, quant), raw_dtype=quant)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -192,9 +223,9 @@ def main() -> None:
     torch.set_flush_denormal(True)
     torch.set_num_threads(1)  # the order of summation, and so the result, depends on the thread count
     documents = [path.read_text("utf-8").splitlines() for path in sorted(HERE.glob("udhr/*.txt"))]
-    tokenizer = train_tokenizer(documents)
+    tokenizer = train_tokenizer(options.family, documents)
     model = build(options.family)
-    train(model, documents, tokenizer, options.steps)
+    train(options.family, model, documents, tokenizer, options.steps)
     write(HERE / f"{options.family}.gguf", options.family, model, tokenizer)
 
 
