@@ -40,6 +40,7 @@ def parity() -> bool:
         [kernels, "-k", "attention and not product"],
         [kernels, "-k", "not attention and not product"],
         [models],
+        [TESTS / "test_triton_families.py"],
     ]
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     runs = [subprocess.Popen([*pytest, *share], cwd=ROOT, stdout=subprocess.PIPE, text=True) for share in shares]

@@ -18,7 +18,14 @@ def python(*arguments, **environment):
     return subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("file", ["test_triton_kernels.py", "test_triton_models.py"])
+@pytest.mark.parametrize(
+    "file",
+    [
+        "test_triton_kernels.py",
+        "test_triton_models.py",
+        pytest.param("test_triton_families.py", marks=pytest.mark.slow),
+    ],
+)
 def test_parity_under_the_interpreter(file):
     done = python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", HERE / file, TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stdout + done.stderr
