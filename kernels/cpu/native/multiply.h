@@ -86,11 +86,12 @@ INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t task_row, const In
             }
         } else {
             int groups = layout.weights / 32, group_bytes = LANES * layout.bytes / groups;
+            int ahead = LANES * layout.bytes + LOOKAHEAD; /* a block's first group may need its last bytes */
             const Q8Block *end = in->inputs + m->columns / 32;
             for (const Q8Block *input = in->inputs; input < end; block += LANES * layout.bytes)
                 UNROLL for (int g = 0; g < groups; g++, input++) EACH_STREAM {
                     Group group;
-                    prefetch(block + s * band + g * group_bytes + LOOKAHEAD, group_bytes);
+                    prefetch(block + s * band + g * group_bytes + ahead, group_bytes);
                     IN_ORDER();
                     unpack(type, block + s * band, g, &group);
                     add_products(type, 1, 1, &group, input, sums + s);
