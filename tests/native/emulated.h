@@ -25,6 +25,7 @@ FUNCTION __m128i _mm_loadu_si128(const __m128i *from) { __m128i x; memcpy(&x, fr
 FUNCTION Floats _mm512_cvtph_ps(__m256i x) { return __builtin_convertvector((Halves)x, Floats); }
 FUNCTION __m256i _mm512_cvtps_ph(Floats x, int mode) { return (__m256i) __builtin_convertvector(x, Halves); }
 FUNCTION __m512i _mm512_broadcast_i32x4(__m128i x) { LANE_BY_LANE(__m512i, 8, x[i % 2]); }
+FUNCTION __m512i _mm512_cvtepu8_epi32(__m128i x) { LANE_BY_LANE(Ints, 16, ((const uint8_t *)&x)[i]); }
 FUNCTION __m512i _mm512_set1_epi16(short x) { LANE_BY_LANE(Shorts, 32, x); }
 FUNCTION __m512i _mm512_set1_epi32(int x) { LANE_BY_LANE(Ints, 16, x); }
 FUNCTION __m512i _mm512_abs_epi8(__m512i x) { LANE_BY_LANE(Unsigned, 64, __builtin_abs(((Signed)x)[i])); }

@@ -16,12 +16,6 @@ typedef uint16_t f16v VECTOR(2 * LANES);
 
 INLINE f32v splat(float x) { return x - (f32v){0}; }
 INLINE f32v to_float(i32v x) { return __builtin_convertvector(x, f32v); }
-INLINE u32v from_bytes(const uint8_t *bytes) {
-    uint32_t wide[LANES];
-#pragma omp simd
-    for (int i = 0; i < LANES; i++) wide[i] = bytes[i];
-    return *(const u32v *)wide;
-}
 INLINE f32v choose(i32v mask, f32v yes, f32v no) { return (f32v)((mask & (i32v)yes) | (~mask & (i32v)no)); }
 INLINE f32v clamp(f32v x, float low, float high) { /* NaN passes through */
     return choose(x < low, splat(low), choose(x > high, splat(high), x));
@@ -39,12 +33,14 @@ typedef __m256i Native;
 
 #if LANES == 16
 INLINE f32v from_half(f16v x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE u32v from_bytes(const uint8_t *x) { return (u32v)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)x)); }
 INLINE Native repeat(__m128i x) { return _mm512_broadcast_i32x4(x); }
 INLINE Native with_sign_of(Native x, Native sign) {
     return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(sign), (Native){0}, x);
 }
 #else
 INLINE f32v from_half(f16v x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE u32v from_bytes(const uint8_t *x) { return (u32v)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)x)); }
 INLINE Native repeat(__m128i x) { return _mm256_broadcastsi128_si256(x); }
 INLINE Native with_sign_of(Native x, Native sign) { return _mm256_sign_epi8(x, sign); }
 #endif
@@ -56,6 +52,12 @@ INLINE u32v look_up(const int8_t table[16], u32v bytes) {
 }
 
 #else
+
+INLINE u32v from_bytes(const uint8_t *x) {
+    u32v wide;
+    for (int i = 0; i < LANES; i++) wide[i] = x[i];
+    return wide;
+}
 
 /* Shifted into a float32's fields, a float16 is too small by 2^112: the difference of the exponent biases. */
 INLINE f32v from_half(f16v x) {
