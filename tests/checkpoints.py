@@ -33,6 +33,7 @@ GEMMA4 = {"sliding_window": 8, "global_head_dim": 64, "final_logit_softcapping":
 GEMMA4_KEYS = {
     "attention.sliding_window": 8, "rope.freq_base": 1e6, "final_logit_softcapping": 6.0, "attention.key_length": 64,
     "attention.value_length": 64, "attention.key_length_swa": 32, "attention.value_length_swa": 32,
+    "rope.dimension_count_swa": 32,
 }  # fmt: skip
 DELTA_NET = {
     "num_hidden_layers": 3, "full_attention_interval": 2, "linear_conv_kernel_dim": 3, "linear_key_head_dim": 16,
@@ -203,7 +204,9 @@ def converted(model, family):
     if family == "gemma4":
         yield "rope_freqs.weight", np.array([1.0] * 8 + [1e30] * 24)
     if family == "phi3":
-        yield from ((f"rope_factors_{kind}.weight", np.array(LONG_ROPE[f"{kind}_factor"])) for kind in ("long", "short"))
+        yield from (
+            (f"rope_factors_{kind}.weight", np.array(LONG_ROPE[f"{kind}_factor"])) for kind in ("long", "short")
+        )
 
 
 def write(path, case, model, quant=gguf.GGMLQuantizationType.F32):

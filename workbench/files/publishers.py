@@ -66,6 +66,12 @@ def gemma3_oddities(file: GGUFFile, config: Config) -> Iterator[Oddity]:
             yield Oddity("warning", name, message, mendable=True)
 
 
+def gemma4_oddities(file: GGUFFile, config: Config) -> Iterator[Oddity]:
+    if (pairs := config.local_rope.pairs) != config.rope.pairs:
+        effect = "llama.cpp turns as many features in local heads as in global ones, or aborts"
+        yield from missing(file, "rope.dimension_count_swa", effect, 2 * pairs)
+
+
 def llama_oddities(file: GGUFFile, config: Config) -> Iterator[Oddity]:
     # Only the Llama 1 and 2 generation, with its short context and SentencePiece vocabulary, can do without a base.
     if config.context_length > 4096 or "tokenizer.ggml.merges" in file.metadata:
@@ -85,6 +91,6 @@ def phi3_oddities(file: GGUFFile, config: Config) -> Iterator[Oddity]:
 
 def oddities(file: GGUFFile, config: Config) -> Iterator[Oddity]:
     """Yields what is amiss in a file, by what is known of the models that are published in its family."""
-    notes = {"gemma3": gemma3_oddities, "llama": llama_oddities, "phi3": phi3_oddities}
+    notes = {"gemma3": gemma3_oddities, "gemma4": gemma4_oddities, "llama": llama_oddities, "phi3": phi3_oddities}
     if config.architecture in notes:
         yield from notes[config.architecture](file, config)
