@@ -23,6 +23,8 @@ def test_a_healthy_model_passes(tmp_path):
         page = (tmp_path / f"{name}.html").read_text()
         assert f'href="{name}.html"' in index and "<script" not in page and not re.search(r'(src|href)="http', page)
         assert ("<img" in page) == (name != "doctor")
+    gemma4 = (tmp_path / "norms.html").read_text().partition("Gemma 4 dropped the +1")[2]
+    assert gemma4.count(" free and equal") == 1 and "x * (1 + w): " in gemma4
 
 
 @pytest.mark.slow
