@@ -41,12 +41,18 @@ def test_short_samples_cannot_show_the_window(gemma2):
     )
 
 
-@pytest.mark.parametrize("fault", ["norm_plus_one", "rope_pairing", "activation_swapped", "bos_missing"])
+@pytest.mark.parametrize("fault", ["norm_plus_one", "rope_pairing", "activation_swapped"])
 def test_one_fault(gemma2, fault):
     result = wb.blame(gemma2, printed(gemma2, fault))
     assert (result.verdict, result.faults, result.table["hypothesis"][0]) == ("fault", [fault], fault)
     assert wb.FAULTS[fault].fix in repr(result)
-    assert result._repr_html_().count("<mark") == result.unexplained > (-1 if fault == "bos_missing" else 0)
+    assert result._repr_html_().count("<mark") == result.unexplained > 0
+
+
+def test_a_fault_that_no_single_token_shows(gemma2):
+    result = wb.blame(gemma2, printed(gemma2, "bos_missing"))
+    assert (result.verdict, result.faults, result.unexplained) == ("fault", ["bos_missing"], 0)
+    assert "misses slightly, but too often" in result.summary and "<mark" not in result._repr_html_()
 
 
 def test_a_value_is_fitted(gemma2):

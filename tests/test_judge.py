@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import judge_cases
 import pytest
@@ -134,15 +135,19 @@ def test_script_shares_count_letters_only():
     assert wb.judge("abcd, 12 где 語!").scripts == {"Latin": 0.5, "Cyrillic": 0.375, "Han": 0.125}
 
 
-def test_the_symptom_is_reproduced(specimen):
-    prompts = [opening(paragraphs(language)[nth]) for nth in (3, 9) for language in LANGUAGES][:20]
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4"])
+def test_the_symptom_is_reproduced(name):
+    """The manual's table, less what another processor's rounding can change."""
+    row = re.search(rf"\| `{name}` .* \| (\d+) \| (\d+) \| (\d+) \|", (ROOT / "docs/reports.md").read_text())
+    prompts = [opening(paragraphs(language)[nth]) for nth in range(9) for language in LANGUAGES][:100]
+    specimen = wb.load(f"specimen:{name}", "cpu")
     healthy, faulty = (
-        [
-            wb.judge(generation.text, prompt)
-            for generation, prompt in zip(model.generate_many(prompts), prompts, strict=True)
-        ]
+        [wb.judge(made.text, prompt) for made, prompt in zip(model.generate_many(prompts), prompts, strict=True)]
         for model in (specimen, specimen.with_fault("norm_plus_one"))
     )
-    assert sum(not judgement.gibberish for judgement in healthy) >= 18
-    assert sum(judgement.gibberish for judgement in faulty) >= 16
-    assert sum(len(judgement.scripts) >= 3 for judgement in faulty) >= 10
+    counts = [
+        sum(not judgement.gibberish for judgement in healthy),
+        sum(judgement.gibberish for judgement in faulty),
+        sum(len(judgement.scripts) >= 3 for judgement in faulty),
+    ]
+    assert counts == pytest.approx(list(map(int, row.groups())), abs=4)
