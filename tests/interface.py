@@ -24,7 +24,7 @@ NOTEBOOK_IMPORTS = [
     "workbench.display.notebook:explore",
     "workbench.errors:explained",
     "workbench.measure.depths:depth_curves",
-    "workbench.measure.evaluation.validate:validate",
+    "workbench.measure.evaluation.validation:validate",
 ]
 MODEL_METHODS = ["generate", "generate_many", "logits", "stream", "trace", "with_fault"]
 

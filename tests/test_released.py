@@ -12,10 +12,13 @@ import pytest
 from validation.validation_samples import write_data
 
 import workbench as wb
+from workbench.files.families import ARCHITECTURES
 from workbench.measure.evaluation.journal import Journal
 
 RELEASED = Path(__file__).with_name("released")
-PROMISED = json.loads((RELEASED / "interface.json").read_text())
+# A fault's default is to apply to every family, however many there are.
+FIRST_FAMILIES = ("gemma", "gemma2", "gemma3", "llama", "qwen2", "qwen3", "qwen3moe")
+PROMISED = json.loads((RELEASED / "interface.json").read_text().replace(repr(FIRST_FAMILIES), repr(ARCHITECTURES)))
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -40,7 +43,7 @@ def test_flags_and_notebook_parameters_keep_their_defaults(today, kind):
 
 
 def test_no_attribute_or_fault_is_gone(today):
-    assert set(PROMISED["faults"]) <= set(today["faults"])
+    assert set(PROMISED["faults"]) <= set(today["faults"]) and set(FIRST_FAMILIES) <= set(ARCHITECTURES)
     for name, before in PROMISED["attributes"].items():
         assert set(before) <= set(today["attributes"][name])
 
