@@ -154,8 +154,13 @@ OWN_NAMES = {
 
 def random_model(case):
     _, config, options, _ = CASES[case]
+    return perturbed(getattr(hf, config)(**SIZES | options))
+
+
+def perturbed(config):
+    """A model in which every weight matters, as a freshly made one's zeros and ones do not."""
     torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(getattr(hf, config)(**SIZES | options), attn_implementation="eager")
+    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for weight in model.parameters():
         weight.data += torch.randn_like(weight) * (0.2 if weight.ndim == 1 else 0.1)
     for name, weight in model.state_dict().items():

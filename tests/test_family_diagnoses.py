@@ -4,6 +4,7 @@ import checkpoints
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from support import edited, norm_names
 from test_parity import SHARED_CASES
 
@@ -67,6 +68,32 @@ def test_a_lost_tensor_is_named(tmp_path, case, name):
     assert [each.subject for each in damage(wb.doctor(edited(tmp_path / "m.gguf", sound, tensors={name: None})))] == [
         name
     ]
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "vision"),
+    [
+        ("gemma4", "Gemma4", {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}),
+        ("qwen35", "Qwen3_5", {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
+        ("mistral3", "Mistral3", {"num_hidden_layers": 1, "num_attention_heads": 2}),
+    ],
+)
+def test_a_checkpoint_as_published_has_a_vision_tower(tmp_path, case, kind, vision):
+    text = checkpoints.random_model(case)
+    config = getattr(hf, f"{kind}Config")(
+        text_config=text.config.to_dict(),
+        vision_config=vision | {"hidden_size": 32, "intermediate_size": 32},
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    whole = getattr(hf, f"{kind}ForConditionalGeneration")(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path / "checkpoint")
+    model, ids = wb.load(checkpoints.write(tmp_path / "m.gguf", case, text)), list(range(300, 340))
+    assert wb.compare(tmp_path / "checkpoint", model, ids).ok
+    assert (
+        wb.compare(tmp_path / "checkpoint", model.with_fault("norm_plus_one"), ids).first_mismatch == "blk.0.attn_norm"
+    )
 
 
 def test_gemma4_needs_the_size_of_its_local_rope(tmp_path):

@@ -27,7 +27,7 @@ LACKING = {"qwen3moe": 2, "qwen35moe": 3, "gpt-oss": 3, "gemma4": 4}
 
 def stepwise(model, ids, prefilled):
     """The logits from the last of so many tokens on, with the rest fed one at a time."""
-    cache = model.decoder.new_cache()
+    cache = model.decoder.new_cache(len(ids))
     first = model.decoder.logits(model.decoder.prefill([(cache, ids[:prefilled])]))
     return torch.cat([first, *map(model.decoder.stepper(cache), ids[prefilled:])])
 
