@@ -88,14 +88,17 @@ INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t task_row, const In
             int groups = layout.weights / 32, group_bytes = LANES * layout.bytes / groups;
             int ahead = LANES * layout.bytes + LOOKAHEAD; /* a block's first group may need its last bytes */
             const Q8Block *end = in->inputs + m->columns / 32;
-            for (const Q8Block *input = in->inputs; input < end; block += LANES * layout.bytes)
+            for (const Q8Block *input = in->inputs; input < end; block += LANES * layout.bytes) {
+                Header headers[STREAMS];
+                EACH_STREAM headers[s] = header_of(type, block + s * band);
                 UNROLL for (int g = 0; g < groups; g++, input++) EACH_STREAM {
                     Group group;
                     prefetch(block + s * band + g * group_bytes + ahead, group_bytes);
                     IN_ORDER();
-                    unpack(type, block + s * band, g, &group);
+                    unpack(type, block + s * band, headers + s, g, &group);
                     add_products(type, 1, 1, &group, input, sums + s);
                 }
+            }
         }
         EACH_STREAM {
             ptrdiff_t first = row + s * band_rows;
@@ -120,8 +123,10 @@ INLINE void unpack_strip(Type type, const Matrix *m, ptrdiff_t row, ptrdiff_t co
 #pragma GCC unroll 1
     for (int p = 0; p < TILE_PANELS; p++) {
         const uint8_t *block = m->panels + (row + p * LANES) * stride + LANES * row_bytes(type, column);
-        for (int at = 0; at < count; at += groups, block += LANES * layout.bytes)
-            UNROLL for (int g = 0; g < groups; g++) unpack(type, block, g, &strip->groups[at + g][p]);
+        for (int at = 0; at < count; at += groups, block += LANES * layout.bytes) {
+            Header header = header_of(type, block);
+            UNROLL for (int g = 0; g < groups; g++) unpack(type, block, &header, g, &strip->groups[at + g][p]);
+        }
         /* After a panel's last strip comes the first strip of the next task. */
         strip->ahead[p] = block + (column + 32 * count < m->columns ? 0 : (TASK_ROWS - LANES) * stride);
     }

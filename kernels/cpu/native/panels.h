@@ -43,6 +43,10 @@ INLINE int bits_of(Type type) {
 
 /* Fields of a block `b`, for all rows at once. */
 INLINE u32v bits_in_bytes(u32v word, int shift, int bits) { return word >> shift & 0x01010101 * ((1 << bits) - 1); }
+/* The same field, moved up to bit `to` of its byte in one shift. */
+INLINE u32v high_bits(u32v word, int shift, int bits, int to) {
+    return (shift > to ? word >> (shift - to) : word << (to - shift)) & 0x01010101 * ((1 << bits) - 1) << to;
+}
 INLINE i32v byte_at(const u32v *words, int i) { return (i32v)(words[i / 4] >> 8 * (i % 4) & 255); }
 INLINE f32v half_in(u32v word, int which) { return from_half(__builtin_convertvector(word >> 16 * which, f16v)); }
 INLINE f32v lone_half(const u32v *b, Type type) { return from_half(*(const f16v *)(b + LAYOUTS[type].bytes / 4)); }
@@ -99,7 +103,7 @@ INLINE void unpack_Q2_K(const u32v *b, int g, Group *out) { /* scales[4], qs[16]
 }
 
 INLINE void unpack_Q3_K(const u32v *b, int g, Group *out) { /* hmask[8], qs[16], scales[3] */
-    EACH_WORD out->q[j] = bits_in_bytes(b[8 + g / 4 * 8 + j], g % 4 * 2, 2) | bits_in_bytes(b[j], g, 1) << 2;
+    EACH_WORD out->q[j] = bits_in_bytes(b[8 + g / 4 * 8 + j], g % 4 * 2, 2) | high_bits(b[j], g, 1, 2);
     EACH_HALF {
         int i = 2 * g + h;
         i32v low = byte_at(b + 24, i % 8) >> i / 8 * 4 & 15, high = byte_at(b + 26, i % 4) >> i / 4 * 2 & 3;
@@ -107,30 +111,33 @@ INLINE void unpack_Q3_K(const u32v *b, int g, Group *out) { /* hmask[8], qs[16],
     }
 }
 
-/* Q4_K and Q5_K begin with d and dmin, then eight 6-bit scales and mins in three words. */
-INLINE void six_bit_scales(const u32v *b, int g, Group *out) {
-    u32v scales = bits_in_bytes(b[1], 0, 6), mins = bits_in_bytes(b[2], 0, 6);
-    if (g >= 4) {
-        scales = bits_in_bytes(b[3], 0, 4) | bits_in_bytes(b[1], 6, 2) << 4;
-        mins = bits_in_bytes(b[3], 4, 4) | bits_in_bytes(b[2], 6, 2) << 4;
-    }
-    out->scale[0] = half_in(b[0], 0) * to_float(byte_at(&scales, g % 4));
-    out->min[0] = half_in(b[0], 1) * to_float(byte_at(&mins, g % 4));
+/* Q4_K and Q5_K begin with d and dmin, then eight 6-bit scales and mins in three words. Taking those apart costs as
+   much as a group's products, so it is done once for the block. */
+typedef struct {
+    f32v d, dmin;
+    u32v scales[2], mins[2]; /* a byte for each group */
+} Header;
+
+INLINE bool has_header(Type type) { return type == Q4_K || type == Q5_K; }
+INLINE Header header_of(Type type, const uint8_t *block) {
+    const u32v *b = (const u32v *)block;
+    if (!has_header(type)) return (Header){0};
+    return (Header){half_in(b[0], 0), half_in(b[0], 1),
+                    {bits_in_bytes(b[1], 0, 6), bits_in_bytes(b[3], 0, 4) | high_bits(b[1], 6, 2, 4)},
+                    {bits_in_bytes(b[2], 0, 6), bits_in_bytes(b[3], 4, 4) | high_bits(b[2], 6, 2, 4)}};
 }
 
-INLINE void unpack_Q4_K(const u32v *b, int g, Group *out) { /* scales[4], qs[32] */
+INLINE void unpack_Q4_K(const u32v *b, int g, Group *out) { /* header[4], qs[32] */
     EACH_WORD out->q[j] = bits_in_bytes(b[4 + g / 2 * 8 + j], g % 2 * 4, 4);
-    six_bit_scales(b, g, out);
 }
 
-INLINE void unpack_Q5_K(const u32v *b, int g, Group *out) { /* scales[4], qh[8], qs[32] */
-    EACH_WORD out->q[j] = bits_in_bytes(b[12 + g / 2 * 8 + j], g % 2 * 4, 4) | bits_in_bytes(b[4 + j], g, 1) << 4;
-    six_bit_scales(b, g, out);
+INLINE void unpack_Q5_K(const u32v *b, int g, Group *out) { /* header[4], qh[8], qs[32] */
+    EACH_WORD out->q[j] = bits_in_bytes(b[12 + g / 2 * 8 + j], g % 2 * 4, 4) | high_bits(b[4 + j], g, 1, 4);
 }
 
 INLINE void unpack_Q6_K(const u32v *b, int g, Group *out) { /* ql[32], qh[16], signed scales[4] */
     const u32v *low = b + g / 4 * 16 + g % 2 * 8, *high = b + 32 + g / 4 * 8;
-    EACH_WORD out->q[j] = bits_in_bytes(low[j], g / 2 % 2 * 4, 4) | bits_in_bytes(high[j], g % 4 * 2, 2) << 4;
+    EACH_WORD out->q[j] = bits_in_bytes(low[j], g / 2 % 2 * 4, 4) | high_bits(high[j], g % 4 * 2, 2, 4);
     EACH_HALF set_scale(out, h, lone_half(b, Q6_K) * to_float((byte_at(b + 48, 2 * g + h) ^ 128) - 128), 32);
 }
 
@@ -158,7 +165,11 @@ INLINE void unpack_MXFP4(const u32v *b, int g, Group *out) { /* qs[4], and the b
 }
 
 /* Callers pass a constant type, so only one case of each switch is compiled. */
-INLINE void unpack(Type type, const uint8_t *block, int g, Group *out) {
+INLINE void unpack(Type type, const uint8_t *block, const Header *header, int g, Group *out) {
+    if (has_header(type)) {
+        out->scale[0] = header->d * to_float(byte_at(header->scales, g));
+        out->min[0] = header->dmin * to_float(byte_at(header->mins, g));
+    }
     switch (type) {
 #define UNPACK(name, ...) \
     case name: return unpack_##name((const u32v *)block, g, out);
@@ -183,8 +194,10 @@ static void read_row(const Matrix *m, ptrdiff_t row, float *out) {
         return;
     }
     for (ptrdiff_t column = 0; column < m->columns; column += 32) {
+        const uint8_t *block = panel + column / layout.weights * layout.bytes * LANES;
+        Header header = header_of(m->type, block);
         Group group;
-        unpack(m->type, panel + column / layout.weights * layout.bytes * LANES, column % layout.weights / 32, &group);
+        unpack(m->type, block, &header, column % layout.weights / 32, &group);
         for (int i = 0; i < 32; i++) {
             int half = has_two_scales(m->type) && i >= 16;
             uint8_t byte = group.q[i / 4][lane] >> 8 * (i % 4);
