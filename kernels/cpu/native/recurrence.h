@@ -1,9 +1,15 @@
 /* The two operations of a gated delta-net layer that carry state from token to token. reference.py has the formulas. */
 
+/* For AVX2, the compiler would copy even a whole vector by halves, through the stack. */
 INLINE f32v load_some(const float *from, int count) {
+    if (count == LANES) return *(const f32v *)from;
     f32v x = {0};
     memcpy(&x, from, count * sizeof(float));
     return x;
+}
+INLINE void store_some(float *to, f32v x, int count) {
+    if (count == LANES) *(f32v *)to = x;
+    else memcpy(to, &x, count * sizeof(float));
 }
 
 /* `count` features of one token. Row r < 0 of x is row taps - 1 + r of the history. */
@@ -15,8 +21,7 @@ INLINE void convolve(const float *x, const float *weight, const float *history, 
         const float *input = row < 0 ? history + (token + tap) * features : x + row * features;
         sum += load_some(input, count) * load_some(weight + tap * features, count);
     }
-    sum = swish(sum, sum);
-    memcpy(out + token * features, &sum, count * sizeof(float));
+    store_some(out + token * features, swish(sum, sum), count);
 }
 
 static void causal_conv(const float *x, const float *weight, float *history, float *out, ptrdiff_t tokens,
@@ -65,28 +70,29 @@ INLINE void delta_band(const DeltaRule *d, ptrdiff_t head, ptrdiff_t column, flo
             EACH_VECTOR {
                 float *cell = state + r * stride + i * LANES;
                 f32v updated = load_some(cell, count) * kept + delta[i] * key;
-                memcpy(cell, &updated, count * sizeof(float));
+                store_some(cell, updated, count);
                 out[i] += updated * query, recalled[i] += updated * next_key;
             }
         }
-        EACH_VECTOR {
-            f32v scaled = out[i] * (1 / sqrtf(d->key_dim));
-            memcpy(d->out + at + i * LANES, &scaled, count * sizeof(float));
-        }
+        EACH_VECTOR store_some(d->out + at + i * LANES, out[i] * (1 / sqrtf(d->key_dim)), count);
     }
+}
+
+INLINE void copy_band(float *to, ptrdiff_t to_stride, const float *from, ptrdiff_t from_stride, ptrdiff_t rows) {
+    for (ptrdiff_t r = 0; r < rows; r++, to += to_stride, from += from_stride)
+        UNROLL for (int i = 0; i < BAND_VECTORS; i++) ((f32v *)to)[i] = ((const f32v *)from)[i];
 }
 
 /* In place, the rows of a band would all fall in a few sets of the cache. So it is copied out and back. */
 static void delta_head(const DeltaRule *d, ptrdiff_t head, float *band) {
     enum { BAND = BAND_VECTORS * LANES };
     float *state = d->state + head * d->key_dim * d->value_dim;
+    prefetch(state, d->key_dim * d->value_dim * sizeof(float)); /* memory is read faster in order than by bands */
     ptrdiff_t column = 0;
     for (; column + BAND <= d->value_dim; column += BAND) {
-        for (ptrdiff_t r = 0; r < d->key_dim; r++)
-            memcpy(band + r * BAND, state + r * d->value_dim + column, BAND * sizeof(float));
+        copy_band(band, BAND, state + column, d->value_dim, d->key_dim);
         delta_band(d, head, column, band, BAND, BAND_VECTORS, LANES);
-        for (ptrdiff_t r = 0; r < d->key_dim; r++)
-            memcpy(state + r * d->value_dim + column, band + r * BAND, BAND * sizeof(float));
+        copy_band(state + column, d->value_dim, band, BAND, d->key_dim);
     }
     for (; column < d->value_dim; column += LANES)
         delta_band(d, head, column, state + column, d->value_dim, 1, least(LANES, d->value_dim - column));
