@@ -56,7 +56,7 @@ def ridges(kinds: Mapping[str, Mapping[int | None, np.ndarray]]) -> Figure:
 def conventions(norms: Mapping[str, np.ndarray], offsets: Mapping[str, float]) -> Figure:
     """Each norm's histogram as the checkpoint has it, as the GGUF stores it, and with 1 added again."""
     stored = "as stored" if any(offsets.values()) else "as stored, and in the checkpoint"
-    columns = min(len(norms), 3 if len(norms) in (5, 6) else 4)
+    columns = min(len(norms), 3 if len(norms) in (5, 6, 9) else 4)
     rows = math.ceil(len(norms) / columns)
     figure = Figure(10, 0.7 + 2 * rows, "One layer's norm weights in the checkpoint, as stored, and with 1 added again")
     grid = figure.grid(rows, columns)
