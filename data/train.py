@@ -75,12 +75,12 @@ def build(family: str) -> Any:
 
 
 def build_gemma4(shared: dict[str, Any]) -> Any:
-    config = transformers.Gemma4TextConfig(
-        num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2, num_kv_shared_layers=2,
-        global_head_dim=GLOBAL_HEAD_DIM, intermediate_size=224, hidden_size_per_layer_input=32,
-        vocab_size_per_layer_input=VOCABULARY, final_logit_softcapping=30.0, **shared,
-    )  # fmt: skip
-    model = transformers.Gemma4ForCausalLM(config)
+    own: dict[str, Any] = {
+        "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2,
+        "global_head_dim": GLOBAL_HEAD_DIM, "intermediate_size": 224, "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCABULARY, "final_logit_softcapping": 30.0,
+    }  # fmt: skip
+    model = transformers.Gemma4ForCausalLM(transformers.Gemma4TextConfig(**own, **shared))
     for layer in model.model.layers:  # transformers has it as a buffer, which would stay 1
         layer.layer_scalar = torch.nn.Parameter(torch.ones(1))
     return model
