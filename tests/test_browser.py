@@ -11,7 +11,7 @@ from servers import program
 from workbench.report import write_report
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")]
-FIGURES = {"index": 1, "gibberish": 1, "norms": 2, "doctor": 0, "compare": 1, "blame": 1, "throughput": 2}
+FIGURES = {"index": 1, "gibberish": 1, "norms": 3, "doctor": 0, "compare": 1, "blame": 1, "throughput": 2}
 
 
 @pytest.fixture(scope="module")
