@@ -89,6 +89,7 @@ def test_published_templates_render_as_in_transformers(gemma2, name, variables):
     assert (model.encode(turns) == model.tokenizer.encode(expected)) == (not variables)
 
 
+@pytest.mark.slow
 def test_the_command_passes_template_variables(tmp_path, gemma2):
     path = edited(tmp_path / "m.gguf", keys={"tokenizer.chat_template": "{{ opening }} human beings"})
     done = run("generate", path, "x", "--chat", "--chat-template-kwargs", '{"opening": "All"}', "--json")
