@@ -9,6 +9,7 @@ import torch
 from support import peer
 
 import workbench as wb
+from workbench.diagnose.blame.replay import Replayer
 from workbench.diagnose.blame.samples import read_samples
 
 PROMPTS = ["Everyone has the right to", "The weather in the hills was", "Каждый человек 12"]
@@ -31,6 +32,21 @@ def test_a_healthy_engine(specimen):
     result = wb.blame(specimen, printed(specimen))
     assert (result.verdict, result.faults, result.unexplained) == ("healthy", [], 0)
     assert "chat" in result.not_excluded["stop_token_missing"]
+
+
+@pytest.mark.slow
+def test_our_own_rounding_does_not_count_against_the_engine(gemma2, monkeypatch):
+    """Where rounding sends a token to another expert depends on the processor, so the cost of that is planted."""
+    samples, replay, planted = printed(gemma2), Replayer.replay, [2.0]
+
+    def misled_at_first(*arguments):
+        result = replay(*arguments)
+        return replace(result, cost=result.cost + planted.pop()) if planted else result
+
+    expected = wb.blame(gemma2, samples)
+    monkeypatch.setattr(Replayer, "replay", misled_at_first)
+    result = wb.blame(gemma2, samples)
+    assert (result.verdict, result.not_excluded) == ("healthy", expected.not_excluded)
 
 
 def test_short_samples_cannot_show_the_window(gemma2):

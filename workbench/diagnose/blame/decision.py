@@ -54,7 +54,11 @@ def investigate(search: Search) -> Decision:
             search.add_each(trial.hypothesis, FAR_BETTER)
     if decision.verdict in ("fault", "unknown") and not clean(search, decide(search)):
         fit_pairs(search)
-    return decide(search)
+    decision = decide(search)
+    if decision.verdict == "unknown" and search.lost_to_rounding(decision.accused[0].hypothesis[:-1]):
+        search.start_over_exactly()  # others may have lost in the same way, and would count as ruled out
+        return investigate(search)
+    return decision
 
 
 def fit_pairs(search: Search) -> None:

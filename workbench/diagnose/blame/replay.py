@@ -66,6 +66,9 @@ class Pace(NamedTuple):
     share: float
     slack: float
 
+    def allows(self, replay: Replay) -> bool:
+        return replay.cost <= self.share * self.leader.cost + self.slack
+
     def outruns(self, routes: Mapping[int, Route]) -> bool:
         theirs = self.leader.routes
         paid = sum(theirs[i].costs[: bisect(theirs[i].ends, route.ends[-1])].sum() for i, route in routes.items())
@@ -139,6 +142,7 @@ def spans(pieces: Iterable[bytes]) -> list[tuple[int, bytes]]:
 class Replayer:
     def __init__(self, model: Model, samples: dict[str, Sample]) -> None:
         self.spelling = Spelling(model.tokenizer.vocabulary)
+        self.exact = False  # whether to run without the back end's rounding, which is slower
         self.samples, lengths = list[Sample](), list[int]()
         for place, sample in samples.items():
             try:
@@ -174,6 +178,7 @@ class Replayer:
 
     def replay(self, model: Model, pace: Pace | None = None, opening: int | None = None) -> Replay:
         """Stops when it falls behind the `pace`, or after an `opening` of so many tokens of the shortest samples."""
+        model = model.precise() if self.exact else model
         followers, routes = dict[int, Follower](), dict[int, Route]()
         limit, lost = opening or math.inf, False
         for group in self.groups[: 1 if opening else None]:

@@ -98,7 +98,7 @@ class Search:
                     openings[hypothesis] = self.replayer.replay(self.build(hypothesis), self.pace(share), OPENING)
         for hypothesis in progress(sorted(openings, key=lambda h: openings[h].cost), doing):
             replay, pace = openings[hypothesis], self.pace(share)
-            if not replay.lost and replay.cost <= pace.share * pace.leader.cost + pace.slack:
+            if not replay.lost and pace.allows(replay):
                 with suppress(WorkbenchError):
                     replay = self.replayer.replay(self.build(hypothesis), pace)
             self.trials[hypothesis] = Trial(hypothesis, replay)
@@ -147,6 +147,18 @@ class Search:
             trial.evidence, trial.replay = evidence, replace(rival.replay, routes=routes)
         return helps
 
+    def lost_to_rounding(self, hypothesis: Hypothesis) -> bool:
+        """Whether only our own rounding keeps it from the finalists, as when that sends a token to another expert."""
+        pace, trial = self.pace(NEARLY), self.trials.get(hypothesis)
+        if self.replayer.exact or trial is None or (trial.replay.routes and pace.allows(trial.replay)):
+            return False
+        exactly = self.replayer.replay(self.build(hypothesis).precise(), pace)
+        return not exactly.lost and pace.allows(exactly)
+
+    def start_over_exactly(self) -> None:
+        self.replayer.exact = True
+        self.trials = {(): Trial((), self.replayer.replay(self.model))}
+
     def reading(self, hypothesis: Hypothesis, model: Model, route: Route) -> Reading:
         """Hypotheses that differ only in a tokenizer's fault share this, wherever they read the same tokens."""
         key = (frozenset(g for g in hypothesis if g.fault not in self.textual), *route.prompt, None, *route.tokens)
@@ -158,7 +170,7 @@ class Search:
         """For each set of faults that is near the leader, its best values. The likeliest come first."""
         pace, best = self.pace(NEARLY), dict[frozenset[str], Trial]()
         for trial in self.finished:
-            if trial.replay.cost <= pace.share * pace.leader.cost + pace.slack:
+            if pace.allows(trial.replay):
                 best.setdefault(trial.faults, trial)
         near = list(best.values())
         # Measuring noise is dear, so the rest are weighed only if there is a fit for them to tie with.
