@@ -26,6 +26,9 @@ def trained(tmp_path_factory):
     def file(case):
         if not (folder / case).exists():
             model = checkpoints.random_model(case)
+            for name, weight in model.named_parameters():
+                if name.endswith("sinks"):
+                    weight.data += 4  # or they would take too small a share of the attention to be missed
             optimizer = torch.optim.Adam(model.parameters(), 4e-3)
             for _ in range(50):
                 torch.nn.functional.cross_entropy(model(ids).logits[:, :-1].mT, ids[:, 1:]).backward()
