@@ -22,7 +22,7 @@ def python(*arguments, **environment):
     "file",
     [
         "test_triton_kernels.py",
-        "test_triton_models.py",
+        pytest.param("test_triton_models.py", marks=pytest.mark.slow),
         pytest.param("test_triton_families.py", marks=pytest.mark.slow),
     ],
 )
