@@ -136,6 +136,7 @@ def test_script_shares_count_letters_only():
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4"])
+@pytest.mark.slow
 def test_the_symptom_is_reproduced(name):
     """The manual's table, less what another processor's rounding can change."""
     row = re.search(rf"\| `{name}` .* \| (\d+) \| (\d+) \| (\d+) \|", (ROOT / "docs/reports.md").read_text())

@@ -14,6 +14,7 @@ NASTY = '"]\nraise SystemExit <script>alert(1)</script> {x}'
 QUICK = {"depths": "[0, 64]", "seconds": "1"}
 
 
+@pytest.mark.slow
 def test_a_healthy_model_passes(tmp_path):
     report = write_report("specimen:gemma3", tmp_path, parameters=QUICK)
     assert [(page.name, page.failed) for page in report.pages if not page.ok] == []
@@ -53,6 +54,7 @@ def test_a_wrong_model_fails_its_checks_and_still_gets_a_report(tmp_path):
 
 
 @pytest.mark.parametrize(("change", "words"), [(None, "is missing"), (lambda w: w * np.nan, "finite")])
+@pytest.mark.slow
 def test_a_broken_model_gets_a_report(tmp_path, change, words):
     path = edited(tmp_path / "m.gguf", tensors={"blk.1.ffn_norm.weight": change})
     report = write_report(path, tmp_path, ["norms"])
