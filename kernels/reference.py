@@ -6,12 +6,13 @@ Activations are contiguous float32 [tokens, features], with heads side by side.
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -73,12 +74,19 @@ class KVCache:
 
 
 class Backend:
-    name = "reference"
+    """Subclass this or another back end, override an operation, and give an instance to `load`."""
+
+    name = "reference"  # a subclass that gives none takes its own name
+    precision = "float32"  # its coarsest arithmetic, as `compare` names it
+    is_precise = False  # see `precise`
     tuned: frozenset[Quant] = frozenset()  # the types that `pack` takes
     forked = False  # OpenMP's threads do not survive a fork, and a child that asks for them waits for ever
 
-    def __init__(self, device: torch.device, threads: int) -> None:
-        self.device, self._threads = device, threads
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    def __init__(self, device: torch.device | str = "cpu", threads: int | None = None) -> None:
+        self.device, self._threads = torch.device(device), threads or torch.get_num_threads()
         self._packed: WeakKeyDictionary[QuantizedTensor, Any] = WeakKeyDictionary()
 
     @property
@@ -100,9 +108,13 @@ class Backend:
     def describe(self) -> str:
         return f"{self.name} on {self.device}"
 
-    def precise(self) -> Backend:
+    def precise(self) -> Self:
         """A twin that shares the packed weights, and gives up speed for rounding as little as it can."""
-        return self
+        if self.is_precise or self.precision == "float32":
+            return self
+        twin = copy.copy(self)
+        twin.is_precise = True
+        return twin
 
     def matrix(self, tensor: QuantizedTensor) -> Matrix:
         """Packs a tensor once, however many models share it."""

@@ -43,6 +43,19 @@ def choose_device(name: str, device: Device | None) -> torch.device:
     return chosen
 
 
+def backend_class(name: str) -> type[Backend]:
+    if name not in BACKENDS:
+        raise unknown("back end", name, ("auto", *BACKENDS))
+    if reason := why_unavailable(name):
+        raise WorkbenchError(f"The {name} back end is not available. {reason}")
+    kind = Backend
+    if name == "cpu":
+        from workbench.kernels.cpu.backend import CpuBackend as kind
+    elif name == "triton":
+        from workbench.kernels.gpu.backend import TritonBackend as kind
+    return kind
+
+
 def make_backend(name: str = "auto", device: Device | None = None, threads: int | None = None) -> Backend:
     if name == "auto":
         kind = str(device).partition(":")[0] if device else None
@@ -50,13 +63,4 @@ def make_backend(name: str = "auto", device: Device | None = None, threads: int 
         name = next((usable for usable in usable_backends() if usable in fitting), "reference")
         if name == "reference" and "cpu" in fitting:
             warnings.warn(f"Using the slow reference back end. {NOT_BUILT}", stacklevel=1)
-    if name not in BACKENDS:
-        raise unknown("back end", name, ("auto", *BACKENDS))
-    if reason := why_unavailable(name):
-        raise WorkbenchError(f"The {name} back end is not available. {reason}")
-    kind_of_backend = Backend
-    if name == "cpu":
-        from workbench.kernels.cpu.backend import CpuBackend as kind_of_backend
-    elif name == "triton":
-        from workbench.kernels.gpu.backend import TritonBackend as kind_of_backend
-    return kind_of_backend(choose_device(name, device), threads or torch.get_num_threads())
+    return backend_class(name)(choose_device(name, device), threads)

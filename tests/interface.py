@@ -26,6 +26,7 @@ NOTEBOOK_IMPORTS = [
     "workbench.measure.depths:depth_curves",
     "workbench.measure.evaluation.validation:validate",
 ]
+FUNCTIONS = [name for name in wb.__all__ if inspect.isfunction(getattr(wb, name))]
 MODEL_METHODS = ["generate", "generate_many", "logits", "stream", "trace", "with_fault"]
 
 
@@ -39,7 +40,7 @@ def signature(function):
 
 def callables():
     model = wb.load("specimen:gemma2")
-    found = {f"wb.{name}": getattr(wb, name) for name in wb.__all__ if name not in ("FAULTS", "WorkbenchError")}
+    found = {f"wb.{name}": getattr(wb, name) for name in [*FUNCTIONS, "Fault"]}
     found |= {name: pkgutil.resolve_name(name) for name in NOTEBOOK_IMPORTS}
     found |= {f"model.{name}": getattr(model, name) for name in MODEL_METHODS}
     found |= {f"tokenizer.{name}": getattr(model.tokenizer, name) for name in ("encode", "decode")}
@@ -49,7 +50,7 @@ def callables():
 def attributes():
     """The public attributes of what each function returns."""
     found = {}
-    for name in [name for name in wb.__all__ if name.islower()]:
+    for name in FUNCTIONS:
         kind = inspect.signature(getattr(wb, name), eval_str=True).return_annotation
         names = {*dir(kind), *(field.name for field in dataclasses.fields(kind))}
         found[name] = sorted(each for each in names if not each.startswith("_"))

@@ -105,5 +105,5 @@ def test_a_name_can_be_imported_from_where_it_was(module, name):
 
 
 def test_each_public_function_lives_in_the_file_of_its_name():
-    functions = [name for name in wb.__all__ if name.islower()]
+    functions = interface.FUNCTIONS
     assert [getattr(wb, name).__module__.rpartition(".")[2] for name in functions] == functions

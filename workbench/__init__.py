@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from workbench import released  # noqa: F401
+from workbench import kernels, released  # noqa: F401
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from workbench.faults.fault import Fault
     from workbench.measure.benchmark import benchmark
     from workbench.measure.evaluation.evaluate import evaluate
+    from workbench.measure.evaluation.validate import validate
     from workbench.measure.perplexity import perplexity
     from workbench.measure.sweeps.sweep import sweep
     from workbench.text.load_tokenizer import load_tokenizer
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "FAULTS", "Fault", "WorkbenchError", "benchmark", "blame", "compare", "doctor", "evaluate", "inspect", "judge",
-    "load", "load_tokenizer", "perplexity", "sweep",
+    "kernels", "load", "load_tokenizer", "perplexity", "sweep", "validate",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that reading a header does not wait for PyTorch.
@@ -42,7 +43,9 @@ _HOMES = {
     "load_tokenizer": "text.load_tokenizer",
     "perplexity": "measure.perplexity",
     "sweep": "measure.sweeps.sweep",
+    "validate": "measure.evaluation.validate",
 }
+_KERNELS = ["Backend", "CpuBackend", "Quant", "QuantizedTensor", "TritonBackend", "triton_source"]
 
 
 def __getattr__(name: str) -> Any:
@@ -53,3 +56,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+def _in_kernels(name: str) -> Any:
+    if name not in _KERNELS:
+        raise AttributeError(f"module 'workbench.kernels' has no attribute {name!r}")
+    return getattr(importlib.import_module("workbench.kernels.public"), name)
+
+
+vars(kernels).update(__getattr__=_in_kernels, __dir__=lambda: _KERNELS, __doc__="The back ends and their operations.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import Self, get_args
 
 import numpy as np
 import torch
@@ -23,20 +23,24 @@ def round_up(count: int, step: int) -> int:
 
 
 class CpuBackend(Backend):
-    name = "cpu"
+    name, precision = "cpu", "int8"
     tuned = frozenset(Quant[name] for name in _native.TYPES)
 
-    def __init__(self, device: torch.device, threads: int, instruction_set: str | None = None) -> None:
+    def __init__(
+        self, device: torch.device | str = "cpu", threads: int | None = None, instruction_set: str | None = None
+    ) -> None:
         super().__init__(device, threads)
         self.isa = _native.INSTRUCTION_SETS.index(instruction_set) if instruction_set else 0
         self._slab = np.empty(0, np.uint8)
 
     def describe(self) -> str:
-        return f"cpu ({_native.INSTRUCTION_SETS[self.isa]}, {self.threads} thread{'s' if self.threads > 1 else ''})"
+        threads = f"{self.threads} thread{'s' if self.threads > 1 else ''}"
+        return f"{self.name} ({_native.INSTRUCTION_SETS[self.isa]}, {threads})"
 
-    def precise(self) -> Backend:
-        twin = PreciseCpuBackend(self.device, self.threads, _native.INSTRUCTION_SETS[self.isa])
-        twin._packed = self._packed
+    def precise(self) -> Self:
+        twin = super().precise()
+        if twin is not self:
+            twin._slab = np.empty(0, np.uint8)  # or both would hand out the same bytes
         return twin
 
     def _allocate(self, size: int) -> np.ndarray:
@@ -59,7 +63,7 @@ class CpuBackend(Backend):
 
     def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
         shape = (2, kv_heads, slots, round_up(head_dim, _native.CACHE_MULTIPLE))
-        return KVCache(*from_numpy(np.zeros(shape, np.float32 if exact else np.float16)))
+        return KVCache(*from_numpy(np.zeros(shape, np.float32 if exact or self.is_precise else np.float16)))
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         if table.packed is None:
@@ -68,10 +72,20 @@ class CpuBackend(Backend):
         _native.read_rows(self.isa, self.threads, table.packed, ids.numpy(), out)
         return from_numpy(out)
 
-    def _multiply(self, x: np.ndarray, packed: list[tuple[np.ndarray, int, int, int]]) -> list[np.ndarray]:
+    def _multiply_once(self, x: np.ndarray, packed: list[tuple[np.ndarray, int, int, int]]) -> list[np.ndarray]:
         outs = [np.empty((len(x), rows), np.float32) for _, _, rows, _ in packed]
         _native.multiply(self.isa, self.threads, x, len(x), packed, outs)
         return outs
+
+    def _multiply(self, x: np.ndarray, packed: list[tuple[np.ndarray, int, int, int]]) -> list[np.ndarray]:
+        """A precise twin multiplies twice: by x rounded to 8 bits, and by what that rounding lost. That keeps 15."""
+        if not self.is_precise or all(Quant[_native.TYPES[kind]] in FLOATS for _, kind, _, _ in packed):
+            return self._multiply_once(x, packed)
+        groups = from_numpy(x).view(-1, 32)
+        step = groups.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+        coarse = (groups / step).round() * step
+        both = self._multiply_once(torch.cat([coarse, groups - coarse]).view(2 * len(x), -1).numpy(), packed)
+        return [torch.add(*from_numpy(out).chunk(2)).numpy() for out in both]
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         packed = [matrix.packed for matrix in matrices]
@@ -137,19 +151,3 @@ class CpuBackend(Backend):
 
     def read_through(self, data: Tensor) -> None:
         _native.sweep(self.isa, self.threads, data.numpy())
-
-
-class PreciseCpuBackend(CpuBackend):
-    """Multiplies twice: by the activations rounded to 8 bits, and by what that rounding lost. That keeps 15 bits."""
-
-    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
-        return super().new_cache(kv_heads, slots, head_dim, exact=True)
-
-    def _multiply(self, x: np.ndarray, packed: list[tuple[np.ndarray, int, int, int]]) -> list[np.ndarray]:
-        if all(Quant[_native.TYPES[kind]] in FLOATS for _, kind, _, _ in packed):
-            return super()._multiply(x, packed)
-        groups = from_numpy(x).view(-1, 32)
-        step = groups.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
-        coarse = (groups / step).round() * step
-        both = super()._multiply(torch.cat([coarse, groups - coarse]).view(2 * len(x), -1).numpy(), packed)
-        return [torch.add(*from_numpy(out).chunk(2)).numpy() for out in both]

@@ -36,34 +36,32 @@ class CapturedGraph:
 
 
 class TritonBackend(Backend):
-    name = "triton"
+    name, precision = "triton", "bfloat16"
     tuned = PACKABLE
 
-    def __init__(self, device: torch.device, threads: int, tiles: Tiles | None = None) -> None:
-        super().__init__(device, threads)
-        self.on_gpu = device.type == "cuda"
+    def __init__(
+        self, device: torch.device | str | None = None, threads: int | None = None, tiles: Tiles | None = None
+    ) -> None:
+        super().__init__(device or ("cuda" if torch.cuda.is_available() else "cpu"), threads)
+        self.on_gpu = self.device.type == "cuda"
         self.tiles = tiles or (Tiles() if self.on_gpu else INTERPRETER_TILES)
 
     def describe(self) -> str:
-        return f"triton ({torch.cuda.get_device_name(self.device) if self.on_gpu else 'interpreter'})"
-
-    def precise(self) -> Backend:
-        twin = PreciseTritonBackend(self.device, self.threads, self.tiles)
-        twin._packed = self._packed
-        return twin
+        return f"{self.name} ({torch.cuda.get_device_name(self.device) if self.on_gpu else 'interpreter'})"
 
     def pack(self, tensor: QuantizedTensor) -> Planes:
         return repack(tensor, self.device)
 
     def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
-        dtype = torch.float32 if exact else torch.bfloat16  # float16 lacks the range
+        dtype = torch.float32 if exact or self.is_precise else torch.bfloat16  # float16 lacks the range
         return KVCache(*torch.zeros(2, kv_heads, slots, head_dim, dtype=dtype, device=self.device))
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return super().embed(table, ids) if table.packed is None else embed(table.packed, ids, self.tiles)
 
     def _multiply(self, x: Tensor, packed: list[Planes], activation: Activation | None = None) -> Sequence[Tensor]:
-        return (matvec if len(x) <= MATVEC_TOKENS else matmul)(x, packed, activation, self.tiles)
+        in_float32 = len(x) <= MATVEC_TOKENS or self.is_precise  # at the price of reading the weights for each token
+        return (matvec if in_float32 else matmul)(x, packed, activation, self.tiles)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         packed = [matrix.packed for matrix in matrices if matrix.packed]
@@ -125,13 +123,3 @@ class TritonBackend(Backend):
     def synchronize(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
-
-
-class PreciseTritonBackend(TritonBackend):
-    """float32 in the cache and in every product with weights, at the price of reading them once for each token."""
-
-    def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
-        return super().new_cache(kv_heads, slots, head_dim, exact=True)
-
-    def _multiply(self, x: Tensor, packed: list[Planes], activation: Activation | None = None) -> Sequence[Tensor]:
-        return matvec(x, packed, activation, self.tiles)

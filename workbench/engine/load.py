@@ -8,6 +8,7 @@ from workbench.arguments import Threads, public
 from workbench.engine.load_report import report_load
 from workbench.engine.model import Model
 from workbench.engine.parts import Parts
+from workbench.errors import WorkbenchError
 from workbench.files.config import read_config
 from workbench.files.container import GGUFFile, naming, open_gguf
 from workbench.files.source import DEFAULT_SOURCE, Source
@@ -30,13 +31,15 @@ def build(file: GGUFFile, backend: Backend) -> Model:
 @public
 def load(
     source: Source = DEFAULT_SOURCE,
-    backend: str = "auto",
+    backend: str | Backend = "auto",
     *,
     device: str | int | torch.device | None = None,
     threads: Threads | None = None,
 ) -> Model:
-    """Opens a GGUF as a model. `backend` is "auto", "reference", "cpu" or "triton"."""
-    chosen = make_backend(backend, device, threads)
+    """Opens a GGUF as a model. `backend` is "auto", "reference", "cpu", "triton" or an instance of a Backend."""
+    if isinstance(backend, Backend) and (device is not None or threads):
+        raise WorkbenchError(f"The back end {backend.name} has its own device and threads. Give them to its class.")
+    chosen = backend if isinstance(backend, Backend) else make_backend(backend, device, threads)
     model = build(open_gguf(source), chosen)
     if ignored := [setting.name for setting in model.load_report.settings if setting.origin == "ignored"]:
         warnings.warn(f"{model.name} has keys that the workbench ignores: {', '.join(ignored)}.", stacklevel=3)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from types import MappingProxyType
 from typing import Annotated, Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from workbench.engine.taps import Taps, Trace
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
 from workbench.files.specs import Config
+from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import make_backend
 from workbench.text.chat import template_variables
@@ -57,15 +59,19 @@ class Model:
         return self.parts.tokenizer
 
     @property
+    def tensors(self) -> Mapping[str, QuantizedTensor]:
+        """The weights by their GGUF names, still quantized."""
+        return MappingProxyType(self.parts.tensors)
+
+    @property
     def name(self) -> str:
         return " + ".join([self.file.name, *self.faults])
 
     @property
     def precision(self) -> str:
         """The coarsest arithmetic in a forward pass, as `compare` names it."""
-        if self.backend.name == "triton":
-            return "bfloat16"
-        return "float32" if self.backend.name == "reference" or self.decoder.unquantized else "int8"
+        no_integers = self.backend.precision == "int8" and self.decoder.unquantized
+        return "float32" if no_integers else self.backend.precision
 
     def __repr__(self) -> str:
         config = self.config

@@ -59,7 +59,10 @@ def depth_curves(model: Model, depths: Sequence[int], seconds: float, repeats: i
                 continue
             last = time_rounds(twin, model.config.context_length - room, new_tokens, depth, repeats)
             runs.append(last)
-    bandwidths = {name: make_backend(name).bandwidth() for name in {run.backend for run in runs}}
+    bandwidths = {
+        name: (model.backend if name == model.backend.name else make_backend(name)).bandwidth()
+        for name in {run.backend for run in runs}
+    }
     return DepthCurves([replace(run, bandwidth=bandwidths[run.backend]) for run in runs], skipped)
 
 

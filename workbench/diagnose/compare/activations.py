@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.diagnose.compare.logits import LogitDifference
 from workbench.diagnose.compare.noise import PRECISIONS, Control
-from workbench.diagnose.compare.sides import Side, Taps
+from workbench.diagnose.compare.sides import Side, Taps, same_backend
 from workbench.diagnose.compare.weights import NOISE, WeightDifference
 from workbench.engine.taps import tap_names
 from workbench.errors import WorkbenchError
@@ -60,7 +60,7 @@ class Pairing:
         model = a.model or b.model
         rounded = [each.name for each in weights if each.difference == NOISE]
         self.control = Control(model, ids, rounded, self.a if model is a.model else self.b) if model else None
-        self.same_arithmetic = not rounded and a.model and b.model and a.model.backend.name == b.model.backend.name
+        self.same_arithmetic = not rounded and same_backend(a, b)
         self.logits: LogitDifference | None = None  # as of the last `error_at` that tap
 
     def shape(self, tap: str) -> tuple[int, int]:

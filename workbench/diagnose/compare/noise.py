@@ -35,17 +35,17 @@ class Rounding(Backend):
     """Noise of relative size e in a matrix changes a product as much as the same noise in its input does."""
 
     def __init__(self, precision: str) -> None:
-        super().__init__(torch.device("cpu"), torch.get_num_threads())
-        self.precision, self.generator = precision, torch.Generator().manual_seed(0)
+        super().__init__()
+        self.simulated, self.generator = precision, torch.Generator().manual_seed(0)
 
     def noise(self, x: Tensor) -> Tensor:
         return torch.randn(x.shape, generator=self.generator)
 
     def jitter(self, x: Tensor) -> Tensor:
-        return x * (1 + PRECISIONS[self.precision].at_taps * self.noise(x))
+        return x * (1 + PRECISIONS[self.simulated].at_taps * self.noise(x))
 
     def through(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if self.precision != "unquantized":
+        if self.simulated != "unquantized":
             return x
         return x + self.noise(x) * x.square().mean(-1, keepdim=True).sqrt() * rounding_error(matrix.tensor.quant)
 
@@ -53,7 +53,7 @@ class Rounding(Backend):
         return self.through(super().embed(table, ids), table)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
-        if self.precision == "int8" and any(matrix.tensor.quant not in FLOATS for matrix in matrices):
+        if self.simulated == "int8" and any(matrix.tensor.quant not in FLOATS for matrix in matrices):
             groups = x.reshape(-1, 32)
             x = (groups + self.noise(groups) * groups.abs().amax(1, keepdim=True) * INT8_STEP).view_as(x)
         return [Backend.linear(self, self.through(x, matrix), matrix)[0] for matrix in matrices]

@@ -79,6 +79,11 @@ class ModelSide(Side):
         return run(self.model, ids)
 
 
+def same_backend(a: Side, b: Side) -> bool:
+    kinds = [side.model and (type(side.model.backend), side.model.backend.is_precise) for side in (a, b)]
+    return kinds[0] is not None and kinds[0] == kinds[1]
+
+
 class CheckpointSide(Side):
     def __init__(self, model: Any) -> None:
         self.checkpoint = Checkpoint(model)
