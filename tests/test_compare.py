@@ -15,6 +15,7 @@ from support import ROOT, edited, peer, run
 
 import workbench as wb
 from workbench.diagnose.compare.checkpoint import open_checkpoint
+from workbench.diagnose.probes import probe
 from workbench.files.container import open_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
@@ -259,3 +260,20 @@ def test_a_lora_on_smollm():
     assert {each.name for each in comparison.weights if not each.explained} == {
         f"blk.{n}.attn_v.weight" for n in range(30)
     }
+
+
+@pytest.mark.parametrize("tensor", ["blk.2.ffn_down.weight", "blk.3.attn_output.weight"])
+def test_a_fast_back_end_hides_nothing_that_the_reference_finds(gemma2, tmp_path, tensor):
+    slightly = wb.Fault("slightly", "", lambda parts: parts.map_values(tensor, lambda w: 1.02 * w))
+    gemma2.on("reference").with_fault(slightly).trace(probe("rights")).save(tmp_path / "b.npz")
+    expected = wb.compare("specimen:gemma2", tmp_path / "b.npz")
+    assert expected.first_mismatch.startswith(tensor[:6])
+    assert wb.compare(gemma2, tmp_path / "b.npz").summary == expected.summary
+    assert wb.compare(tmp_path / "b.npz", gemma2).first_mismatch == expected.first_mismatch
+
+
+@pytest.mark.parametrize("context", [16, 256])
+def test_the_default_text_fits_a_short_context(tmp_path, context):
+    path = edited(tmp_path / "m.gguf", keys={"gemma2.context_length": context})
+    comparison = wb.compare(path, wb.load(path, "reference").with_fault("activation_swapped"))
+    assert comparison.first_mismatch == "blk.0.ffn_act" and context // 2 < len(comparison.kl) <= context

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.diagnose.compare.logits import LogitDifference
 from workbench.diagnose.compare.noise import PRECISIONS, Control
-from workbench.diagnose.compare.sides import Side, Taps, same_backend
+from workbench.diagnose.compare.sides import Side, Taps
 from workbench.diagnose.compare.weights import NOISE, WeightDifference
 from workbench.engine.taps import tap_names
 from workbench.errors import WorkbenchError
@@ -46,6 +46,12 @@ def relative_error(differences: Tensor, norms: Tensor) -> float:
     return float((differences / norms.clamp(min=1e-3 * norms.median() + 1e-30)).square().mean().sqrt())
 
 
+def same_arithmetic(a: Side, b: Side, weights: Sequence[WeightDifference]) -> bool:
+    """Whether one back end runs both sides, on weights that are rounded alike."""
+    first, second = (side.model and (type(side.model.backend), side.model.backend.is_precise) for side in (a, b))
+    return first is not None and first == second and not any(each.difference == NOISE for each in weights)
+
+
 class Pairing:
     """Both sides' traces, and a control to tell their rounding from their mistakes."""
 
@@ -60,7 +66,7 @@ class Pairing:
         model = a.model or b.model
         rounded = [each.name for each in weights if each.difference == NOISE]
         self.control = Control(model, ids, rounded, self.a if model is a.model else self.b) if model else None
-        self.same_arithmetic = not rounded and same_backend(a, b)
+        self.same_arithmetic = same_arithmetic(a, b, weights)
         self.logits: LogitDifference | None = None  # as of the last `error_at` that tap
 
     def shape(self, tap: str) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from workbench.arguments import public
-from workbench.diagnose.compare.activations import Pairing, TapError
+from workbench.diagnose.compare.activations import Pairing, TapError, same_arithmetic
 from workbench.diagnose.compare.coverage import gaps, remarks
 from workbench.diagnose.compare.logits import LogitDifference
 from workbench.diagnose.compare.noise import PRECISIONS
@@ -112,6 +112,15 @@ class Comparison(Verdict):
         ]
 
 
+def default_text(*sides: Side) -> str:
+    """Returns prose and code, or as much of them as the models' contexts hold."""
+    text = f"{probe('rights')}\n{probe('code')}"
+    for model in (side.model for side in sides if side.model):
+        while text[1:] and len(model.tokenizer.encode(text)) > model.config.context_length:
+            text = text[: len(text) * 9 // 10]
+    return text
+
+
 def choose_ids(a: Side, b: Side, text: Prompt | None) -> tuple[list[int], Sequence[list[int] | None]]:
     """The tokens to run both sides on, and the tokens of each side's own, where it has any."""
     if text is not None and not isinstance(text, str):
@@ -126,7 +135,7 @@ def choose_ids(a: Side, b: Side, text: Prompt | None) -> tuple[list[int], Sequen
         if recorded is None and len(saved) == 1:
             raise WorkbenchError(f"{saved[0].name} has no array named ids. Add it, or give the text that was run.")
         return recorded or [], [a.ids, b.ids] if a.ids and b.ids else []
-    text = f"{probe('rights')}\n{probe('code')}" if text is None else text
+    text = default_text(a, b) if text is None else text
     first, second = (side.ids or side.encode(text) for side in (a, b))
     ids = recorded or first or second or []
     if not ids and len(saved) < 2:
@@ -163,6 +172,18 @@ def compare(a: Any, b: Any, text: Prompt | None = None, *, precision: str | None
     control = CONTROL_RUNS * (a if a.model else b).bytes_per_token if a.model or b.model else 0
     check_room("A comparison", len(ids), a.bytes_per_token + b.bytes_per_token + control)
     weights = list(compare_weights(a.tensors, b.tensors))
+    exact = a.exactly(), b.exactly()
+    if exact != (a, b) and not same_arithmetic(a, b, weights):
+        # A fast back end's rounding raises the floors, and a fault in either model could pass under them.
+        without_rounding = compare_sides(*exact, ids, tokenized, weights)
+        if not without_rounding.ok:
+            return without_rounding
+    return compare_sides(a, b, ids, tokenized, weights)
+
+
+def compare_sides(
+    a: Side, b: Side, ids: list[int], tokenized: Sequence[list[int] | None], weights: list[WeightDifference]
+) -> Comparison:
     pairing = Pairing(a, b, ids, weights)
     guess = "float32" if a.precision and b.precision else infer_precision(pairing)
     shown, precisions = is_shown(pairing, guess), taken_as(pairing, guess)

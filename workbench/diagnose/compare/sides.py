@@ -64,6 +64,10 @@ class Side:
     def trace(self, ids: list[int]) -> Taps:
         raise NotImplementedError
 
+    def exactly(self) -> "Side":
+        """Returns the same side without any rounding that is ours."""
+        return self
+
 
 class ModelSide(Side):
     model: Model
@@ -78,10 +82,8 @@ class ModelSide(Side):
     def trace(self, ids: list[int]) -> Taps:
         return run(self.model, ids)
 
-
-def same_backend(a: Side, b: Side) -> bool:
-    kinds = [side.model and (type(side.model.backend), side.model.backend.is_precise) for side in (a, b)]
-    return kinds[0] is not None and kinds[0] == kinds[1]
+    def exactly(self) -> Side:
+        return self if self.precision == "float32" else ModelSide(self.model.on("reference"))
 
 
 class CheckpointSide(Side):
