@@ -11,6 +11,8 @@ from support import edited
 import workbench as wb
 from workbench.diagnose.probes import probe
 from workbench.diagnose.symptoms import symptoms
+from workbench.display.document import Table
+from workbench.display.markdown import to_markdown
 from workbench.kernels.quantized import QuantizedTensor
 
 NASTY = "<script>alert(1)</script> $\\bad{$ \x1b[2J ![x](http:x) | ``` 語"
@@ -68,3 +70,22 @@ def test_perplexity_scores_the_second_half_of_each_chunk(gemma2):
     assert wb.perplexity(model, text, 64).value == pytest.approx(math.exp(sum(losses) / len(losses)), rel=1e-4)
     with pytest.raises(wb.WorkbenchError, match="too short"):
         wb.perplexity(model, "Hello")
+
+
+def test_markdown_fits_a_pull_request_and_says_what_it_left_out(results, gemma3):
+    late = wb.Fault("late", "", lambda parts: parts.at("blk.3.ffn_out", lambda x: 2 * x))
+    comparison, long_text = wb.compare(gemma3.with_fault("norm_epsilon"), gemma3.with_fault("norm_epsilon", late)), wb.judge("語`*" * 9000)
+    for result in *results, comparison, long_text, wb.inspect("specimen:gemma3"):
+        assert len(result.to_markdown().encode()) < 4000
+    above, _, folded = comparison.to_markdown().partition("<details>")
+    assert "blk.3.ffn_out" in above and "| blk.3.ffn_out |" in folded and "rows)" in folded
+    assert "…" in long_text.to_markdown() and long_text.to_markdown().count("```") == 2
+
+
+def test_markdown_of_very_many_parts_keeps_the_first():
+    text = to_markdown("Damage", [f"Error in tensor {index}." for index in range(900)])
+    assert len(text) < 4000 and "Error in tensor 0." in text and "more parts are left out" in text
+
+
+def test_short_markdown_is_whole():
+    assert to_markdown("Fine", [Table("All", [{"n": n} for n in range(100)], folded=True)]).count("\n| ") == 102

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, dataclass_transform
 
 import numpy as np
 
-from workbench.display import document
+from workbench.display import document, markdown
 from workbench.display.document import Part, Row, Table
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Result(ABC):
         return self._parts()
 
     def to_markdown(self) -> str:
-        return document.to_markdown(self.summary, self._document())
+        return markdown.to_markdown(self.summary, self._document())
 
     def __repr__(self) -> str:
         return document.to_text(self.summary, self._document())

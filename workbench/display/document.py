@@ -1,4 +1,4 @@
-"""What a result shows, and its three renderings. Every string is treated as untrusted text."""
+"""What a result shows, and its renderings as text and HTML. Every string is treated as untrusted text."""
 
 import html
 import re
@@ -12,6 +12,11 @@ class Table(NamedTuple):
     caption: str
     rows: Sequence[Row]
     folded: bool = False  # long: behind a click on a page, and cut short in a terminal
+    focus: int = 0  # the row that must stay if it is cut short
+
+    def kept(self, most: int) -> Sequence[Row]:
+        start = max(0, min(self.focus - most // 3, len(self.rows) - most))
+        return self.rows[start : start + most]
 
 
 class Span(NamedTuple):
@@ -37,7 +42,8 @@ class Columns(NamedTuple):
 Part = str | Table | Passage | Columns
 FOLDED_ROWS = 12
 TABLE = "table-layout:auto;margin-left:0"
-COLUMNS = "display:grid;grid:auto 1fr / auto-flow minmax(0,1fr);gap:0 1em"  # a row of captions, then the texts
+COLUMNS = "display:grid;grid-template-columns:repeat(auto-fit,minmax(min(18em,100%),1fr));gap:0 1em"  # or stacked
+COLUMN = "display:grid;grid-row:span 2;grid-template-rows:subgrid"  # so that the captions line up, and the texts
 BORDER = "border:1px solid #8884;border-radius:6px;padding:.5em .7em"
 # Control characters other than newline and tab, direction overrides, and the surrogates that stand for bad bytes.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -70,24 +76,20 @@ def escape_html(text: str) -> str:
     return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(printable(text)))
 
 
-def escape_markdown(text: str) -> str:
-    return re.sub(r"[\\`*\[\]<>|$&#~@!]|(?<!\w)_|_(?!\w)|:(?=//)", r"\\\g<0>", one_line(text))
-
-
-def _grid(table: Table, rows: Sequence[Row]) -> list[list[str]]:
+def grid(table: Table, rows: Sequence[Row]) -> list[list[str]]:
     names = list(dict.fromkeys(name for row in table.rows for name in row))
     return [[cell(name) for name in names], *([cell(row.get(name)) for name in names] for row in rows)]
 
 
-def _plain(passage: Passage) -> str:
+def plain_text(passage: Passage) -> str:
     return printable("".join(f"⟦{span.text}⟧" if span.marked else span.text for span in passage.spans))
 
 
-def _stacked(parts: Iterable[Part]) -> list[str | Table | Passage]:
+def stacked(parts: Iterable[Part]) -> list[str | Table | Passage]:
     return [each for part in parts for each in (part.passages if isinstance(part, Columns) else [part])]
 
 
-def _shown(parts: Iterable[Part]) -> list[Part]:
+def shown(parts: Iterable[Part]) -> list[Part]:
     return [part for part in parts if (part.rows if isinstance(part, Table) else part)]
 
 
@@ -96,31 +98,15 @@ def to_text(verdict: str, parts: Iterable[Part]) -> str:
         if isinstance(part, str):
             return one_line(part)
         if isinstance(part, Passage):
-            return "\n  ".join([one_line(part.caption), *_plain(part).split("\n")])
-        rows = part.rows[:FOLDED_ROWS] if part.folded else part.rows
-        grid = _grid(part, rows)
-        widths = [min(48, max(map(len, column))) for column in zip(*grid, strict=True)]
-        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in grid]
+            return "\n  ".join([one_line(part.caption), *plain_text(part).split("\n")])
+        rows = part.kept(FOLDED_ROWS) if part.folded else part.rows
+        cells = grid(part, rows)
+        widths = [min(48, max(map(len, column))) for column in zip(*cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
         more = [f"... and {len(part.rows) - len(rows)} more"] if len(rows) < len(part.rows) else []
         return "\n  ".join([one_line(part.caption), *lines, *more])
 
-    return "\n\n".join(map(render, _stacked(_shown([verdict, *parts]))))
-
-
-def to_markdown(verdict: str, parts: Iterable[Part]) -> str:
-    def render(part: str | Table | Passage) -> str:
-        if isinstance(part, str):
-            return escape_markdown(part)
-        if isinstance(part, Passage):
-            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", _plain(part)))])
-            return f"{escape_markdown(part.caption)}\n\n{fence}text\n{_plain(part)}\n{fence}"
-        head, *body = ([escape_markdown(text) for text in line] for line in _grid(part, part.rows))
-        lines = "\n".join(f"| {' | '.join(line)} |" for line in [head, ["---"] * len(head), *body])
-        if part.folded:
-            return f"<details><summary>{html.escape(one_line(part.caption))}</summary>\n\n{lines}\n\n</details>"
-        return f"{escape_markdown(part.caption)}\n\n{lines}"
-
-    return "\n\n".join([f"**{escape_markdown(verdict)}**", *map(render, _stacked(_shown(parts)))]) + "\n"
+    return "\n\n".join(map(render, stacked(shown([verdict, *parts]))))
 
 
 def _span_html(span: Span) -> str:
@@ -128,7 +114,8 @@ def _span_html(span: Span) -> str:
         return f'<mark title="{html.escape(one_line(span.note))}">{escape_html(span.text)}</mark>'
     if span.colour:
         title = html.escape(one_line(span.note))
-        return f'<span style="color:{span.colour}" title="{title}">{escape_html(span.text)}</span>'
+        style = f"color:{span.colour};color:color-mix(in srgb,{span.colour} 65%,currentColor)"  # for either theme
+        return f'<span style="{style}" title="{title}">{escape_html(span.text)}</span>'
     return escape_html(span.text)
 
 
@@ -136,7 +123,8 @@ def _part_html(part: Part) -> str:
     if isinstance(part, str):
         return f"<p>{escape_html(part)}</p>"
     if isinstance(part, Columns):
-        return f'<div style="{COLUMNS}">{"".join(map(_part_html, part.passages))}</div>'
+        columns = "".join(f'<div style="{COLUMN}">{_part_html(passage)}</div>' for passage in part.passages)
+        return f'<div style="{COLUMNS}">{columns}</div>'
     caption = escape_html(part.caption)
     if isinstance(part, Passage):
         style = f"white-space:pre-wrap;overflow-wrap:anywhere;margin:.2em 0 .8em;{BORDER}"
@@ -144,7 +132,7 @@ def _part_html(part: Part) -> str:
         return f'<small style="align-self:end">{caption}</small><div style="{style}">{text}</div>'
     lines = [
         "".join(f'<{tag} style="text-align:left">{escape_html(text)}</{tag}>' for text in line)
-        for index, line in enumerate(_grid(part, part.rows))
+        for index, line in enumerate(grid(part, part.rows))
         for tag in ["td" if index else "th"]
     ]
     body = "".join(f"<tr>{line}</tr>" for line in lines[1:])
@@ -153,5 +141,5 @@ def _part_html(part: Part) -> str:
 
 
 def to_html(verdict: str, parts: Iterable[Part]) -> str:
-    body = "".join(map(_part_html, _shown(parts)))
+    body = "".join(map(_part_html, shown(parts)))
     return f'<div class="mathjax_ignore tex2jax_ignore"><p><strong>{escape_html(verdict)}</strong></p>{body}</div>'

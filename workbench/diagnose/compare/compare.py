@@ -98,6 +98,7 @@ class Comparison(Verdict):
     def _parts(self) -> Sequence[Part]:
         odd = [asdict(each) for each in self.weights if not each.explained]
         kinds = Counter(each.difference if each.explained else "beyond rounding" for each in self.weights)
+        first = next((index for index, each in enumerate(self.taps) if each.mismatch), 0)
         tap = (self.first_mismatch or "").rpartition(".")[2]
         suspects = ", ".join(name for name in self._faults if FAULTS[name].first_visible_at == tap)
         return [
@@ -108,7 +109,7 @@ class Comparison(Verdict):
             UPDATE_HINT if any(each.difference.startswith("an update") for each in self.weights) else "",
             Table("Logits", self.logits.rows() if self.logits else []),
             *self.notes,
-            Table("Error by tap", self._rows(), folded=True),
+            Table("Error by tap", self._rows(), folded=True, focus=first),
         ]
 
 

@@ -26,7 +26,7 @@ from workbench.result import Gap, Verdict, result
 if TYPE_CHECKING:
     import pandas as pd
 
-SHOWN_FLIPS = 25  # for each line of the table, so that the Markdown fits in a comment on GitHub
+SHOWN_FLIPS = 25  # for each line of the table; `flips` has them all
 
 
 @dataclass(frozen=True)
