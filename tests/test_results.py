@@ -6,13 +6,17 @@ import math
 
 import pytest
 import torch
+from matplotlib.colors import rgb_to_hsv, to_rgb
 from support import edited
 
 import workbench as wb
 from workbench.diagnose.probes import probe
+from workbench.diagnose.scripts import SCRIPTS
 from workbench.diagnose.symptoms import symptoms
+from workbench.display.colours import script_colour
 from workbench.display.document import Table
 from workbench.display.markdown import to_markdown
+from workbench.engine.taps import tap_names
 from workbench.kernels.quantized import QuantizedTensor
 
 NASTY = "<script>alert(1)</script> $\\bad{$ \x1b[2J ![x](http:x) | ``` 語"
@@ -54,11 +58,35 @@ def test_every_result_shows_itself_safely(results):
 
 @pytest.mark.filterwarnings("error")
 def test_every_plot_draws_with_no_missing_glyph(results):
-    figures = [result.plot() for result in results if hasattr(result, "plot")] + [results[0].plot(0)]
-    assert len(figures) == 7
-    for figure in figures:
+    figures = [result.plot() for result in results if hasattr(result, "plot")] + [
+        results[0].plot(0),
+        results[6].plot(0),
+    ]
+    assert len(figures) == 8
+    for figure in [*figures, *(figure.draw_narrow() for figure in figures)]:
         figure.savefig(image := io.BytesIO())
         assert len(image.getvalue()) > 3000
+        left, _, width, _ = figure.get_tightbbox().bounds
+        assert left > -0.02 and left + width < figure.get_figwidth() + 0.02, f"cut off: {figure.description}"
+
+
+def test_a_layers_map_shows_the_tokens_that_differ(gemma2):
+    def from_the_ninth(x):
+        return torch.cat([x[:8], 2 * x[8:]])
+
+    faulty = gemma2.with_fault(wb.Fault("late", "", lambda parts: parts.at("blk.1.ffn_out", from_the_ninth)))
+    comparison = wb.compare(gemma2, faulty, list(range(300, 320)))
+    axes = comparison.plot(layer=1).axes[0]
+    taps, warm = [tick.get_text() for tick in axes.get_yticklabels()], axes.collections[0].get_array() > 0
+    assert warm[taps.index("ffn_out")].tolist() == [False] * 8 + [True] * 12 and not warm[: taps.index("ffn_out")].any()
+    with pytest.raises(wb.WorkbenchError, match="0, 1, 2, 3"):
+        comparison.plot(layer=4)
+
+
+def test_no_script_is_painted_in_the_colour_of_errors():
+    for script in SCRIPTS:
+        hue = 360 * rgb_to_hsv(to_rgb(script_colour(script)))[0]
+        assert 40 < hue < 300, script
 
 
 def test_perplexity_scores_the_second_half_of_each_chunk(gemma2):
@@ -72,13 +100,14 @@ def test_perplexity_scores_the_second_half_of_each_chunk(gemma2):
         wb.perplexity(model, "Hello")
 
 
-def test_markdown_fits_a_pull_request_and_says_what_it_left_out(results, gemma3):
-    late = wb.Fault("late", "", lambda parts: parts.at("blk.3.ffn_out", lambda x: 2 * x))
-    comparison, long_text = wb.compare(gemma3.with_fault("norm_epsilon"), gemma3.with_fault("norm_epsilon", late)), wb.judge("語`*" * 9000)
+def test_markdown_fits_a_pull_request_and_says_what_it_left_out(results):
+    taps = {tap: torch.rand(4, 8) for tap in tap_names(30)}
+    comparison = wb.compare(taps, taps | {"blk.23.ffn_out": torch.rand(4, 8)}, precision="float32")
+    long_text = wb.judge("語`*" * 9000)
     for result in *results, comparison, long_text, wb.inspect("specimen:gemma3"):
         assert len(result.to_markdown().encode()) < 4000
     above, _, folded = comparison.to_markdown().partition("<details>")
-    assert "blk.3.ffn_out" in above and "| blk.3.ffn_out |" in folded and "rows)" in folded
+    assert "blk.23.ffn_out" in above and "| blk.23.ffn_out |" in folded and " of 303 rows" in folded
     assert "…" in long_text.to_markdown() and long_text.to_markdown().count("```") == 2
 
 

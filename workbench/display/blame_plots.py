@@ -4,32 +4,38 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.ticker import NullLocator
 
-from workbench.display.colours import BAD, FAINT, GOOD
+from workbench.display.colours import FAINT, GOOD
 from workbench.display.document import Row
-from workbench.display.figure import Figure, label
+from workbench.display.figure import Figure, label, plot, row_label
 
 SHOWN = 10
 
 
+@plot("Mean logit gap of each hypothesis, and of each fitted value")
 def ranking_and_curves(
-    ranking: Sequence[Row], curves: Mapping[str, Mapping[float, float]], faults: Sequence[str]
-) -> Figure:
+    figure: Figure, ranking: Sequence[Row], curves: Mapping[str, Mapping[float, float]], faults: Sequence[str]
+) -> None:
     complete = [row for row in ranking if row["replayed"] == "all"]
     rows = [row for index, row in enumerate(complete) if index < SHOWN or row["hypothesis"] == "healthy"]
-    figure = Figure(10, max(3.0, 1.3 + 0.27 * len(rows)), "Mean logit gap of each hypothesis, and of each fitted value")
-    axes, *others = figure.grid(1, 1 + len(curves))
+    height = max(3.0, 1.3 + (0.36 if figure.narrow else 0.27) * len(rows))
+    axes, *others = figure.grid(height, 1, 1 + len(curves))
     logit_gaps = [row["mean logit gap"] for row in rows]
     bars = axes.barh(range(len(rows)), logit_gaps, 0.65, color=[GOOD if row["fits"] else FAINT for row in rows])
     axes.bar_label(
-        bars, [f"{row['mean logit gap']:.2g}{'  fits' if row['fits'] else ''}" for row in rows], padding=4, fontsize=8
+        bars, [f"{row['mean logit gap']:.2g}{'  fits' if row['fits'] else ''}" for row in rows], padding=4, fontsize=9
     )
     floors = {index: row["noise floor"] for index, row in enumerate(rows) if row["noise floor"] is not None}
     axes.plot(
-        list(floors.values()), [index - 0.38 for index in floors], "v", color=BAD, markersize=5, label="noise floor"
+        list(floors.values()), [index - 0.38 for index in floors], "v", color="black", markersize=5, label="noise floor"
     )
-    axes.set_yticks(range(len(rows)), [label(row["hypothesis"]) for row in rows])
+    axes.set_yticks(range(len(rows)), [row_label(figure, row["hypothesis"]) for row in rows])
     axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
-    axes.set(xlabel="mean logit gap, logits", xlim=(0, 6 * max(0.01, *logit_gaps)), ylim=(len(rows) - 0.5, -0.7))
+    axes.set(
+        xlabel="mean logit gap, logits",
+        xlim=(0, (30 if figure.narrow else 6) * max(0.01, *logit_gaps)),
+        ylim=(len(rows) - 0.5, -0.7),
+    )
+    axes.xaxis.get_major_locator().set_params(numticks=4 if figure.narrow else 8)
     axes.legend(frameon=False, fontsize=9, loc="lower right", bbox_to_anchor=(1, 0.97))
     fitted = dict(fault.split(":") for fault in faults if ":" in fault)
     for axes, (name, curve) in zip(others, curves.items(), strict=True):
@@ -39,4 +45,3 @@ def ranking_and_curves(
         axes.xaxis.set_minor_locator(NullLocator())
         ticks = [min(curve), value, max(curve)]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-    return figure

@@ -1,14 +1,15 @@
-"""The colours that pages and plots share. Each is legible as text on white."""
+"""The colours that pages and plots share. Red means wrong, so nothing else comes near it."""
 
 import zlib
 
 GOOD, BAD, OTHER, FAINT = "#1f6fb4", "#d1342f", "#2e8b57", "#8a8a8a"
+SERIES = (GOOD, OTHER, "#8e44ad", "#a69500", "#0e9aa7", "#5f6b7a")  # for things of which none is wrong
 SCRIPT_COLOURS = {
-    "Latin": "#1f6fb4", "Cyrillic": "#d1342f", "Greek": "#0e9aa7", "Han": "#2e8b57", "Hiragana": "#6b9e1f",
-    "Katakana": "#145a32", "Hangul": "#8e44ad", "Arabic": "#e07b00", "Hebrew": "#8c564b", "Devanagari": "#d6409f",
-    "Thai": "#a69500", "Georgian": "#3b3f8f",
+    "Latin": "#1f6fb4", "Cyrillic": "#8e44ad", "Greek": "#0e9aa7", "Han": "#2e8b57", "Hiragana": "#6b9e1f",
+    "Katakana": "#1d6b3f", "Hangul": "#9a86e8", "Arabic": "#b08800", "Hebrew": "#7a6a3a", "Devanagari": "#c05fd6",
+    "Thai": "#4aa3e8", "Georgian": "#4b4fb0",
 }  # fmt: skip
-SPARE_COLOURS = ("#5f6b7a", "#b0567a", "#7a6a3a", "#4f8a8b", "#9a6fb0", "#b5651d")
+SPARE_COLOURS = ("#5f6b7a", "#6f8f5a", "#4f8a8b", "#9a6fb0", "#6a7fc0", "#8f8a4a")
 
 
 def script_colour(script: str) -> str:

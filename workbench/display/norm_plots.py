@@ -1,13 +1,15 @@
-"""Histograms of norm weights."""
+"""Histograms: of norm weights, and of any arrays."""
 
+import itertools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from workbench.display.colours import BAD, FAINT, GOOD, OTHER
-from workbench.display.figure import Figure, label
+from workbench.display.colours import BAD, FAINT, GOOD, OTHER, SERIES
+from workbench.display.figure import Figure, label, plot
 
 BINS, MOST_KINDS = 60, 10
 
@@ -27,13 +29,13 @@ def heights(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
     return counts / max(1, counts.max())
 
 
-def ridges(kinds: Mapping[str, Mapping[int | None, np.ndarray]]) -> Figure:
+@plot("Histograms of the stored norm weights, by layer and kind")
+def ridges(figure: Figure, kinds: Mapping[str, Mapping[int | None, np.ndarray]]) -> None:
     """A column for each kind of norm, with a histogram for each layer."""
     layered = {kind: norms for kind, norms in kinds.items() if None not in norms} or dict(kinds)
     layered = dict(list(layered.items())[:MOST_KINDS])
     depth = 1 + max(layer or 0 for norms in layered.values() for layer in norms)
-    figure = Figure(10, min(16, max(3, 1.2 + 0.17 * depth)), "Histograms of the stored norm weights, by layer and kind")
-    columns = figure.grid(1, len(layered), sharey=True)
+    columns = figure.grid(min(16, max(2.6, 1.2 + 0.17 * depth)), 1, len(layered), abreast=2, sharey=True)
     for axes, (kind, norms) in zip(columns, layered.items(), strict=True):
         edges = np.linspace(*value_range(np.concatenate(list(norms.values())), 0, 1), BINS + 1)
         for layer, values in norms.items():
@@ -45,21 +47,20 @@ def ridges(kinds: Mapping[str, Mapping[int | None, np.ndarray]]) -> Figure:
                 axes.text(edges[0], base, " NaN or infinite", color=BAD, fontsize=8)
         for mark in 0, 1:
             axes.axvline(mark, color=FAINT, linewidth=0.7, linestyle=":")
-        axes.set_title(label(kind, 22), fontsize=10 if len(layered) <= 6 else 7)
+        axes.set_title(label(kind, 22), fontsize=9 if figure.narrow or len(layered) <= 6 else 7)
         axes.set(xlim=edges[[0, -1]], ylim=(depth - 0.4, -0.6))
     columns[0].yaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
     columns[0].set_ylabel("layer")
-    figure.supxlabel("weight as stored (▲ mean; dotted lines at 0 and 1)", fontsize=10)
-    return figure
+    figure.supxlabel("weight as stored (▲ mean; dotted: 0 and 1)", fontsize=10)
 
 
-def conventions(norms: Mapping[str, np.ndarray], offsets: Mapping[str, float]) -> Figure:
+@plot("One layer's norm weights in the checkpoint, as stored, and with 1 added again")
+def conventions(figure: Figure, norms: Mapping[str, np.ndarray], offsets: Mapping[str, float]) -> None:
     """Each norm's histogram as the checkpoint has it, as the GGUF stores it, and with 1 added again."""
     stored = "as stored" if any(offsets.values()) else "as stored, and in the checkpoint"
     columns = min(len(norms), 3 if len(norms) in (5, 6, 9) else 4)
     rows = math.ceil(len(norms) / columns)
-    figure = Figure(10, 0.7 + 2 * rows, "One layer's norm weights in the checkpoint, as stored, and with 1 added again")
-    grid = figure.grid(rows, columns)
+    grid = figure.grid(0.4 + (1.2 if figure.narrow else 2) * rows, rows, columns)
     for axes, (name, values) in zip(grid, norms.items(), strict=False):
         low, high = value_range(values)
         edges = np.linspace(low, high, BINS // 2 + 1)
@@ -72,6 +73,20 @@ def conventions(norms: Mapping[str, np.ndarray], offsets: Mapping[str, float]) -
         axes.spines["left"].set_visible(False)
     for axes in grid[len(norms) :]:
         axes.set_visible(False)
-    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.key(*grid[0].get_legend_handles_labels(), columns=3)
     figure.supxlabel("weight", fontsize=10)
-    return figure
+
+
+@plot("A histogram of each array, on one axis")
+def histograms(figure: Figure, arrays: Mapping[str, Any], xlabel: str = "value") -> None:
+    """Each is scaled to one height. The outer half percent at each end counts in the end bins."""
+    flat = {name: np.ravel(np.asarray(array, np.float32)) for name, array in arrays.items()}
+    (axes,), edges = figure.grid(2.4), np.linspace(*value_range(np.concatenate(list(flat.values()))), BINS + 1)
+    shapes = [
+        axes.stairs(heights(values, edges), edges, fill=True, color=colour, alpha=0.5)
+        for values, colour in zip(flat.values(), itertools.cycle(SERIES))
+    ]
+    axes.set(xlabel=label(xlabel), yticks=[])
+    axes.spines["left"].set_visible(False)
+    names = [label(name, 40) + ("" if np.isfinite(x).all() else " (not all finite)") for name, x in flat.items()]
+    figure.key(shapes, names, columns=3)

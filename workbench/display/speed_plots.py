@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from workbench.display.colours import BAD, FAINT, GOOD, OTHER
-from workbench.display.figure import Figure
+from workbench.display.colours import FAINT, GOOD, SERIES
+from workbench.display.figure import Figure, label, plot
 
 Rates = Sequence[float]
 PHASES = ("prefill", "decode")
@@ -26,21 +26,23 @@ def medians_and_ranges(rounds: Sequence[Rates]) -> tuple[np.ndarray, np.ndarray]
     return middle, np.array([middle - low, high - middle])
 
 
-def speed_bars(programs: Mapping[str, tuple[Rates, Rates]]) -> Figure:
-    figure = Figure(10, 1.1 + 0.5 * len(programs), "Prefill and decode speed of each program")
-    for index, axes in enumerate(figure.grid(1, 2, sharey=True)):
+@plot("Prefill and decode speed of each program")
+def speed_bars(figure: Figure, programs: Mapping[str, tuple[Rates, Rates]]) -> None:
+    for index, axes in enumerate(figure.grid(0.9 + 0.5 * len(programs), 1, 2, sharey=True)):
         medians, ranges = medians_and_ranges([phases[index] for phases in programs.values()])
-        bars = axes.barh(list(programs), medians, 0.6, xerr=ranges, color=[GOOD, FAINT][: len(programs)], capsize=3)
+        bars = axes.barh(
+            list(map(label, programs)), medians, 0.6, xerr=ranges, color=[GOOD, FAINT][: len(programs)], capsize=3
+        )
         axes.bar_label(bars, fmt="{:,.1f}", padding=5, fontsize=9)
-        axes.margins(x=0.18)
-        axes.set(xlabel=f"{PHASES[index]}, tokens a second (median and range)", ylim=(len(programs) - 0.5, -0.5))
-    return figure
+        axes.margins(x=0.45 if figure.narrow else 0.18)
+        axes.locator_params(axis="x", nbins=4)
+        axes.set(xlabel=f"{PHASES[index]}, tokens a second", ylim=(len(programs) - 0.5, -0.5))
 
 
-def speed_curves(backends: Mapping[str, Sequence[Point]]) -> Figure:
-    figure = Figure(10, 5.6, "Speed, share of memory bandwidth and cache size against context length, by back end")
-    prefill, decode, share, memory = figure.grid(2, 2, sharex=True)
-    for (name, points), colour in zip(backends.items(), (GOOD, BAD, OTHER), strict=False):
+@plot("Speed, share of memory bandwidth and cache size against context length, by back end")
+def speed_curves(figure: Figure, backends: Mapping[str, Sequence[Point]]) -> None:
+    prefill, decode, share, memory = figure.grid(5.4, 2, 2, sharex=True)
+    for (name, points), colour in zip(backends.items(), SERIES, strict=False):
         depths, style = [point.depth for point in points], {"color": colour, "marker": "o", "markersize": 4}
         for axes, phase in zip((prefill, decode), PHASES, strict=True):
             axes.errorbar(
@@ -54,5 +56,4 @@ def speed_curves(backends: Mapping[str, Sequence[Point]]) -> Figure:
     share.set(ylabel="decode's share of the\nmeasured bandwidth", xlabel="tokens in the context", ylim=(0, None))
     share.yaxis.set_major_formatter(PercentFormatter(1))
     memory.set(ylabel="KV cache, MB", xlabel="tokens in the context", ylim=(0, None))
-    figure.legend(*prefill.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
-    return figure
+    figure.key(*prefill.get_legend_handles_labels(), columns=3, narrow_columns=3)

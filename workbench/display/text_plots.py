@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from workbench.display.colours import BAD, FAINT, GOOD, script_colour
-from workbench.display.figure import Figure, label
+from workbench.display.figure import Figure, plot, row_label
 
 Shares = Mapping[str, float]
 
@@ -22,23 +22,22 @@ def draw_scripts(figure: Figure, axes: Any, texts: Mapping[str, Shares]) -> None
         )
         if not shares:
             axes.text(0.01, row, "no letters", color=FAINT, verticalalignment="center")
-    axes.set_yticks(range(len(texts)), list(map(label, texts)))
-    axes.set(xlim=(0, 1), ylim=(len(texts) - 0.5, -0.5), xlabel="share of the letters, by script")
+    axes.set_yticks(range(len(texts)), [row_label(figure, name) for name in texts])
+    axes.set(xlim=(0, 1), ylim=(len(texts) - 0.5, -0.5), xlabel="share of the letters")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    keys = [Patch(color=script_colour(script), label=script.replace("_", " ")) for script in scripts]
-    figure.legend(handles=keys, loc="outside upper center", ncols=7, frameon=False, fontsize=9)
+    keys = [Patch(color=script_colour(script)) for script in scripts]
+    figure.key(keys, [script.replace("_", " ") for script in scripts], columns=7, narrow_columns=3)
 
 
-def script_bars(texts: Mapping[str, Shares]) -> Figure:
-    figure = Figure(10, 1.4 + 0.45 * len(texts), "Each script's share of the letters")
-    draw_scripts(figure, figure.grid()[0], texts)
-    return figure
+@plot("Each script's share of the letters")
+def script_bars(figure: Figure, texts: Mapping[str, Shares]) -> None:
+    draw_scripts(figure, figure.grid(1.1 + 0.45 * len(texts))[0], texts)
 
 
-def scripts_and_entropy(engines: Mapping[str, tuple[Shares, np.ndarray]], most_entropy: float) -> Figure:
+@plot("Script shares and next-token entropy, with and without each fault")
+def scripts_and_entropy(figure: Figure, engines: Mapping[str, tuple[Shares, np.ndarray]], most_entropy: float) -> None:
     """The first engine is the correct one."""
-    figure = Figure(10, 1.6 + 0.45 * len(engines), "Script shares and next-token entropy, with and without each fault")
-    left, right = figure.grid(1, 2, sharey=True, width_ratios=[3, 2])
+    left, right = figure.grid(1.2 + 0.45 * len(engines), 1, 2, sharey=True, width_ratios=[3, 2])
     draw_scripts(figure, left, {name: shares for name, (shares, _) in engines.items()})
     for row, (_, entropy) in enumerate(engines.values()):
         jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(entropy))
@@ -46,4 +45,3 @@ def scripts_and_entropy(engines: Mapping[str, tuple[Shares, np.ndarray]], most_e
         right.plot([entropy.mean()], [row], "|", color="black", markersize=20)
     right.axvline(most_entropy, color=FAINT, linestyle=":")
     right.set(xlim=(-0.2, most_entropy * 1.04), xlabel="entropy of each step, nats\n(bar: mean; dotted: uniform)")
-    return figure

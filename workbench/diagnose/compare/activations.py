@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,7 @@ class TapError:
     error: float  # relative to A
     unexplained: float  # what is left of it once the effect of the two sides' quantization is taken away
     floor: float  # for `unexplained`
+    _by_position: np.ndarray = field(repr=False, compare=False)  # of `unexplained`
 
     @property
     def mismatch(self) -> bool:
@@ -41,9 +43,13 @@ class Slice(NamedTuple):
     noise: Tensor  # one draw of the error that their arithmetic adds
 
 
+def token_errors(differences: Tensor, norms: Tensor) -> Tensor:
+    return differences / norms.clamp(min=1e-3 * norms.median() + 1e-30)
+
+
 def relative_error(differences: Tensor, norms: Tensor) -> float:
     """From each token's norms, so that the huge activations of the first token do not drown the rest."""
-    return float((differences / norms.clamp(min=1e-3 * norms.median() + 1e-30)).square().mean().sqrt())
+    return float(token_errors(differences, norms).square().mean().sqrt())
 
 
 def same_arithmetic(a: Side, b: Side, weights: Sequence[WeightDifference]) -> bool:
@@ -116,4 +122,5 @@ class Pairing:
         else:  # there is no GGUF to simulate with, and errors add up like the steps of a random walk
             typical = max(PRECISIONS[name].overall for name in precisions) * math.sqrt(self.order.index(tap) + 4)
         floor = max(SAME_ARITHMETIC, MARGIN * typical)
-        return TapError(tap, relative_error(error, size), relative_error(unexplained, size), floor)
+        by_position = token_errors(unexplained, finite_size).numpy()
+        return TapError(tap, relative_error(error, size), relative_error(unexplained, size), floor, by_position)

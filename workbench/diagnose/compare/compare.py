@@ -86,14 +86,27 @@ class Comparison(Verdict):
             findings.append(str(self.tokenizers))
         return "; ".join(findings)
 
-    def plot(self) -> Any:
-        from workbench.display.comparison_plots import tap_map
+    @property
+    def layers(self) -> list[int]:
+        return list(dict.fromkeys(int(each.tap.split(".")[1]) for each in self.taps if "." in each.tap))
 
+    def plot(self, layer: int | None = None) -> Any:
+        """The map of every tap, or of one layer's taps token by token."""
+        from workbench.display.comparison_plots import layer_map, tap_map
+
+        if layer is not None:
+            if not (taps := [each for each in self.taps if each.tap.startswith(f"blk.{layer}.")]):
+                raise unknown("layer", layer, map(str, self.layers))
+            first = next((each.tap for each in taps if each.mismatch), None)
+            return layer_map(layer, {each.tap: each._by_position / each.floor for each in taps}, first)
         kl, floor = (self.logits.kl, self.logits.kl_floor) if self.logits else (None, None)
         return tap_map({each.tap: each.unexplained / each.floor for each in self.taps}, self.first_mismatch, kl, floor)
 
     def _rows(self) -> Sequence[Row]:
-        return [asdict(each) | {"mismatch": each.mismatch} for each in self.taps]
+        return [
+            {name: getattr(each, name) for name in ("tap", "error", "unexplained", "floor", "mismatch")}
+            for each in self.taps
+        ]
 
     def _parts(self) -> Sequence[Part]:
         odd = [asdict(each) for each in self.weights if not each.explained]
