@@ -35,7 +35,7 @@ def test_a_fault_is_found_where_it_starts(models, name):
 
 
 def test_every_fault_is_described():
-    assert all(fault.mistake and fault.fix for fault in wb.FAULTS.values())
+    assert all(fault.mistake and fault.symptom and fault.fix for fault in wb.FAULTS.values())
     rows = [line for line in (ROOT / "docs/faults.md").read_text().splitlines() if line.startswith("| `")]
     assert [re.match(r"\| `(\w+)", row)[1] for row in rows] == list(wb.FAULTS)
     for row, fault in zip(rows, wb.FAULTS.values(), strict=True):

@@ -24,6 +24,7 @@ class Fault:
     apply: Callable[..., Parts]
     _: KW_ONLY
     first_visible_at: str | None = None  # the kind of tap that differs first; None if only token ids or stopping do
+    symptom: str = ""  # what it tends to look like; how much it harms a model varies
     fix: str = ""
     report: str = ""  # a link to a public report of this mistake
     families: tuple[str, ...] = ARCHITECTURES
