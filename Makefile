@@ -23,6 +23,7 @@ gpu-check:
 	PYTHONPATH=. $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) tools/gpu_check.py
 
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard kernels/cpu/native/*)
+	@echo "Installing into .venv. The first time, PyTorch and the C kernels take a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -7,6 +7,7 @@ from workbench import kernels, released  # noqa: F401
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
+    from workbench import notebook
     from workbench.diagnose.blame.blame import blame
     from workbench.diagnose.compare.compare import compare
     from workbench.diagnose.doctor.doctor import doctor
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "FAULTS", "Fault", "WorkbenchError", "benchmark", "blame", "compare", "doctor", "evaluate", "inspect", "judge",
-    "kernels", "load", "load_tokenizer", "perplexity", "sweep", "validate",
+    "kernels", "load", "load_tokenizer", "notebook", "perplexity", "sweep", "validate",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that reading a header does not wait for PyTorch.
@@ -49,6 +50,8 @@ _KERNELS = ["Backend", "CpuBackend", "Quant", "QuantizedTensor", "TritonBackend"
 
 
 def __getattr__(name: str) -> Any:
+    if name == "notebook":
+        return importlib.import_module("workbench.notebook")
     if name not in _HOMES:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
     return getattr(importlib.import_module(f"workbench.{_HOMES[name]}"), name)

@@ -4,8 +4,19 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from workbench.display.document import one_line
 
-class WorkbenchError(Exception):
+
+class OneLine(Exception):
+    """An exception whose message says it all, so that a notebook shows it with no traceback."""
+
+    label = "Error"
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"{self.label}: {one_line(str(self))}"]
+
+
+class WorkbenchError(OneLine):
     """Bad input. The message names the cause and, where there is one, the next step."""
 
 

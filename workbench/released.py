@@ -17,6 +17,7 @@ MODULES = {
     "diagnose.doctor.examination": "diagnose.doctor.doctor",
     "diagnose.compare.comparison": "diagnose.compare.compare",
     "diagnose.blame.verdict": "diagnose.blame.blame",
+    "display.notebook": "notebook",
     "engine.catalogue": "faults.catalogue",
     "engine.fault": "faults.fault",
     "engine.mistakes": "faults.mistakes",

@@ -91,6 +91,16 @@ class Gap:
     essential: bool = False  # the answer hangs on it, so without it there is no pass
 
 
+@dataclasses.dataclass(frozen=True)
+class Advice:
+    """What a report opens with when a verdict has found something."""
+
+    headline: str
+    cause: str
+    remedy: str = ""
+    command: Sequence[str] = ()  # its words, with the model called by its file's name
+
+
 @result
 class Verdict(Result):
     """A result that can fail. It says what was checked, and its headline names what was not."""
@@ -124,6 +134,9 @@ class Verdict(Result):
         if self.undecided:
             return f"Undecided. Not checked: {gaps}. As for the rest: {self._headline}"
         return f"{self._headline}. Not checked: {gaps}"
+
+    def _advice(self) -> Advice | None:
+        return None
 
     def to_dict(self) -> dict[str, Any]:
         return {"summary": self.summary, "ok": self.ok, "undecided": self.undecided} | super().to_dict()

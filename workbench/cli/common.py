@@ -1,14 +1,12 @@
 """The options and the output that commands share."""
 
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
 
 import workbench as wb
-from workbench.errors import explained
 
 if TYPE_CHECKING:
     from workbench.engine.model import Model
@@ -37,12 +35,3 @@ def finish(result: Any, as_json: bool, markdown: bool = False, **more: Any) -> N
 def load(source: str, backend: str, threads: int | None, faults: list[str] | None = None) -> "Model":
     model = wb.load(source, backend, threads=threads)
     return model.with_fault(*faults) if faults else model
-
-
-def read_text(path: Path) -> str:
-    with explained(f"read {path}"):
-        return path.read_text("utf-8-sig")
-
-
-def read_passage(path: Path) -> str:
-    return read_text(path).removesuffix("\n")  # as llama.cpp reads it

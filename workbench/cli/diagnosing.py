@@ -8,9 +8,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import workbench as wb
-from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load, read_passage
+from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load
 from workbench.errors import WorkbenchError, explained
-from workbench.files.source import DEFAULT_SOURCE
+from workbench.files.source import DEFAULT_SOURCE, read_passage
 
 
 @app.command()

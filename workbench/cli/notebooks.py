@@ -8,24 +8,38 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from workbench.cli.common import Json, Source, app, finish
+from workbench.cli.common import Json, Markdown, Source, app, finish
 from workbench.display.document import one_line
 from workbench.errors import WorkbenchError
 from workbench.files.source import DEFAULT_SOURCE
 
 
+def say(text: str) -> None:
+    print(one_line(text), file=sys.stderr, flush=True)
+
+
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def lab(context: typer.Context, folder: Annotated[Path, Argument()] = Path("workbench-notebooks")) -> None:
-    """Copy the notebooks to a folder and open JupyterLab there. Options after the folder go to JupyterLab."""
+def lab(
+    context: typer.Context,
+    folder: Annotated[Path, Argument()] = Path("workbench-notebooks"),
+    source: Annotated[str | None, Option(help="The model to point the copies at.")] = None,
+) -> None:
+    """Copy the notebooks to a folder and open JupyterLab there. Other options go to JupyterLab."""
     from workbench.report import copy_notebooks
 
     if str(folder).startswith("-"):
         context.args, folder = [str(folder), *context.args], Path("workbench-notebooks")
-    if kept := copy_notebooks(folder):
-        print(one_line(f"Kept your copies of {', '.join(kept)} in {folder}."), file=sys.stderr, flush=True)
-    os.execv(
-        sys.executable, [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.absolute()}", *context.args]
-    )
+    if kept := copy_notebooks(folder, source):
+        unpointed = " Their `source` is as it was: for this model, give a new folder." if source else ""
+        say(f"Kept your copies of {', '.join(kept)} in {folder}.{unpointed}")
+    settings = {
+        "--ServerApp.root_dir": folder.absolute(),
+        "--LabApp.default_url": "/lab/tree/start.ipynb",
+        "--ContentsManager.pre_save_hook": "workbench.display.controls.drop_widgets",
+    }
+    own = {word.partition("=")[0] for word in context.args}
+    options = [f"{name}={value}" for name, value in settings.items() if name not in own]
+    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *options, *context.args])
 
 
 @app.command()
@@ -35,11 +49,12 @@ def report(
         "reports"
     ),
     only: Annotated[list[str] | None, Option(metavar="NOTEBOOK", help="Run this notebook alone. Repeatable.")] = None,
-    also: Annotated[list[str] | None, Option(metavar="NOTEBOOK", help="Run this too: validation.")] = None,
+    also: Annotated[list[str] | None, Option(metavar="NOTEBOOK", help="Run this too, such as validation.")] = None,
     parameters: Annotated[
         list[str] | None, Option("-p", metavar="NAME VALUE", help="For the notebooks. Repeatable.")
     ] = None,
     as_json: Json = False,
+    markdown: Markdown = False,
 ) -> None:
     """Run the notebooks on a model and write an HTML report."""
     from workbench.report import USUAL, write_report
@@ -47,9 +62,9 @@ def report(
     if lonely := [pair for pair in parameters or () if "=" not in pair]:
         raise WorkbenchError(f"-p {lonely[0]} needs a value.")
     written = write_report(
-        source, output, [*(only or USUAL), *(also or ())], dict(pair.split("=", 1) for pair in parameters or ())
+        source, output, [*(only or USUAL), *(also or ())], dict(pair.split("=", 1) for pair in parameters or ()), say
     )
-    finish(written, as_json)
+    finish(written, as_json, markdown)
 
 
 def paired(words: list[str]) -> list[str]:

@@ -19,11 +19,10 @@ from workbench.cli.common import (
     app,
     finish,
     load,
-    read_passage,
 )
 from workbench.display.document import printable
 from workbench.errors import WorkbenchError
-from workbench.files.source import DEFAULT_SOURCE
+from workbench.files.source import DEFAULT_SOURCE, read_passage
 
 
 @app.command()

@@ -18,9 +18,8 @@ from workbench.cli.common import (
     app,
     finish,
     load,
-    read_passage,
 )
-from workbench.files.source import DEFAULT_SOURCE
+from workbench.files.source import DEFAULT_SOURCE, read_passage
 
 RESULTS = Path("workbench-results.jsonl")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -7,11 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from gguf import LlamaFileType
 
 from workbench.arguments import public
 from workbench.diagnose.norms import NormWeights, find_norms
 from workbench.display.document import Part, Row, Table
-from workbench.errors import WorkbenchError
+from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.config import read_config
 from workbench.files.container import open_gguf
 from workbench.files.families import FAMILIES
@@ -42,6 +43,7 @@ class Inspection(Result):
     settings: list[Setting]
     tensors: Sequence[Row]
     norms: NormWeights
+    unsupported: bool = False  # the problem is something that the workbench lacks, and no fault of the file
 
     @property
     def summary(self) -> str:
@@ -52,6 +54,18 @@ class Inspection(Result):
             f"{len(self.tensors)} tensors{f' ({counts})' if counts else ''}, "
             f"{self.size / 1e6:,.1f} MB, GGUF version {self.version}"
         )
+
+    @property
+    def quantization(self) -> str:
+        """The recipe that the file names, such as Q4_K_M, or else the type of most of its bytes."""
+        named = self.metadata.get("general.file_type")
+        recipes = {each.value: each.name.partition("_")[2] for each in LlamaFileType}  # MOSTLY_Q4_0, ALL_F32
+        if isinstance(named, int) and recipes.get(named):
+            return recipes[named]
+        sizes = Counter[str]()
+        for tensor in self.tensors:
+            sizes[tensor["type"]] += tensor["bytes"] or 0
+        return max(sizes, key=sizes.__getitem__, default="")
 
     def plot(self, layer: int | None = None) -> Any:
         return self.norms.plot(layer)
@@ -82,7 +96,7 @@ def inspect(source: Source = DEFAULT_SOURCE) -> Inspection:
         select_tensors(file, config)
         settings += read_tokenizer(file)[1]
     except WorkbenchError as error:
-        problem = str(error)
+        problem = error
     return Inspection(
         file=file.name,
         architecture=file.architecture,
@@ -90,7 +104,8 @@ def inspect(source: Source = DEFAULT_SOURCE) -> Inspection:
         size=file.size,
         parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values())
         + sum(math.prod(tensor.shape) for tensor in file.opaque.values()),
-        problem=problem,
+        problem=str(problem) if problem else None,
+        unsupported=isinstance(problem, Unsupported),
         metadata={key: abridged(value) for key, value in file.metadata.items()},
         settings=settings,
         tensors=[

@@ -1,4 +1,4 @@
-"""The double-adding engine and its two fixes, run on one text."""
+"""The double-adding engine and its two fixes, run on one text. The first release's norms notebook calls it."""
 
 import math
 from collections.abc import Sequence

@@ -1,15 +1,17 @@
 """What a fault does to a model's text, beside the correct text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from workbench.diagnose.judge.judge import Judgement, judge
 from workbench.diagnose.scripts import script_shares
 from workbench.display.colours import FAINT
 from workbench.display.document import Columns, Part, Passage, Row, Span, Table
+from workbench.engine.generation import Generation
 from workbench.engine.model import Model
 from workbench.faults.fault import NotApplicable
 from workbench.result import Result, result
@@ -86,25 +88,46 @@ class Symptoms(Result):
         return [*pairs, Table("Verdicts", self._rows() if len(self.outputs) > 2 else []), *self.inapplicable]
 
 
-def observe(model: Model, correct: Model, prompts: Sequence[str], max_tokens: int, chat: bool) -> Outputs:
-    generations = model.generate_many(prompts, max_tokens, chat=chat, reasoning_format="none")
-    entropies = []
-    for generation in generations:
-        states = model.states(generation.prompt_ids + generation.ids[:-1])[len(generation.prompt_ids) - 1 :]
-        logprobs = model.decoder.logits(states).log_softmax(-1)
-        entropies.append(-(logprobs.exp() * logprobs).sum(-1).cpu().numpy())
-    judgements = [judge(each.text, prompt, correct) for each, prompt in zip(generations, prompts, strict=True)]
-    return Outputs(judgements, [each.stop_reason == "stop" for each in generations], np.concatenate(entropies))
+def entropy(model: Model, output: Generation) -> np.ndarray:
+    """Returns the entropy of the next-token distribution at each step of a generation, in nats."""
+    states = model.states(output.prompt_ids + output.ids[:-1])[len(output.prompt_ids) - 1 :]
+    return torch.special.entr(model.logits_of(states).softmax(-1)).sum(-1).numpy()
+
+
+def side_by_side(rows: Iterable[Mapping[str, Any]], vocab_size: int) -> Symptoms:
+    """Shows each engine's text beside that of the first, which is named "correct", with its letters coloured by script.
+
+    A row has an "engine", a "prompt", the "output" of `generate`, the "verdict" of `judge`, and each step's "entropy".
+    """
+    engines: dict[str, list[Mapping[str, Any]]] = {}
+    for row in rows:
+        engines.setdefault(row["engine"], []).append(row)
+    outputs = {
+        name: Outputs(
+            [row["verdict"] for row in own],
+            [row["output"].stop_reason == "stop" for row in own],
+            np.concatenate([row["entropy"] for row in own]),
+        )
+        for name, own in engines.items()
+    }
+    return Symptoms([row["prompt"] for row in next(iter(engines.values()))], outputs, [], vocab_size)
 
 
 def symptoms(
     model: Model, prompts: Sequence[str], faults: Sequence[str], max_tokens: int = 64, chat: bool = False
 ) -> Symptoms:
-    """Greedy continuations by the correct model and under each fault, and the judge's verdict on each."""
-    outputs, inapplicable = {CORRECT: observe(model, model, prompts, max_tokens, chat)}, []
+    """The whole experiment in one call, as the first release's gibberish notebook makes it."""
+    engines, inapplicable, rows = {CORRECT: model}, [], []
     for fault in faults:
         try:
-            outputs[fault] = observe(model.with_fault(fault), model, prompts, max_tokens, chat)
+            engines[fault] = model.with_fault(fault)
         except NotApplicable as reason:
             inapplicable.append(str(reason))
-    return Symptoms(list(prompts), outputs, inapplicable, model.config.vocab_size)
+    for name, engine in engines.items():
+        outputs = engine.generate_many(prompts, max_tokens, chat=chat, reasoning_format="none")
+        rows += [
+            {"engine": name, "prompt": prompt, "output": output, "verdict": judge(output.text, prompt, model),
+             "entropy": entropy(engine, output)}
+            for prompt, output in zip(prompts, outputs, strict=True)
+        ]  # fmt: skip
+    return replace(side_by_side(rows, model.config.vocab_size), inapplicable=inapplicable)

@@ -1,4 +1,4 @@
-"""From what a user types for a model to a path on disk."""
+"""From what a user types for a model or a text to what is on disk."""
 
 import os
 import re
@@ -23,6 +23,16 @@ HUB_SOURCE = re.compile(
 def packaged(name: str) -> Path:
     """A file or folder that is installed with the library, such as data/udhr."""
     return Path(str(files("workbench"))) / name
+
+
+def read_text(path: PathLike) -> str:
+    with explained(f"read {path}"):
+        return as_path(path).read_text("utf-8-sig")
+
+
+def read_passage(path: PathLike) -> str:
+    """Returns a file's text without its last newline, as llama.cpp reads it."""
+    return read_text(path).removesuffix("\n")
 
 
 def resolve(source: Source) -> Path:

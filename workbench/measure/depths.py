@@ -12,6 +12,7 @@ from workbench.measure.benchmark import Throughput, time_rounds
 from workbench.result import Result, result
 
 PROMPT_TOKENS, NEW_TOKENS = 64, 16
+REFERENCE_TOKENS = 2  # it dequantizes every weight for each, so more would only take longer
 REFERENCE_BYTES = 400e6  # the reference back end takes many seconds a token on a larger file
 
 
@@ -22,7 +23,8 @@ class DepthCurves(Result):
 
     @property
     def summary(self) -> str:
-        return self.runs[0].summary
+        depths, backends = sorted({run.depth for run in self.runs}), dict.fromkeys(run.backend for run in self.runs)
+        return f"{self.runs[0].model} on {' and '.join(backends)}, with up to {depths[-1]:,} tokens in the context"
 
     def plot(self) -> Any:
         from workbench.display.speed_plots import Point, speed_curves
@@ -38,32 +40,42 @@ class DepthCurves(Result):
 
     def _parts(self) -> Sequence[Part]:
         return [
-            Table("Runs", self._rows()),
+            Table("Runs", self._rows(), folded=True),
             f"Not timed, to save time: {', '.join(self.skipped)}." if self.skipped else "",
         ]
 
 
-def depth_curves(model: Model, depths: Sequence[int], seconds: float, repeats: int = 3) -> DepthCurves:
-    """Each back end takes the depths in turn, for as long as the next is likely to fit in its `seconds`."""
-    room = model.config.context_length - min(PROMPT_TOKENS, model.config.context_length // 2)
+def depth_curves(
+    model: Model, depths: Sequence[int], seconds: float, repeats: int = 3, *, start: Throughput | None = None
+) -> DepthCurves:
+    """Each back end takes the depths in turn, for as long as the next is likely to fit in its `seconds`.
+
+    `start` is a benchmark of the model. It sets the token counts, and its own depth is not timed again.
+    """
+    prompt_tokens = start.prompt_tokens if start else min(PROMPT_TOKENS, model.config.context_length // 2)
+    most_new = start.new_tokens if start else min(NEW_TOKENS, prompt_tokens)
+    room = model.config.context_length - max(prompt_tokens, most_new)
     runs, skipped = list[Throughput](), list[str]()
     for name in dict.fromkeys([model.backend.name, *usable_backends()]):
         if name == "reference" and runs and model.file.size > REFERENCE_BYTES:
             skipped.append(name)
             continue
         deadline, twin, last = time.perf_counter() + seconds, model.on(name), None
-        new_tokens = 2 if name == "reference" and model.file.size > 1e7 else min(NEW_TOKENS, room)
+        new_tokens = min(REFERENCE_TOKENS, most_new) if name == "reference" else most_new
         for depth in sorted({min(depth, room) for depth in depths} or {0}):
             if last and time.perf_counter() + expected_seconds(last, depth) > deadline:
                 skipped.append(f"{name} at depth {depth}")
                 continue
-            last = time_rounds(twin, model.config.context_length - room, new_tokens, depth, repeats)
+            timed = start and (start.backend, start.depth) == (name, depth)
+            last = start if start and timed else time_rounds(twin, prompt_tokens, new_tokens, depth, repeats)
             runs.append(last)
     bandwidths = {
         name: (model.backend if name == model.backend.name else make_backend(name)).bandwidth()
         for name in {run.backend for run in runs}
     }
-    return DepthCurves([replace(run, bandwidth=bandwidths[run.backend]) for run in runs], skipped)
+    return DepthCurves(
+        [run if run is start else replace(run, bandwidth=bandwidths[run.backend]) for run in runs], skipped
+    )
 
 
 def expected_seconds(run: Throughput, depth: int) -> float:

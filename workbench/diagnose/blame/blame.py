@@ -16,9 +16,10 @@ from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.engine.load import as_model
 from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
+from workbench.faults.fault import Fault
 from workbench.files.source import Source
 from workbench.released import BLAME_COLUMNS
-from workbench.result import Gap, Verdict, result
+from workbench.result import Advice, Gap, Verdict, result
 
 RUNNERS_UP = 5
 OPTIONAL_BOS = "The chat template writes no BOS. llama.cpp adds one; transformers and vLLM do not, and mean not to."
@@ -75,6 +76,15 @@ class Blame(Verdict):
         blamed = replace(self, unchecked=[*self.unchecked, *gaps])
         return replace(blamed, verdict="unknown") if blamed.undecided else blamed
 
+    def _known(self) -> list[Fault]:
+        return [FAULTS[name] for fault in self.faults if (name := fault.partition(":")[0]) in FAULTS]
+
+    def _advice(self) -> Advice:
+        mistakes = " ".join(fault.mistake for fault in self._known())
+        fixes = " ".join(fault.fix for fault in self._known() if fault.fix)
+        cause = f"{' and '.join(self.faults)}. {mistakes}" if self.verdict == "fault" else f"{self._headline}."
+        return Advice("The engine's text is not what this file should print", cause, fixes or UNKNOWN_HINT)
+
     def plot(self) -> Any:
         from workbench.display.blame_plots import ranking_and_curves
 
@@ -84,12 +94,11 @@ class Blame(Verdict):
         return self.ranking
 
     def _parts(self) -> Sequence[Part]:
-        faults = [FAULTS[name] for fault in self.faults if (name := fault.partition(":")[0]) in FAULTS]
         advice = [
             " ".join(
                 filter(None, [f"{f.name}: {f.mistake}", f.fix and f"Fix: {f.fix}", f.report and f"See {f.report}"])
             )
-            for f in faults
+            for f in self._known()
         ]
         curves = [
             Table(

@@ -24,7 +24,7 @@ from workbench.engine.memory import check_room
 from workbench.engine.model import Prompt
 from workbench.errors import WorkbenchError, unknown
 from workbench.faults.catalogue import FAULTS
-from workbench.result import Gap, Verdict, result
+from workbench.result import Advice, Gap, Verdict, result
 
 CONTROL_RUNS = 3  # exact, with the other side's weights, and with rounding
 UPDATE_HINT = (
@@ -86,6 +86,20 @@ class Comparison(Verdict):
             findings.append(str(self.tokenizers))
         return "; ".join(findings)
 
+    def _suspects(self) -> str:
+        tap = (self.first_mismatch or "").rpartition(".")[2]
+        names = ", ".join(name for name in self._faults if FAULTS[name].first_visible_at == tap)
+        return f"Known faults that first show at this kind of tap: {names}." if names else ""
+
+    def _advice(self) -> Advice:
+        if not all(each.explained for each in self.weights):
+            remedy = "Find the step of the conversion that wrote those tensors, on the side that you trust less."
+        elif self.first_mismatch:
+            remedy = f"Read the code and the settings that lead to {self.first_mismatch}. {self._suspects()}".strip()
+        else:
+            remedy = "Compare the two tokenizers' settings."
+        return Advice(f"{self.b} differs from {self.a}", f"{self._headline}.", remedy)
+
     @property
     def layers(self) -> list[int]:
         return list(dict.fromkeys(int(each.tap.split(".")[1]) for each in self.taps if "." in each.tap))
@@ -112,11 +126,9 @@ class Comparison(Verdict):
         odd = [asdict(each) for each in self.weights if not each.explained]
         kinds = Counter(each.difference if each.explained else "beyond rounding" for each in self.weights)
         first = next((index for index, each in enumerate(self.taps) if each.mismatch), 0)
-        tap = (self.first_mismatch or "").rpartition(".")[2]
-        suspects = ", ".join(name for name in self._faults if FAULTS[name].first_visible_at == tap)
         return [
             f"A is {self.a}. B is {self.b}.",
-            f"Known faults that first show at this kind of tap: {suspects}." if suspects else "",
+            self._suspects(),
             f"Weights: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}." if kinds else "",
             Table("Tensors that differ beyond rounding", odd, folded=len(odd) > 8),
             UPDATE_HINT if any(each.difference.startswith("an update") for each in self.weights) else "",

@@ -29,7 +29,7 @@ from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.kernels.quantized import DECODABLE
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import make_backend
-from workbench.result import Gap, Verdict, result
+from workbench.result import Advice, Gap, Verdict, result
 from workbench.text.load_tokenizer import read_tokenizer
 from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS
 
@@ -57,6 +57,24 @@ class Diagnosis(Verdict):
             return f"{self.file} cannot predict plain text, and no cause was found"
         mendable = sum(finding._edit is not None for finding in faults)
         return f"Damage in {self.file}: {some([f.subject for f in faults], 2)} ({mendable} of {len(faults)} repairable)"
+
+    def _advice(self) -> Advice | None:
+        if not (faults := [finding for finding in self.findings if finding.severity != "note"]):
+            return None
+        headline = f"{self.file} {'is' if faults[0].severity == 'error' else 'may be'} damaged"
+        cause = f"{faults[0].subject}: {faults[0].message}"
+        cause += f" Also found: {some([finding.subject for finding in faults[1:]])}." if faults[1:] else ""
+        left = [finding.subject for finding in faults if not finding._edit]
+        if len(left) == len(faults) or self._file.opaque:
+            remedy = "No edit can mend it. Download or convert it again. To see where it parts from its checkpoint:"
+            return Advice(headline, cause, remedy, ["workbench", "compare", "CHECKPOINT", self.file])
+        remedy = (
+            f"No edit can mend {some(left)}: download or convert the file again. To mend the rest:"
+            if left
+            else "Write a mended copy:"
+        )
+        mended = f"{self.file.removesuffix('.gguf')}-mended.gguf"
+        return Advice(headline, cause, remedy, ["workbench", "doctor", self.file, "--repair", mended])
 
     @public
     def repair(self, out_path: PathLike, *, text_only: bool = False) -> Repair:

@@ -21,7 +21,7 @@ from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.measure.perplexity import Context, Perplexity, perplexity
-from workbench.result import Gap, Verdict, result
+from workbench.result import Advice, Gap, Verdict, result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,6 +82,17 @@ class Validation(Verdict):
             f"{kind} in {verdicts.count(kind)}" for kind in (TOO_FEW, UNPAIRED, BETTER, MATCHES) if kind in verdicts
         ]
         return f"Against {baseline}: {', '.join(counts)} of {len(verdicts)} comparisons"
+
+    def _advice(self) -> Advice | None:
+        files = {model.name for model in self.models if not model.faults}
+        if not (worse := [line for line in self._lines if line.verdict == WORSE and line.model in files]):
+            return None
+        name, baseline = worse[0].model, self.models[0].name
+        cause = "; ".join(f"{line.model} is worse on {line.benchmark}" for line in worse)
+        remedy = "To see whether quantization alone explains it:"
+        return Advice(
+            f"{name} scores worse than {baseline}", f"{cause}.", remedy, ["workbench", "compare", baseline, name]
+        )
 
     def plot(self) -> Any:
         """Each score with its interval, and any figure that was published for the same model."""

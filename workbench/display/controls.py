@@ -1,0 +1,132 @@
+"""Controls in a notebook, and what is left of them when it is opened without its kernel."""
+
+import base64
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ipywidgets
+from IPython.display import DisplayHandle, display
+
+from workbench.display.document import escape_html, to_html
+from workbench.display.progress import StatusLine, status_line
+from workbench.errors import WorkbenchError
+
+WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+HINT = "Run this cell to get its controls."
+# A widget's state dies with its kernel, so each result also goes to a plain output, which is saved with the notebook.
+# The style of the live widget hides that copy; the style of the copy hides a widget that did not come back.
+WHILE_LIVE = "<style>body:has(.{name}:not(.jupyter-widgets-disconnected)) #{name}-saved{{display:none}}</style>"
+SAVED = (
+    '<div id="{name}-saved"><style>.{name}.jupyter-widgets-disconnected,'
+    '.jp-OutputArea:has(#{name}-saved) [data-mime-type="{widget}"]:not(:has(*)){{display:none}}</style>'
+    f"<p><em>{HINT} "
+    "They were last set to: {settings}.</em></p>{body}</div>"
+)
+
+
+def as_html(bundle: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
+    """Returns the richest form of an output that HTML can hold."""
+    if image := bundle.get("image/png"):
+        data, about = (
+            image if isinstance(image, str) else base64.b64encode(image).decode(),
+            metadata.get("image/png", {}),
+        )
+        size = f'width="{about.get("width", "")}" style="max-width:100%;height:auto"'
+        return f'<img {size} alt="{escape_html(about.get("alt", ""))}" src="data:image/png;base64,{data}">'
+    return bundle.get("text/html") or f"<pre>{escape_html(bundle.get('text/plain', ''))}</pre>"
+
+
+def item_html(item: Any) -> str:
+    if hasattr(item, "_repr_png_"):
+        image, about = item._repr_png_()
+        return as_html({"image/png": image}, {"image/png": about})
+    return item._repr_html_() if hasattr(item, "_repr_html_") else f"<p>{escape_html(str(item))}</p>"
+
+
+def make_control(name: str, choice: Any) -> Any:
+    if isinstance(choice, ipywidgets.Widget):
+        control = choice
+    elif isinstance(choice, str):
+        control = ipywidgets.Text(choice, continuous_update=False)
+    else:
+        control = ipywidgets.Dropdown(options=list(choice))
+    control.description = control.description or name
+    control.layout.width, control.layout.max_width = "40em", "98%"
+    return control
+
+
+class Explorer(ipywidgets.VBox):
+    """The result is an HTML widget, since an Output widget now and then hangs papermill: jupyter/nbclient#312."""
+
+    def __init__(self, show: Callable[..., Any], controls: Mapping[str, Any]) -> None:
+        self.show, self.controls, self.name = show, controls, f"controls-{uuid.uuid4().hex}"
+        self.output, self.saved = ipywidgets.HTML(), DisplayHandle()
+        self.output.add_class("jp-RenderedHTMLCommon")  # so that tables look as they do under other cells
+        buttons = []
+        if any(isinstance(control, ipywidgets.Textarea) for control in controls.values()):
+            buttons = [ipywidgets.Button(description="Run", button_style="primary")]
+            buttons[0].on_click(self.refresh)
+        for control in controls.values():
+            control.observe(self.clear if buttons else self.refresh, "value")
+        super().__init__(
+            [*controls.values(), *buttons, self.output, ipywidgets.HTML(WHILE_LIVE.format(name=self.name))]
+        )
+        self.add_class(self.name)
+        self.output.value = self.result() if not buttons else ""
+
+    def values(self) -> dict[str, Any]:
+        return {name: control.value for name, control in self.controls.items()}
+
+    def result(self) -> str:
+        try:
+            shown = self.show(**self.values())
+            if not isinstance(shown, tuple):  # a result brings its plot; a DataFrame's `plot` is no method of ours
+                shown = (shown, shown.plot()) if hasattr(shown, "summary") and hasattr(shown, "plot") else (shown,)
+            return "".join(map(item_html, shown))
+        except WorkbenchError as error:
+            return to_html(f"Error: {error}", [])
+
+    def say(self, text: str) -> None:
+        self.output.value = f'<p role="status">{escape_html(text)}</p>'
+
+    def clear(self, _: object = None) -> None:
+        self.output.value = ""
+
+    def refresh(self, _: object = None) -> None:
+        self.say("Working…")
+        before = status_line.set(StatusLine(lambda text: self.say(f"Working… {text}"), delay=0))
+        try:
+            self.output.value = self.result()
+        except KeyboardInterrupt:
+            self.say("Interrupted.")
+        except Exception as error:  # a callback's traceback goes to a log that nobody opens
+            self.say(f"{type(error).__name__}: {error}")
+        finally:
+            status_line.reset(before)
+        self.saved.update(self.copy(), raw=True)
+
+    def copy(self) -> dict[str, str]:
+        settings = ", ".join(f"{name} {value!r}" for name, value in self.values().items())
+        page = SAVED.format(name=self.name, widget=WIDGET_TYPE, settings=escape_html(settings), body=self.output.value)
+        return {"text/html": page, "text/plain": HINT}
+
+    def _ipython_display_(self) -> None:
+        display(self._repr_mimebundle_() | {"text/plain": ""}, raw=True)
+        self.saved.display(self.copy(), raw=True)
+
+
+def explore(show: Callable[..., Any], **choices: Any) -> Any:
+    """A control for each argument of `show`: a text box for a string, a menu for a list, or a widget of your own.
+
+    What `show` returns is drawn below them: a result with its plot, or each item of a tuple. With a Textarea among the
+    controls, it waits for a button.
+    """
+    return Explorer(show, {name: make_control(name, choice) for name, choice in choices.items()})
+
+
+def drop_widgets(model: dict[str, Any], **_: Any) -> None:
+    """A Jupyter server's `pre_save_hook`. It leaves only the saved copy of each `explore`, for any viewer to show."""
+    for cell in model["content"].get("cells", ()) if model.get("type") == "notebook" else ():
+        if any("".join(output.get("data", {}).get("text/plain", "")) == HINT for output in cell.get("outputs", ())):
+            cell["outputs"] = [output for output in cell["outputs"] if WIDGET_TYPE not in output.get("data", ())]

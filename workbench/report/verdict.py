@@ -1,0 +1,129 @@
+"""What a report concludes: the model, one verdict, its cause, and what to do."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from workbench.display.document import Part, Passage, Row, Span, Table, one_line
+from workbench.report.notebooks import EVIDENCE
+from workbench.report.page import Page
+from workbench.result import Advice, Verdict, result
+
+# A damaged file fails most checks, so the verdict goes to the notebook that comes nearest to the cause.
+NEAREST_THE_CAUSE = ("doctor", "norms", "compare", "blame", "validation", "gibberish", "throughput")
+LEFT_OUT = {"compare": "a reference", "blame": "your engine", "validation": "other files' scores"}
+
+
+@result
+class Report(Verdict):
+    index: Path
+    file: str
+    size: int | None
+    sha256: str
+    versions: dict[str, str]
+    made: str
+    pages: list[Page]
+    model: str = ""  # the name that the file gives it
+    architecture: str = ""
+    parameters: int = 0
+    quantization: str = ""
+    problem: str = ""  # why it does not load, if that is the file's fault
+    _source: str = ""  # what a command should call it, if not by its file's name
+    _derived = ("cause", "remedy", "command")
+
+    @property
+    def findings(self) -> list[Page]:
+        return [page for page in self.pages if not page.demonstration]
+
+    @property
+    def demonstrations(self) -> list[Page]:
+        return [page for page in self.pages if page.demonstration]
+
+    @property
+    def evidence(self) -> Page | None:
+        failed = [page for page in self.pages if page.outcome == "Fail"]
+        return min(failed, key=lambda page: NEAREST_THE_CAUSE.index(page.name), default=None)
+
+    @property
+    def _found(self) -> bool:
+        return bool(self.problem or self.evidence)
+
+    @property
+    def outcome(self) -> str:
+        if not self.ok:
+            return "Undecided" if self.undecided else "Fail"
+        return "Demo" if not self.checked else "Partial" if self.unchecked else "Pass"
+
+    def _advice(self) -> Advice | None:
+        examine = "To look for the cause in the file:", ["workbench", "doctor", self.file]
+        examined = any(page.name == "doctor" for page in self.pages)
+        if (page := self.evidence) and page._advice:
+            return page._advice
+        if self.problem:
+            return Advice(f"{self.file} does not load", self.problem, *(() if examined else examine))
+        if page:
+            compare = "To see where it parts from its checkpoint:", ["workbench", "compare", "CHECKPOINT", self.file]
+            cause = f"Not known. {'. '.join(page.found)}."
+            return Advice(f"{self.file} fails the checks of {page.name}", cause, *(compare if examined else examine))
+        return None
+
+    @property
+    def cause(self) -> str:
+        return advice.cause if (advice := self._advice()) else ""
+
+    @property
+    def remedy(self) -> str:
+        return advice.remedy if (advice := self._advice()) else ""
+
+    @property
+    def command(self) -> str:
+        """For a shell in the file's folder."""
+        words = advice.command if (advice := self._advice()) else ()
+        words = [self._source if word == self.file and self._source else word for word in words]
+        return shlex.join(f"./{word}" if word.startswith("-") and word != "--repair" else word for word in words)
+
+    @property
+    def _headline(self) -> str:
+        if advice := self._advice():
+            return advice.headline
+        if not self.checked:
+            return f"Nothing about {self.file} was checked"
+        return f"{self.file} passes every check{' that ran' if self.unchecked else ''}"
+
+    @property
+    def title(self) -> str:
+        """The verdict alone, where `summary` goes on to what was not checked."""
+        return f"No verdict on {self.file}" if self.undecided else self._headline
+
+    @property
+    def scope(self) -> str:
+        """What a pass does not cover, and the parameter that would."""
+        left = [f"{LEFT_OUT[p.name]} (give -p {EVIDENCE[p.name]})" for p in self.demonstrations if p.name in EVIDENCE]
+        return f"The file was not tried against {' or '.join(left)}." if left else ""
+
+    @property
+    def facts(self) -> list[str]:
+        weights = self.parameters and (
+            f"{self.parameters / 1e9:.3g} billion" if self.parameters >= 1e9 else f"{self.parameters / 1e6:.3g} million"
+        )
+        size = self.size is not None and (f"{self.size / 1e6:,.1f} MB" if self.size >= 1e5 else f"{self.size:,} bytes")
+        return [each for each in (self.architecture, weights and f"{weights} weights", self.quantization, size) if each]
+
+    def _rows(self) -> Sequence[Row]:
+        return [{"notebook": page.name, "result": page.outcome, "verdict": page.verdict} for page in self.pages]
+
+    def _parts(self) -> Sequence[Part]:
+        about = [self.model, self.file, *self.facts, self.sha256 and f"SHA-256 {self.sha256}"]
+        findings = [row for row in self._rows() if row["result"] != "Demo"]
+        demonstrations = [{"notebook": page.name, "shows": page.verdict} for page in self.demonstrations]
+        return [
+            self.cause and f"Cause: {self.cause}",
+            Passage(self.remedy, [Span(self.command)]) if self.command else self.remedy,
+            f"Model: {', '.join(filter(None, about))}.",
+            Table("Findings", findings, folded=True),
+            Table("Demonstrations, which say nothing about the file", demonstrations, folded=True),
+            self.scope,
+        ]
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n\nWrote {one_line(str(self.index))}"

@@ -1,0 +1,118 @@
+"""Runs the notebooks on a model, and writes the pages."""
+
+import hashlib
+import os
+import platform
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from workbench.diagnose.inspect import inspect
+from workbench.display.html_export import page_html
+from workbench.errors import Unsupported, WorkbenchError, explained, unknown
+from workbench.files.container import GGUFFile, open_gguf
+from workbench.files.output import atomic, output_path
+from workbench.files.source import Source
+from workbench.report.notebooks import NOTEBOOKS, USUAL, share_out
+from workbench.report.page import Page, not_run, run_notebook
+from workbench.report.paths import PATH_PARAMETERS, redactor
+from workbench.report.verdict import Report
+from workbench.result import Gap
+
+LIBRARIES = ("gguf-workbench", "torch", "gguf", "numpy")
+UNFINISHED = "The run that began this report has not finished."
+UNLOADED = "Not run, because the file does not load."
+Given = Mapping[str, Mapping[str, Any]]  # each notebook's parameters
+
+
+def blank_report(index: Path, source: str) -> Report:
+    versions = {name: version(name) for name in LIBRARIES} | {"Python": platform.python_version()}
+    made = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC, on {platform.system()} {platform.machine()}"
+    return Report(index, Path(source).name or source, None, "", versions, made, [])
+
+
+def about_bytes(report: Report, source: str) -> Report:
+    """Adds what can be said of a file that is no GGUF."""
+    if os.path.isfile(source):  # noqa: PTH113 (Path.is_file raises on a long name)
+        with suppress(OSError), Path(source).open("rb") as stream:
+            return replace(report, sha256=hashlib.file_digest(stream, "sha256").hexdigest(), size=stream.tell())
+    return report
+
+
+def about_model(report: Report, file: GGUFFile, source: str) -> Report:
+    held = inspect(file.paths[0])
+    name, local = file.metadata.get("general.name"), Path(os.path.expanduser(source)).exists()  # noqa: PTH111
+    return replace(
+        report, file=file.name, size=file.size, sha256=file.sha256(), model=name[:100] if isinstance(name, str) else "",
+        architecture=held.architecture[:100], parameters=held.parameters, quantization=held.quantization,
+        problem="" if held.unsupported else held.problem or "", _source="" if local else source,
+    )  # fmt: skip
+
+
+def gaps(pages: Sequence[Page], given: Given) -> Iterator[Gap]:
+    findings = [page for page in pages if not page.demonstration]
+    for page in pages:
+        # A demonstration is owed only if it was asked for, by its own parameters or by running nothing else.
+        owed = not page.demonstration or not findings or given[page.name].keys() - {"source", "backend"}
+        if owed and (page.undecided or (page.demonstration and not page.ok)):
+            yield Gap(page.name, page.verdict, essential=True)
+    yield from (Gap(f"part of {page.name}", page.verdict) for page in pages if page.outcome == "Partial")
+
+
+def publish(report: Report, pages: list[Page], given: Given) -> Report:
+    checked = [page.name for page in pages if not (page.undecided or page.demonstration)]
+    report = replace(report, pages=pages, checked=checked, unchecked=list(gaps(pages, given)))
+    for page in [None, *pages]:
+        with atomic(report.index.with_stem(page.name) if page else report.index) as stream:
+            stream.write(page_html(report, page))
+    return report
+
+
+def write_report(
+    source: Source, folder: Path, only: Sequence[str] = (), parameters: Mapping[str, str] = {},
+    announce: Callable[[str], object] = str,
+) -> Report:  # fmt: skip
+    """Writes index.html and a page for each notebook, whether or not their checks hold.
+
+    Whatever goes wrong once the request has been understood, no page of an earlier run is left in their place.
+    """
+    names = list(dict.fromkeys(Path(name).stem for name in only)) or list(USUAL)
+    for name in names:
+        if name not in NOTEBOOKS:
+            raise unknown("notebook", name, NOTEBOOKS)
+    source = os.fspath(parameters.get("source", source))
+    given = share_out(names, {**parameters, "source": source})
+    values = [value for own in given.values() for key, value in own.items() if key in PATH_PARAMETERS]
+    paths = [str(each) for value in values for each in (value if isinstance(value, list) else [value])]
+    with explained(f"create {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+    for name in [*names, "index"]:
+        output_path(folder / f"{name}.html", [path for path in paths if os.path.isfile(path)])  # noqa: PTH113
+    report = blank_report(folder / "index.html", source)
+
+    try:
+        file = open_gguf(source)
+    except WorkbenchError as error:
+        message, report = redactor(paths)(str(error)), about_bytes(report, source)
+        reason, problem = (message, "") if isinstance(error, Unsupported) else (UNLOADED, message)
+        publish(replace(report, problem=problem), [not_run(name, given[name], reason) for name in names], given)
+        raise
+    report, redact = about_model(report, file, source), redactor([*paths, *map(str, file.paths)])
+    publish(
+        report := replace(report, problem=redact(report.problem)),
+        [not_run(n, given[n], UNFINISHED) for n in names],
+        given,
+    )
+
+    pages = []
+    for number, name in enumerate(names, 1):
+        announce(f"Running {name} ({number} of {len(names)})")
+        page = run_notebook(name, {**given[name], "source": os.fspath(file.paths[0])}, redact)
+        pages.append(replace(page, verdict=UNLOADED) if page.stopped and report.problem else page)
+    if not all(mapping.still_at_path for mapping in file.mappings):  # each notebook opened it anew
+        raise WorkbenchError(f"{file.paths[0]} changed while the notebooks ran, so the report is blank. Run it again.")
+    return publish(report, pages, given)
