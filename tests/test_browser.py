@@ -1,72 +1,172 @@
-"""The report and the live notebooks, in Chromium."""
+"""The report's pages in Chromium, as a reviewer gets them: wide and narrow, light and dark."""
 
-import os
+import hashlib
+import re
+import shlex
 import shutil
-import sys
+from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from servers import program
+from browser import WORST_CONTRAST, chromium, in_chromium, screenshot
+from support import ROOT, edited, norm_names, peer, run
 
-from workbench.report import write_report
+from workbench.files.source import resolve
+from workbench.report import USUAL
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")]
-FIGURES = {"index": 1, "gibberish": 1, "norms": 3, "doctor": 0, "compare": 1, "blame": 1, "throughput": 2}
+pytestmark = in_chromium
+FIGURES = {"index": 1, "gibberish": 1, "norms": 4, "doctor": 0, "compare": 2, "blame": 1, "throughput": 2}
+SCREENS = {"wide": {"width": 1280, "height": 800}, "narrow": {"width": 390, "height": 844}}
+# For each kind of file: the command's status, the verdict, and the model as every page must give it.
+CASES = {
+    "healthy": (0, "gemma2.gguf passes every check", ["gemma2 specimen", "1.64 million", "Q4_0", "1.4 MB"]),
+    "damaged": (1, "my model.gguf is damaged", ["gemma2 specimen", "1.64 million", "Q4_0", "1.4 MB"]),
+    "cut off": (2, "half.gguf does not load", ["half.gguf", "0.7 MB"]),
+    "SmolLM2": (0, "smol-Q4_K_M.gguf passes every check", ["llama", "135 million", "Q4_K_M"]),
+}
+# A figure's labels have 9 points or more, which is 12.5 pixels at the 100 to the inch that its width is given in.
+SMALLEST_LABEL = """() => Math.min(99, ...[...document.images].map(image => {
+  const source = [...image.parentElement.children].find(each => (each.srcset || each.src) == image.currentSrc);
+  return 12.5 * image.clientWidth / source.getAttribute("width");
+}))"""
 
 
 @pytest.fixture(scope="module")
-def report(tmp_path_factory):
-    return write_report("specimen:gemma2", tmp_path_factory.mktemp("report"))
+def reports(tmp_path_factory):
+    """Makes each case's report once. Returns the model's path, the report's folder and the finished command."""
+    made = {}
+
+    def report(case):
+        if case not in made:
+            folder = tmp_path_factory.mktemp("private")
+            source = resolve("specimen:gemma2")
+            if case == "damaged":  # with a short context, which our own texts must fit
+                shifted = dict.fromkeys(norm_names(), lambda w: w + 1)
+                source = edited(folder / "my model.gguf", keys={"gemma2.context_length": 256}, tensors=shifted)
+            elif case == "cut off":  # over the pages of a run that passed
+                shutil.copytree(report("healthy")[1], folder / "out")
+                (folder / "half.gguf").write_bytes(source.read_bytes()[:700_000])
+                source = folder / "half.gguf"
+            elif case == "SmolLM2":
+                source = peer("models/smol-Q4_K_M.gguf")
+            quick = [] if case == "healthy" else ["-p", "depths", "[0, 64]", "-p", "seconds", "1"]
+            made[case] = source, folder / "out", run("report", source, "-o", folder / "out", *quick)
+        return made[case]
+
+    return report
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+def visit(browser, reports):
+    page = browser.new_page()
+
+    def open_page(case, name="index", screen="wide", theme="light"):
+        page.set_viewport_size(SCREENS[screen])
+        page.emulate_media(color_scheme=theme)
+        page.goto((reports(case)[1] / f"{name}.html").as_uri())
+        return page
+
+    yield open_page
+    page.close()
 
 
-def test_the_report_needs_no_network(report, page):
-    trouble = []
+@pytest.mark.parametrize("screen", SCREENS)
+@pytest.mark.parametrize("case", CASES)
+def test_the_first_screen_holds_the_model_and_one_verdict(reports, visit, case, screen):
+    (status, verdict, _), done, page = CASES[case], reports(case)[2], visit(case, screen=screen)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert page.locator("h1").all_inner_texts() == [verdict] and page.locator(".verdict").count() == 1
+    header, box = page.locator("header").bounding_box(), page.locator(".verdict").bounding_box()
+    assert header["y"] < box["y"] and box["y"] + box["height"] < SCREENS[screen]["height"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_page_names_its_model_and_no_local_path(reports, visit, case):
+    source, folder, _ = reports(case)
+    facts = [*CASES[case][2], source.name, hashlib.sha256(source.read_bytes()).hexdigest()]
+    for name in FIGURES:
+        header = visit(case, name).locator("header").inner_text()
+        assert [fact for fact in facts if fact not in header] == []
+        page = re.sub(r'base64,[^"]*', "", (folder / f"{name}.html").read_text())
+        assert [path for path in (source.parent, folder.parent, ROOT, Path.home()) if f"{path}/" in page] == []
+        assert "CheckFailed" not in page and "Traceback" not in page
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+@pytest.mark.parametrize("screen", SCREENS)
+@pytest.mark.parametrize("case", CASES)
+def test_every_page_can_be_read(visit, case, screen, theme):
+    for name in FIGURES:
+        page = visit(case, name, screen, theme)
+        screenshot(page, f"{case}-{name}-{screen}-{theme}")
+        assert page.evaluate("document.documentElement.scrollWidth") <= SCREENS[screen]["width"], name
+        assert page.evaluate(SMALLEST_LABEL) > 11, name
+        contrast, where = page.locator("body").evaluate(WORST_CONTRAST)
+        assert contrast > 4, (name, where)
+        assert (page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)") == (
+            theme == "light"
+        )
+
+
+def test_the_report_needs_no_network(visit):
+    page, trouble = visit("healthy"), []
     page.route("http*://**", lambda route: (trouble.append(route.request.url), route.abort()))
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
     page.on("pageerror", trouble.append)
     for name, count in FIGURES.items():
-        page.goto(report.index.with_stem(name).as_uri())
+        visit("healthy", name)
         assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 500).length") == count, name
-        assert page.locator("details.code pre:visible").count() == 0
-    assert report.ok and trouble == []
+        assert page.locator("details.code pre:visible, script").count() == 0
+    assert trouble == []
 
 
-def test_a_widget_changes_its_output_in_jupyterlab(tmp_path, page):
-    command = [
-        sys.executable,
-        "-m",
-        "workbench",
-        "lab",
-        tmp_path / "lab",
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
+def test_a_damaged_files_index_gives_the_cause_its_evidence_and_a_command_that_mends_it(reports, visit):
+    page, folder = visit("damaged"), reports("damaged")[0].parent
+    assert "1 too high: the converter's +1 was added twice" in page.locator(".verdict").inner_text()
+    program, *words = shlex.split(page.locator(".command").inner_text())
+    run(*words, cwd=folder)
+    assert program == "workbench" and run("doctor", words[-1], cwd=folder).returncode == 0
+    page.locator(".verdict a").click()
+    assert page.url.endswith("doctor.html") and "--repair" in page.locator(".verdict").inner_text()
+    assert "1 too high" in page.locator("tr", has_text="FAIL").last.inner_text()
+
+
+@pytest.mark.parametrize("case", ["healthy", "damaged", "SmolLM2"])
+def test_demonstrations_stand_apart_from_findings(visit, case):
+    page = visit(case)
+    findings, demonstrations = page.locator("#findings").inner_text(), page.locator("#demonstrations").inner_text()
+    assert not re.search("on purpose|norm_plus_one", findings) and not re.search("Fail|stopped", demonstrations)
+    assert page.locator("#demonstrations .line b").all_inner_texts() == ["Demo", "Demo"]
+    assert "First mismatch at blk.0.ffn_act" in demonstrations
+
+
+def test_no_page_of_an_earlier_run_outlives_a_file_that_does_not_load(reports, visit):
+    assert "cut off" in visit("cut off").locator(".verdict").inner_text()
+    assert reports("cut off")[2].stderr.count("\n") == 1
+    for name in "index", *USUAL:
+        assert not re.search("[Pp]ass|gemma2", visit("cut off", name).locator("body").inner_text())
+
+
+@pytest.mark.parametrize("case", ["healthy", "SmolLM2"])
+def test_throughput_has_one_figure(visit, case):
+    texts = [visit(case, name).locator("body").text_content() for name in ("index", "throughput")]
+    ((prefill, _),) = {each for text in texts for each in re.findall(r"Prefill ([\d,.]+) and decode ([\d,.]+)", text)}
+    page = visit(case, "throughput")
+    at_depth_0 = page.locator("tr").filter(has=page.locator("td:first-child", has_text="cpu")).all()
+    figures = [
+        row.locator("td").nth(2).text_content() for row in at_depth_0 if row.locator("td").nth(1).text_content() == "0"
     ]
-    offline = [
-        "--LabApp.news_url=None",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LabApp.extension_manager=readonly",
-    ]
-    options = ["--IdentityProvider.token=t", "--LabApp.expose_app_in_browser=True", *offline]
-    private = {
-        f"JUPYTER{name}_DIR": str(tmp_path / name) for name in ("_CONFIG", "_RUNTIME", "LAB_WORKSPACES", "LAB_SETTINGS")
-    }
-    page.set_viewport_size({"width": 1300, "height": 4000})
-    page.set_default_timeout(120_000)
-    with program([*command, *options], "/api", env=os.environ | private) as url:
-        page.goto(f"{url}/lab/tree/norms.ipynb?token=t")
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-        )
-        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
-        picture = page.locator(".widget-html img")
-        before = picture.get_attribute("src")
-        page.locator(".widget-dropdown select").select_option(label="2")
-        expect(picture).not_to_have_attribute("src", before, timeout=60_000)
-        expect(picture).to_be_visible(timeout=60_000)
+    number = float(prefill.replace(",", ""))
+    assert [float(each.replace(",", "")) for each in figures] == pytest.approx([number, number], rel=1e-3)
+
+
+def test_correct_russian_is_not_red(visit):
+    page = visit("healthy", "gibberish")
+    style = page.locator('span[title="Cyrillic"]').first.get_attribute("style")
+    red, green, blue = bytes.fromhex(re.search(r"#(\w{6})", style)[1])
+    assert red < max(green, blue)

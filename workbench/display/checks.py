@@ -45,7 +45,7 @@ def conclude(verdict: str, checks: Mapping[str, object], *, demonstration: bool 
         "verdict": verdict, "failed": failed, "demonstration": demonstration, "undecided": undecided,
         "unchecked": unchecked, "advice": advice and asdict(advice),
     }  # fmt: skip
-    parts = [Table("Checks", rows)]
+    parts = [Table("Checks", [row | {"found": "See above"} if row["found"] == verdict else row for row in rows])]
     shown = {"text/plain": document.to_text(verdict, parts), "text/html": document.to_html(verdict, parts)}
     display(shown | {VERDICT_TYPE: ending}, raw=True)
     if undecided:

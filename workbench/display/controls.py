@@ -16,10 +16,13 @@ WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 HINT = "Run this cell to get its controls."
 # A widget's state dies with its kernel, so each result also goes to a plain output, which is saved with the notebook.
 # The style of the live widget hides that copy; the style of the copy hides a widget that did not come back.
-WHILE_LIVE = "<style>body:has(.{name}:not(.jupyter-widgets-disconnected)) #{name}-saved{{display:none}}</style>"
+WHILE_LIVE = (
+    "<style>body:has(.{name}:not(.jupyter-widgets-disconnected)) #{name}-saved{{display:none}}"
+    ".{name} .widget-html-content{{line-height:1.5!important}}</style>"
+)
 SAVED = (
     '<div id="{name}-saved"><style>.{name}.jupyter-widgets-disconnected,'
-    '.jp-OutputArea:has(#{name}-saved) [data-mime-type="{widget}"]:not(:has(*)){{display:none}}</style>'
+    ".jp-OutputArea:has(#{name}-saved) .jp-OutputArea-output.lm-Panel:not(:has(*)){{display:none}}</style>"
     f"<p><em>{HINT} "
     "They were last set to: {settings}.</em></p>{body}</div>"
 )
@@ -53,6 +56,7 @@ def make_control(name: str, choice: Any) -> Any:
         control = ipywidgets.Dropdown(options=list(choice))
     control.description = control.description or name
     control.layout.width, control.layout.max_width = "40em", "98%"
+    control.style.description_width = "7em"
     return control
 
 
@@ -108,7 +112,7 @@ class Explorer(ipywidgets.VBox):
 
     def copy(self) -> dict[str, str]:
         settings = ", ".join(f"{name} {value!r}" for name, value in self.values().items())
-        page = SAVED.format(name=self.name, widget=WIDGET_TYPE, settings=escape_html(settings), body=self.output.value)
+        page = SAVED.format(name=self.name, settings=escape_html(settings), body=self.output.value)
         return {"text/html": page, "text/plain": HINT}
 
     def _ipython_display_(self) -> None:

@@ -9,7 +9,7 @@ import pandas as pd
 from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle
 
-from workbench.display.document import one_line
+from workbench.display.document import cell, one_line
 from workbench.display.progress import StatusLine, status_line
 from workbench.display.stale import Watch
 
@@ -43,7 +43,7 @@ def set_up(shell: Any) -> None:
     line.start()
     Watch(shell)
     warnings.showwarning = lambda message, *_, **__: print(f"Notice: {one_line(str(message))}", file=sys.stderr)
-    pd.options.display.max_colwidth = None
+    pd.options.display.max_colwidth, pd.options.display.float_format = None, cell
     pd.options.display.html.use_mathjax = False  # a model's text may hold dollars
 
 

@@ -209,6 +209,7 @@ def blame(model: Model | Source, samples: Samples) -> Blame:
     if "bos_missing" in faults and all(s.chat for s in parsed.values()) and not model.tokenizer.template_has_bos:
         notes.append(OPTIONAL_BOS)
     reported = sum(errors.shape[1] for errors in healthy.logprob_errors)
+    counted = f"{len(parsed)} sample{'s' if len(parsed) > 1 else ''}"
     blamed = Blame(
         verdict=verdict,
         faults=faults,
@@ -222,6 +223,6 @@ def blame(model: Model | Source, samples: Samples) -> Blame:
         conflicts=audit.conflicts,
         _text_fits=decision.verdict == "healthy",
         _passages=list(marked(search)),
-        checked=[f"{len(healthy.logit_gaps)} tokens and {reported} log-probabilities, in {len(parsed)} samples"],
+        checked=[f"{len(healthy.logit_gaps)} tokens and {reported} log-probabilities, in {counted}"],
     )
     return blamed._with_gaps([*audit.gaps, *audit.unread(search.replayer.samples, routes, model.config.context_length)])

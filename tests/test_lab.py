@@ -1,0 +1,211 @@
+"""The notebooks in real JupyterLab, as a researcher uses them."""
+
+import json
+
+import pytest
+from browser import PATIENCE, WORST_CONTRAST, Notebook, chromium, in_chromium, jupyterlab
+from playwright.sync_api import expect
+from support import edited, norm_names, peer, run
+
+import workbench as wb
+
+pytestmark = in_chromium
+expect.set_options(timeout=PATIENCE // 2)
+PROMPT = "All human beings are born"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def url(root, tmp_path_factory):
+    with jupyterlab(["workbench", "lab", root], tmp_path_factory.mktemp("jupyter")) as url:
+        yield url
+
+
+@pytest.fixture
+def lab(browser, root, url, tmp_path):
+    """Opens a fresh copy of a notebook, pointed at a source."""
+    opened = []
+
+    def open_notebook(name=None, source=None, url=url):
+        wb.notebook.copy(root / tmp_path.name, source)
+        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        opened.append(Notebook(page, url, name and f"{tmp_path.name}/{name}.ipynb"))
+        return opened[-1]
+
+    yield open_notebook
+    for notebook in opened:
+        if not notebook.page.is_closed():
+            notebook.end_kernel()
+            notebook.page.close()
+
+
+def choose(output, label):
+    """Picks from a cell's first menu, and waits for a new picture."""
+    picture = output.locator(".widget-html img").first
+    before = picture.get_attribute("src")
+    output.locator("select").first.select_option(label=label)
+    expect(picture).not_to_have_attribute("src", before)
+    expect(output.locator("img:visible")).to_have_count(1)
+
+
+def paste(notebook, prompt, text):
+    output = notebook.output("def blame_pasted")
+    output.get_by_label("prompt").fill(prompt)
+    output.get_by_label("output").fill(text)
+    output.get_by_role("button", name="Run").click()
+    return output
+
+
+def test_lab_opens_start_and_its_links_lead_to_the_notebooks(lab):
+    start = lab().run_all()
+    assert start.errors() == [] and all(name in start.shown() for name in wb.FAULTS)
+    choose(start.output("explore("), "embedding_not_loaded")
+    start.screenshot("start")
+    start.page.get_by_role("link", name="doctor", exact=True).click()
+    expect(start.page.locator("h1:visible", has_text="Is my file right?")).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        ("gibberish", "embedding_not_loaded"), ("norms", "2"), ("doctor", "blk.1.ffn_up.weight"), ("tutorial", "2"),
+        ("throughput", "reference"), ("validation", "rope_pairing"), ("kernels", None),
+    ],
+)  # fmt: skip
+def test_a_notebook_runs_and_its_control_draws(lab, name, label):
+    notebook = lab(name).run_all()
+    assert notebook.errors() == [] and "pass" in notebook.output("conclude(").inner_text()
+    if label:
+        choose(notebook.output("explore("), label)
+    notebook.screenshot(name)
+
+
+def test_a_kernel_that_the_reader_breaks_is_found(lab):
+    notebook = lab("kernels")
+    notebook.edit("+ eps) * w,", "+ eps) * (1 + w),")
+    (error,) = notebook.run_all().errors()
+    assert "First mismatch at blk.0.attn_norm" in error
+
+
+@pytest.mark.parametrize("model", ["specimen", "SmolLM2"])
+def test_compare_gives_the_commands_verdict_and_only_the_users_maps(lab, tmp_path, model):
+    source = "specimen:gemma2" if model == "specimen" else peer("models/smol-Q4_K_M.gguf")
+    notebook = lab("compare", source).run_all()
+    demonstration = {each.get_attribute("src") for each in notebook.page.locator(".jp-OutputArea img:visible").all()}
+    off = wb.Fault("off", "", lambda parts: parts.at("blk.3.attn_out", lambda x: 1.15 * x))
+    wb.load(source, "reference").with_fault(off).trace(f"{PROMPT} free and equal").save(tmp_path / "mine.npz")
+    verdict = json.loads(run("compare", source, tmp_path / "mine.npz", "--json").stdout)["summary"]
+    notebook.edit('other = ""', f"other = {str(tmp_path / 'mine.npz')!r}")
+    (error,) = notebook.run_all().errors()
+    assert "First mismatch at blk.3.attn_out" in verdict and error == f"Failed: {verdict}"
+    choose(notebook.output("look_into"), "3")
+    expect(notebook.output("look_into").locator("tr:visible", has_text="blk.3.attn_out")).to_contain_text("True")
+    pictures = {each.get_attribute("src") for each in notebook.page.locator(".jp-OutputArea img:visible").all()}
+    assert len(demonstration) >= 3 and not pictures & demonstration and "activation_swapped" not in notebook.shown()
+    notebook.screenshot(f"compare-{model}")
+
+
+def test_blame_takes_pasted_text_as_text(lab, gemma2):
+    notebook = lab("blame").run_all()
+    output = paste(notebook, PROMPT, gemma2.with_fault("norm_plus_one").generate(PROMPT, 32).text)
+    expect(output.locator("strong:visible")).to_contain_text("Fault: norm_plus_one")
+    expect(output.locator("img:visible")).to_have_count(1)
+    notebook.screenshot("blame")
+    paste(notebook, PROMPT, "<b>$x$</b>")
+    expect(output.locator("strong:visible")).to_contain_text("Unknown")
+    assert "<b>$x$</b>" in output.inner_text() and output.locator("b").count() == 0
+
+
+@pytest.mark.parametrize("model", ["specimen", "SmolLM2"])
+def test_blame_shows_progress_and_can_be_interrupted(lab, model):
+    source = "specimen:gemma3" if model == "specimen" else peer("models/smol-Q4_K_M.gguf")
+    notebook, sound = lab("blame", source), wb.load(source)
+    for cell in "source =", "wb.load(", "def blame_pasted":
+        notebook.run(cell)
+    output = paste(notebook, PROMPT, " no model would print this, and so every hypothesis is tried." * 12)
+    expect(output.locator("[role=status]:visible")).to_contain_text(" of ")
+    notebook.command("notebook:interrupt-kernel")
+    expect(output.locator("[role=status]:visible")).to_have_text("Interrupted.", timeout=15_000)
+    paste(notebook, PROMPT, sound.generate(PROMPT, 16).text)
+    expect(output.locator("strong:visible")).to_contain_text("Healthy")
+
+
+@pytest.mark.parametrize("mistake", ["path", "cut off"])
+def test_a_file_that_does_not_load_is_one_line_and_nothing_stale_is_left(lab, tmp_path, mistake):
+    path = edited(tmp_path / "m.gguf")
+    notebook = lab("gibberish", path).run_all()
+    assert "0 of 3 continuations" in notebook.shown()
+    if mistake == "path":
+        notebook.edit("m.gguf", "typo.gguf")
+    else:
+        (tmp_path / "short").write_bytes(path.read_bytes()[:-99])
+        (tmp_path / "short").replace(path)
+    for cell in "source =", "wb.load(":
+        notebook.run(cell)
+    (error,) = notebook.errors()
+    assert error.startswith("Error: ") and "\n" not in error and ("No such file" in error or "cut off" in error)
+    assert "continuations" not in notebook.shown().lower() and "Out of date" in notebook.shown()
+    expect(notebook.page.locator(".jp-OutputArea :is(img, select, table):visible")).to_have_count(0)
+    notebook.run("conclude(")
+    assert notebook.errors()[1].startswith("Not run: ") and "\n" not in notebook.errors()[1]
+    notebook.screenshot(f"stale-{mistake}")
+    notebook.edit(repr(str(tmp_path / ("typo.gguf" if mistake == "path" else "m.gguf"))), '"specimen:gemma3"')
+    assert notebook.run_all().errors() == [] and "Out of date" not in notebook.shown()
+
+
+def test_a_damaged_file_fails_with_what_was_found(lab, tmp_path):
+    notebook = lab("doctor", edited(tmp_path / "m.gguf", tensors=dict.fromkeys(norm_names(), lambda w: w + 1)))
+    (error,) = notebook.run_all().errors()
+    assert error.startswith("Failed: ") and "1 too high" in error and "\n" not in error
+    notebook.screenshot("doctor-damaged")
+
+
+@pytest.mark.parametrize("server", ["workbench lab", "jupyter lab"])
+def test_a_saved_notebook_reopens_with_its_last_picture(lab, root, url, tmp_path, server):
+    def save_and_reopen(url):
+        notebook = lab("norms", url=url).run_all()
+        choose(notebook.output("explore("), "2")
+        last = notebook.output("explore(").locator("img:visible").get_attribute("src")
+        expect(notebook.output("explore(").locator("[id$=saved] img")).to_have_attribute("src", last)
+        notebook.command("docmanager:save")
+        notebook.end_kernel()
+        notebook.command("docmanager:save")
+        notebook.open()
+        output = notebook.output("explore(")
+        expect(output.locator("img:visible")).to_have_attribute("src", last)
+        if server == "jupyter lab":
+            expect(output.get_by_text("model not found")).to_be_hidden()
+        else:
+            assert "widget-view" not in (root / notebook.path).read_text()
+        assert output.inner_text().strip() == "Run this cell to get its controls. They were last set to: layer 2."
+        notebook.end_kernel()
+        notebook.page.close()
+
+    if server == "workbench lab":
+        save_and_reopen(url)
+    else:
+        with jupyterlab(["jupyterlab", f"--ServerApp.root_dir={root}"], tmp_path) as plain:
+            save_and_reopen(plain)
+
+
+def test_text_can_be_read_in_the_dark_theme(lab):
+    notebook = lab("gibberish").run_all()
+    try:
+        notebook.command("apputils:change-theme", theme="JupyterLab Dark")
+        expect(notebook.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+        expect(notebook.page.locator("#jupyterlab-splash")).to_have_count(0)
+        contrast, where = notebook.output("side_by_side").evaluate(WORST_CONTRAST)
+        assert contrast > 4.5, where
+        notebook.screenshot("dark")
+    finally:
+        notebook.command("apputils:change-theme", theme="JupyterLab Light")
