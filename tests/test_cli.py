@@ -89,6 +89,7 @@ def test_a_baseline_without_avx_is_refused(command):
     ],
     ids=" ".join,
 )
-def test_bad_input_is_one_line_and_status_2(command, words):
+def test_bad_input_is_one_line_and_status_2(command, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     status, out, error = command(*words)
     assert (status, out, error.count("\n")) == (2, "", 1)

@@ -139,7 +139,7 @@ def test_script_shares_count_letters_only():
 @pytest.mark.slow
 def test_the_symptom_is_reproduced(name):
     """The manual's table, less what another processor's rounding can change."""
-    row = re.search(rf"\| `{name}` .* \| (\d+) \| (\d+) \| (\d+) \|", (ROOT / "docs/reports.md").read_text())
+    row = re.search(rf"\| `{name}` .* \| (\d+) \| (\d+) \| (\d+) \|", (ROOT / "docs/notebooks.md").read_text())
     prompts = [opening(paragraphs(language)[nth]) for nth in range(9) for language in LANGUAGES][:100]
     specimen = wb.load(f"specimen:{name}", "cpu")
     healthy, faulty = (

@@ -1,14 +1,17 @@
-"""The notebooks, run by papermill, on a right model and a wrong one."""
+"""The report's verdict, on right models and wrong ones. test_browser.py has how its pages look."""
 
 import json
 import re
+import subprocess
 
-import nbformat
 import numpy as np
 import pytest
-from support import edited, norm_names, run
+from support import ROOT, edited, norm_names, run
 
-from workbench.report import NOTEBOOKS, USUAL, copy_notebooks, notebook_path, share_out, write_report
+import workbench as wb
+from workbench.report import USUAL, Page, Report, share_out, write_report
+from workbench.report.paths import redactor, spellings
+from workbench.result import Advice
 
 NASTY = '"]\nraise SystemExit <script>alert(1)</script> {x}'
 QUICK = {"depths": "[0, 64]", "seconds": "1"}
@@ -19,13 +22,14 @@ def test_a_healthy_model_passes(tmp_path):
     report = write_report("specimen:gemma3", tmp_path, parameters=QUICK)
     assert [(page.name, page.failed) for page in report.pages if not page.ok] == []
     index = report.index.read_text()
-    assert index.index(report.pages[0].verdict) < index.index(report.sha256)
+    assert index.index(report.sha256) < index.index(report.pages[0].verdict)
     for name in USUAL:
         page = (tmp_path / f"{name}.html").read_text()
         assert f'href="{name}.html"' in index and "<script" not in page and not re.search(r'(src|href)="http', page)
         assert ("<img" in page) == (name != "doctor")
     gemma4 = (tmp_path / "norms.html").read_text().partition("Gemma 4 dropped the +1")[2]
-    assert gemma4.count(" free and equal") == 1 and "x * (1 + w): " in gemma4
+    assert gemma4.count("free and equal") == 1 and "x * (1 + w)" in gemma4
+    assert len(report.to_markdown().encode()) < 4000 and str(tmp_path) not in report.to_markdown()
 
 
 @pytest.mark.slow
@@ -50,7 +54,7 @@ def test_a_wrong_model_fails_its_checks_and_still_gets_a_report(tmp_path):
     assert done.returncode == 1, done.stderr
     assert [page["name"] for page in json.loads(done.stdout)["pages"] if page["failed"]] == list(USUAL)
     pages = "".join(page.read_text() for page in (tmp_path / "out").iterdir())
-    assert "&lt;script&gt;" in pages and "<script" not in pages and "<b>{x}" not in pages
+    assert "&lt;script&gt;" in pages and "<script" not in pages and "<b>{x}" not in pages and str(tmp_path) not in pages
 
 
 @pytest.mark.parametrize(("change", "words"), [(None, "is missing"), (lambda w: w * np.nan, "finite")])
@@ -61,21 +65,9 @@ def test_a_broken_model_gets_a_report(tmp_path, change, words):
     assert not report.ok and words in report.index.read_text()
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
-def test_notebooks_are_stored_clean(name):
-    cells = nbformat.read(notebook_path(name), 4).cells
-    assert not any(cell.get("outputs") for cell in cells) and "conclude(" in cells[-1].source
-
-
 def test_parameters_take_the_type_of_their_default():
     given = share_out(["gibberish"], {"prompts": "12", "chat": "True", "max_tokens": "3", "source": "1"})
     assert given["gibberish"] == {"prompts": ["12"], "chat": True, "max_tokens": 3, "source": "1"}
-
-
-def test_lab_keeps_an_edited_notebook(tmp_path):
-    (tmp_path / "norms.ipynb").write_text("mine")
-    assert copy_notebooks(tmp_path) == ["norms"]
-    assert (tmp_path / "norms.ipynb").read_text() == "mine" and len(list(tmp_path.iterdir())) == len(NOTEBOOKS)
 
 
 @pytest.mark.slow
@@ -89,7 +81,76 @@ def test_the_notebooks_run_in_this_python(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_model_that_cannot_be_run_here_neither_passes_nor_fails(tmp_path):
     path = edited(tmp_path / "m.gguf", keys={"gemma2.rope.scaling.type": "longrope"})
-    report = write_report(path, tmp_path, ["doctor", "blame"])
+    report = write_report(path, tmp_path, ["doctor", "norms"])
     assert report.undecided and [page.outcome for page in report.pages] == ["Partial", "Undecided"]
-    assert "Not checked: blame; part of doctor" in report.summary
+    assert "Not checked: norms; part of doctor" in report.summary
     assert "longrope" in report.index.read_text() and "Fail" not in report.index.read_text()
+
+
+@pytest.mark.slow
+def test_a_wrong_engine_is_not_held_against_the_file(tmp_path, gemma2):
+    output = gemma2.with_fault("norm_plus_one").generate("All human beings are", 24).text
+    (tmp_path / "s.jsonl").write_text(json.dumps({"prompt": "All human beings are", "output": output}))
+    report = write_report("specimen:gemma2", tmp_path, ["blame"], {"samples": str(tmp_path / "s.jsonl")})
+    assert report.title.startswith("The engine's text") and report.cause.startswith("norm_plus_one")
+    assert "subtract 1" in report.remedy and not report.ok
+
+
+@pytest.mark.slow
+def test_a_mistyped_parameter_is_no_finding_and_no_pass(tmp_path):
+    parameters = {"other": str(tmp_path / "typo.npz"), "fault": "typo"}
+    report = write_report("specimen:gemma2", tmp_path, ["doctor", "compare", "blame"], parameters)
+    assert report.undecided and [gap.check for gap in report.unchecked] == ["compare", "blame"]
+    assert "typo.npz" in report.index.read_text() and str(tmp_path) not in report.index.read_text()
+
+
+def test_a_demonstration_decides_nothing(tmp_path, monkeypatch):
+    def ran(name, *_):
+        return Page(name, "?", "said", name == "blame", failed=["x"] * (name == "blame"), ok=name != "blame", _body=".")
+
+    monkeypatch.setattr("workbench.report.write.run_notebook", ran)
+    report = write_report("specimen:gemma2", tmp_path, ["doctor", "blame"])
+    assert report.ok and report.checked == ["doctor"] and "It did not work on this model" in report.index.read_text()
+    assert "passes" not in write_report("specimen:gemma2", tmp_path, ["blame"]).summary
+
+
+def test_a_run_that_is_interrupted_leaves_no_earlier_verdict(tmp_path, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("workbench.report.write.run_notebook", interrupted)
+    for name in "index", "doctor":
+        (tmp_path / f"{name}.html").write_text("passes every check")
+    with pytest.raises(KeyboardInterrupt):
+        write_report("specimen:gemma2", tmp_path, ["doctor"])
+    assert all("has not finished" in page.read_text() for page in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["typo.gguf", "<b> & 'folder'/typo.gguf"])
+def test_a_mistyped_path_replaces_the_index(tmp_path, name):
+    (tmp_path / "index.html").write_text("passes every check")
+    with pytest.raises(wb.WorkbenchError, match="No such file"):
+        write_report(tmp_path / name, tmp_path)
+    index = (tmp_path / "index.html").read_text()
+    assert "typo.gguf does not load" in index and "passes" not in index and tmp_path.name not in index
+
+
+@pytest.mark.parametrize("folder", ["plain", 'it\'s <b> & $x \\ "q"', "модели"])
+def test_a_path_is_cut_to_its_name_however_it_is_spelt(tmp_path, folder):
+    redact = redactor([str(tmp_path / folder / "m.gguf"), "owner/repo:Q4_0"])
+    for name in "m.gguf", "beside.gguf":
+        assert {redact(text) for text in spellings(str(tmp_path / folder / name))} == {name}
+    assert redact("owner/repo:Q4_0 and/or") == "owner/repo:Q4_0 and/or"
+
+
+def test_the_command_is_safe_to_paste(tmp_path):
+    file = "-x $(a) 'b'.gguf"
+    advice = Advice("", "", "", ["workbench", "doctor", file, "--repair", "out.gguf"])
+    report = Report(tmp_path, file, 1, "", {}, "", [Page("doctor", "", "", False, _advice=advice)])
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {report.command}"], text=True).splitlines()
+    assert words == ["workbench", "doctor", f"./{file}", "--repair", "out.gguf"]
+
+
+def test_make_says_that_it_is_installing():
+    plan = subprocess.check_output(["make", "--dry-run", "--always-make", "report"], cwd=ROOT, text=True)
+    assert 'echo "Installing' in plan and "--quiet" not in plan

@@ -36,18 +36,18 @@ class CellProgress:
 
 
 @functools.cache
-def set_up(shell: Any) -> None:
+def set_up(shell: Any) -> Watch:
     line = CellProgress()
     shell.events.register("pre_run_cell", line.start)
     shell.events.register("post_run_cell", line.end)
     line.start()
-    Watch(shell)
     warnings.showwarning = lambda message, *_, **__: print(f"Notice: {one_line(str(message))}", file=sys.stderr)
     pd.options.display.max_colwidth, pd.options.display.float_format = None, cell
     pd.options.display.html.use_mathjax = False  # a model's text may hold dollars
+    return Watch(shell)
 
 
 def begin() -> None:
-    """Call this after a notebook's parameters. Long steps then show progress, and no cell runs on stale results."""
+    """For the cell that loads the model. Long steps then show progress, and no cell runs on stale results."""
     if hasattr(shell := get_ipython(), "kernel"):
-        set_up(shell)
+        set_up(shell).beginning = True

@@ -54,6 +54,7 @@ def speed_curves(figure: Figure, backends: Mapping[str, Sequence[Point]]) -> Non
         share.plot(depths, [point.bandwidth_share for point in points], **style)
         memory.plot(depths, [point.cache_bytes / 1e6 for point in points], **style)
     share.set(ylabel="decode's share of the\nmeasured bandwidth", xlabel="tokens in the context", ylim=(0, None))
+    share.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=4 if figure.narrow else 8)
     share.yaxis.set_major_formatter(PercentFormatter(1))
     memory.set(ylabel="KV cache, MB", xlabel="tokens in the context", ylim=(0, None))
     figure.key(*prefill.get_legend_handles_labels(), columns=3, narrow_columns=3)

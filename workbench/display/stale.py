@@ -1,7 +1,7 @@
 """Keeps a notebook from passing off an earlier model's results as the present one's.
 
-A variable is stale once a parameter that it was computed from has changed, or the cell that was to set it has stopped
-on bad input or an interrupt. A cell that reads a stale variable is refused, and outputs made from one are folded away.
+A variable is stale once a parameter or a model that it was computed from has changed, or the cell that was to set it
+has stopped on bad input or an interrupt. A cell that reads one is refused, and outputs made from one are folded away.
 """
 
 import ast
@@ -58,6 +58,7 @@ class Watch:
             for name, value in shell.user_ns.items()
             if isinstance(value, PARAMETER_TYPES) and not name.startswith("_") and name not in shell.user_ns_hidden
         }
+        self.beginning = False  # the running cell loads the model, whose file may have changed under its name
         self.inputs: dict[str, set[str]] = {}  # for each variable, all that it was computed from, however indirectly
         self.stale: dict[str, str] = {}  # and why
         self.outputs: dict[str, Output] = {}  # by display id
@@ -103,6 +104,9 @@ class Watch:
             if self.parameters[name] != repr(now.get(name)):
                 self.parameters[name] = repr(now.get(name))
                 self.outdate(name, f"{name} has changed")
+        for name in writes - unset if self.beginning else ():
+            self.outdate(name, f"{name} was made anew")
+        self.beginning = False
         if isinstance(error, WorkbenchError | KeyboardInterrupt | Stale):
             for name in unset - reads:
                 self.stale[name] = self.stale.get(name, "the cell that sets it did not finish")

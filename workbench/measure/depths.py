@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from workbench.arguments import Count, public
 from workbench.display.document import Part, Row, Table
 from workbench.engine.model import Model
 from workbench.kernels.select import make_backend, usable_backends
@@ -45,8 +46,9 @@ class DepthCurves(Result):
         ]
 
 
+@public
 def depth_curves(
-    model: Model, depths: Sequence[int], seconds: float, repeats: int = 3, *, start: Throughput | None = None
+    model: Model, depths: Sequence[Count], seconds: float, repeats: int = 3, *, start: Throughput | None = None
 ) -> DepthCurves:
     """Each back end takes the depths in turn, for as long as the next is likely to fit in its `seconds`.
 

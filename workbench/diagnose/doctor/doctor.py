@@ -62,8 +62,8 @@ class Diagnosis(Verdict):
         if not (faults := [finding for finding in self.findings if finding.severity != "note"]):
             return None
         headline = f"{self.file} {'is' if faults[0].severity == 'error' else 'may be'} damaged"
-        cause = f"{faults[0].subject}: {faults[0].message}"
-        cause += f" Also found: {some([finding.subject for finding in faults[1:]])}." if faults[1:] else ""
+        cause = f"{faults[0].message} Found in: {faults[0].subject}."
+        cause += f" Also wrong: {some([finding.subject for finding in faults[1:]])}." if faults[1:] else ""
         left = [finding.subject for finding in faults if not finding._edit]
         if len(left) == len(faults) or self._file.opaque:
             remedy = "No edit can mend it. Download or convert it again. To see where it parts from its checkpoint:"
