@@ -61,7 +61,7 @@ def tap_map(
         if kl_floor is not None:
             axes.plot(kl_floor, color=FAINT, linewidth=1, linestyle="--", label="rounding alone")
         axes.set_yscale("symlog", linthresh=1e-6, linscale=0.5)
-        axes.set(xlabel="position", ylabel="KL, nats", ylim=(-2e-7, None))
+        axes.set(xlabel="position", ylabel="KL, nats", ylim=(-2e-7, max(1e-5, axes.get_ylim()[1])))
         axes.yaxis.get_major_locator().set_params(numticks=5)
         axes.legend(
             frameon=False, fontsize=9, ncols=1 if figure.narrow else 2, loc="lower right", bbox_to_anchor=(1, 0.95)

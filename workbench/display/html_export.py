@@ -14,11 +14,11 @@ from workbench.display.figure import NARROW_TYPE
 HERE = Path(__file__).parent
 
 
-def cells_html(cells: Sequence[Any]) -> str:
+def cells_html(cells: Sequence[Any], lesson: bool = False) -> str:
     exporter = HTMLExporter(raw_template=(HERE / "cells.html.j2").read_text("utf-8"))
-    return exporter.from_notebook_node(nbformat.v4.new_notebook(cells=list(cells)), {"narrow_type": NARROW_TYPE})[
-        0
-    ].strip()
+    return exporter.from_notebook_node(
+        nbformat.v4.new_notebook(cells=list(cells)), {"narrow_type": NARROW_TYPE, "lesson": lesson}
+    )[0].strip()
 
 
 def page_html(report: Any, page: Any = None) -> bytes:

@@ -42,7 +42,7 @@ def set_up(shell: Any) -> Watch:
     shell.events.register("post_run_cell", line.end)
     line.start()
     warnings.showwarning = lambda message, *_, **__: print(f"Notice: {one_line(str(message))}", file=sys.stderr)
-    pd.options.display.max_colwidth, pd.options.display.float_format = None, cell
+    pd.options.display.max_colwidth, pd.options.display.float_format = None, lambda x: cell(float(x))
     pd.options.display.html.use_mathjax = False  # a model's text may hold dollars
     return Watch(shell)
 

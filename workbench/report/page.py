@@ -1,5 +1,6 @@
 """Runs one notebook with papermill, and reads from it a page of the report."""
 
+import re
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -75,9 +76,11 @@ def execute(notebook: Any, parameters: Mapping[str, Any]) -> list[Any]:
 
 
 def open_notebook(name: str) -> tuple[str, Any]:
-    """Returns its question, and the notebook without that title or its controls."""
+    """Returns its question, and the notebook without that title, its controls or its links to other notebooks."""
     notebook = nbformat.read(notebook_path(name), 4)
     notebook.cells = [cell for cell in notebook.cells if not tagged([cell], "interactive")]
+    for cell in notebook.cells:
+        cell.source = re.sub(r"\[(\w+)\]\(\w+\.ipynb\)", r"`\1`", cell.source)
     title, _, notebook.cells[0].source = notebook.cells[0].source.partition("\n")
     return title.removeprefix("# "), notebook
 
@@ -95,7 +98,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any], redact: Callable[[str
     cells = nbformat.from_dict(everywhere(redact, execute(notebook, parameters)))
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
     ending = next((output.data[VERDICT_TYPE] for output in outputs if VERDICT_TYPE in output.get("data", ())), None)
-    demonstration, body = demonstrates(name, parameters), cells_html(cells)
+    demonstration, body = demonstrates(name, parameters), cells_html(cells, name in LESSONS)
     if ending is None:
         error = next((output.evalue or output.ename for output in outputs if output.output_type == "error"), DIED)
         verdict = f"The notebook stopped. {error}"

@@ -22,6 +22,7 @@ from workbench.engine.model import Model
 from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
 from workbench.errors import WorkbenchError, explained
 from workbench.kernels.quantized import QuantizedTensor
+from workbench.kernels.select import BACKENDS
 
 TAP_NAME = re.compile(rf"embed|output_norm|logits|blk\.\d{{1,3}}\.(?:{'|'.join(LAYER_TAPS)})")
 
@@ -74,6 +75,8 @@ class ModelSide(Side):
 
     def __init__(self, model: Model) -> None:
         self.model, self.name, self.tensors = model, model.name, model.parts.tensors
+        if model.backend.name not in BACKENDS:
+            self.name += f" on {model.backend.name}"
         self.precision, self.bytes_per_token = model.precision, activation_bytes(model.config)
 
     def encode(self, text: str) -> list[int]:
