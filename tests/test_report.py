@@ -88,12 +88,13 @@ def test_a_model_that_cannot_be_run_here_neither_passes_nor_fails(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_wrong_engine_is_not_held_against_the_file(tmp_path, gemma2):
+def test_a_wrong_engine_is_the_cause_rather_than_a_warning_about_the_file(tmp_path, gemma2):
     output = gemma2.with_fault("norm_plus_one").generate("All human beings are", 24).text
     (tmp_path / "s.jsonl").write_text(json.dumps({"prompt": "All human beings are", "output": output}))
-    report = write_report("specimen:gemma2", tmp_path, ["blame"], {"samples": str(tmp_path / "s.jsonl")})
+    path = edited(tmp_path / "m.gguf", keys={"gemma2.attn_logit_softcapping": None})
+    report = write_report(path, tmp_path, ["doctor", "blame"], {"samples": str(tmp_path / "s.jsonl")})
+    assert [page.outcome for page in report.pages] == ["Fail", "Fail"] and "subtract 1" in report.remedy
     assert report.title.startswith("The engine's text") and report.cause.startswith("norm_plus_one")
-    assert "subtract 1" in report.remedy and not report.ok
 
 
 @pytest.mark.slow

@@ -99,6 +99,7 @@ class Advice:
     cause: str
     remedy: str = ""
     command: Sequence[str] = ()  # its words, with the model called by its file's name
+    certain: bool = True  # or only a suspicion, which may have nothing to do with what other checks found
 
 
 @result

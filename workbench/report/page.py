@@ -40,6 +40,13 @@ class Page:
     _headline: str = ""  # the outputs of the cells tagged "headline", for the index
 
     @property
+    def said(self) -> str:
+        """The verdict, or if a check failed, what was found."""
+        if self.failed and self.demonstration:
+            return f"It did not work on this model. {self.verdict}"
+        return "; ".join(dict.fromkeys(self.found)) if self.failed and not self._advice else self.verdict
+
+    @property
     def outcome(self) -> str:
         if self.demonstration:
             return "Demo"

@@ -10,7 +10,7 @@ from workbench.report.page import Page
 from workbench.result import Advice, Verdict, result
 
 # A damaged file fails most checks, so the verdict goes to the notebook that comes nearest to the cause.
-NEAREST_THE_CAUSE = ("doctor", "norms", "compare", "blame", "validation", "gibberish", "throughput")
+NEAREST_THE_CAUSE = ("doctor", "compare", "blame", "validation", "a suspicion", "norms", "gibberish", "throughput")
 LEFT_OUT = {"compare": "a reference", "blame": "your engine", "validation": "other files' scores"}
 
 
@@ -41,8 +41,10 @@ class Report(Verdict):
 
     @property
     def evidence(self) -> Page | None:
-        failed = [page for page in self.pages if page.outcome == "Fail"]
-        return min(failed, key=lambda page: NEAREST_THE_CAUSE.index(page.name), default=None)
+        def distance(page: Page) -> int:
+            return NEAREST_THE_CAUSE.index("a suspicion" if page._advice and not page._advice.certain else page.name)
+
+        return min((page for page in self.pages if page.outcome == "Fail"), key=distance, default=None)
 
     @property
     def _found(self) -> bool:
@@ -110,20 +112,22 @@ class Report(Verdict):
         return [each for each in (self.architecture, weights and f"{weights} weights", self.quantization, size) if each]
 
     def _rows(self) -> Sequence[Row]:
-        return [{"notebook": page.name, "result": page.outcome, "verdict": page.verdict} for page in self.pages]
+        return [{"notebook": page.name, "result": page.outcome, "verdict": page.said} for page in self.pages]
 
     def _parts(self) -> Sequence[Part]:
         about = [self.model, self.file, *self.facts, self.sha256 and f"SHA-256 {self.sha256}"]
         findings = [row for row in self._rows() if row["result"] != "Demo"]
-        demonstrations = [{"notebook": page.name, "shows": page.verdict} for page in self.demonstrations]
+        demonstrations = [{"notebook": page.name, "shows": page.said} for page in self.demonstrations]
         return [
-            self.cause and f"Cause: {self.cause}",
-            Passage(self.remedy, [Span(self.command)]) if self.command else self.remedy,
             f"Model: {', '.join(filter(None, about))}.",
             Table("Findings", findings, folded=True),
             Table("Demonstrations, which say nothing about the file", demonstrations, folded=True),
             self.scope,
         ]
+
+    def _document(self) -> Sequence[Part]:
+        remedy = Passage(self.remedy, [Span(self.command)]) if self.command else self.remedy
+        return [self.cause and f"Cause: {self.cause}", remedy, *super()._document()]
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}\n\nWrote {one_line(str(self.index))}"

@@ -55,11 +55,13 @@ def about_model(report: Report, file: GGUFFile, source: str) -> Report:
 
 def gaps(pages: Sequence[Page], given: Given) -> Iterator[Gap]:
     findings = [page for page in pages if not page.demonstration]
+    undecided: dict[str, list[str]] = {}  # by reason
     for page in pages:
         # A demonstration is owed only if it was asked for, by its own parameters or by running nothing else.
         owed = not page.demonstration or not findings or given[page.name].keys() - {"source", "backend"}
         if owed and (page.undecided or (page.demonstration and not page.ok)):
-            yield Gap(page.name, page.verdict, essential=True)
+            undecided.setdefault(page.said, []).append(page.name)
+    yield from (Gap(", ".join(names), reason, essential=True) for reason, names in undecided.items())
     yield from (Gap(f"part of {page.name}", page.verdict) for page in pages if page.outcome == "Partial")
 
 

@@ -61,20 +61,23 @@ class Diagnosis(Verdict):
     def _advice(self) -> Advice | None:
         if not (faults := [finding for finding in self.findings if finding.severity != "note"]):
             return None
-        headline = f"{self.file} {'is' if faults[0].severity == 'error' else 'may be'} damaged"
-        cause = f"{faults[0].message} Found in: {faults[0].subject}."
-        cause += f" Also wrong: {some([finding.subject for finding in faults[1:]])}." if faults[1:] else ""
+        first = min(faults, key=lambda finding: (finding.severity != "error", finding.subject != "probe"))
+        certain, others = first.severity == "error", [finding.subject for finding in faults if finding is not first]
+        headline = f"{self.file} {'is' if certain else 'may be'} damaged"
+        one_name = " " not in first.subject  # and otherwise a list, which would bury the message
+        cause = f"{first.subject}: {first.message}" if one_name else f"{first.message} Found in: {first.subject}."
+        cause += f" Also wrong: {some(others)}." if others else ""
         left = [finding.subject for finding in faults if not finding._edit]
         if len(left) == len(faults) or self._file.opaque:
             remedy = "No edit can mend it. Download or convert it again. To see where it parts from its checkpoint:"
-            return Advice(headline, cause, remedy, ["workbench", "compare", "CHECKPOINT", self.file])
+            return Advice(headline, cause, remedy, ["workbench", "compare", "CHECKPOINT", self.file], certain)
         remedy = (
             f"No edit can mend {some(left)}: download or convert the file again. To mend the rest:"
             if left
             else "Write a mended copy:"
         )
         mended = f"{self.file.removesuffix('.gguf')}-mended.gguf"
-        return Advice(headline, cause, remedy, ["workbench", "doctor", self.file, "--repair", mended])
+        return Advice(headline, cause, remedy, ["workbench", "doctor", self.file, "--repair", mended], certain)
 
     @public
     def repair(self, out_path: PathLike, *, text_only: bool = False) -> Repair:
