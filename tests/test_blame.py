@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import peer
+from support import edited, peer
 
 import workbench as wb
 from workbench.diagnose.blame.replay import Replayer
@@ -250,3 +250,9 @@ def test_text_from_other_engines(shared, case):
     answer = json.loads((shared / "cases/blame/answers.json").read_text())[case]
     result = wb.blame(peer("models/smol-Q8_0.gguf"), shared / "cases/blame" / case)
     assert (result.verdict, names(result)) == (answer["verdict"], set(answer["faults"]))
+
+
+def test_a_file_that_gives_nan_clears_no_engine(tmp_path):
+    model = wb.load(edited(tmp_path / "m.gguf", tensors={"blk.1.ffn_up.weight": lambda w: w * float("nan")}))
+    result = wb.blame(model, [{"prompt": "All human", "output": model.generate("All human", 8).text}])
+    assert result.verdict == "unknown" and result.undecided and "gives NaN" in result.summary

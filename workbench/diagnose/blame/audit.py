@@ -65,6 +65,14 @@ def rewritten_chat(sample: Sample, tokenizer: Tokenizer) -> bool:
     return theirs.replace(bos, "").split() != ours.replace(bos, "").split()
 
 
+def broken_reference(model: Model, routes: Sequence[Route]) -> Iterator[Gap]:
+    """A file that gives NaN prints the same token in any engine, so a match says nothing of this one."""
+    texts = ([*route.prompt, *route.tokens][: model.config.context_length] for route in routes)
+    if any(ids[1:] and not np.isfinite(model.losses(ids)).all() for ids in texts):
+        reason = "The file gives NaN or infinity in a correct engine too. Run `workbench doctor` on it."
+        yield Gap("the engine, since the file gives NaN", reason, essential=True)
+
+
 class Audit:
     """`conflicts` are wrong whatever the arithmetic; `faults` are the tokenizer's faults that would explain them."""
 

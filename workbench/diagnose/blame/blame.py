@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from workbench.arguments import public
-from workbench.diagnose.blame.audit import Audit
+from workbench.diagnose.blame.audit import Audit, broken_reference
 from workbench.diagnose.blame.decision import Answer, Decision, investigate
 from workbench.diagnose.blame.replay import Replayer
 from workbench.diagnose.blame.samples import Samples, read_samples
@@ -225,4 +225,5 @@ def blame(model: Model | Source, samples: Samples) -> Blame:
         _passages=list(marked(search)),
         checked=[f"{len(healthy.logit_gaps)} tokens and {reported} log-probabilities, in {counted}"],
     )
-    return blamed._with_gaps([*audit.gaps, *audit.unread(search.replayer.samples, routes, model.config.context_length)])
+    gaps = [*audit.gaps, *audit.unread(search.replayer.samples, routes, model.config.context_length)]
+    return blamed._with_gaps([*gaps, *(broken_reference(model, routes) if verdict == "healthy" else ())])
