@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 from servers import program
 
 in_chromium = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")]
-PATIENCE = 60_000  # milliseconds
+PATIENCE = 180_000  # milliseconds
 NOTEBOOK = "(window.jupyterapp?.shell.currentWidget)"
 # The lowest contrast, as WCAG measures it, of any visible text under an element. Colours are read back from a canvas.
 WORST_CONTRAST = """root => {

@@ -27,7 +27,9 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(root, tmp_path_factory):
-    with jupyterlab(["workbench", "lab", root], tmp_path_factory.mktemp("jupyter")) as url:
+    with jupyterlab(
+        ["workbench", "lab", root, "--source", "specimen:gemma3"], tmp_path_factory.mktemp("jupyter")
+    ) as url:
         yield url
 
 
@@ -69,6 +71,7 @@ def paste(notebook, prompt, text):
 def test_lab_opens_start_and_its_links_lead_to_the_notebooks(lab):
     start = lab().run_all()
     assert start.errors() == [] and all(name in start.shown() for name in wb.FAULTS)
+    assert "gemma3.gguf" in start.output("wb.notebook.begin()").inner_text()
     choose(start.output("explore("), "embedding_not_loaded")
     start.screenshot("start")
     start.page.get_by_role("link", name="doctor", exact=True).click()

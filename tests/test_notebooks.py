@@ -13,6 +13,7 @@ from support import ROOT, edited
 
 import workbench as wb
 from workbench.display.checks import VERDICT_TYPE
+from workbench.display.stale import variables
 from workbench.report import NOTEBOOKS, defaults, notebook_path
 
 OUTSIDE = {"IPython.display", "ipywidgets", "pandas", "torch", "triton", "triton.language", *sys.stdlib_module_names}
@@ -72,6 +73,19 @@ def test_a_notebook_passes_under_papermill(tmp_path, name):
     shown = [output.get("data", {}) for cell in ran.cells for output in cell.get("outputs", ())]
     assert shown[-1][VERDICT_TYPE]["failed"] == {}
     assert not any("Error: " in data.get("text/html", "") for data in shown if "controls" in data.get("text/plain", ""))
+
+
+@pytest.mark.parametrize(
+    ("cell", "reads", "writes"),
+    [
+        ("import a; from b import c; x = a.f(c, y); x", "y", "x"),
+        ("x = x + [y * i for i in z]", "xyz", "x"),
+        ("def f(n): return f(n) + g() + y\ndef g(): pass", "y", "fg"),
+        ("for i in x: y = i\ndel z", "x", "iyz"),
+    ],
+)
+def test_what_a_cell_needs_and_sets(cell, reads, writes):
+    assert variables(ast.parse(cell)) == (set(reads), set(writes))
 
 
 @pytest.mark.slow

@@ -25,22 +25,24 @@ class Stale(OneLine, InputRejected):
     label = "Not run"
 
 
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """In order, with those of each function or comprehension where it is defined."""
-    for instruction in dis.get_instructions(code):
-        yield from instructions(instruction.argval) if isinstance(instruction.argval, CodeType) else [instruction]
+def globals_read(code: CodeType) -> Iterator[str]:
+    """Yields those of the functions and comprehensions that some code defines."""
+    for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
+        yield from (each.argval for each in dis.get_instructions(inner) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+        yield from globals_read(inner)
 
 
 def variables(cell: ast.Module) -> tuple[set[str], set[str]]:
     """Returns those that a cell needs from earlier ones, and those that it sets other than by an import."""
+    code = compile(cell, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     reads, writes, imported, previous = set[str](), set[str](), set[str](), ""
-    for instruction in instructions(compile(cell, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)):
-        if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL") and instruction.argval not in writes | imported:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_NAME" and instruction.argval not in writes | imported:
             reads.add(instruction.argval)
-        elif instruction.opname in ("STORE_NAME", "STORE_GLOBAL"):
+        elif instruction.opname in ("STORE_NAME", "DELETE_NAME"):
             (imported if previous.startswith("IMPORT") else writes).add(instruction.argval)
         previous = instruction.opname
-    return reads, writes
+    return reads | (set(globals_read(code)) - writes - imported), writes  # a function may call one defined below it
 
 
 @dataclass
