@@ -43,7 +43,8 @@ def conclude(verdict: str, checks: Mapping[str, object], *, demonstration: bool 
     advice = of._advice() if of and failed else None
     ending = {
         "verdict": verdict, "failed": failed, "demonstration": demonstration, "undecided": undecided,
-        "unchecked": unchecked, "advice": advice and asdict(advice),
+        "checks": {row["needed"]: row["needed"] not in failed for row in rows}, "unchecked": unchecked,
+        "advice": advice and asdict(advice),
     }  # fmt: skip
     parts = [Table("Checks", [row | {"found": "See above"} if row["found"] == verdict else row for row in rows])]
     shown = {"text/plain": document.to_text(verdict, parts), "text/html": document.to_html(verdict, parts)}

@@ -74,7 +74,7 @@ class Explorer(ipywidgets.VBox):
         for control in controls.values():
             control.observe(self.clear if buttons else self.refresh, "value")
         super().__init__(
-            [*controls.values(), *buttons, self.output, ipywidgets.HTML(WHILE_LIVE.format(name=self.name))]
+            [*controls.values(), *buttons, ipywidgets.HTML(WHILE_LIVE.format(name=self.name)), self.output]
         )
         self.add_class(self.name)
         self.output.value = self.result() if not buttons else ""
