@@ -53,7 +53,8 @@ class Benchmark:
             )
         settings = {
             "chat": self.chats_with(model), "shots": self.settings.shots, "max_tokens": self.settings.max_tokens,
-            "backend": type(model.backend).__name__, "workbench": workbench.__version__, "lm_eval": version("lm_eval"),
+            "backend": f"{'Precise' if model.backend.is_precise else ''}{type(model.backend).__name__}",
+            "workbench": workbench.__version__, "lm_eval": version("lm_eval"),
         }  # fmt: skip
         key = {"sha256": sha256, "faults": model.faults, "task": self.stored_as, "settings": settings}
         return Journal(as_path(self.settings.results), key)
