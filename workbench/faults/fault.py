@@ -9,6 +9,11 @@ from workbench.engine.parts import Parts
 from workbench.errors import WorkbenchError
 from workbench.files.families import ARCHITECTURES
 
+VLLM = "https://github.com/vllm-project/vllm/issues/"
+LLAMA_CPP = "https://github.com/ggml-org/llama.cpp/issues/"
+TRANSFORMERS = "https://github.com/huggingface/transformers/issues/"
+GITHUB = "https://github.com/"
+
 
 class NotApplicable(WorkbenchError):
     """This model lacks what the fault would break."""

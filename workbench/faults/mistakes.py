@@ -14,7 +14,6 @@ from workbench.files.family import Family
 from workbench.files.nibbles import NIBBLES, PAIRS, repacked
 from workbench.files.specs import AttentionSpec
 from workbench.kernels.quantized import Quant, QuantizedTensor
-from workbench.text.vocabulary import MESSAGE_END
 
 EMBEDDING = "token_embd.weight"
 SCALE_ERROR_AT_27B = 1.146  # sqrt(168 / 128): by this much the two attention scales differ in Gemma 3 27B
@@ -139,14 +138,3 @@ def recurrent_state_kept(parts: Parts) -> Parts:
     """A model keeps nothing between calls, so one fixed text stands for the prompt that came before."""
     ids = parts.tokenizer.encode(EARLIER_PROMPT)[: parts.config.context_length]
     return parts.with_config(primed_by=tuple(ids))
-
-
-def stops_at_message_end(parts: Parts) -> Parts:
-    return parts.with_tokenizer(stop_ids=parts.tokenizer.stop_ids | {parts.tokenizer.vocabulary.ids[MESSAGE_END]})
-
-
-def stop_token_missing(parts: Parts) -> Parts:
-    """Only the end of the document still stops generation."""
-    stops, tokens = parts.tokenizer.stop_ids, parts.tokenizer.vocabulary.tokens
-    turn_ends = ("<end_of_turn>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<turn|>", "<|return|>")
-    return parts.with_tokenizer(stop_ids=frozenset(id for id in stops if tokens[id] not in turn_ends))
