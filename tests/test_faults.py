@@ -11,7 +11,7 @@ from support import ROOT, edited, random_blocks
 
 import workbench as wb
 from workbench.engine.parts import Parts
-from workbench.faults.mistakes import nibble_order
+from workbench.faults.misreadings import nibble_order
 from workbench.files.nibbles import NIBBLES
 from workbench.kernels.quantized import Quant
 
@@ -36,7 +36,7 @@ def test_a_fault_is_found_where_it_starts(models, name):
 
 def test_every_fault_is_described():
     assert all(fault.mistake and fault.symptom and fault.fix for fault in wb.FAULTS.values())
-    rows = [line for line in (ROOT / "docs/faults.md").read_text().splitlines() if line.startswith("| `")]
+    rows = [line for line in (ROOT / "docs/faults.md").read_text().splitlines() if re.match(r"\| `\w", line)]
     assert [re.match(r"\| `(\w+)", row)[1] for row in rows] == list(wb.FAULTS)
     for row, fault in zip(rows, wb.FAULTS.values(), strict=True):
         assert fault.mistake in row.replace("\\|", "|") and (fault.report or "none cited") in row

@@ -13,7 +13,7 @@ from workbench.display.colours import FAINT
 from workbench.display.document import Columns, Part, Passage, Row, Span, Table
 from workbench.engine.generation import Generation
 from workbench.engine.model import Model
-from workbench.faults.fault import NotApplicable
+from workbench.faults.scopes import NotApplicable
 from workbench.result import Result, result
 
 CORRECT = "correct"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from workbench.engine.cache import CHUNK
 from workbench.engine.rope import RotaryEmbedding
 from workbench.engine.step import Step
 from workbench.engine.taps import QUERIES, RESULTS
@@ -56,6 +57,8 @@ class Attention:
 
     def attend(self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, step: Step) -> Tensor:
         """Returns the heads, with each sequence's rows attending to its own cache."""
+        if not self.spec.causal:
+            return self.attend_both_ways(q, kv, cos_sin, step)
         if len(step.runs) == 1:
             cache, _, start = step.runs[0]
             return self.ops.attend(q, kv, cos_sin, cache.kv[self.kv_layer], start, self.scoring)
@@ -64,3 +67,18 @@ class Attention:
             own_kv, own_cos_sin = kv and (kv[0][rows], kv[1][rows]), cos_sin and cos_sin.of(rows)
             heads[rows] = self.ops.attend(q[rows], own_kv, own_cos_sin, cache.kv[self.kv_layer], start, self.scoring)
         return heads
+
+    def attend_both_ways(self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, step: Step) -> Tensor:
+        """The kernels are causal, so this fills the cache and then asks each query from the last position."""
+        if cos_sin:
+            q = self.ops.rotate(q, cos_sin, self.spec.head_dim)
+            kv = kv and (self.ops.rotate(kv[0], cos_sin, self.spec.head_dim), kv[1])
+        heads = []
+        for cache, rows, start in step.runs:
+            own, queries = cache.kv[self.kv_layer], q[rows]
+            for first in range(0, len(queries), CHUNK) if kv else ():
+                part = slice(rows.start + first, min(rows.start + first + CHUNK, rows.stop))
+                self.ops.attend(q[part], kv and (kv[0][part], kv[1][part]), None, own, start + first, self.scoring)
+            last = start + len(queries) - 1
+            heads += [self.ops.attend(query, None, None, own, last, self.scoring) for query in queries.split(1)]
+        return torch.cat(heads)

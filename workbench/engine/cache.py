@@ -38,7 +38,7 @@ class Cache:
     def __init__(self, backend: Backend, config: Config, planned: int, *, exact: bool) -> None:
         self.backend, self.config, self.exact = backend, config, exact
         self.planned = planned  # how long the sequence is to be, by which LongRoPE chooses its factors
-        self.length = self.capacity = 0
+        self.length = self.capacity = self.prompt_length = 0
         self.kv: dict[int, KVCache] = {}
         self.states = {
             layer: RecurrentState(

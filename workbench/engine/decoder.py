@@ -1,5 +1,6 @@
 """The forward pass of every family."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -29,7 +30,7 @@ class Decoder:
         self.per_layer_embedding = PerLayerEmbedding(weights, config) if config.per_layer_size else None
         self.ropes = {rope: RotaryEmbedding(rope, weights) for rope in {s.rope for s in config.attention.values()}}
         self.layers = [
-            Layer(index, config, replace(weights, prefix=f"blk.{index}."), self.ropes)
+            Layer(index, config.in_layer(index), replace(weights, prefix=f"blk.{index}."), self.ropes)
             for index in range(config.num_layers)
         ]
         self.output_norm, self.output = weights.floats("output_norm.weight"), weights.linear("output")
@@ -39,31 +40,42 @@ class Decoder:
         types = {tensor.quant for tensor in tensors.values() if len(tensor.shape) > 1}
         self.unquantized = types <= FLOATS
         self.capturable = types <= backend.tuned and not config.mixture and not self.taps
+        # Tokens that see those after them must go in one pass.
+        self.chunk = CHUNK if all(spec.causal for spec in config.attention.values()) else sys.maxsize
+
+        self._decoding = parts.decoding and Decoder(parts.decoding, backend)
+        # Two phases may differ in what they keep, so then the cache keeps everything.
+        self.cached = parts.with_attention(window=None, kv_layer=None).config if parts.decoding else config
+
+    @property
+    def decoding(self) -> "Decoder":
+        """What runs the tokens that follow a prompt, on the same cache."""
+        return self._decoding or self
 
     def forward(self, ids: Tensor, runs: Sequence[Run], tap: Taps, last_only: bool = False) -> Tensor:
         """Returns [tokens, hidden_size] states after the final norm, or with `last_only` a row for each run."""
-        ops, eps, step = self.ops, self.config.norm_eps, Step(runs, self.ropes.values(), tap)
-        next_norms = [layer.attn_norm for layer in self.layers[1:]] + [self.output_norm]
+        ops, step = self.ops, Step(runs, self.ropes.values(), tap)
+        norms = [(layer.attn_norm, layer.eps) for layer in self.layers] + [(self.output_norm, self.config.norm_eps)]
 
         x = tap("", "embed", ops.embed(self.embedding, ids) * self.config.embedding_scale)
         per_layer = self.per_layer_embedding(ids, x) if self.per_layer_embedding else None
-        normed = ops.rms_norm(x, self.layers[0].attn_norm, eps)
-        for layer, next_norm in zip(self.layers, next_norms, strict=True):
+        normed = ops.rms_norm(x, *norms[0])
+        for layer, next_norm in zip(self.layers, norms[1:], strict=True):
             mixed = tap(layer.name, "attn_out", layer.mixer(tap(layer.name, "attn_norm", normed), step))
-            x, normed = ops.add_norm(x, mixed, layer.post_attention_norm, layer.ffn_norm, eps)
+            x, normed = ops.add_norm(x, mixed, layer.post_attention_norm, layer.ffn_norm, layer.eps)
 
             if last_only and layer is self.last_to_cache:  # the other tokens have left all that they will leave
                 step, rows = step.last_rows()
                 x, normed, per_layer = x[rows], normed[rows], None if per_layer is None else per_layer[:, rows]
 
             fed = tap(layer.name, "ffn_out", layer.feed_forward(tap(layer.name, "ffn_norm", normed), x, tap))
-            x, normed = ops.add_norm(x, fed, layer.post_ffw_norm, next_norm, eps)
+            x, normed = ops.add_norm(x, fed, layer.post_ffw_norm, *next_norm)
 
             if per_layer is not None and (branch := layer.per_layer_input):
-                x, normed = ops.add_norm(x, branch(x, per_layer[layer.index]), branch.post_norm, next_norm, eps)
+                x, normed = ops.add_norm(x, branch(x, per_layer[layer.index]), branch.post_norm, *next_norm)
             if tap or layer.output_scale is not None:  # both lie between the two halves of the fused operation
                 x = tap(layer.name, "out", x if layer.output_scale is None else x * layer.output_scale)
-                normed = ops.rms_norm(x, next_norm, eps)
+                normed = ops.rms_norm(x, *next_norm)
         return tap("", "output_norm", normed)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -75,26 +87,28 @@ class Decoder:
 
     def new_cache(self, planned: int | None = None) -> Cache:
         """Returns the cache of a new sequence, which is to have so many tokens, or else may fill the context."""
-        cache = Cache(self.ops, self.config, planned or self.config.context_length, exact=self.unquantized)
+        cache = Cache(self.ops, self.cached, planned or self.config.context_length, exact=self.unquantized)
         if self.config.primed_by:
             self.prefill([(cache, self.config.primed_by)])
             cache.length = 0
         return cache
 
     def passes(self, feeds: Feeds) -> Iterator[tuple[Tensor, list[Run]]]:
-        """Yields the ids and runs of forward passes of up to CHUNK tokens, which the sequences share."""
+        """Yields the ids and runs of forward passes of up to a chunk of tokens, which the sequences share."""
         for cache, ids in feeds:
             cache.reserve(cache.length + len(ids))
+            if self._decoding:
+                cache.prompt_length = cache.length + len(ids)
         flat = torch.tensor([id for _, ids in feeds for id in ids], device=self.ops.device)
-        for first in range(0, len(flat), CHUNK):
+        for first in range(0, len(flat), self.chunk):
             runs, offset = [], -first
             for cache, ids in feeds:
-                rows = slice(max(offset, 0), min(offset + len(ids), CHUNK))
+                rows = slice(max(offset, 0), min(offset + len(ids), self.chunk))
                 offset += len(ids)
                 if rows.start < rows.stop:
                     runs.append(Run(cache, rows, torch.tensor([cache.length], device=self.ops.device)))
                     cache.length += rows.stop - rows.start
-            yield flat[first : first + CHUNK], runs
+            yield flat[first : first + self.chunk], runs
 
     def extend(self, feeds: Feeds, tap: Taps | None = None) -> Sequence[Tensor]:
         """Adds ids to each cache. Returns each sequence's states."""

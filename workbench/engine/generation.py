@@ -59,13 +59,13 @@ class Continuation:
     def advance(self, logits: torch.Tensor) -> Piece:
         if self.tokenizer.suppressed_ids:
             logits[list(self.tokenizer.suppressed_ids)] = -torch.inf
-        token = self.sampler(logits)
+        token = self.sampler(logits, self.prompt, self.ids)
         self.times.append(time.perf_counter())
         if token in self.tokenizer.stop_ids:
             self.stop_reason = "stop"
         else:
             self.ids.append(token)
-            self.held += self.characters.decode(self.tokenizer.vocabulary.piece(token))
+            self.held += self.characters.decode(self.tokenizer.piece(token))
             if len(self.ids) == self.max_tokens:
                 self.stop_reason = "length"
             elif len(self.prompt) + len(self.ids) >= self.context:
@@ -93,7 +93,7 @@ def decode_one(decoder: Decoder, sequence: Continuation) -> Iterator[Piece]:
     cache = decoder.new_cache(sequence.planned)
     cache.reserve(min(sequence.planned, len(sequence.prompt) + CHUNK, sequence.context))  # growing it has a cost
     yield sequence.advance(decoder.logits(decoder.prefill([(cache, sequence.prompt)]))[0])
-    step = decoder.stepper(cache)
+    step = decoder.decoding.stepper(cache)
     while not sequence.stop_reason:
         yield sequence.advance(step(sequence.ids[-1])[0])
 
@@ -113,9 +113,13 @@ def decode_many(
             sequence = waiting.pop()
             sequence.times.append(time.perf_counter())
             running[sequence] = stem.fork() if stem else decoder.new_cache(sequence.planned)
-        states = decoder.prefill([(cache, sequence.ids[-1:] or sequence.prompt) for sequence, cache in running.items()])
-        for sequence, logits in zip(list(running), decoder.logits(states), strict=True):
-            sequence.advance(logits)
-            if sequence.stop_reason:
-                del running[sequence]
-                yield sequence
+        batches: dict[Decoder, list[Continuation]] = {}
+        for sequence in running:
+            batches.setdefault(decoder.decoding if sequence.ids else decoder, []).append(sequence)
+        for phase, batch in batches.items():
+            states = phase.prefill([(running[sequence], sequence.ids[-1:] or sequence.prompt) for sequence in batch])
+            for sequence, logits in zip(batch, phase.logits(states), strict=True):
+                sequence.advance(logits)
+                if sequence.stop_reason:
+                    del running[sequence]
+                    yield sequence

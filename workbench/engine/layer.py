@@ -15,7 +15,7 @@ from workbench.files.specs import AttentionSpec, Config, Rope
 class Layer:
     def __init__(self, index: int, config: Config, weights: Weights, ropes: Mapping[Rope, RotaryEmbedding]) -> None:
         spec, family = config.layer_specs[index], config.family
-        self.index, self.name = index, weights.prefix
+        self.index, self.name, self.eps = index, weights.prefix, config.norm_eps
         self.mixer: Attention | DeltaNet
         if isinstance(spec.mixer, AttentionSpec):
             self.mixer = Attention(index, spec.mixer, ropes[spec.mixer.rope], weights, config.norm_eps)

@@ -102,7 +102,7 @@ class Model:
         given: Any = prompt
         variables = template_variables(enable_thinking, chat_template_kwargs)
         messages = isinstance(given, list | tuple) and given and all(isinstance(turn, Mapping) for turn in given)
-        if messages or (chat and isinstance(given, str)):
+        if messages or ((chat or self.tokenizer.always_chat) and isinstance(given, str)):
             given = self.tokenizer.render_chat(given, **variables)
         elif variables:
             raise WorkbenchError(f"{next(iter(variables))} is a variable of the chat template, so it needs chat.")
@@ -124,11 +124,18 @@ class Model:
         check_room("The logits", len(ids), 4 * self.config.vocab_size)
         return self.logits_of(self.states(ids))
 
-    def logits_of(self, states: Tensor) -> Tensor:
-        logits = torch.empty(len(states), self.config.vocab_size)
-        for out, chunk in zip(logits.split(CHUNK), states.split(CHUNK), strict=True):
-            out.copy_(self.decoder.logits(chunk.to(self.backend.device)))
+    def logits_of(self, states: Tensor, decoded: int = 0) -> Tensor:
+        """The last `decoded` of the states are of tokens that follow the prompt."""
+        logits, prompt = torch.empty(len(states), self.config.vocab_size), max(0, len(states) - decoded)
+        for phase, rows in (self.decoder, slice(prompt)), (self.decoder.decoding, slice(prompt, None)):
+            for out, chunk in zip(logits[rows].split(CHUNK), states[rows].split(CHUNK), strict=True):
+                if len(chunk):
+                    out.copy_(phase.logits(chunk.to(self.backend.device)))
         return logits
+
+    def decoded_in_trace(self, tokens: int) -> int:
+        """Where decoding differs from prefill, a trace must show both, so its last third is decoded."""
+        return tokens // 3 if self.parts.decoding else 0
 
     def losses(self, ids: Sequence[int], first: int = 1) -> np.ndarray:
         """Returns the NLL of each token from `first` on, given those before it."""
@@ -142,12 +149,17 @@ class Model:
         ids = self.encode(text_or_ids)
         check_room("A trace", len(ids), activation_bytes(self.config) + 4 * self.config.vocab_size)
         taps = self.activations(ids)
-        return Trace(ids, taps | {"logits": self.logits_of(taps["output_norm"])}, self.precision)
+        logits = self.logits_of(taps["output_norm"], self.decoded_in_trace(len(ids)))
+        return Trace(ids, taps | {"logits": logits}, self.precision)
 
     def activations(self, ids: list[int]) -> dict[str, Tensor]:
         """Returns those at every tap but the logits."""
         taps = Taps(self.parts.hooks, tokens=len(ids))
-        self.decoder.extend([(self.decoder.new_cache(len(ids)), ids)], taps)
+        cache, prompt = self.decoder.new_cache(len(ids)), len(ids) - self.decoded_in_trace(len(ids))
+        self.decoder.extend([(cache, ids[:prompt])], taps)
+        if ids[prompt:]:
+            taps.hooks = self.decoder.decoding.taps.hooks
+            self.decoder.decoding.extend([(cache, ids[prompt:])], taps)
         return taps.records
 
     def generate(
@@ -195,7 +207,7 @@ class Model:
     ) -> Continuation:  # fmt: skip
         """Prepares one sequence. The three ways of generating have their arguments checked here."""
         ids = self.encode(prompt, chat, enable_thinking, chat_template_kwargs)
-        sampler = Sampler(temperature, top_k, top_p, seed, self.backend.device)
+        sampler = Sampler(temperature, top_k, top_p, seed, self.backend.device, self.parts.penalty)
         ending = self.tokenizer.decode(ids[-16:], special=True)
         splitter = ReasoningSplitter(reasoning_format, prompt=ending, streaming=streaming)
         stops = [stop] if isinstance(stop, str) else stop

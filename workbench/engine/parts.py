@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from workbench.kernels.quantized import QuantizedTensor
 from workbench.text.tokenizer import Tokenizer
 
 Mixer = TypeVar("Mixer", AttentionSpec, DeltaNetSpec)
+Penalty = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]  # from logits, a prompt and the output so far
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +30,9 @@ class Parts:
     tokenizer: Tokenizer
     hooks: tuple[tuple[str, Hook], ...] = ()
     unused: Mapping[str, QuantizedTensor] = field(default_factory=dict)  # in the file, for an engine to take up wrongly
+    penalty: Penalty | None = None  # what comes between the logits and the sampler
+    decoding: Parts | None = None  # what runs the tokens that follow a prompt, if not these parts
+    spared: frozenset[str] = frozenset()  # the tensors outside the scope of the fault that is being made
 
     def with_config(self, **changes: Any) -> Parts:
         parts, changes = released.former_changes(self, changes)
@@ -68,8 +72,14 @@ class Parts:
             raise WorkbenchError(f"No tensor matches {pattern!r}. Names look like blk.0.attn_norm.weight.")
         return self.with_tensors({name: QuantizedTensor.of(change(t.values().copy())) for name, t in tensors.items()})
 
+    def map_matrices(self, change: Callable[[QuantizedTensor], QuantizedTensor], pattern: str = "*") -> Parts:
+        """Replaces each matching matrix, or stack of them, with a function of it, still quantized."""
+        matrices = {name: t for name, t in self.matching(pattern).items() if t.shape[1:] and name not in self.spared}
+        return self.with_tensors({name: change(tensor) for name, tensor in matrices.items()})
+
     def at(self, pattern: str, change: Callable[[Tensor], Tensor]) -> Parts:
         """Passes the activations at each matching tap through a function."""
         if not (points := [name for name in hook_points(self.config.num_layers) if fnmatchcase(name, pattern)]):
             raise WorkbenchError(f"No tap matches {pattern!r}. Names look like blk.0.attn_out.")
-        return replace(self, hooks=(*self.hooks, *((name, change) for name in points)))
+        hooks = (*self.hooks, *((name, change) for name in points))
+        return replace(self, hooks=hooks, decoding=self.decoding and self.decoding.at(pattern, change))

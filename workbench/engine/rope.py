@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from workbench.engine.cache import Cache
 from workbench.engine.weights import Weights
 from workbench.files.rope import LONG_FACTORS, SHORT_FACTORS
 from workbench.files.specs import Rope
@@ -15,7 +16,9 @@ from workbench.kernels.reference import CosSin
 def frequencies(rope: Rope, divisors: Tensor | None) -> Tensor:
     """Returns radians per position for each pair. `divisors` is the file's rope_freqs, or LongRoPE's factors."""
     pair = torch.arange(rope.pairs, dtype=torch.float64)
-    plain = rope.base ** (-pair / rope.pairs) / (1 if divisors is None else divisors.cpu())
+    plain = rope.base ** (-pair / rope.pairs)
+    if divisors is not None:
+        plain[: len(divisors)] /= divisors.cpu()[: rope.pairs]
     if (context := rope.yarn_context) is None:
         return (plain / rope.factor).float()
 
@@ -39,12 +42,16 @@ class RotaryEmbedding:
         self.spec = spec
         self.short, self.long = (frequencies(spec, each).to(weights.ops.device) for each in divisors)
 
-    def cos_sin(self, positions: Tensor, runs: Sequence[tuple[int, int]]) -> CosSin:
-        """`runs` has, for each sequence in turn, how many of the positions are its own and how long it is to be."""
+    def cos_sin(self, positions: Tensor, runs: Sequence[tuple[int, Cache]]) -> CosSin:
+        """`runs` has, for each sequence in turn, how many of the positions are its own, and its cache."""
         radians = self.short
         if (limit := self.spec.long_after) is not None:
-            radians = torch.cat([(self.long if length > limit else self.short).expand(n, -1) for n, length in runs])
-        angles = positions[:, None] * radians
+            radians = torch.cat([(self.long if c.planned > limit else self.short).expand(n, -1) for n, c in runs])
+        if self.spec.angles is None:
+            angles = positions[:, None] * radians
+        else:
+            prompts = torch.cat([positions.new_full((n, 1), cache.prompt_length) for n, cache in runs])
+            angles = self.spec.angles(positions[:, None], radians, prompts)
         return CosSin(torch.stack([angles.cos(), angles.sin()], dim=1) * self.spec.magnitude, self.spec.interleaved)
 
     def temperature(self, positions: Tensor) -> Tensor | None:

@@ -1,7 +1,11 @@
 """Choosing the next token, on the device that holds the logits."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from workbench.engine.parts import Penalty
 
 
 def greedy(logits: Tensor) -> int:
@@ -10,13 +14,16 @@ def greedy(logits: Tensor) -> int:
 
 class Sampler:
     def __init__(
-        self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None, device: torch.device
-    ) -> None:
-        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
+        self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None, device: torch.device,
+        penalty: Penalty | None = None,
+    ) -> None:  # fmt: skip
+        self.temperature, self.top_k, self.top_p, self.penalty = temperature, top_k, top_p, penalty
         self.generator = torch.Generator(device)
         self.generator.manual_seed(self.generator.seed() if seed is None else seed % 2**64)
 
-    def __call__(self, logits: Tensor) -> int:
+    def __call__(self, logits: Tensor, prompt: Sequence[int] = (), output: Sequence[int] = ()) -> int:
+        if self.penalty:
+            logits = self.penalty(logits, prompt, output)
         if self.temperature == 0:
             return greedy(logits)
         logits = logits.nan_to_num()  # a broken model must still print something to be diagnosed by

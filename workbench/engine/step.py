@@ -29,8 +29,8 @@ class Step:
     def __init__(self, runs: Sequence[Run], ropes: Iterable[RotaryEmbedding], tap: Taps) -> None:
         self.runs, self.tap = runs, tap
         positions = torch.cat([run.start + torch.arange(run.tokens, device=run.start.device) for run in runs])
-        planned = [(run.tokens, run.cache.planned) for run in runs]
-        self.cos_sin = {rope: rope.cos_sin(positions, planned) for rope in ropes}
+        caches = [(run.tokens, run.cache) for run in runs]
+        self.cos_sin = {rope: rope.cos_sin(positions, caches) for rope in ropes}
         self.temperatures = {rope: rope.temperature(positions) for rope in self.cos_sin}
 
     def last_rows(self) -> tuple["Step", list[int]]:

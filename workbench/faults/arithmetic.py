@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+
+import torch
 
 from workbench.engine.parts import Parts
-from workbench.faults import mistakes
+from workbench.faults import misreadings, mistakes, positions
 from workbench.faults.fault import GITHUB, LLAMA_CPP, TRANSFORMERS, VLLM, Fault
 from workbench.files import keys as key
 from workbench.files.families import architectures_where
 from workbench.files.family import Has
 from workbench.files.nibbles import NIBBLES
 from workbench.files.specs import AttentionSpec, DeltaNetSpec
-from workbench.kernels.quantized import FLOATS
+from workbench.kernels.quantized import FLOATS, Quant
 
 LONG = "a prompt of several hundred tokens"
 LOGPROBS = "a sample with log-probabilities"
@@ -236,18 +239,18 @@ ARITHMETIC = (
     ),
     Fault(
         "nibble_order", "Reads a block's nibbles alternating, low then high.",
-        mistakes.nibble_order,
+        misreadings.nibble_order,
         needs=(
             "tensors of a 4-bit or 5-bit type",
             lambda parts: any(t.quant in NIBBLES for t in parts.tensors.values()),
         ),
         symptom="Incoherent text, though every value is finite.",
         fix="A run of bytes holds its first weights in all the low nibbles, and the rest in the high ones.",
-        first_visible_at="q", report=GITHUB + "kekzl/imp/issues/567",
+        first_visible_at="q", misreads=True, report=GITHUB + "kekzl/imp/issues/567",
     ),
     Fault(
         "rope_partial", "Turns the given share of each head; without one, all of it where the file says a part.",
-        mistakes.rope_partial, default=lambda parts: 1.0,
+        mistakes.rope_partial, default=lambda parts: 1.0, values=(0.25, 0.5, 0.75),
         needs=("partial RoPE, or a value after a colon", in_some_layer(lambda s: 2 * s.rope.pairs < s.head_dim)),
         symptom="Right at the first position, and wrong after it.",
         fix="Turn only the first rope.dimension_count features of each head.",
@@ -356,6 +359,79 @@ ARITHMETIC = (
         symptom="Wrong logits from the first token on.",
         fix="Add sigmoid(ffn_gate_inp_shexp . x) times the shared expert's output.",
         first_visible_at="ffn_out", families=having(Has.SHARED_EXPERT),
+    ),
+    Fault(
+        "causal_mask_missing", "Lets a prompt's tokens see the ones after them.",
+        lambda parts: parts.with_attention(causal=False),
+        symptom="Fluent text that echoes the prompt.",
+        fix="Mask each query's later keys whenever more than one token is fed.",
+        first_visible_at="attn_heads", phase="prefill", report=GITHUB + "huggingface/candle/issues/3518",
+    ),
+    Fault(
+        "position_offset", "Decodes at positions that are off by the given number.",
+        positions.position_offset, default=lambda parts: 1, whole=True,
+        values=("prompt", "-prompt", -8, -4, -2, -1, 1, 2, 4, 8, 16, 64),
+        symptom="The first token is right. Then words are skipped or repeated.",
+        fix="A new token's position is the number of tokens in the cache before it.",
+        first_visible_at="q", phase="decode", report=GITHUB + "skyzh/tiny-llm/issues/46",
+    ),
+    Fault(
+        "rope_low_precision", "Computes RoPE's positions and angles in bfloat16.",
+        positions.turning(lambda position, radians, _: (position.bfloat16() * radians.bfloat16()).float()),
+        variants={
+            "positions": positions.turning(lambda position, radians, _: position.bfloat16().float() * radians),
+            "angles": positions.turning(lambda position, radians, _: (position * radians).bfloat16().float()),
+        },
+        symptom="Short texts are fine, and those past 256 tokens get worse.",
+        fix="Compute the angles, their cosines and their sines in float32, with autocast off.",
+        first_visible_at="q", shown_by=LONG, report=TRANSFORMERS + "29285",
+    ),
+    Fault(
+        "gate_up_swapped", "Applies the activation to the up projection, and not to the gate.",
+        mistakes.gate_up_swapped,
+        symptom="Junk, or one token over and over.",
+        fix="Compute act(ffn_gate(x)) * ffn_up(x). Where the two are fused, the gate comes first.",
+        first_visible_at="ffn_act", report=VLLM + "35019",
+    ),
+    Fault(
+        "qk_row_order", "Reorders the rows of K as if it had the given number of heads.",
+        partial(misreadings.qk_row_order, "k"),
+        variants={letters: partial(misreadings.qk_row_order, letters) for letters in ("q", "qk")},
+        default=lambda parts: 1, whole=True, values=(1, 2, 3, 4, 6, 8, 12, 16, 32),
+        symptom="Right at the first position, and loops after it.",
+        fix="Reorder Q by the query heads and K by the KV heads, and only for Llama and Mistral.",
+        first_visible_at="k", report=TRANSFORMERS + "31788",
+    ),
+    Fault(
+        "weights_transposed", "Reads the layers' matrices column by column.",
+        misreadings.weights_transposed,
+        symptom="Junk, though every value is finite.",
+        fix="A GGUF lists a tensor's fastest axis first. The bytes are row by row, one row for each output.",
+        first_visible_at="q", misreads=True, report=GITHUB + "paiml/aprender/issues/155",
+    ),
+    Fault(
+        "nibble_sign", "Reads Q4_0's codes as two's complement.",
+        misreadings.nibble_sign,
+        needs=("Q4_0 tensors", lambda parts: any(t.quant == Quant.Q4_0 for t in parts.tensors.values())),
+        symptom="Junk, though every value is finite.",
+        fix="A code is unsigned, and the weight is scale * (code - 8).",
+        first_visible_at="q", misreads=True, report=GITHUB + "1bit-MONSTER/1bit-MONSTER/issues/572",
+    ),
+    Fault(
+        "shard_repeated", "Has each of the given number of ranks load the first shard of Q, K, V, gate and up.",
+        misreadings.shard_repeated, variants={"columns": misreadings.first_shard_alone},
+        default=lambda parts: 2, whole=True, values=(2, 3, 4, 8),
+        symptom="Right on one device, and junk with tensor parallelism.",
+        fix="Rank r takes the r-th slice of each sharded matrix.",
+        families=architectures_where(lambda family: not family.reads(key.ATTENTION_INTERVAL)),
+        first_visible_at="q", misreads=True, report=GITHUB + "vllm-project/vllm-gguf-plugin/issues/103",
+    ),
+    Fault(
+        "flat_logits", "Never loads the weights, so every token is as likely as any other.",
+        lambda parts: parts.at("logits", torch.zeros_like),
+        symptom="Token 0 for ever if greedy, and random tokens if sampled.",
+        fix="Make it an error if any weight is left unloaded.",
+        first_visible_at="logits", report=VLLM + "10600",
     ),
 )
 # fmt: on

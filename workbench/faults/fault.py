@@ -1,12 +1,14 @@
 """A porting mistake, as a value."""
 
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import NamedTuple
 
 from workbench.arguments import public
 from workbench.engine.parts import Parts
 from workbench.errors import WorkbenchError
+from workbench.faults.scopes import PHASES, NotApplicable, confined
 from workbench.files.families import ARCHITECTURES
 
 VLLM = "https://github.com/vllm-project/vllm/issues/"
@@ -15,8 +17,25 @@ TRANSFORMERS = "https://github.com/huggingface/transformers/issues/"
 GITHUB = "https://github.com/"
 
 
-class NotApplicable(WorkbenchError):
-    """This model lacks what the fault would break."""
+class Guess(NamedTuple):
+    """A fault as it is written: name[:value][@scope]."""
+
+    fault: str
+    value: float | str | None = None
+    scope: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Guess":
+        rest, at, scope = text.partition("@")
+        name, colon, value = rest.partition(":")
+        try:
+            return cls(name, float(value), scope if at else None)
+        except ValueError:
+            return cls(name, value if colon else None, scope if at else None)
+
+    def __str__(self) -> str:
+        value = "" if self.value is None else f":{self.value}" if isinstance(self.value, str) else f":{self.value:.10g}"
+        return f"{self.fault}{value}{f'@{self.scope}' if self.scope else ''}"
 
 
 @public
@@ -35,13 +54,18 @@ class Fault:
     families: tuple[str, ...] = ARCHITECTURES
     needs: tuple[str, Callable[[Parts], object]] | None = None  # what the model must have, in words and as a test
     default: Callable[[Parts], float] | None = None
-    values: tuple[float, ...] = ()  # where `blame` starts when it fits the number
+    values: tuple[float | str, ...] = ()  # where a fit of the number starts, and any words that may stand for it
+    whole: bool = False  # the number is an integer
     shown_by: str = "a longer or more varied sample"  # what to try if the samples could not have shown it
+    stage: str | None = None  # if it is no fault of arithmetic: template, tokenizer, sampler or detokenizer
+    phase: str | None = None  # prefill or decode, if it can only happen in that
+    misreads: bool = False  # it garbles matrices as it loads them, which is slow to try and may hang on their type
+    variants: Mapping[str, Callable[..., Parts]] = field(default_factory=dict, hash=False)  # scopes of its own
 
     def __repr__(self) -> str:
         return f"Fault({self.name}: {self.mistake})"
 
-    def why_not(self, parts: Parts, value: float | None = None) -> str | None:
+    def why_not(self, parts: Parts, value: float | str | None = None) -> str | None:
         """Returns why this fault cannot apply to the model, or None. With a value of its own, it needs nothing."""
         if parts.config.architecture not in self.families:
             return f"it applies to {', '.join(self.families)}, and this model is {parts.config.architecture}"
@@ -49,16 +73,45 @@ class Fault:
             return f"it needs {self.needs[0]}, which this model does not have"
         return None
 
-    def inject(self, parts: Parts, value: float | None = None) -> Parts:
-        if value is not None and self.default is None:
+    def check_value(self, value: float | str) -> None:
+        if self.default is None:
             raise WorkbenchError(f"The fault {self.name} takes no value.")
-        if value is not None and not 0 < value < math.inf:
+        if isinstance(value, str):
+            if value not in self.values:
+                words = "".join(f" or {word}" for word in self.values if isinstance(word, str))
+                raise WorkbenchError(f"The value of {self.name} must be a number{words}, not {value!r}.")
+        elif self.whole:
+            if not (float(value).is_integer() and 0 < abs(value) < 2**31):
+                raise WorkbenchError(f"The value of {self.name} must be a whole number other than 0, not {value:g}.")
+        elif not 0 < value < math.inf:
             raise WorkbenchError(f"The value of {self.name} must be positive and finite, not {value}.")
+
+    def inject(self, parts: Parts, value: float | str | None = None, scope: str | None = None) -> Parts:
+        if value is not None:
+            self.check_value(value)
         if reason := self.why_not(parts, value):
             raise NotApplicable(f"The fault {self.name} cannot apply: {reason}.")
-        faulty = self.apply(parts, value or self.default(parts)) if self.default else self.apply(parts)
-        if not isinstance(faulty, Parts):
-            raise WorkbenchError(
-                f"The `apply` of {self.name} must return the changed parts, not {type(faulty).__name__}."
-            )
-        return faulty
+        if self.stage and scope is not None and scope not in self.variants:
+            own = f"only {', '.join(self.variants)}" if self.variants else "none"
+            raise WorkbenchError(f"The fault {self.name} is in the {self.stage}. As a scope it takes {own}.")
+        phase = scope if scope in PHASES else self.phase
+        if self.phase not in (None, phase):
+            raise NotApplicable(f"The fault {self.name} can only happen in {self.phase}.")
+
+        def apply(sound: Parts) -> Parts:
+            change = self.variants.get(scope or "", self.apply)
+            faulty = change(sound, value or self.default(sound)) if self.default else change(sound)
+            if not isinstance(faulty, Parts):
+                kind = type(faulty).__name__
+                raise WorkbenchError(f"The `apply` of {self.name} must return the changed parts, not {kind}.")
+            return faulty
+
+        def commit(sound: Parts) -> Parts:
+            if scope is None or scope in PHASES or scope in self.variants:
+                return apply(sound)
+            return confined(apply, sound, scope, self.name, list(self.variants))
+
+        prefill, decode = replace(parts, decoding=None), parts.decoding
+        if phase == "decode":
+            return replace(prefill, decoding=commit(decode or prefill))
+        return replace(commit(prefill), decoding=(decode or prefill) if phase else decode and commit(decode))

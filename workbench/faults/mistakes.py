@@ -11,7 +11,6 @@ from workbench.engine.parts import Parts
 from workbench.engine.taps import QUERIES, RESULTS
 from workbench.files.conventions import reordered
 from workbench.files.family import Family
-from workbench.files.nibbles import NIBBLES, PAIRS, repacked
 from workbench.files.specs import AttentionSpec
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
@@ -45,8 +44,9 @@ def scale_embedding(parts: Parts, power: float) -> Parts:
     return parts.with_config(embedding_scale=parts.config.embedding_scale * parts.config.hidden_size**power)
 
 
-def nibble_order(parts: Parts) -> Parts:
-    return parts.with_tensors({name: repacked(t, PAIRS) for name, t in parts.tensors.items() if t.quant in NIBBLES})
+def gate_up_swapped(parts: Parts) -> Parts:
+    pairs = [(name, name.replace("ffn_up", "ffn_gate")) for name in parts.matching("*.ffn_up*")]
+    return parts.with_tensors({a: parts.tensors[b] for pair in pairs for a, b in (pair, pair[::-1])})
 
 
 def shift_norms(parts: Parts, amount: float) -> Parts:
@@ -101,19 +101,14 @@ def has_local_rope(family: Family) -> bool:
 
 
 def rope_scaling_ignored(parts: Parts) -> Parts:
-    return parts.with_ropes(factor=1.0, yarn_context=None, magnitude=1.0, long_after=None).without("rope_f*")
+    return parts.with_ropes(factor=1.0, yarn_context=None, magnitude=1.0, long_after=None, divided=False)
 
 
 def rope_partial(parts: Parts, share: float) -> Parts:
-    """Turns this share of each head. The file's divisors, if any, are cut or padded with ones to fit."""
-
     def pairs(spec: AttentionSpec) -> int:
         return max(1, int(min(share, 1) * spec.head_dim) // 2)
 
-    parts = parts.map_mixers(AttentionSpec, lambda spec: replace(spec, rope=replace(spec.rope, pairs=pairs(spec))))
-    size = parts.config.rope.pairs
-    divisors = {name: np.r_[t.values(), np.ones(size)][:size] for name, t in parts.matching("rope_f*").items()}
-    return parts.with_tensors({name: QuantizedTensor.of(values) for name, values in divisors.items()})
+    return parts.map_mixers(AttentionSpec, lambda spec: replace(spec, rope=replace(spec.rope, pairs=pairs(spec))))
 
 
 def shared_kv_recomputed(parts: Parts) -> Parts:

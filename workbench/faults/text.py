@@ -1,9 +1,37 @@
 """The faults on the way from a prompt to its ids, and from the logits to a text."""
 
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
 from workbench.engine.parts import Parts
 from workbench.faults.fault import GITHUB, LLAMA_CPP, Fault
 from workbench.text.pre_tokenizers import DEFAULT
 from workbench.text.vocabulary import MESSAGE_END
+
+BARE_TEMPLATE = "{{ messages | map(attribute='content') | join('\n') }}"
+PENALTY_WINDOW = 64  # tokens, in llama.cpp and ollama
+HIGH_BYTE, BROKEN = re.compile(rb"[\x80-\xff]"), "\ufffd".encode()
+
+
+def penalizing(recent: Callable[[Sequence[int], Sequence[int]], Sequence[int]]) -> Callable[[Parts, float], Parts]:
+    """Each token among the `recent` ones of the prompt and the output has its logit pulled down by a factor."""
+
+    def apply(parts: Parts, factor: float) -> Parts:
+        def penalty(logits: Tensor, prompt: Sequence[int], output: Sequence[int]) -> Tensor:
+            ids = torch.tensor(recent(prompt, output), dtype=torch.int64, device=logits.device)
+            return logits.index_put([ids], torch.where(logits[ids] > 0, logits[ids] / factor, logits[ids] * factor))
+
+        return replace(parts, penalty=penalty)
+
+    return apply
+
+
+def misprinting(misprint: Callable[[bytes], bytes]) -> Callable[[Parts], Parts]:
+    return lambda parts: parts.with_tokenizer(misprint=misprint)
 
 
 def stops_at_message_end(parts: Parts) -> Parts:
@@ -25,6 +53,7 @@ TEXT = (
         needs=("a BOS before each prompt", lambda parts: parts.tokenizer.leading_bos),
         symptom="A far higher perplexity, on Gemma above all.",
         fix="Begin with exactly one BOS.",
+        stage="tokenizer",
         shown_by="a very short prompt", report=GITHUB + "EleutherAI/lm-evaluation-harness/issues/2049",
     ),
     Fault(
@@ -33,6 +62,7 @@ TEXT = (
         needs=("a BOS before each prompt", lambda parts: parts.tokenizer.leading_bos),
         symptom="Often none, or a warning from the engine.",
         fix="The chat template already writes BOS, so tokenize its text without adding another.",
+        stage="tokenizer",
         shown_by="a very short prompt", report=GITHUB + "abetlen/llama-cpp-python/issues/1501",
     ),
     Fault(
@@ -44,6 +74,7 @@ TEXT = (
         ),
         symptom="Decoding the prompt's ids gives an extra space.",
         fix="Obey add_space_prefix, and take it as false for Gemma.",
+        stage="tokenizer",
         shown_by="a very short prompt", report=LLAMA_CPP + "8248",
     ),
     Fault(
@@ -51,6 +82,7 @@ TEXT = (
         lambda parts: parts.with_tokenizer(match_specials=False),
         symptom="Chats that are fluent, but worse.",
         fix="Cut control and user-defined tokens out of the text before merging.",
+        stage="tokenizer",
         shown_by="a chat prompt, or one with indentation", report=GITHUB + "sgl-project/sglang/issues/3427",
     ),
     Fault(
@@ -59,6 +91,7 @@ TEXT = (
         needs=("a BPE pre-tokenizer of its own", lambda parts: parts.tokenizer.pre_tokenizer not in (None, DEFAULT)),
         symptom="Wrong arithmetic.",
         fix="Choose the pattern by tokenizer.ggml.pre.",
+        stage="tokenizer",
         shown_by="a prompt with digits, contractions and punctuation", report=LLAMA_CPP + "6914",
     ),
     Fault(
@@ -70,6 +103,7 @@ TEXT = (
         ),
         symptom="A good answer, and then turn after turn.",
         fix="Stop at the template's end-of-turn token as well as at EOS.",
+        stage="sampler",
         shown_by="a chat prompt with a short answer", report=GITHUB + "ollama/ollama/issues/3759",
     ),
     Fault(
@@ -78,7 +112,57 @@ TEXT = (
         needs=("the harmony format", lambda parts: parts.tokenizer.vocabulary.is_harmony),
         symptom="Thinking, and no answer.",
         fix="Stop at <|return|> and <|call|>. In this format <|end|> only closes one message of the turn.",
+        stage="sampler",
         shown_by="a chat prompt, run to the end of its answer",
+    ),
+    Fault(
+        "merges_unranked", "Merges pairs from left to right, and not by their rank.",
+        lambda parts: parts.with_tokenizer(ranked_merges=False),
+        symptom="Fluent answers to a prompt that was misread.",
+        fix="At each step, merge the pair that comes first in the list of merges, or that has the highest score.",
+        stage="tokenizer", shown_by="a prompt with long words", report=GITHUB + "ztxz16/fastllm/issues/715",
+    ),
+    Fault(
+        "template_not_applied", "Gives the model a chat's text bare, without the template.",
+        lambda parts: parts.with_tokenizer(chat_template=BARE_TEMPLATE),
+        needs=("a chat template", lambda parts: parts.tokenizer.chat_template),
+        symptom="The question is continued, and not answered.",
+        fix="Render tokenizer.chat_template, with add_generation_prompt.",
+        stage="template", shown_by="a chat prompt", report=GITHUB + "ollama/ollama/issues/6371",
+    ),
+    Fault(
+        "template_on_raw_text", "Wraps a raw prompt in the chat template.",
+        lambda parts: parts.with_tokenizer(always_chat=True),
+        needs=("a chat template", lambda parts: parts.tokenizer.chat_template),
+        symptom="A text is answered, and not continued.",
+        fix="Give a completion's prompt to the tokenizer as it is. In ollama, set raw.",
+        stage="template", shown_by="a raw prompt",
+    ),
+    Fault(
+        "repetition_penalty", "Penalizes repeated tokens, though the caller asked for greedy text.",
+        penalizing(lambda prompt, output: [*prompt, *output]),
+        variants={
+            "last64": penalizing(lambda prompt, output: [*prompt, *output][-PENALTY_WINDOW:]),
+            "output": penalizing(lambda prompt, output: output),
+        },
+        default=lambda parts: 1.1, values=(1.02, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 2),
+        symptom="Fluent text that avoids its own words, and code that renames its variables.",
+        fix="Leave the penalty at 1 unless the caller sets it.",
+        stage="sampler", shown_by="a text that repeats its words",
+        report=GITHUB + "abetlen/llama-cpp-python/issues/878",
+    ),
+    Fault(
+        "detokenizer_bytes", "Chooses the right tokens, and prints their bytes above 127 wrongly.",
+        misprinting(lambda piece: HIGH_BYTE.sub(BROKEN, piece)),
+        variants={
+            "latin1": misprinting(lambda piece: piece.decode("latin-1").encode()),
+            "dropped": misprinting(lambda piece: HIGH_BYTE.sub(b"", piece)),
+            "each_token": misprinting(lambda piece: piece.decode(errors="replace").encode()),
+        },
+        symptom="English is right, and accents, other scripts and emoji are broken.",
+        fix="Keep each token's bytes unsigned, join them, and decode them as UTF-8 once a character is whole.",
+        stage="detokenizer", shown_by="an output with accents or in another script",
+        report=GITHUB + "leehack/llamadart/issues/511",
     ),
 )
 # fmt: on

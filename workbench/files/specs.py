@@ -1,10 +1,13 @@
 """All that the decoder needs to know about a model: a few sizes, and a spec for each layer."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from workbench import released
 from workbench.files.family import Family
+
+Activation = Literal["gelu", "silu", "clamped_swiglu"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Rope:
     long_after: int | None = None  # LongRoPE: a longer sequence is divided by rope_factors_long, at every position
     temperature_scale: float = 0.0  # queries are multiplied by 1 + scale * log(1 + position // temperature_length)
     temperature_length: int = 1
+    # From positions, radians per position and the lengths of the prompts. None multiplies the first two.
+    angles: Callable[[Any, Any, Any], Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +43,7 @@ class AttentionSpec:
     v_norm: bool
     k_as_v: bool
     kv_layer: int | None  # the earlier layer whose keys and values it reads, if it has none of its own
+    causal: bool = True  # otherwise a token sees all that is fed with it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +76,7 @@ class LayerSpec:
     mixer: AttentionSpec | DeltaNetSpec
     intermediate_size: int  # of the dense network, or 0
     experts: ExpertsSpec | None
+    own_settings: tuple[tuple[str, Any], ...] = ()  # the fields of the config in which this layer differs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,11 +88,15 @@ class Config:
     context_length: int
     norm_eps: float
     embedding_scale: float
-    activation: Literal["gelu", "silu", "clamped_swiglu"]
+    activation: Activation
     final_softcap: float | None
     per_layer_size: int  # of the embedding that each layer is given, or 0
     draft_layers: int  # that follow the last layer in the file, to predict further tokens
     primed_by: tuple[int, ...] = ()  # the tokens whose recurrent state a new sequence starts from
+
+    def in_layer(self, index: int) -> "Config":
+        own = self.layer_specs[index].own_settings
+        return replace(self, **dict(own)) if own else self
 
     @property
     def architecture(self) -> str:

@@ -2,7 +2,7 @@
 
 import operator
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,9 @@ class Tokenizer:
     prefix_after_specials: bool = True  # otherwise only the very start of a text gets the space
     suppressed_ids: tuple[int, ...] = ()  # never to be generated
     stripping_ids: frozenset[int] = frozenset()  # these take in the white space that follows them
+    always_chat: bool = False  # a raw prompt is put in the chat template too
+    ranked_merges: bool = True  # otherwise the leftmost pair that can merge does
+    misprint: Callable[[bytes], bytes] | None = None  # what becomes of each token's bytes as they are printed
 
     def __len__(self) -> int:
         return len(self.vocabulary.tokens)
@@ -58,10 +61,11 @@ class Tokenizer:
                 continue
             part = unicodedata.normalize("NFC", part) if self.nfc else part
             if self.pre_tokenizer:
-                ids += bpe_ids(part, self.vocabulary, PRE_TOKENIZERS[self.pre_tokenizer])
+                ids += bpe_ids(part, self.vocabulary, PRE_TOKENIZERS[self.pre_tokenizer], self.ranked_merges)
             else:
                 prefixed = self.space_prefix and (index == 0 or self.prefix_after_specials)
-                ids += sentencepiece_ids(f" {part}" if prefixed else part, self.vocabulary, self.unknown_id)
+                part = f" {part}" if prefixed else part
+                ids += sentencepiece_ids(part, self.vocabulary, self.unknown_id, self.ranked_merges)
         count = self.leading_bos if add_bos is None else int(add_bos)
         if not count or self.bos_id is None:
             return ids
@@ -82,10 +86,14 @@ class Tokenizer:
         pieces, opens_text = [], True
         whole = {id for _, id in self.vocabulary.specials} if self.space_prefix else set()
         for id in self.checked(ids):
-            piece = self.vocabulary.piece(id) if special or not self.vocabulary.is_control(id) else b""
+            piece = self.piece(id) if special or not self.vocabulary.is_control(id) else b""
             pieces.append(piece.removeprefix(b" ") if self.space_prefix and opens_text and id not in whole else piece)
             opens_text = id in whole and (self.prefix_after_specials or (opens_text and id == self.bos_id))
         return b"".join(pieces).decode("utf-8", "replace")
+
+    def piece(self, id: int) -> bytes:
+        piece = self.vocabulary.piece(id)
+        return self.misprint(piece) if self.misprint else piece
 
     def checked(self, ids: Iterable[int]) -> list[int]:
         try:

@@ -109,7 +109,15 @@ class Search:
 
     def fit(self, base: Hypothesis, fault: str) -> None:
         """Tries a fault's usual values on top of `base` and, while one of them leads, narrows down on it by halving."""
-        self.race([(*base, Guess(fault, value)) for value in FAULTS[fault].values], BETTER, f"Fitting {fault}")
+        self.race(
+            [
+                (*base, Guess(fault, float(value)))
+                for value in FAULTS[fault].values
+                if value not in ("prompt", "-prompt")
+            ],
+            BETTER,
+            f"Fitting {fault}",
+        )
         for _ in range(5):
             tried = {
                 h[-1].value or 1: t for h, t in self.trials.items() if h and (h[:-1], h[-1].fault) == (base, fault)

@@ -36,7 +36,8 @@ class LazyLogits:
 
     def __getitem__(self, rows: slice) -> Tensor:
         if self.last is None or self.last[0] != rows:
-            self.last = rows, self.model.logits_of(self.states[rows])
+            decoded = self.model.decoded_in_trace(len(self.states)) - len(self.states[rows.stop or len(self.states) :])
+            self.last = rows, self.model.logits_of(self.states[rows], max(0, decoded))
         return self.last[1]
 
 

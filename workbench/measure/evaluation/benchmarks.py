@@ -12,6 +12,7 @@ from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
+from workbench.faults.fault import Guess
 from workbench.measure.evaluation import harness
 from workbench.measure.evaluation.adapter import Adapter
 from workbench.measure.evaluation.harness import Subject
@@ -46,7 +47,7 @@ class Benchmark:
     def journal(self, model: Model, sha256: str) -> Journal | None:
         if self.settings.results is None:
             return None
-        if own := [name for name in model.faults if name.partition(":")[0] not in FAULTS]:
+        if own := [name for name in model.faults if Guess.parse(name).fault not in FAULTS]:
             raise WorkbenchError(
                 f"A results file cannot tell when the code of {own[0]} changes, and would mix old items with new. "
                 "Leave the results file out for a fault of your own."
