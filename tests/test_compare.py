@@ -14,10 +14,10 @@ import torch
 from support import ROOT, edited, peer, run
 
 import workbench as wb
-from workbench.diagnose.compare.checkpoint import open_checkpoint
 from workbench.diagnose.probes import probe
 from workbench.files.container import open_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
+from workbench.peers.checkpoint import open_checkpoint
 
 IDS = np.random.default_rng(0).integers(4096, size=40).tolist()
 NAME = "blk.1.ffn_up.weight"

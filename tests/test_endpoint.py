@@ -13,7 +13,7 @@ from servers import free_port, program, running, serve
 from support import edited, peer, run
 
 import workbench as wb
-from workbench.diagnose.blame.endpoint import gather, without_echo
+from workbench.diagnose.interview import gather, without_echo
 from workbench.files.source import resolve
 
 

@@ -83,7 +83,7 @@ def blame(
     markdown: Markdown = False,
 ) -> None:
     """Is my engine right? A server's API key is read from OPENAI_API_KEY."""
-    from workbench.diagnose.blame.endpoint import gather
+    from workbench.diagnose.interview import gather
     from workbench.files.output import atomic, output_path
 
     if (samples is None) == (endpoint is None):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from workbench.arguments import public
 from workbench.diagnose.blame.audit import Audit, broken_reference
-from workbench.diagnose.blame.decision import Answer, Decision, investigate
+from workbench.diagnose.blame.decide import Answer, Decision, investigate
 from workbench.diagnose.blame.replay import Replayer
 from workbench.diagnose.blame.samples import Samples, read_samples
 from workbench.diagnose.blame.search import Search, Trial

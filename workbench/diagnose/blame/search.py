@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from workbench.diagnose.blame.evidence import Evidence, Reading, read, weigh
 from workbench.diagnose.blame.replay import Pace, Replay, Replayer, Route
+from workbench.diagnose.blame.score import Evidence, Reading, read, weigh
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError

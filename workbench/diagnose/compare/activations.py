@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.diagnose.compare.control import Control
 from workbench.diagnose.compare.logits import LogitDifference
-from workbench.diagnose.compare.noise import PRECISIONS, Control
 from workbench.diagnose.compare.sides import Side, Taps
 from workbench.diagnose.compare.weights import NOISE, WeightDifference
+from workbench.diagnose.noise import PRECISIONS
 from workbench.engine.taps import tap_names
 from workbench.errors import WorkbenchError
 

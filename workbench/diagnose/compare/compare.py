@@ -14,10 +14,10 @@ from workbench.arguments import public
 from workbench.diagnose.compare.activations import Pairing, TapError, same_arithmetic
 from workbench.diagnose.compare.coverage import gaps, remarks
 from workbench.diagnose.compare.logits import LogitDifference
-from workbench.diagnose.compare.noise import PRECISIONS
 from workbench.diagnose.compare.precision import infer_precision, is_shown, taken_as
 from workbench.diagnose.compare.sides import SavedSide, Side, open_side
 from workbench.diagnose.compare.weights import WeightDifference, compare_weights
+from workbench.diagnose.noise import PRECISIONS
 from workbench.diagnose.probes import probe
 from workbench.display.document import Part, Row, Table
 from workbench.engine.memory import check_room

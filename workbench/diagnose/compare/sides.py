@@ -14,8 +14,6 @@ import torch
 from torch import Tensor
 
 from workbench.arguments import as_path
-from workbench.diagnose.compare import hooks
-from workbench.diagnose.compare.checkpoint import Checkpoint, open_checkpoint
 from workbench.engine.load import load
 from workbench.engine.memory import activation_bytes
 from workbench.engine.model import Model
@@ -23,6 +21,8 @@ from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE
 from workbench.errors import WorkbenchError, explained
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.select import BACKENDS
+from workbench.peers import hooks
+from workbench.peers.checkpoint import Checkpoint, open_checkpoint
 
 TAP_NAME = re.compile(rf"embed|output_norm|logits|blk\.\d{{1,3}}\.(?:{'|'.join(LAYER_TAPS)})")
 

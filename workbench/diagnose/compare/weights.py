@@ -8,25 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from workbench.diagnose.noise import rounding_error
 from workbench.display.progress import progress
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
 IDENTICAL, NOISE = "identical", "quantization noise"
-FLOAT_ERRORS = {Quant.F32: 1e-7, Quant.F16: 2.5e-4, Quant.BF16: 2e-3, Quant.MXFP4: 0.12, Quant.NVFP4: 0.1}
 ALLOWANCE = 2.5  # times the typical error, since real weights have heavier tails than normal ones
 GROUPS_OF_16 = {Quant.Q2_K, Quant.Q3_K, Quant.Q6_K, Quant.NVFP4}  # the other types have a scale for 32 weights or more
 CODEBOOKS = {quant for quant in Quant if re.match("IQ[123]", quant.name)}  # these round several weights together
 SAMPLED_WEIGHTS = 1 << 19  # of each tensor. In these, an update of 1% swaps hundreds of pairs, and rounding none.
 FEWEST_SWAPS = 3
 LEAST_UPDATE = 1e-3  # one weight computed in two ways can differ by a bit of float16
-
-
-def rounding_error(quant: Quant) -> float:
-    """The typical relative error of a type. It doubles with each bit lost, from 0.55% at 8 bits."""
-    if quant in FLOAT_ERRORS:
-        return FLOAT_ERRORS[quant]
-    bits = re.match(r"[IT]?Q(\d)", quant.name)
-    return min(0.5, 0.0055 * 2.0 ** (8 - int(bits[1]))) if bits else 0.1
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.diagnose.compare.checkpoint import Checkpoint
 from workbench.errors import WorkbenchError
 from workbench.files.conventions import tiled_rows
 from workbench.files.family import Has
+from workbench.peers.checkpoint import Checkpoint
 
 
 class Recorder(ExitStack):

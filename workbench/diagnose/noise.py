@@ -1,16 +1,13 @@
 """What rounding alone does to each tap. It is simulated on the reference back end, never taken from either side."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from workbench.diagnose.compare.sides import Side, Taps, run
-from workbench.diagnose.compare.weights import rounding_error
-from workbench.engine.model import Model
-from workbench.kernels.quantized import FLOATS
+from workbench.kernels.quantized import FLOATS, Quant
 from workbench.kernels.reference import Backend, Matrix
 
 
@@ -29,6 +26,15 @@ PRECISIONS = {
     "unquantized": Precision(2.5e-3, 5e-2),
 }
 INT8_STEP = 1 / 127 / 12**0.5  # the error of rounding to 8 bits, as a share of the largest of 32 values
+FLOAT_ERRORS = {Quant.F32: 1e-7, Quant.F16: 2.5e-4, Quant.BF16: 2e-3, Quant.MXFP4: 0.12, Quant.NVFP4: 0.1}
+
+
+def rounding_error(quant: Quant) -> float:
+    """The typical relative error of a type. It doubles with each bit lost, from 0.55% at 8 bits."""
+    if quant in FLOAT_ERRORS:
+        return FLOAT_ERRORS[quant]
+    bits = re.match(r"[IT]?Q(\d)", quant.name)
+    return min(0.5, 0.0055 * 2.0 ** (8 - int(bits[1]))) if bits else 0.1
 
 
 class Rounding(Backend):
@@ -57,39 +63,3 @@ class Rounding(Backend):
             groups = x.reshape(-1, 32)
             x = (groups + self.noise(groups) * groups.abs().amax(1, keepdim=True) * INT8_STEP).view_as(x)
         return [Backend.linear(self, self.through(x, matrix), matrix)[0] for matrix in matrices]
-
-
-class Control:
-    """Runs of one model in exact arithmetic, each with one kind of rounding and no other change."""
-
-    def __init__(self, model: Model, ids: list[int], rounded: list[str], trace: Taps) -> None:
-        self.source, self.model, self.ids = model, model.on("reference"), ids
-        self.rounded = rounded  # the tensors that differ between the sides by quantization alone
-        self.runs: dict[object, Taps] = {None: trace} if self.model is model else {}
-
-    def run(self, key: object, **changes: Any) -> Taps:
-        if key not in self.runs:
-            self.runs[key] = run(replace(self.model, **changes), self.ids)
-        return self.runs[key]
-
-    @property
-    def exact(self) -> Taps:
-        return self.run(None)
-
-    def with_weights_of(self, side: Side) -> Taps:
-        if side.model is self.source:
-            return self.exact
-        if side in self.runs:
-            return self.runs[side]
-        theirs = {name: side.tensors.get(name, side.tensors["token_embd.weight"]) for name in self.rounded}
-        scales = [name.replace(".weight", ".scale") for name in self.rounded if name.endswith(".weight")]
-        tensors = {name: tensor for name, tensor in self.model.parts.tensors.items() if name not in scales}
-        theirs |= {name: side.tensors[name] for name in scales if name in side.tensors}
-        return self.run(side, parts=replace(self.model.parts, tensors=tensors | theirs))
-
-    def in_precision(self, precision: str) -> Taps:
-        if precision in self.runs:
-            return self.runs[precision]
-        self.runs = {key: taps for key, taps in self.runs.items() if key not in PRECISIONS}  # one at a time
-        backend = Rounding(precision)
-        return self.run(precision, backend=backend, parts=self.model.parts.at("*", backend.jitter))

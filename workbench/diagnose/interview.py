@@ -7,11 +7,11 @@ from datetime import date
 from typing import Any
 
 from workbench.diagnose.blame.audit import parting
-from workbench.diagnose.blame.server import Refused, Server
 from workbench.diagnose.probes import opening, paragraphs, probe
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.peers.server import Refused, Server
 from workbench.result import Gap
 from workbench.text.chat import template_variables
 

@@ -1,0 +1,44 @@
+"""The runs that tell what rounding alone does to each tap."""
+
+from dataclasses import replace
+from typing import Any
+
+from workbench.diagnose.compare.sides import Side, Taps, run
+from workbench.diagnose.noise import PRECISIONS, Rounding
+from workbench.engine.model import Model
+
+
+class Control:
+    """Runs of one model in exact arithmetic, each with one kind of rounding and no other change."""
+
+    def __init__(self, model: Model, ids: list[int], rounded: list[str], trace: Taps) -> None:
+        self.source, self.model, self.ids = model, model.on("reference"), ids
+        self.rounded = rounded  # the tensors that differ between the sides by quantization alone
+        self.runs: dict[object, Taps] = {None: trace} if self.model is model else {}
+
+    def run(self, key: object, **changes: Any) -> Taps:
+        if key not in self.runs:
+            self.runs[key] = run(replace(self.model, **changes), self.ids)
+        return self.runs[key]
+
+    @property
+    def exact(self) -> Taps:
+        return self.run(None)
+
+    def with_weights_of(self, side: Side) -> Taps:
+        if side.model is self.source:
+            return self.exact
+        if side in self.runs:
+            return self.runs[side]
+        theirs = {name: side.tensors.get(name, side.tensors["token_embd.weight"]) for name in self.rounded}
+        scales = [name.replace(".weight", ".scale") for name in self.rounded if name.endswith(".weight")]
+        tensors = {name: tensor for name, tensor in self.model.parts.tensors.items() if name not in scales}
+        theirs |= {name: side.tensors[name] for name in scales if name in side.tensors}
+        return self.run(side, parts=replace(self.model.parts, tensors=tensors | theirs))
+
+    def in_precision(self, precision: str) -> Taps:
+        if precision in self.runs:
+            return self.runs[precision]
+        self.runs = {key: taps for key, taps in self.runs.items() if key not in PRECISIONS}  # one at a time
+        backend = Rounding(precision)
+        return self.run(precision, backend=backend, parts=self.model.parts.at("*", backend.jitter))
