@@ -17,6 +17,8 @@ MODULES = {
     "diagnose.doctor.examination": "diagnose.doctor.doctor",
     "diagnose.compare.comparison": "diagnose.compare.compare",
     "diagnose.blame.verdict": "diagnose.blame.blame",
+    "diagnose.blame.endpoint": "diagnose.interview",
+    "diagnose.compare.checkpoint": "peers.checkpoint",
     "display.notebook": "notebook",
     "engine.catalogue": "faults.catalogue",
     "engine.fault": "faults.fault",

@@ -81,11 +81,12 @@ class CpuBackend(Backend):
         """A precise twin multiplies twice: by x rounded to 8 bits, and by what that rounding lost. That keeps 15."""
         if not self.is_precise or all(Quant[_native.TYPES[kind]] in FLOATS for _, kind, _, _ in packed):
             return self._multiply_once(x, packed)
-        groups = from_numpy(x).view(-1, 32)
-        step = groups.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
-        coarse = (groups / step).round() * step
-        both = self._multiply_once(torch.cat([coarse, groups - coarse]).view(2 * len(x), -1).numpy(), packed)
-        return [torch.add(*from_numpy(out).chunk(2)).numpy() for out in both]
+        groups = x.reshape(-1, 32)
+        with np.errstate(all="ignore"):  # a faulty model may overflow
+            step = np.maximum(from_numpy(abs(groups)).amax(1, keepdim=True).numpy(), 1e-30) / 127
+            coarse = np.rint(groups / step) * step
+            both = self._multiply_once(np.concatenate([coarse, groups - coarse]).reshape(2 * len(x), -1), packed)
+            return [out[: len(x)] + out[len(x) :] for out in both]
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         packed = [matrix.packed for matrix in matrices]

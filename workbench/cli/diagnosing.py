@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -77,6 +78,9 @@ def blame(
     served_model: Annotated[str | None, Option("--model", help="The server's name for the model.")] = None,
     timeout: Annotated[float, Option(help="Seconds to wait for each reply, in all.")] = 120,
     save_samples: Annotated[Path | None, Option(metavar="OUT", help="Keep the gathered samples here.")] = None,
+    quantization: Annotated[
+        list[str] | None, Option(metavar="SOURCE", help="Another file that the engine may have run. Repeatable.")
+    ] = None,
     backend: Backend = "auto",
     threads: Threads = None,
     as_json: Json = False,
@@ -94,5 +98,6 @@ def blame(
     if gathered and kept:
         with atomic(kept) as stream:
             stream.writelines(f"{json.dumps(sample)}\n".encode() for sample in gathered)
-    verdict = wb.blame(model, samples or gathered)
-    finish(verdict._with_gaps(gaps), as_json, markdown)
+    others = [load(other, backend, threads) for other in quantization or ()]
+    verdict = wb.blame(model, samples or gathered, quantizations=others)
+    finish(replace(verdict, _endpoint=endpoint or "")._with_gaps(gaps), as_json, markdown)

@@ -11,17 +11,15 @@ from workbench.diagnose.probes import opening, paragraphs, probe
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.peers.completions import NO_PENALTIES, PLAIN, served_model
 from workbench.peers.server import Refused, Server
 from workbench.result import Gap
 from workbench.text.chat import template_variables
 
 NEW_TOKENS = 48
 LONG_PROMPT = 400  # tokens; more if the sliding window is longer
-# Greedy, with nothing between the logits and the choice. Servers ignore the fields that they do not know.
-GREEDY = {"temperature": 0, "frequency_penalty": 0, "presence_penalty": 0, "repeat_penalty": 1.0}
-SETTINGS = GREEDY | {
-    "max_tokens": NEW_TOKENS, "repetition_penalty": 1.0, "cache_prompt": False, "reasoning_format": "none",
-}  # fmt: skip
+SETTINGS = PLAIN | NO_PENALTIES | {"max_tokens": NEW_TOKENS}
+GREEDY = {"temperature": 0, "frequency_penalty": 0, "presence_penalty": 0, "repeat_penalty": 1.0}  # ollama's options
 
 Record = dict[str, Any]  # a sample, as `blame` reads it
 
@@ -63,18 +61,8 @@ def without_echo(record: Record, prompt: str) -> str:
 class Interview:
     def __init__(self, model: Model, server: Server, name: str | None) -> None:
         self.model, self.server, self.gaps = model, server, list[Gap]()
-        self.named = {"model": name} if name or (name := self.served_model()) else {}
+        self.named = {"model": name} if name or (name := served_model(server)) else {}
         self.ollama = False
-
-    def served_model(self) -> str | None:
-        try:
-            names = [str(entry["id"]) for entry in self.server.ask("v1/models")["data"]]
-        except (Refused, KeyError, TypeError):
-            return None
-        if len(names) > 1:
-            shown = self.server.hidden(", ".join(names))
-            raise WorkbenchError(f"The server has several models. Name one with --model: {shown}.")
-        return next(iter(names), None)
 
     def sample(self, prompt: str, chat: bool) -> Record:
         try:

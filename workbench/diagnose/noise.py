@@ -1,12 +1,16 @@
-"""What rounding alone does to each tap. It is simulated on the reference back end, never taken from either side."""
+"""What rounding alone does to a model. It is simulated, and never taken from the engine that is being judged."""
 
+import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.engine.model import Model
 from workbench.kernels.quantized import FLOATS, Quant
 from workbench.kernels.reference import Backend, Matrix
 
@@ -25,7 +29,9 @@ PRECISIONS = {
     "int8": Precision(2e-3, 1e-2),
     "unquantized": Precision(2.5e-3, 5e-2),
 }
-INT8_STEP = 1 / 127 / 12**0.5  # the error of rounding to 8 bits, as a share of the largest of 32 values
+MARGIN = 3.0  # an error is a fault once it is so many times what rounding or luck would give
+LEADERS = 8  # the likeliest tokens, whose logits decide what is printed
+INT8_STEP = 1 / 127 / 12**0.5  # the error of rounding to 8 bits, as a share of the largest value in a block
 FLOAT_ERRORS = {Quant.F32: 1e-7, Quant.F16: 2.5e-4, Quant.BF16: 2e-3, Quant.MXFP4: 0.12, Quant.NVFP4: 0.1}
 
 
@@ -60,6 +66,27 @@ class Rounding(Backend):
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         if self.simulated == "int8" and any(matrix.tensor.quant not in FLOATS for matrix in matrices):
-            groups = x.reshape(-1, 32)
-            x = (groups + self.noise(groups) * groups.abs().amax(1, keepdim=True) * INT8_STEP).view_as(x)
+            groups = x.reshape(-1, max(matrix.tensor.block_weights for matrix in matrices))
+            error = (groups.abs().amax(1, keepdim=True) * INT8_STEP).minimum(groups.abs())  # at most, it becomes 0
+            x = (groups + self.noise(groups) * error).view_as(x)
         return [Backend.linear(self, self.through(x, matrix), matrix)[0] for matrix in matrices]
+
+
+def exactly(model: Model) -> Model:
+    return model if model.precision == "float32" else model.on("reference")
+
+
+def with_rounding(model: Model, precision: str) -> Model:
+    """The model in exact arithmetic, with one kind of rounding and no other change."""
+    backend = Rounding(precision)
+    return replace(model, backend=backend, parts=model.parts.at("*", backend.jitter))
+
+
+def roughly(model: Model) -> Model:
+    """The same at full speed, for an engine of unknown precision: the back end's own int8, and bfloat16 at each tap."""
+    return replace(model, parts=model.parts.at("*", lambda x: x.bfloat16()))
+
+
+def pooled(noise: np.ndarray, typical: float | np.ndarray) -> np.ndarray:
+    """One draw of a position's noise may be small by chance, so it is averaged with what is typical of all."""
+    return np.hypot(noise, typical) / math.sqrt(2)

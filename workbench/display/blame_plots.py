@@ -13,7 +13,7 @@ SHOWN = 10
 
 @plot("Mean logit gap of each hypothesis, and of each fitted value")
 def ranking_and_curves(
-    figure: Figure, ranking: Sequence[Row], curves: Mapping[str, Mapping[float, float]], faults: Sequence[str]
+    figure: Figure, ranking: Sequence[Row], curves: Mapping[str, Mapping[float, float]], fitted: Mapping[str, float]
 ) -> None:
     complete = [row for row in ranking if row["replayed"] == "all"]
     rows = [row for index, row in enumerate(complete) if index < SHOWN or row["hypothesis"] == "healthy"]
@@ -37,11 +37,19 @@ def ranking_and_curves(
     )
     axes.xaxis.get_major_locator().set_params(numticks=4 if figure.narrow else 8)
     axes.legend(frameon=False, fontsize=9, loc="lower right", bbox_to_anchor=(1, 0.97))
-    fitted = dict(fault.split(":") for fault in faults if ":" in fault)
     for axes, (name, curve) in zip(others, curves.items(), strict=True):
         axes.plot(list(curve), list(curve.values()), "o-", color=GOOD, markersize=4)
-        axes.axvline(value := float(fitted[name]), color=FAINT, linestyle=":")
+        axes.axvline(value := fitted[name], color=FAINT, linestyle=":")
         axes.set(xscale="log", xlabel=label(name), ylabel="mean logit gap, logits")
         axes.xaxis.set_minor_locator(NullLocator())
         ticks = [min(curve), value, max(curve)]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+
+
+@plot("The correct model's logit gap at each position of each sample")
+def gaps_by_position(figure: Figure, samples: Sequence[tuple[Sequence[int], Sequence[float]]]) -> None:
+    (axes,) = figure.grid(3)
+    for number, (positions, logit_gaps) in enumerate(samples[:SHOWN], 1):
+        axes.plot(positions, logit_gaps, "o", markersize=4, alpha=0.8, label=f"sample {number}")
+    axes.set(xlabel="position", ylabel="logit gap, logits")
+    figure.key(*axes.get_legend_handles_labels(), columns=5, narrow_columns=3)

@@ -92,7 +92,7 @@ class Model:
 
     def precise(self) -> Model:
         """Returns the same model, with as little rounding as its back end can manage."""
-        return replace(self, backend=self.backend.precise())
+        return self if (backend := self.backend.precise()) is self.backend else replace(self, backend=backend)
 
     def encode(
         self, prompt: Prompt, chat: bool = False, enable_thinking: bool | None = None,

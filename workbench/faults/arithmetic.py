@@ -14,7 +14,7 @@ from workbench.files.families import architectures_where
 from workbench.files.family import Has
 from workbench.files.nibbles import NIBBLES
 from workbench.files.specs import AttentionSpec, DeltaNetSpec
-from workbench.kernels.quantized import FLOATS, Quant
+from workbench.kernels.quantized import DECODABLE, FLOATS, Quant
 
 LONG = "a prompt of several hundred tokens"
 LOGPROBS = "a sample with log-probabilities"
@@ -246,7 +246,7 @@ ARITHMETIC = (
         ),
         symptom="Incoherent text, though every value is finite.",
         fix="A run of bytes holds its first weights in all the low nibbles, and the rest in the high ones.",
-        first_visible_at="q", misreads=True, report=GITHUB + "kekzl/imp/issues/567",
+        first_visible_at="q", misreads=frozenset(NIBBLES), report=GITHUB + "kekzl/imp/issues/567",
     ),
     Fault(
         "rope_partial", "Turns the given share of each head; without one, all of it where the file says a part.",
@@ -407,7 +407,7 @@ ARITHMETIC = (
         misreadings.weights_transposed,
         symptom="Junk, though every value is finite.",
         fix="A GGUF lists a tensor's fastest axis first. The bytes are row by row, one row for each output.",
-        first_visible_at="q", misreads=True, report=GITHUB + "paiml/aprender/issues/155",
+        first_visible_at="q", misreads=DECODABLE, report=GITHUB + "paiml/aprender/issues/155",
     ),
     Fault(
         "nibble_sign", "Reads Q4_0's codes as two's complement.",
@@ -415,7 +415,7 @@ ARITHMETIC = (
         needs=("Q4_0 tensors", lambda parts: any(t.quant == Quant.Q4_0 for t in parts.tensors.values())),
         symptom="Junk, though every value is finite.",
         fix="A code is unsigned, and the weight is scale * (code - 8).",
-        first_visible_at="q", misreads=True, report=GITHUB + "1bit-MONSTER/1bit-MONSTER/issues/572",
+        first_visible_at="q", misreads=frozenset({Quant.Q4_0}), report=GITHUB + "1bit-MONSTER/1bit-MONSTER/issues/572",
     ),
     Fault(
         "shard_repeated", "Has each of the given number of ranks load the first shard of Q, K, V, gate and up.",
@@ -424,7 +424,7 @@ ARITHMETIC = (
         symptom="Right on one device, and junk with tensor parallelism.",
         fix="Rank r takes the r-th slice of each sharded matrix.",
         families=architectures_where(lambda family: not family.reads(key.ATTENTION_INTERVAL)),
-        first_visible_at="q", misreads=True, report=GITHUB + "vllm-project/vllm-gguf-plugin/issues/103",
+        first_visible_at="q", misreads=DECODABLE, report=GITHUB + "vllm-project/vllm-gguf-plugin/issues/103",
     ),
     Fault(
         "flat_logits", "Never loads the weights, so every token is as likely as any other.",

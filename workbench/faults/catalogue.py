@@ -1,5 +1,6 @@
 """The known porting faults, by name."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import reduce
 
@@ -25,6 +26,15 @@ def find_fault(given: str | Fault) -> tuple[Fault, float | str | None]:
     if value is not None:
         FAULTS[name].check_value(value)
     return FAULTS[name], value
+
+
+def faults_named(names: Iterable[str]) -> list[Fault]:
+    return [FAULTS[name] for name in dict.fromkeys(Guess.parse(name).fault for name in names) if name in FAULTS]
+
+
+def described(fault: Fault) -> str:
+    fix, report = fault.fix and f" Fix: {fault.fix}", fault.report and f" See {fault.report}"
+    return f"{fault.name}: {fault.mistake}{fix}{report}"
 
 
 def inject(parts: Parts, given: str | Fault) -> Parts:

@@ -10,6 +10,7 @@ from workbench.engine.parts import Parts
 from workbench.errors import WorkbenchError
 from workbench.faults.scopes import PHASES, NotApplicable, confined
 from workbench.files.families import ARCHITECTURES
+from workbench.kernels.quantized import Quant
 
 VLLM = "https://github.com/vllm-project/vllm/issues/"
 LLAMA_CPP = "https://github.com/ggml-org/llama.cpp/issues/"
@@ -32,6 +33,10 @@ class Guess(NamedTuple):
             return cls(name, float(value), scope if at else None)
         except ValueError:
             return cls(name, value if colon else None, scope if at else None)
+
+    @property
+    def in_one_layer(self) -> bool:
+        return str(self.scope).startswith("blk.")
 
     def __str__(self) -> str:
         value = "" if self.value is None else f":{self.value}" if isinstance(self.value, str) else f":{self.value:.10g}"
@@ -59,7 +64,7 @@ class Fault:
     shown_by: str = "a longer or more varied sample"  # what to try if the samples could not have shown it
     stage: str | None = None  # if it is no fault of arithmetic: template, tokenizer, sampler or detokenizer
     phase: str | None = None  # prefill or decode, if it can only happen in that
-    misreads: bool = False  # it garbles matrices as it loads them, which is slow to try and may hang on their type
+    misreads: frozenset[Quant] = frozenset()  # the types of matrix that it garbles, which is slow to try
     variants: Mapping[str, Callable[..., Parts]] = field(default_factory=dict, hash=False)  # scopes of its own
 
     def __repr__(self) -> str:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from workbench.display.document import some
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
+from workbench.faults.fault import Guess
 from workbench.result import Gap
 from workbench.text.tokenizer import Tokenizer
 
 LONGEST_STOP = 40  # characters that a stop string may have cut from an output, and not from its ids
 MISSPELT = 0.85  # difflib's ratio: "logprob" and "temprature" are above it, and "id" is below
+QUOTED = 24  # characters of two texts, from where they part
 
 
 def tidy(text: str) -> str:
@@ -30,7 +32,7 @@ def spellings(ids: Sequence[int], tokenizer: Tokenizer) -> list[str]:
 
 def parting(spelt: str, text: str) -> str:
     at = next((at for at, (x, y) in enumerate(zip(spelt, text, strict=False)) if x != y), min(len(spelt), len(text)))
-    return f"{spelt[at : at + 24]!r} against {text[at : at + 24]!r}, from character {at}"
+    return f"{spelt[at : at + QUOTED]!r} against {text[at : at + QUOTED]!r}, from character {at}"
 
 
 def output_conflict(sample: Sample, tokenizer: Tokenizer) -> str | None:
@@ -73,48 +75,60 @@ def broken_reference(model: Model, routes: Sequence[Route]) -> Iterator[Gap]:
         yield Gap("the engine, since the file gives NaN", reason, essential=True)
 
 
-class Audit:
-    """`conflicts` are wrong whatever the arithmetic; `faults` are the tokenizer's faults that would explain them."""
+def text_faults(model: Model, stages: Sequence[str], agrees: Callable[[Tokenizer], bool]) -> list[str]:
+    """The faults of these stages that leave a tokenizer which `agrees`, each in the first form that does."""
+    found = []
+    for fault in (fault for fault in FAULTS.values() if fault.stage in stages and not fault.why_not(model.parts)):
+        forms = (scope for scope in (None, *fault.variants) if agrees(fault.inject(model.parts, None, scope).tokenizer))
+        found += [str(Guess(fault.name, None, scope)) for scope in forms][:1]
+    return found
 
-    def __init__(self, model: Model, samples: dict[str, Sample], plausible: Set[str]) -> None:
-        """A count of tokens is weak evidence, so it names only a fault that the replay leaves `plausible`."""
-        self.samples, tokenizer = samples, model.tokenizer
-        self.conflicts = [f"{place}: {why}" for place, s in samples.items() if (why := output_conflict(s, tokenizer))]
-        self.faults, self.gaps = list[str](), list(self.unknown_fields())
-        told = {place: s for place, s in samples.items() if s.prompt and (s.prompt_ids or s.prompt_tokens)}
-        if rewritten := [place for place, sample in told.items() if rewritten_chat(sample, tokenizer)]:
-            self.gaps.append(
-                Gap("the chat template", f"{some(rewritten)}: prompt_ids spell another chat than it writes.")
-            )
-            told = {place: sample for place, sample in told.items() if place not in rewritten}
-        if any(sample.prompt_ids and not sample.prompt for sample in samples.values()):
-            self.gaps.append(Gap("the tokenizer", "A prompt is given as ids alone. Give its text too."))
-        if odd := [place for place, sample in told.items() if not tokenized_alike(sample, tokenizer)]:
-            self.faults = [
-                name
-                for name, fault in FAULTS.items()
-                if fault.first_visible_at is None and not fault.why_not(model.parts)
-                if name in plausible or told[odd[0]].prompt_ids
-                for faulty in [fault.inject(model.parts).tokenizer]
-                if all(tokenized_alike(sample, faulty) for sample in told.values())
-            ]
-            if self.faults or told[odd[0]].prompt_ids:
-                self.conflicts.append(f"{odd[0]}: the engine's tokens for the prompt are not the file's")
-            else:  # servers count in their own ways
-                self.gaps.append(Gap("the prompts' tokens", f"{some(odd)}: the engine counts other tokens than we do."))
 
-    def unknown_fields(self) -> Iterator[Gap]:
-        for name in dict.fromkeys(name for sample in self.samples.values() for name in sample.unknown_fields):
-            close = difflib.get_close_matches(name.lower(), FIELDS, n=1, cutoff=MISSPELT)
-            reason = f'Did you mean "{close[0]}"?' if close else f"The fields that are read are {', '.join(FIELDS)}."
-            yield Gap(f'the field "{name}"', reason, essential=bool(close))
+def audit(model: Model, samples: Mapping[str, Sample], plausible: Set[str]) -> tuple[list[str], list[str], list[Gap]]:
+    """Returns what is wrong whatever the arithmetic, the faults that would explain that, and what was not checked.
 
-    def unread(self, read: Sequence[Sample], routes: Sequence[Route], context: int) -> Iterator[Gap]:
-        for place, sample, route in zip(self.samples, read, routes, strict=True):
-            left = len(sample.output) - route.ends[-1]
-            if len(route.prompt) + len(route.tokens) > context and (left or len(route.tokens) < len(sample.ids or ())):
-                reason = f"{place}: its last {left:,} characters lie past the {context:,} tokens. Cut them off."
-                yield Gap("text past the model's context", reason, essential=True)
-            given = np.isfinite([entry.logprob for entry in sample.entries[: len(route.tokens)]]).sum()
-            if 2 * np.isfinite(route.reported).sum() < given - 1:
-                yield Gap("log-probabilities", f"{place}: their tokens do not spell its output.", essential=True)
+    A count of tokens is weak evidence, so it names only a fault that the replay leaves `plausible`.
+    """
+    tokenizer, faults, gaps = model.tokenizer, list[str](), list(unknown_fields(samples))
+    if conflicts := [f"{place}: {why}" for place, s in samples.items() if (why := output_conflict(s, tokenizer))]:
+        faults += text_faults(
+            model, ["detokenizer"], lambda t: not any(output_conflict(s, t) for s in samples.values())
+        )
+    if any(sample.prompt_ids and not sample.prompt for sample in samples.values()):
+        gaps.append(Gap("the tokenizer", "A prompt is given as ids alone. Give its text too."))
+
+    told = {place: s for place, s in samples.items() if s.prompt and (s.prompt_ids or s.prompt_tokens)}
+
+    def explaining(stages: Sequence[str]) -> list[str]:
+        return text_faults(model, stages, lambda faulty: all(tokenized_alike(s, faulty) for s in told.values()))
+
+    rewritten = [place for place, sample in told.items() if rewritten_chat(sample, tokenizer)]
+    if rewritten and not explaining(["template"]):
+        gaps.append(Gap("the chat template", f"{some(rewritten)}: prompt_ids spell another chat than it writes."))
+        told = {place: sample for place, sample in told.items() if place not in rewritten}
+    if odd := [place for place, sample in told.items() if not tokenized_alike(sample, tokenizer)]:
+        named = [name for name in explaining(["template", "tokenizer"]) if name in plausible or told[odd[0]].prompt_ids]
+        if named or told[odd[0]].prompt_ids:
+            conflicts.append(f"{odd[0]}: the engine's tokens for the prompt are not the file's")
+            faults += named
+        else:  # servers count in their own ways
+            gaps.append(Gap("the prompts' tokens", f"{some(odd)}: the engine counts other tokens than we do."))
+    return conflicts, faults, gaps
+
+
+def unknown_fields(samples: Mapping[str, Sample]) -> Iterator[Gap]:
+    for name in dict.fromkeys(name for sample in samples.values() for name in sample.unknown_fields):
+        close = difflib.get_close_matches(name.lower(), FIELDS, n=1, cutoff=MISSPELT)
+        reason = f'Did you mean "{close[0]}"?' if close else f"The fields that are read are {', '.join(FIELDS)}."
+        yield Gap(f'the field "{name}"', reason, essential=bool(close))
+
+
+def unread(places: Sequence[str], read: Sequence[Sample], routes: Sequence[Route], context: int) -> Iterator[Gap]:
+    for place, sample, route in zip(places, read, routes, strict=True):
+        left = len(sample.output) - route.ends[-1]
+        if len(route.prompt) + len(route.tokens) > context and (left or len(route.tokens) < len(sample.ids or ())):
+            reason = f"{place}: its last {left:,} characters lie past the {context:,} tokens. Cut them off."
+            yield Gap("text past the model's context", reason, essential=True)
+        given = np.isfinite([entry.logprob for entry in sample.entries[: len(route.tokens)]]).sum()
+        if 2 * np.isfinite(route.reported).sum() < given - 1:
+            yield Gap("log-probabilities", f"{place}: their tokens do not spell its output.", essential=True)

@@ -1,176 +1,61 @@
-"""`blame`, and what it shows."""
+"""`blame`: read the samples, replay them under each hypothesis, score the best, and decide."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
 from workbench.arguments import public
-from workbench.diagnose.blame.audit import Audit, broken_reference
-from workbench.diagnose.blame.decide import Answer, Decision, investigate
-from workbench.diagnose.blame.replay import Replayer
-from workbench.diagnose.blame.samples import Samples, read_samples
-from workbench.diagnose.blame.search import Search, Trial
-from workbench.display.document import Part, Passage, Row, Span, Table
+from workbench.diagnose.blame.audit import audit, broken_reference, unread
+from workbench.diagnose.blame.decide import Answer, Decision, as_if_sampled, decide
+from workbench.diagnose.blame.replay import mean_logit_gap, total_cost
+from workbench.diagnose.blame.result import Blame
+from workbench.diagnose.blame.samples import Sample, Samples, read_samples
+from workbench.diagnose.blame.signs import signs
+from workbench.diagnose.blame.trials import Trials
+from workbench.diagnose.search import HEALTHY, Hypothesis, name_of, shape_of
+from workbench.display.document import Passage, Row, Span
 from workbench.engine.load import as_model
 from workbench.engine.model import Model
+from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
-from workbench.faults.fault import Fault
 from workbench.files.source import Source
 from workbench.released import BLAME_COLUMNS
-from workbench.result import Advice, Gap, Verdict, result
+from workbench.result import Gap
 
-RUNNERS_UP = 5
+RUNNERS_UP = 3  # that are replayed to the end, so that their figures compare with the winner's
+QUOTED_PROMPT = 80  # characters
+VOUCHING = 0.5  # the share of tokens with a log-probability, at which those vouch for a text that was sampled
+UNSTATED = "whether the text was sampled (state the temperature)"
 OPTIONAL_BOS = "The chat template writes no BOS. llama.cpp adds one; transformers and vLLM do not, and mean not to."
-CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
-LEANING = "{} fits a little better, but not decisively. More samples would tell."
-UNKNOWN_HINT = (
-    "First check that the engine ran this very file, greedily or at the stated temperature, with no repetition "
-    "penalty, and that the outputs do not repeat their prompts. Then save its activations and use `compare`."
-)
 
 
-@result
-class Blame(Verdict):
-    verdict: Answer
-    faults: list[str]  # those that the verdict rests on, each with any value after a colon
-    not_excluded: dict[str, str]  # from a fault that these samples could not have shown to a sample that would
-    tokens: int
-    unexplained: int  # the tokens that the correct model would not have printed
-    logprob_error: float | None  # the mean distance from the correct model's, if that is more than rounding
-    ranking: list[Row]
-    curves: dict[str, dict[float, float]]  # for a fitted fault, the mean logit gap at each value
-    notes: list[str]
-    conflicts: list[str]  # what is wrong in the samples, whatever model printed them
-    _text_fits: bool  # the correct model explains all that was replayed
-    _passages: list[Passage]
+@public
+def blame(model: Model | Source, samples: Samples, *, quantizations: Sequence[Model | Source] = ()) -> Blame:
+    """Names the fault, if any, of the engine that printed the samples from this file.
 
-    @property
-    def _found(self) -> bool:
-        return bool(self.conflicts) or not self._text_fits
-
-    @property
-    def _headline(self) -> str:
-        names = " and ".join(self.faults) if self.verdict == "fault" else ", ".join(self.faults)
-        if self._text_fits:
-            fits = f"the correct model explains the engine's {self.tokens} tokens, within noise"
-            if not self.conflicts:
-                return fits if self.undecided else f"Healthy: {fits}"
-            return f"{self.verdict.capitalize()}: {self.conflicts[0]}{names and f', as with {names}'}; otherwise {fits}"
-        signs = []
-        if self.unexplained:
-            signs.append(f"the correct model leaves {self.unexplained} of {self.tokens} tokens unexplained")
-        if self.logprob_error:
-            signs.append(f"the log-probabilities are off by {self.logprob_error:.2g} on average, more than rounding")
-        signs = signs or [f"the correct model misses slightly, but too often, in {self.tokens} tokens"]
-        left = "; ".join([*signs, *self.conflicts[:1]])
-        return {
-            "fault": f"Fault: {names} explains the engine's text; {left}",
-            "ambiguous": f"Ambiguous: {names} fit equally; {left}",
-            "unknown": f"Unknown: no known fault explains the engine's text; {left}",
-        }[self.verdict]
-
-    def _with_gaps(self, gaps: Sequence[Gap]) -> "Blame":
-        """An engine is not called healthy while the answer hangs on something that was not checked."""
-        blamed = replace(self, unchecked=[*self.unchecked, *gaps])
-        return replace(blamed, verdict="unknown") if blamed.undecided else blamed
-
-    def _known(self) -> list[Fault]:
-        return [FAULTS[name] for fault in self.faults if (name := fault.partition(":")[0]) in FAULTS]
-
-    def _advice(self) -> Advice:
-        mistakes = " ".join(fault.mistake for fault in self._known())
-        fixes = " ".join(fault.fix for fault in self._known() if fault.fix)
-        cause = f"{' and '.join(self.faults)}. {mistakes}" if self.verdict == "fault" else f"{self._headline}."
-        return Advice("The engine's text is not what this file should print", cause, fixes or UNKNOWN_HINT)
-
-    def plot(self) -> Any:
-        from workbench.display.blame_plots import ranking_and_curves
-
-        return ranking_and_curves(self.ranking, self.curves, self.faults)
-
-    def _rows(self) -> Sequence[Row]:
-        return self.ranking
-
-    def _parts(self) -> Sequence[Part]:
-        advice = [
-            " ".join(
-                filter(None, [f"{f.name}: {f.mistake}", f.fix and f"Fix: {f.fix}", f.report and f"See {f.report}"])
-            )
-            for f in self._known()
-        ]
-        curves = [
-            Table(
-                f"Fit of {name}",
-                [{"value": value, "mean logit gap": logit_gap} for value, logit_gap in curve.items()],
-                True,
-            )
-            for name, curve in self.curves.items()
-        ]
-        untested = [{"fault": name, "would show in": sample} for name, sample in self.not_excluded.items()]
-        ranked = [{name: row[name] for name in row if name not in BLAME_COLUMNS} for row in self.ranking]
-        return [
-            *advice,
-            *(f"{conflict}." for conflict in self.conflicts[1:]),
-            UNKNOWN_HINT if self.verdict == "unknown" and not self._text_fits else "",
-            *self.notes,
-            *self._passages,
-            Table("Faults that these samples could not have shown", untested),
-            Table("Hypotheses, likeliest first", ranked, folded=True),
-            *curves,
-        ]
-
-
-def ranking(search: Search, decision: Decision) -> Iterator[Row]:
-    """One row for each set of faults. Pairs that only add something invisible or hopeless are left out."""
-    leaders = decision.accused + decision.finalists
-    if (
-        decision.verdict == "healthy"
-        and search.evidence(decision.finalists[0]).lead_over(search.evidence(leaders[0])) > 1
-    ):
-        leaders = decision.finalists
-    others = sorted(search.trials.values(), key=lambda trial: (not trial.replay.routes, trial.replay.rate))
-    rows: dict[frozenset[str], Trial] = {}
-    for trial in [*leaders, *others]:
-        if len(trial.hypothesis) <= 1 or trial in decision.accused:
-            rows.setdefault(trial.faults, trial)
-    for trial in rows.values():
-        evidence = trial.evidence
-        row = {
-            "hypothesis": trial.name,
-            "fits": bool(evidence and evidence.fits),
-            "mean logit gap": trial.replay.logit_gap,
-            "noise floor": evidence and float(evidence.floors.mean()),
-            "unexplained": evidence and int(evidence.unexplained.sum()),
-            "NLL": evidence and evidence.total,
-            "replayed": "all" if trial.replay.routes else "until it lost",
-        }
-        yield row | {old: row[new] for old, new in BLAME_COLUMNS.items()}
-
-
-def marked(search: Search) -> Iterator[Passage]:
-    """The engine's text, with a mark on each token that the correct model does not explain."""
-    healthy, tokenizer = search.trials[()], search.model.tokenizer
-    evidence = search.evidence(healthy)
-    steps = zip(evidence.unexplained.tolist(), evidence.favourites, strict=True)
-    for sample, route in zip(search.replayer.samples, healthy.replay.routes, strict=True):
-        spans = []
-        for start, end, (odd, favourite) in zip([0, *route.ends], route.ends, steps, strict=False):
-            text = sample.output[start:end] or ("∅" if odd else "")
-            spans.append(Span(text, marked=odd, note=f"expected {tokenizer.decode([favourite], special=True)!r}"))
-        prompt = sample.prompt if isinstance(sample.prompt, str) and sample.prompt else tokenizer.decode(route.prompt)
-        yield Passage(f"After {prompt if len(prompt) <= 80 else '…' + prompt[-79:]!r}", spans)
-
-
-def conclusion(replayed: Answer, accused: Sequence[Trial], audit: Audit) -> tuple[Answer, list[str]]:
-    """The verdict and its faults, from the replay and the audit together."""
-    if replayed == "healthy" and audit.conflicts:
-        return "ambiguous" if audit.faults[1:] else "fault" if audit.faults else "unknown", audit.faults
-    faults = [str(guess) for trial in accused for guess in trial.hypothesis]
-    if replayed == "fault" and len(audit.faults) == 1:
-        faults += audit.faults
-    return replayed, list(dict.fromkeys(faults))
+    A sample is {"prompt": ..., "output": ...}, and may add "chat", "temperature", "ids", "logprobs" and more. `samples`
+    is a list of them, or the path of a file of JSON or JSON Lines. Every fault in FAULTS is considered, in each of its
+    scopes. `quantizations` are other files of the same model, which the engine may have run instead.
+    """
+    parsed = read_samples(samples)
+    files = {Trials(without_suppressed(as_model(each)), parsed): each for each in [model, *quantizations]}
+    given, *others = files
+    for other in others:
+        if other.model.tokenizer.vocabulary.tokens != given.model.tokenizer.vocabulary.tokens:
+            raise WorkbenchError(f"{other.model.name} has another vocabulary, so it is another model.")
+    results = {}
+    for trials in sorted(files, key=lambda trials: (trials.measure(HEALTHY), trials is not given)):
+        source = files[trials]
+        results[trials] = found = replace(
+            conclude(trials, parsed, decide(trials)),
+            _source=str(source.file.paths[0]) if isinstance(source, Model) else str(source),
+        )
+        if found.verdict != "unknown":
+            note = f"This is the verdict on {found.file}, which fits the text better than {given.model.name}."
+            return found if trials is given else replace(found, notes=[note, *found.notes], _other_file=True)
+    tried = [f"No fault fits with {', '.join(other.model.name for other in others)} either."] if others else []
+    return replace(results[given], notes=results[given].notes + tried)
 
 
 def without_suppressed(model: Model) -> Model:
@@ -185,45 +70,106 @@ def without_suppressed(model: Model) -> Model:
     return replace(model, parts=model.parts.at("logits", suppress))
 
 
-@public
-def blame(model: Model | Source, samples: Samples) -> Blame:
-    """Names the fault, if any, of the engine that printed the samples from this file.
-
-    A sample is {"prompt": ..., "output": ...}, and may add "chat", "temperature", "ids", "logprobs" and more. `samples`
-    is a list of them, or the path of a file of JSON or JSON Lines. Every fault in FAULTS is considered.
-    """
-    parsed = read_samples(samples)
-    model = without_suppressed(as_model(model))
-    search = Search(model, Replayer(model, parsed))
-    decision = investigate(search)
-    search.finish_runners_up(RUNNERS_UP)
-    healthy, routes = search.evidence(search.trials[()]), search.trials[()].replay.routes
-    accused = [] if decision.verdict == "unknown" else decision.accused
-    fitted = [guess for guess in accused[0].hypothesis if guess.value] if decision.verdict == "fault" else []
-    hidden = {name for trial in decision.alike if accused for name in trial.faults - accused[0].faults}
-    audit = Audit(model, parsed, hidden.union(*(trial.faults for trial in accused)))
-    verdict, faults = conclusion(decision.verdict, accused, audit)
-    rows, notes = list(ranking(search, decision)), []
-    if decision.verdict == "healthy" and rows[0]["hypothesis"] != "healthy":
-        notes.append(LEANING.format(rows[0]["hypothesis"]))
-    if "bos_missing" in faults and all(s.chat for s in parsed.values()) and not model.tokenizer.template_has_bos:
+def conclude(trials: Trials, samples: Mapping[str, Sample], decision: Decision) -> Blame:
+    model, healthy, routes = trials.model, trials.evidence(HEALTHY), list(trials.routes[HEALTHY].values())
+    replayed, temperature, notes, gaps = decision.verdict, None, list[str](), list(trials.gaps.values())
+    if replayed == "unknown":
+        replayed, temperature = allow_for_sampling(trials, notes, gaps)
+    named = [guess for hypothesis in decision.accused for guess in hypothesis]
+    conflicts, audited, unaudited = audit(model, samples, {*decision.hidden, *(guess.fault for guess in named)})
+    verdict, faults = joined(replayed, list(map(str, named)), conflicts, audited)
+    if "bos_missing" in faults and all(s.chat for s in samples.values()) and not model.tokenizer.template_has_bos:
         notes.append(OPTIONAL_BOS)
-    reported = sum(errors.shape[1] for errors in healthy.logprob_errors)
-    counted = f"{len(parsed)} sample{'s' if len(parsed) > 1 else ''}"
-    blamed = Blame(
+    gaps += [*unaudited, *unread(list(samples), trials.replayer.samples, routes, model.config.context_length)]
+    gaps += broken_reference(model, routes) if verdict == "healthy" else ()
+
+    fitted = [g for g in named if replayed == "fault" and g.value is not None and not FAULTS[g.fault].whole]
+    shown = replayed == "unknown" or any(gap.check == UNSTATED for gap in gaps)
+    counted = f"{len(samples)} sample{'s' if len(samples) > 1 else ''}"
+    return Blame(
         verdict=verdict,
         faults=faults,
-        not_excluded={name: FAULTS[name].shown_by for name in FAULTS if name in hidden and name not in faults},
-        tokens=len(healthy.logit_gaps),
+        not_excluded={name: FAULTS[name].shown_by for name in decision.hidden if name not in faults},
+        tokens=len(healthy.floors),
         unexplained=int(healthy.unexplained.sum()),
         logprob_error=None if healthy.logprobs_agree else healthy.logprob_error,
-        ranking=rows,
-        curves={guess.fault: search.curve(accused[0].hypothesis, guess, CURVE_FACTORS) for guess in fitted},
+        ranking=list(ranking(trials, decision.accused)),
+        curves={guess.fault: trials.curve(decision.accused[0], guess) for guess in fitted},
         notes=notes,
-        conflicts=audit.conflicts,
-        _text_fits=decision.verdict == "healthy",
-        _passages=list(marked(search)),
-        checked=[f"{len(healthy.logit_gaps)} tokens and {reported} log-probabilities, in {counted}"],
-    )
-    gaps = [*audit.gaps, *audit.unread(search.replayer.samples, routes, model.config.context_length)]
-    return blamed._with_gaps([*gaps, *(broken_reference(model, routes) if verdict == "healthy" else ())])
+        conflicts=conflicts,
+        file=model.file.name,
+        temperature=temperature,
+        signs=list(signs(trials.replayer.samples, routes, healthy.unexplained)) if shown else [],
+        _text_fits=replayed == "healthy",
+        _passages=list(marked(trials)),
+        _by_position=[(range(len(r.prompt), len(r.prompt) + len(r.tokens)), r.logit_gaps.tolist()) for r in routes],
+        checked=[f"{len(healthy.floors)} tokens and {healthy.logprobs} log-probabilities, in {counted}"],
+    )._with_gaps(gaps)
+
+
+def allow_for_sampling(trials: Trials, notes: list[str], gaps: list[Gap]) -> tuple[Answer, float | None]:
+    """An unknown fault's greedy text can look just like sampled text, so an estimate alone clears no engine."""
+    stated = any(sample.temperature == 0 for sample in trials.replayer.samples)
+    for hypothesis in dict.fromkeys([HEALTHY, trials.ranked[0]]):
+        if not (fit := as_if_sampled(trials, hypothesis)):
+            continue
+        temperature, evidence = fit
+        if hypothesis or stated:
+            who = name_of(hypothesis) if hypothesis else "The correct model"
+            notes.append(f"{who} would fit if the text was sampled at a temperature of about {temperature:g}.")
+            break
+        if evidence.logprobs < VOUCHING * len(evidence.floors):
+            reason = f'If so, give "temperature": {temperature:g} in the samples. If it was greedy, it has a fault.'
+            gaps.append(Gap(UNSTATED, reason, essential=True))
+        return "healthy", temperature
+    return "unknown", None
+
+
+def joined(replayed: Answer, named: list[str], conflicts: list[str], audited: list[str]) -> tuple[Answer, list[str]]:
+    """The verdict and its faults, from the replay and the audit together."""
+    if replayed == "healthy" and conflicts:
+        return "ambiguous" if audited[1:] else "fault" if audited else "unknown", audited
+    return replayed, list(dict.fromkeys(named + (audited if replayed == "fault" and len(audited) == 1 else [])))
+
+
+def ranking(trials: Trials, accused: Sequence[Hypothesis]) -> Iterator[Row]:
+    """The accused, then the single faults. If all of those lost, their order means nothing, and they are left out."""
+    walked = trials.partial | trials.routes
+
+    def rate(hypothesis: Hypothesis) -> tuple[bool, float]:
+        routes = walked[hypothesis]
+        return hypothesis not in trials.routes, total_cost(routes) / sum(len(r.costs) for r in routes.values())
+
+    rows = {shape_of(hypothesis): hypothesis for hypothesis in [*accused, HEALTHY]}
+    singles: list[Hypothesis] = [
+        h for h in walked if len(h) == 1 and not h[0].scope and walked[h] is not walked[HEALTHY]
+    ]
+    for hypothesis in sorted(singles, key=rate) if accused else ():
+        rows.setdefault(shape_of(hypothesis), hypothesis)
+    for place, hypothesis in enumerate(rows.values()):
+        evidence, whole = trials.evidences.get(hypothesis), hypothesis in trials.routes
+        runner_up = not whole and place <= len(accused) + RUNNERS_UP
+        logit_gap = trials.logit_gap(hypothesis, accused[0]) if runner_up else mean_logit_gap(walked[hypothesis])
+        row = {
+            "hypothesis": name_of(hypothesis),
+            "fits": hypothesis in accused or (evidence and evidence.fits),
+            "mean logit gap": logit_gap,
+            "noise floor": evidence and float(evidence.floors.mean()),
+            "unexplained": evidence and int(evidence.unexplained.sum()),
+            "NLL": evidence and evidence.total,
+            "replayed": "all" if whole or runner_up else "until it lost",
+        }
+        yield row | {old: row[new] for old, new in BLAME_COLUMNS.items()}
+
+
+def marked(trials: Trials) -> Iterator[Passage]:
+    """The engine's text, with a mark on each token that the correct model does not explain."""
+    tokenizer, evidence = trials.model.tokenizer, trials.evidence(HEALTHY)
+    steps = zip(evidence.unexplained.tolist(), evidence.favourites, strict=True)
+    for sample, route in zip(trials.replayer.samples, trials.routes[HEALTHY].values(), strict=True):
+        spans = []
+        for start, end, (odd, favourite) in zip([0, *route.ends], route.ends, steps, strict=False):
+            text = sample.output[start:end] or ("∅" if odd else "")
+            spans.append(Span(text, marked=odd, note=f"expected {tokenizer.decode([favourite], special=True)!r}"))
+        prompt = sample.prompt if isinstance(sample.prompt, str) and sample.prompt else tokenizer.decode(route.prompt)
+        yield Passage(f"After {prompt if len(prompt) <= QUOTED_PROMPT else '…' + prompt[1 - QUOTED_PROMPT :]!r}", spans)

@@ -1,70 +1,105 @@
 """From the search's likelihoods to a verdict."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from workbench.diagnose.blame.search import FAR_BETTER, NEARLY, Search, Trial
+import numpy as np
+
+from workbench.diagnose.blame.replay import Replayer
+from workbench.diagnose.blame.score import Evidence, likeliest_temperature, weigh
+from workbench.diagnose.blame.trials import Trials
+from workbench.diagnose.noise import MARGIN
+from workbench.diagnose.search import HEALTHY, Hypothesis, shape_of, size_of
+from workbench.faults.fault import Guess
 
 Answer = Literal["healthy", "fault", "ambiguous", "unknown"]
+WEIGHED = 3  # of the leaders, since measuring a hypothesis's noise takes two more runs
 DECISIVE = 5.0  # nats of lead, beyond luck, that a further fault must earn: odds of 150 to 1
 OVER_NOISE = 2.0  # nats by which it must also beat the plea that the engine is merely noisier
+LEAST_TEMPERATURE = 0.25  # nobody samples below this, and a quiet fault of greedy text looks like it
+FEWEST_UNIFORM = 48  # tokens, in which a broken model has always repeated itself more than chance does
+RESPELT = 0.1  # the share of random tokens that may come back from the tokenizer as common, shorter ones
 
 
 class Decision(NamedTuple):
     verdict: Answer
-    accused: list[Trial]  # the simplest hypotheses that nothing beats decisively, best first
-    alike: list[Trial]  # those with further faults, which fit no worse
-    finalists: list[Trial]
+    accused: Sequence[Hypothesis] = ()  # the simplest that nothing beats decisively, best first
+    hidden: Sequence[str] = ()  # the faults that could be there too, since they would print the same
 
 
-def decide(search: Search) -> Decision:
-    finalists, evidence = search.finalists(), search.evidence
-    best = evidence(finalists[0])
-    tied = [trial for trial in finalists if best.lead_over(evidence(trial)) < DECISIVE and evidence(trial).fits]
-    if not tied:
-        return Decision("unknown", finalists[:1], [], finalists)
-    fewest = min(len(trial.hypothesis) for trial in tied)
-    accused = [trial for trial in tied if len(trial.hypothesis) == fewest]
-    alike = [trial for trial in tied if trial.faults > accused[0].faults]
-    if not fewest:
-        return Decision("healthy" if evidence(accused[0]).logprobs_agree else "unknown", accused, alike, finalists)
-    search.race([accused[0].hypothesis[:-1]], NEARLY)
-    simpler = search.trials[accused[0].hypothesis[:-1]]
-    if search.retry(simpler, accused[0]):
-        return decide(search)
-    if evidence(simpler).total_as_noise - evidence(accused[0]).total < OVER_NOISE:
-        return Decision("unknown", accused, [], finalists)
-    return Decision("fault" if len(accused) == 1 else "ambiguous", accused, alike, finalists)
+def simplest_that_fit(trials: Trials, finalists: Sequence[Hypothesis]) -> list[Hypothesis]:
+    best, *_ = finalists = sorted(finalists, key=lambda hypothesis: trials.evidence(hypothesis).total)
+    # Among many layers, one fits by chance so many times as often.
+    luck = math.log(trials.model.config.num_layers) * sum(guess.in_one_layer for guess in best)
+    lead = {h: trials.evidence(best).lead_over(trials.evidence(h)) for h in finalists if credible(trials, h)}
+    tied = [hypothesis for hypothesis in lead if lead[hypothesis] < DECISIVE + luck]
+    return [hypothesis for hypothesis in tied if size_of(hypothesis) == min(map(size_of, tied))]
 
 
-def clean(search: Search, decision: Decision) -> bool:
-    """Whether nothing is left for a fitted value or a second fault to explain."""
-    return decision.verdict != "unknown" and search.evidence(decision.accused[0]).excess.sum() <= 0
+def credible(trials: Trials, hypothesis: Hypothesis) -> bool:
+    """Out of hundreds with a scope, some come near to any bug, so those get no allowance for luck."""
+    evidence = trials.evidence(hypothesis)
+    return evidence.clean if any(guess.scope for guess in hypothesis) else evidence.fits
 
 
-def investigate(search: Search) -> Decision:
-    search.add_each((), NEARLY)
-    if not clean(search, decide(search)):
-        for fault in search.fittable:
-            search.fit((), fault)
-    decision = decide(search)
-    if decision.verdict == "fault":  # the pairs that tie are the faults that may hide behind this one
-        search.add_each(decision.accused[0].hypothesis, NEARLY)
-    elif decision.verdict == "unknown":
-        for trial in [trial for trial in decision.finalists if trial.hypothesis][:2]:
-            search.add_each(trial.hypothesis, FAR_BETTER)
-    if decision.verdict in ("fault", "unknown") and not clean(search, decide(search)):
-        fit_pairs(search)
-    decision = decide(search)
-    if decision.verdict == "unknown" and search.lost_to_rounding(decision.accused[0].hypothesis[:-1]):
-        search.start_over_exactly()  # others may have lost in the same way, and would count as ruled out
-        return investigate(search)
-    return decision
+def rivals(trials: Trials, accused: Hypothesis) -> list[Hypothesis]:
+    """The accused with another fault in place of its last, and all that were measured and are no larger."""
+    others = [(*accused[:-1], guess) for fault in trials.faults for guess in trials.plain(fault)]
+    shapes = {shape_of(h): h for h in [*others, *trials.ranked] if size_of(h) <= size_of(accused)}
+    return list((shapes | {shape_of(accused): accused}).values())
 
 
-def fit_pairs(search: Search) -> None:
-    """Fits a second fault's value on top of the leader or, if the leader is a pair, each value on top of the other."""
-    leader = search.finished[0].hypothesis
-    for guess in leader:
-        for fault in search.fittable:
-            if fault != guess.fault and (len(leader) == 1 or fault in search.finished[0].faults):
-                search.fit(tuple(other for other in search.finished[0].hypothesis if other.fault == guess.fault), fault)
+def riders(trials: Trials, base: Hypothesis) -> list[str]:
+    """The faults that can be added to a hypothesis, and leave it fitting the text about as well, or better."""
+    named = {guess.fault for guess in base}
+    further = [g for fault in trials.faults if not (fault.misreads or fault.name in named) for g in trials.plain(fault)]
+    return [hypothesis[-1].fault for hypothesis in trials.ties((*base, guess) for guess in further)]
+
+
+def decide(trials: Trials) -> Decision:
+    trials.run()
+    if trials.evidence(trials.ranked[0]).fits:  # as a rough engine, where with a quiet fault it may fit as an exact one
+        riders(trials, trials.ranked[0])
+    if (leader := trials.ranked[0]) and trials.evidence(leader).fits:
+        trials.respell(leader[:-1], leader)
+    finalists = list(dict.fromkeys([HEALTHY, leader[:-1], *trials.ties(trials.ranked[:WEIGHED])]))
+    accused = simplest_that_fit(trials, finalists)
+    if accused and accused[0]:
+        accused = simplest_that_fit(trials, list(dict.fromkeys([*finalists, *trials.ties(rivals(trials, accused[0]))])))
+    if not accused:
+        return Decision("fault", [(Guess("flat_logits"),)]) if drawn_uniformly(trials) else Decision("unknown")
+
+    first, evidence = accused[0], trials.evidence(accused[0])
+    if not first:
+        return Decision("healthy", accused, riders(trials, first)) if evidence.logprobs_agree else Decision("unknown")
+    if trials.evidence(first[:-1]).total_as_noise - evidence.total < OVER_NOISE:
+        return Decision("unknown")
+    return Decision("ambiguous", accused) if accused[1:] else Decision("fault", accused, riders(trials, first))
+
+
+def drawn_uniformly(trials: Trials) -> bool:
+    """Whether the tokens repeat no more than random ones would, and come from all over the vocabulary."""
+    tokenizer, size = trials.model.tokenizer, trials.model.config.vocab_size
+    ids = np.array([id for s in trials.replayer.samples for id in s.ids or tokenizer.encode(s.output, add_bos=False)])
+    if len(ids) < FEWEST_UNIFORM:
+        return False
+    distinct = -size * math.expm1(-len(ids) / size)
+    centred = abs(ids.mean() / size - 1 / 2) <= RESPELT / 2 + MARGIN / math.sqrt(12 * len(ids))
+    return bool(centred and len(set(ids)) >= (1 - RESPELT) * distinct)
+
+
+def as_if_sampled(trials: Trials, hypothesis: Hypothesis) -> tuple[float, Evidence] | None:
+    """The temperature at which a hypothesis would fit the samples that give none, if there is one."""
+    samples, model = trials.replayer.samples, trials.build(hypothesis)
+    if not (unstated := [index for index, sample in enumerate(samples) if not sample.temperature]):
+        return None
+    guessed = likeliest_temperature(trials.readings(hypothesis, {i: trials.routes[hypothesis][i] for i in unstated}))
+    if guessed < LEAST_TEMPERATURE:
+        return None
+    sampled = {str(i): replace(sample, temperature=sample.temperature or guessed) for i, sample in enumerate(samples)}
+    readings = trials.readings(hypothesis, Replayer(trials.model, sampled).replay(model)[0])
+    temperature = likeliest_temperature([readings[index] for index in unstated])
+    evidence = weigh(readings, [sample.temperature or temperature for sample in samples])
+    return (temperature, evidence) if evidence.fits and evidence.logprobs_agree else None

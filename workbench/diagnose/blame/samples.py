@@ -36,7 +36,7 @@ class Sample:
     prompt: str | list  # text, or chat messages
     output: str
     chat: bool = False
-    temperature: float = 0.0
+    temperature: float | None = None  # if it was not given, the text is taken to be greedy
     prompt_ids: list[int] | None = None
     ids: list[int] | None = None  # of the output
     entries: tuple[Entry, ...] = ()
@@ -48,7 +48,8 @@ class Sample:
 
     def text(self, tokenizer: Tokenizer) -> str:
         """The prompt as the tokenizer is to be given it."""
-        return tokenizer.render_chat(self.prompt, **self.variables or {}) if self.chat else str(self.prompt)
+        templated = self.chat or tokenizer.always_chat
+        return tokenizer.render_chat(self.prompt, **self.variables or {}) if templated else str(self.prompt)
 
 
 def field(record: Mapping[str, Any], name: str, kinds: tuple[type, ...], what: str) -> Any:
@@ -101,8 +102,8 @@ def read_sample(record: Any) -> Sample:
         raise WorkbenchError(f'it has no "output"{instead}')
     if isinstance(prompt, list) and not all(isinstance(turn, Mapping) for turn in prompt):
         prompt, prompt_ids = "", prompt_ids or token_ids(record, "prompt")
-    temperature = field(record, "temperature", NUMBER, "a number") or 0.0
-    if not 0 <= temperature < math.inf:
+    temperature = field(record, "temperature", NUMBER, "a number")
+    if temperature is not None and not 0 <= temperature < math.inf:
         raise WorkbenchError(f'"temperature" must be 0 or more, not {temperature}')
     chat = bool(field(record, "chat", (bool,), "true or false")) or any(isinstance(turn, Mapping) for turn in prompt)
     entries = read_entries(unwrapped(record.get("logprobs")))

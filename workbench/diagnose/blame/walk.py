@@ -14,13 +14,20 @@ from torch import Tensor
 from workbench.diagnose.blame.samples import Sample
 from workbench.engine.sampling import greedy
 from workbench.text.tokenizer import Tokenizer
-from workbench.text.vocabulary import Vocabulary, utf8
+from workbench.text.vocabulary import utf8
 
 BROKEN = "\ufffd"
 MOST_HIDDEN = 4  # tokens in a row that print nothing
 # In temperatures. A sampler may well have taken a less likely token, so the usual spelling stays unless far worse.
 USUAL_SPELLING_LEAD = 5
 HIDDEN_HANDICAP = 1.0  # logits, by which a token that leaves no trace in the text must lead
+CHARACTERS_PER_TOKEN = 12  # so much text is tokenized for each token that is to be guessed
+LONGEST_CHARACTER = 4  # bytes, each of which may print as a broken one
+NEARLY_GREEDY = 0.05  # a temperature under which rounding decides more than the sampler does
+LOSS_PER_NAT = 0.1  # puts a sampled token's NLL on the scale of a greedy one's loss
+HOPELESS = 1.0  # the loss from which a hypothesis has no say in the spelling, since it would have printed none
+FREE_RANK = 8  # a token that is among so many of the best pays only for its logit gap
+SPREAD_STRIDE = 8  # every so many logits are enough to measure their spread
 
 
 class Place(NamedTuple):
@@ -43,15 +50,16 @@ class Fork(NamedTuple):
 
     step: int
     logits: Tensor
+    unpenalized: Tensor
     options: list[Step]
 
 
 class Spelling:
     """A vocabulary, indexed by what its tokens print."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.pieces = list(map(vocabulary.piece, range(len(vocabulary.tokens))))
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.vocabulary, self.encode = tokenizer.vocabulary, tokenizer.encode
+        self.pieces = list(map(tokenizer.piece, range(len(tokenizer))))
         self.ids: dict[bytes, list[int]] = {}
         for id, piece in enumerate(self.pieces):
             self.ids.setdefault(piece, []).append(id)
@@ -108,7 +116,7 @@ class Walk:
         rest = self.text[place.at : place.at + self.spelling.longest]
         data = utf8(rest[1:]) if place.pending and rest.startswith(BROKEN) else utf8(rest)[len(place.pending) :]
         found = [*self.spelling.starting(data), *(self.spelling.starting(b" " + data) if place.at == 0 else ())]
-        return found + (self.spelling.fragments if BROKEN in rest[:4] else [])
+        return found + (self.spelling.fragments if BROKEN in rest[:LONGEST_CHARACTER] else [])
 
     def guess(self, count: int) -> list[int]:
         """The likely next tokens: those that an earlier walk took from the same places, or else the tokenizer's."""
@@ -119,7 +127,8 @@ class Walk:
             if place in self.known:
                 fresh = [self.known[place]]
             elif not fresh or not self.after(place, fresh[0]):
-                fresh = self.tokenizer.encode(self.text[place.at : place.at + 12 * count], add_bos=False)
+                text = self.text[place.at : place.at + CHARACTERS_PER_TOKEN * count]
+                fresh = self.spelling.encode(text, add_bos=False)
             tokens = [*fresh[:1], *self.candidates(place)]
             if not (step := next((Step(token, to) for token in tokens if (to := self.after(place, token))), None)):
                 break
@@ -144,7 +153,7 @@ class Walk:
         for score, token in zip(logits.numpy()[tokens].tolist(), tokens, strict=True):
             if to := self.after(place, token):
                 if token == guess:
-                    score += USUAL_SPELLING_LEAD * self.sample.temperature
+                    score += USUAL_SPELLING_LEAD * (self.sample.temperature or 0)
                 if to.hidden:
                     score -= HIDDEN_HANDICAP
                 steps.append((score, Step(token, to)))
@@ -152,33 +161,37 @@ class Walk:
         for _, step in sorted(steps, reverse=True):
             if not options or step.to.at > options[-1].to.at:
                 options.append(step)
+        guessed = [step for _, step in steps if step.token == guess]
+        if guessed and options[0].token != guess and self.priced(options[0], logits).loss > HOPELESS:
+            return guessed
         return options or [Step(int(logits.argmin()), Place(place.at + 1))]  # no token prints this character
 
-    def take(self, logits: Tensor, options: list[Step]) -> None:
+    def take(self, logits: Tensor, unpenalized: Tensor, options: list[Step]) -> None:
         step, *longer = options
         self.forks = [fork for fork in self.forks if self.place.at < fork.options[0].to.at]
-        self.forks += [Fork(len(self.steps), logits, longer)] if longer else []
+        self.forks += [Fork(len(self.steps), logits, unpenalized, longer)] if longer else []
         self.known[self.place] = step.token
-        self.steps.append(self.priced(step, logits))
+        logprob = float(unpenalized.log_softmax(0)[step.token]) if self.sample.entries else math.nan
+        self.steps.append(self.priced(step, logits)._replace(logprob=logprob))
 
-    def step(self, logits: Tensor, guess: int | None) -> bool:
+    def step(self, logits: Tensor, unpenalized: Tensor, guess: int | None) -> bool:
         """Takes one token, and says whether it was the guess. A short token that leads nowhere is taken back."""
-        self.take(logits, self.options(logits, guess))
+        self.take(logits, unpenalized, self.options(logits, guess))
         for index, fork in enumerate(self.forks):
             since = self.steps[fork.step :]
             if since[1:] and sum(step.loss for step in since) > self.priced(fork.options[0], fork.logits).loss:
                 del self.steps[fork.step :], self.forks[index:]
-                self.take(fork.logits, fork.options)
+                self.take(fork.logits, fork.unpenalized, fork.options)
                 return False
         return self.steps[-1].token == guess
 
     def priced(self, step: Step, logits: Tensor) -> Step:
         """Greedy text is charged its logit gap, in units of the logits' spread: or flat logits would fit any text."""
-        row, temperature = logits.numpy(), self.sample.temperature
+        row, temperature = logits.numpy(), self.sample.temperature or 0
         logit_gap, loss = float(row.max() - row[step.token]), 0.0
-        if temperature > 0.05:
-            loss = -float((logits / temperature).log_softmax(0)[step.token]) / 10
+        if temperature > NEARLY_GREEDY:
+            loss = -LOSS_PER_NAT * float((logits / temperature).log_softmax(0)[step.token])
         elif logit_gap:  # where a soft cap makes thousands of logits tie, only the rank tells
-            loss = max(logit_gap / float(row[::8].std() + 1e-30), math.log((row >= row[step.token]).sum() / 8) / 10)
-        logprob = float(logits.log_softmax(0)[step.token]) if self.sample.entries else math.nan
-        return step._replace(logit_gap=logit_gap, loss=loss, logprob=logprob)
+            spread, rank = float(row[::SPREAD_STRIDE].std()) or math.ulp(1), (row >= row[step.token]).sum()
+            loss = max(logit_gap / spread, LOSS_PER_NAT * math.log(rank / FREE_RANK))
+        return step._replace(logit_gap=logit_gap, loss=loss)

@@ -13,11 +13,10 @@ from workbench.diagnose.compare.control import Control
 from workbench.diagnose.compare.logits import LogitDifference
 from workbench.diagnose.compare.sides import Side, Taps
 from workbench.diagnose.compare.weights import NOISE, WeightDifference
-from workbench.diagnose.noise import PRECISIONS
+from workbench.diagnose.noise import MARGIN, PRECISIONS
 from workbench.engine.taps import tap_names
 from workbench.errors import WorkbenchError
 
-MARGIN = 3.0  # a floor is this many times the simulated error
 SAME_ARITHMETIC = 1e-6  # the floor where one back end runs both sides on the same weights
 SLICE_VALUES = 1 << 24  # of one tap at once: 64 tokens of Gemma's logits
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.diagnose.compare.sides import Side, Taps, run
-from workbench.diagnose.noise import PRECISIONS, Rounding
+from workbench.diagnose.noise import PRECISIONS, with_rounding
 from workbench.engine.model import Model
 
 
@@ -40,5 +40,5 @@ class Control:
         if precision in self.runs:
             return self.runs[precision]
         self.runs = {key: taps for key, taps in self.runs.items() if key not in PRECISIONS}  # one at a time
-        backend = Rounding(precision)
-        return self.run(precision, backend=backend, parts=self.model.parts.at("*", backend.jitter))
+        self.runs[precision] = run(with_rounding(self.model, precision), self.ids)
+        return self.runs[precision]

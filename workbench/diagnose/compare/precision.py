@@ -2,8 +2,8 @@
 
 import torch
 
-from workbench.diagnose.compare.activations import MARGIN, Pairing
-from workbench.diagnose.noise import PRECISIONS
+from workbench.diagnose.compare.activations import Pairing
+from workbench.diagnose.noise import MARGIN, PRECISIONS
 
 FIRST_PRODUCTS = ("blk.0.q", "blk.0.k", "blk.0.v")
 BEFORE_ANY_PRODUCT = ("embed", "blk.0.attn_norm")

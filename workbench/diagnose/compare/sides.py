@@ -22,7 +22,7 @@ from workbench.errors import WorkbenchError, explained
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.select import BACKENDS
 from workbench.peers import hooks
-from workbench.peers.checkpoint import Checkpoint, open_checkpoint
+from workbench.peers.checkpoint import Checkpoint, checkpoint_ids, open_checkpoint
 
 TAP_NAME = re.compile(rf"embed|output_norm|logits|blk\.\d{{1,3}}\.(?:{'|'.join(LAYER_TAPS)})")
 
@@ -102,7 +102,7 @@ class CheckpointSide(Side):
         return self.checkpoint.tensors()
 
     def encode(self, text: str) -> list[int] | None:
-        return self.checkpoint.encode(text)
+        return checkpoint_ids(self.checkpoint.model, text)
 
     def trace(self, ids: list[int]) -> Mapping[str, Tensor]:
         return hooks.trace(self.checkpoint, ids)

@@ -1,0 +1,35 @@
+"""What a text shows when no fault explains it: where the correct model begins to miss."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from workbench.diagnose.blame.replay import Route
+from workbench.diagnose.blame.samples import Sample
+
+TELLING_RUN = 24  # tokens that must be right, for it to be more than chance that the misses lie elsewhere
+QUIET = 0.25  # the share of unexplained tokens up to which a text still reads as the model's own
+
+
+def signs(samples: Sequence[Sample], routes: Sequence[Route], unexplained: np.ndarray) -> Iterator[str]:
+    if not unexplained.any():
+        return
+    misses = np.split(unexplained, np.cumsum([len(route.tokens) for route in routes])[:-1])
+    positions = np.concatenate([len(route.prompt) + np.arange(len(route.tokens)) for route in routes])
+    chats = np.concatenate([[sample.chat] * len(missed) for sample, missed in zip(samples, misses, strict=True)])
+    first, second = (np.array([missed[n] for missed in misses if len(missed) > n]) for n in (0, 1))
+    start = int(positions[unexplained].min())
+
+    if not first.any() and second.mean() > 1 / 2:
+        yield "The first token is right and the second wrong, so prefill works and decoding does not: see to the cache."
+    elif (positions < start).sum() >= TELLING_RUN and unexplained[positions >= start].mean() > QUIET / 2:
+        yield f"All is right up to position {start}, which points to a window, the cache's size or RoPE's scaling."
+    elif first.mean() > 1 / 2:
+        yield "The very first token is wrong, so the fault is already there in prefill, or in the prompt's tokens."
+    for kind, among in ("chats", chats), ("raw prompts", ~chats):
+        if not unexplained[~among].any() and (~among).sum() * unexplained[among].mean() >= TELLING_RUN * QUIET:
+            yield f"Only the {kind} go wrong, which points to the template or to special tokens."
+    if (share := unexplained.mean()) <= QUIET:
+        yield f"{1 - share:.0%} of the tokens are right, as with a quiet fault, a sampler or another quantization."
+    else:
+        yield f"{share:.0%} of the tokens are wrong, far more than another quantization would change."

@@ -1,0 +1,170 @@
+"""The search over an engine's text: a hypothesis costs what it pays to walk it."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.diagnose.blame.replay import Opening, Replayer, Routes, cost_as_far_as, total_cost
+from workbench.diagnose.blame.samples import Sample
+from workbench.diagnose.blame.score import Evidence, Reading, choices, read, route_logits, weigh
+from workbench.diagnose.noise import roughly
+from workbench.diagnose.search import HEALTHY, Hypothesis, Search, rounded
+from workbench.display.progress import progress
+from workbench.engine.model import Model
+from workbench.faults.catalogue import FAULTS
+from workbench.faults.fault import Guess
+from workbench.result import Gap
+
+# A pace is a share of what the leader paid for the same text, and a slack. A hypothesis that costs more has lost.
+# To improve, it must save a little: where a fault makes a model chaotic, an int8 engine's own pays 0.75 of a wrong one.
+IMPROVING, IMPROVING_ON_SAMPLED = (0.85, 1.0), (1.0, 1.0)  # of sampled text, most of the cost is the sampler's
+TYING, TYING_ON_SAMPLED = (1.5, 0.3), (1.1, 0.5)  # the slack is about a logit gap of 1
+OPENING = 12  # the fewest tokens in a glance
+PASS_TOKENS = 24  # a forward pass takes about as long as so many more tokens in it would
+LONGEST_FOR_LAYERS = 128  # tokens in a glance, above which hundreds of glances would take minutes
+JUNK = 0.6  # the mean cost of a token, above which a walk no longer knows how the text was spelt
+FELT = 0.5  # logits, by which a fault must move some gap when it is in every layer, to be looked for in one
+CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
+
+
+class Trials(Search):
+    tie = 0.05  # a logit gap of about 0.15
+
+    def __init__(self, model: Model, samples: Mapping[str, Sample]) -> None:
+        self.replayer = Replayer(model, samples)
+        self.temperatures = [sample.temperature or 0.0 for sample in self.replayer.samples]
+        sampled = any(self.temperatures)
+        self.improving, self.tying = (IMPROVING_ON_SAMPLED, TYING_ON_SAMPLED) if sampled else (IMPROVING, TYING)
+        # A draw from flat logits is any text at all, so no likelihood can test that fault.
+        super().__init__(model.precise(), lambda fault: not (sampled and fault.name == "flat_logits"))
+        self.fast = model.backend  # its rounding would mislead a walk wherever a fault makes the model chaotic
+        self.routes: dict[Hypothesis, Routes] = {}  # of those that were replayed to the end
+        self.partial: dict[Hypothesis, Routes] = {}  # of those that lost, as far as they got
+        self.evidences: dict[Hypothesis, Evidence] = {}
+
+    def behind(self, leader: Hypothesis, pace: tuple[float, float]) -> Callable[[Routes], bool]:
+        share, slack = pace
+        return lambda routes: total_cost(routes) > share * cost_as_far_as(self.routes[leader], routes) + slack
+
+    def reads_alike(self, hypothesis: Hypothesis) -> bool:
+        """Whether its last fault could only change the prompts, and leaves these as they were."""
+        prompts = (self.replayer.prompts(self.build(each)) for each in (hypothesis, hypothesis[:-1]))
+        return FAULTS[hypothesis[-1].fault].stage in ("template", "tokenizer") and next(prompts) == next(prompts)
+
+    def replay(self, hypothesis: Hypothesis, pace: tuple[float, float] | None = None) -> tuple[Routes, bool]:
+        if hypothesis and hypothesis[:-1] in self.routes and self.reads_alike(hypothesis):
+            return self.routes[hypothesis[:-1]], False
+        return self.replayer.replay(
+            self.build(hypothesis), self.behind(self.ranked[0], pace) if pace else lambda _: False
+        )
+
+    def opening(self, base: Hypothesis) -> Opening:
+        """The start of a sample in which `base` goes most wrong, for the time that it takes to run."""
+        worth = {
+            Opening(index, tokens): paid / (len(route.prompt) + tokens + PASS_TOKENS)
+            for index, route in self.routes[base].items()
+            for tokens, paid in enumerate(route.costs.cumsum(), 1)
+            if tokens >= min(OPENING, len(route.costs))
+        }
+        return max(worth, key=worth.__getitem__)
+
+    def peek(self, hypothesis: Hypothesis, opening: Opening) -> Routes:
+        """Junk has to be walked with care. Other text is run as its base spelt it, in one pass at full speed."""
+        model, base, last = self.build(hypothesis), hypothesis[:-1], hypothesis[-1]
+        route = self.routes[base][opening.sample]
+        junk = route.costs[: opening.tokens].mean() > JUNK and not last.in_one_layer
+        if not (junk or FAULTS[last.fault].stage == "detokenizer"):
+            model, opening = replace(model, backend=self.fast), opening._replace(ids=route.tokens)
+        return self.replayer.replay(model, self.behind(base, self.improving), opening)[0]
+
+    def glance(self, hypothesis: Hypothesis) -> float:
+        self.partial[hypothesis] = routes = self.peek(hypothesis, self.opening(hypothesis[:-1]))
+        return total_cost(routes) - cost_as_far_as(self.routes[hypothesis[:-1]], routes)
+
+    def cost(self, hypothesis: Hypothesis) -> float:
+        return self.keep(hypothesis, *self.replay(hypothesis, self.improving if hypothesis else None))
+
+    def keep(self, hypothesis: Hypothesis, routes: Routes, lost: bool) -> float:
+        (self.partial if lost else self.routes)[hypothesis] = routes
+        self.costs[hypothesis] = math.inf if lost else total_cost(routes)
+        return self.costs[hypothesis]
+
+    def finish(self, hypothesis: Hypothesis) -> Routes:
+        if hypothesis not in self.routes:
+            self.keep(hypothesis, *self.replay(hypothesis))
+        return self.routes[hypothesis]
+
+    def explained(self) -> bool:
+        return self.evidence(self.ranked[0]).clean
+
+    def hopeless(self, hypothesis: Hypothesis) -> bool:
+        return super().hopeless(hypothesis) or hypothesis != self.ranked[0]
+
+    def worth_a_layer(self, guess: Guess) -> bool:
+        opening = self.opening(HEALTHY)
+        healthy = self.routes[HEALTHY][opening.sample]
+        if len(healthy.prompt) + opening.tokens > LONGEST_FOR_LAYERS:
+            self.gaps["layers"] = Gap("faults in one layer", "Only a long sample goes wrong, so that would be slow.")
+            return False
+        if FAULTS[guess.fault].misreads:
+            return True
+        (route,) = self.replayer.replay(self.build((guess,)), opening=opening._replace(ids=healthy.tokens))[0].values()
+        return bool(abs(route.logit_gaps - healthy.logit_gaps[: opening.tokens]).max() > FELT)
+
+    def ties(self, hypotheses: Iterable[Hypothesis]) -> list[Hypothesis]:
+        """Those that cost about as little as the leader."""
+        behind, first = self.behind(self.ranked[0], self.tying), Opening(self.replayer.groups[0][0], OPENING)
+
+        def ties(hypothesis: Hypothesis) -> bool:
+            if hypothesis not in self.routes and not behind(self.partial.get(hypothesis, {})):
+                self.partial[hypothesis], lost = self.replayer.replay(self.build(hypothesis), behind, first)
+                if not lost:
+                    self.keep(hypothesis, *self.replay(hypothesis, self.tying))
+            return hypothesis in self.routes and not behind(self.routes[hypothesis])
+
+        each = progress(list(dict.fromkeys(hypotheses)), "Looking for ties")
+        return [hypothesis for hypothesis in each if self.attempt(ties, hypothesis) is True]
+
+    def readings(self, hypothesis: Hypothesis, routes: Routes) -> list[Reading]:
+        model = self.build(hypothesis)
+        rough = roughly(replace(model, backend=self.fast))
+        return [read(model, rough, route) for route in routes.values()]
+
+    def evidence(self, hypothesis: Hypothesis) -> Evidence:
+        if hypothesis not in self.evidences:
+            routes = self.finish(hypothesis)
+            same = (evidence for other, evidence in self.evidences.items() if self.routes[other] is routes)
+            self.evidences[hypothesis] = next(same, None) or weigh(self.readings(hypothesis, routes), self.temperatures)
+        return self.evidences[hypothesis]
+
+    def along(self, hypothesis: Hypothesis, rival: Hypothesis) -> Routes:
+        """The rival's tokens, after the hypothesis's own prompts."""
+        prompts = self.replayer.prompts(self.build(hypothesis))
+        return {index: replace(route, prompt=prompts[index]) for index, route in self.routes[rival].items()}
+
+    def respell(self, hypothesis: Hypothesis, rival: Hypothesis) -> None:
+        """Gives a hypothesis its rival's tokens if it does better on those, since its own walk may have misspelt."""
+        own, theirs = self.finish(hypothesis), self.along(hypothesis, rival)
+        ours, other = (self.build(each).tokenizer for each in (hypothesis, rival))
+        printed_alike = (ours.misprint, ours.stop_ids) == (other.misprint, other.stop_ids)
+        if printed_alike and any(own[index].tokens != theirs[index].tokens for index in own):
+            evidence = weigh(self.readings(hypothesis, theirs), self.temperatures)
+            if evidence.fits and evidence.total < self.evidence(hypothesis).total:
+                self.routes[hypothesis], self.evidences[hypothesis] = theirs, evidence
+
+    def logit_gap(self, hypothesis: Hypothesis, rival: Hypothesis) -> float:
+        """Its mean logit gap on its rival's tokens, which takes no walk."""
+        model, routes = self.build(hypothesis), self.along(hypothesis, rival).values()
+        gaps = [choices(model, route, *chunk)[1] for route in routes for chunk in route_logits(model, route)]
+        return float(np.concatenate(gaps).mean())
+
+    def curve(self, hypothesis: Hypothesis, guess: Guess) -> dict[float, float]:
+        """The mean logit gap, as one fault's value is varied."""
+        fitted, curve = float(guess.value or 1), {}
+        for factor in progress(CURVE_FACTORS, "Drawing the curve"):
+            value = fitted if factor == 1 else rounded(fitted * factor, self.digits)
+            varied = tuple(each._replace(value=value) if each == guess else each for each in hypothesis)
+            curve[value] = self.logit_gap(varied, hypothesis)
+        return curve

@@ -1,0 +1,214 @@
+"""The search for the faults that explain an engine, whatever is known of it: its text, its logits or one tap.
+
+The catalogue is multiplied out into values, scopes and pairs, which makes hundreds of hypotheses. They are tried in
+rounds, simplest first. In a round each gets a glance, the most promising are measured, and their values are fitted.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from workbench.display.progress import progress
+from workbench.engine.model import Model
+from workbench.engine.parts import Parts
+from workbench.engine.taps import LAYER_TAPS
+from workbench.errors import Unsupported, WorkbenchError
+from workbench.faults.catalogue import FAULTS, inject
+from workbench.faults.fault import Fault, Guess
+from workbench.faults.scopes import PHASES, layer_scopes
+from workbench.kernels.quantized import Quant
+from workbench.result import Gap
+
+Hypothesis = tuple[Guess, ...]  # the empty one is the correct model
+HEALTHY: Hypothesis = ()
+
+FINALISTS, MOST_FINALISTS = 6, 24  # that a round measures: at least, and at most where a glance cannot part them
+OF_ONE_SHAPE = 3  # finalists that differ only in a value, so that one fault cannot crowd out the rest
+FITTED = 3  # finalists whose value is narrowed down
+PAIRED = 2  # single faults on top of which a second is tried
+BEYOND_THE_GRID = 4  # a value may lie so many times past the last that its fault lists
+KEPT_MODELS = 3  # a fault may hold a copy of every weight
+
+
+def name_of(hypothesis: Hypothesis) -> str:
+    return " + ".join(map(str, hypothesis)) or "healthy"
+
+
+def shape_of(hypothesis: Hypothesis) -> frozenset[tuple[str, str | None]]:
+    """Its faults and their scopes, without the values."""
+    return frozenset((guess.fault, guess.scope) for guess in hypothesis)
+
+
+def size_of(hypothesis: Hypothesis) -> tuple[int, int]:
+    """Of two hypotheses that fit, the one with fewer faults is named, and then the one with fewer scopes."""
+    return len(hypothesis), sum(guess.scope is not None for guess in hypothesis)
+
+
+def rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def numbers(fault: Fault) -> list[float]:
+    return sorted(value for value in fault.values if not isinstance(value, str))
+
+
+def type_scopes(parts: Parts, fault: Fault) -> list[str]:
+    """Each type that it can garble, and the K-quants and the older types together, which tend to share a kernel."""
+    present = {tensor.quant for tensor in parts.matching("blk.*").values() if tensor.shape[1:]}
+    types = sorted(quant.name for quant in present & fault.misreads - {Quant.F32})
+    kinds = ["+".join(name for name in types if name.endswith("_K") == k_quant) for k_quant in (True, False)]
+    return [scope for scope in dict.fromkeys([*types, *kinds]) if scope and scope != "+".join(types)]
+
+
+class Search(ABC):
+    tie: float  # glances that differ by less say nothing
+    halvings, digits = 5, 3  # how far a value is narrowed down
+
+    def __init__(self, model: Model, admits: Callable[[Fault], object] = lambda _: True) -> None:
+        self.model, self.gaps = model, dict[str, Gap]()
+        self.faults = [f for f in FAULTS.values() if model.config.architecture in f.families and admits(f)]
+        self.costs: dict[Hypothesis, float] = {}  # of those that were measured; infinite if cut short
+        self.build = lru_cache(KEPT_MODELS)(self._build)
+
+    @abstractmethod
+    def glance(self, hypothesis: Hypothesis) -> float:
+        """A quick sign of how much its last fault helps. Lower is better."""
+
+    @abstractmethod
+    def cost(self, hypothesis: Hypothesis) -> float:
+        """How badly it fits all that is known. It may give up, with infinity, on one that has lost."""
+
+    @abstractmethod
+    def explained(self) -> bool:
+        """Whether the leader leaves nothing for another round to explain."""
+
+    @abstractmethod
+    def worth_a_layer(self, guess: Guess) -> bool:
+        """From what a fault does in every layer, whether it could be the cause in one."""
+
+    def layers(self) -> list[str]:
+        """The scopes of the layers that faults are tried in."""
+        return layer_scopes(self.model.parts)
+
+    def _build(self, hypothesis: Hypothesis) -> Model:
+        if not hypothesis:
+            return self.model
+        return replace(self.model, parts=inject(self.build(hypothesis[:-1]).parts, str(hypothesis[-1])))
+
+    def attempt(self, step: Callable[[Hypothesis], float], hypothesis: Hypothesis) -> float:
+        try:
+            return step(hypothesis)
+        except Unsupported as error:
+            self.gaps[hypothesis[-1].fault] = Gap(f"the fault {hypothesis[-1].fault}", str(error))
+        except WorkbenchError:  # it changes nothing in that scope, or the first fault took away what it needs
+            pass
+        return math.inf
+
+    def measure(self, hypothesis: Hypothesis) -> float:
+        if hypothesis not in self.costs:
+            self.costs[hypothesis] = self.attempt(self.cost, hypothesis)
+        return self.costs[hypothesis]
+
+    @property
+    def ranked(self) -> list[Hypothesis]:
+        """Of each shape that was measured to the end, the best values. The leader is first."""
+        best: dict[frozenset, Hypothesis] = {}
+        for hypothesis in sorted(self.costs, key=self.costs.__getitem__):
+            if self.costs[hypothesis] < math.inf:
+                best.setdefault(shape_of(hypothesis), hypothesis)
+        return list(best.values())
+
+    def plain(self, fault: Fault, scope: str | None = None) -> list[Guess]:
+        """The fault with its usual value, if it can have that here."""
+        if fault.why_not(self.model.parts):
+            return []
+        return [Guess(fault.name, fault.default and rounded(fault.default(self.model.parts), 4), scope)]
+
+    def forms(self, fault: Fault) -> Iterator[Guess]:
+        """The fault with each value that it lists, and each of its variants."""
+        for scope in None, *fault.variants:
+            yield from self.plain(fault, scope)
+            listed = [Guess(fault.name, value, scope) for value in fault.values]
+            yield from listed if fault.whole or scope is None else self.few_forms(fault, scope)
+
+    def few_forms(self, fault: Fault, scope: str | None = None) -> list[Guess]:
+        """Where there are many scopes, a low value and a high one stand for all, and the fit does the rest."""
+        if fault.whole or not (values := numbers(fault)):
+            return self.plain(fault, scope)
+        return [Guess(fault.name, values[index], scope) for index in (len(values) // 4, 3 * len(values) // 4)]
+
+    def rounds(self) -> Iterator[tuple[str, Iterable[Hypothesis]]]:
+        text = [fault for fault in self.faults if fault.stage]
+        quick = [fault for fault in self.faults if not (fault.stage or fault.misreads)]
+        slow = [fault for fault in self.faults if fault.misreads]
+        for doing, faults in ("the text's way in and out", text), ("the arithmetic", quick), ("the weights", slow):
+            yield doing, ((guess,) for fault in faults for guess in self.forms(fault))
+
+        scoped = [(fault, scope) for fault in quick + slow if not fault.phase for scope in PHASES]
+        scoped += [
+            (fault, scope) for fault in slow if not fault.values for scope in type_scopes(self.model.parts, fault)
+        ]
+        yield "scopes", ((guess,) for f, at in scoped for guess in [*self.plain(f, at), *self.few_forms(f, at)])
+
+        for base in [h for h in self.ranked if len(h) == 1 and self.costs[h] < self.costs[HEALTHY]][:PAIRED]:
+            others = [fault for fault in text + quick if fault.name != base[0].fault]
+            yield "pairs", ((*base, guess) for f in others for guess in [*self.plain(f), *self.few_forms(f)])
+
+        layered = [g for f in quick + slow if f.first_visible_at in LAYER_TAPS for g in self.few_forms(f)]
+        layered = [g for g in layered if self.attempt(lambda h: self.worth_a_layer(h[0]), (g,)) is True]
+        yield "layers", ((g._replace(scope=scope),) for g in layered for scope in self.layers())
+
+    def run(self) -> None:
+        self.measure(HEALTHY)
+        rounds = self.rounds()
+        while not self.explained() and (next_round := next(rounds, None)):
+            self.race(*next_round)
+
+    def race(self, doing: str, hypotheses: Iterable[Hypothesis]) -> None:
+        new = [hypothesis for hypothesis in dict.fromkeys(hypotheses) if hypothesis not in self.costs]
+        glances = {hypothesis: self.attempt(self.glance, hypothesis) for hypothesis in progress(new, f"Trying {doing}")}
+        finalists, shapes = list[Hypothesis](), Counter[frozenset]()
+        for hypothesis in sorted(new, key=glances.__getitem__):
+            room = MOST_FINALISTS if glances[hypothesis] <= min(glances.values()) + self.tie else FINALISTS
+            shapes[shape_of(hypothesis)] += 1
+            crowded = len(finalists) >= room or shapes[shape_of(hypothesis)] > OF_ONE_SHAPE
+            finalists += [] if crowded or glances[hypothesis] == math.inf else [hypothesis]
+        for hypothesis in progress(finalists, f"Measuring {doing}"):
+            self.measure(hypothesis)
+        best = {shape_of(hypothesis): hypothesis for hypothesis in self.ranked}
+        for shape in [shape for shape in dict.fromkeys(map(shape_of, finalists)) if shape in best][:FITTED]:
+            hypothesis = best[shape]
+            for index in reversed(range(len(hypothesis))):
+                hypothesis = self.fit(hypothesis, index)
+
+    def fit(self, hypothesis: Hypothesis, index: int) -> Hypothesis:
+        """Narrows down one fault's value: along the values that it lists, and then by halving the gaps beside it."""
+        guess, fault = hypothesis[index], FAULTS[hypothesis[index].fault]
+        if not isinstance(guess.value, int | float) or not (grid := numbers(fault)) or not self.costs[hypothesis]:
+            return hypothesis
+
+        def with_value(value: float) -> Hypothesis:
+            return *hypothesis[:index], guess._replace(value=value), *hypothesis[index + 1 :]
+
+        def between(a: float, b: float) -> float:
+            return (a + b) // 2 if fault.whole else rounded(math.sqrt(a * b), self.digits)
+
+        best = guess.value
+        values = {best, *grid, grid[0] * BEYOND_THE_GRID ** (1 if grid[0] < 0 else -1), grid[-1] * BEYOND_THE_GRID}
+        for _ in range(self.halvings + len(grid)):
+            below = max((value for value in values if value < best), default=best)
+            above = min((value for value in values if value > best), default=best)
+            tried = [value for value in (below, above) if with_value(value) not in self.costs]
+            tried = tried or [value for value in (between(below, best), between(best, above)) if value not in values]
+            values |= set(tried)
+            best = min([best, *tried], key=lambda value: self.measure(with_value(value)))
+            if not tried or self.hopeless(with_value(best)) or len(values) > len(grid) + 2 * self.halvings + 2:
+                break
+        return with_value(best)
+
+    def hopeless(self, hypothesis: Hypothesis) -> bool:
+        """Whether a better value is not worth looking for."""
+        return not self.costs[hypothesis]
