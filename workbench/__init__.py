@@ -9,6 +9,7 @@ from workbench.errors import WorkbenchError
 if TYPE_CHECKING:
     from workbench import notebook
     from workbench.diagnose.blame.blame import blame
+    from workbench.diagnose.check.check import check
     from workbench.diagnose.compare.compare import compare
     from workbench.diagnose.doctor.doctor import doctor
     from workbench.diagnose.inspect import inspect
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "FAULTS", "Fault", "WorkbenchError", "benchmark", "blame", "compare", "doctor", "evaluate", "inspect", "judge",
-    "kernels", "load", "load_tokenizer", "notebook", "perplexity", "sweep", "validate",
+    "FAULTS", "Fault", "WorkbenchError", "benchmark", "blame", "check", "compare", "doctor", "evaluate", "inspect",
+    "judge", "kernels", "load", "load_tokenizer", "notebook", "perplexity", "sweep", "validate",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that reading a header does not wait for PyTorch.
@@ -35,6 +36,7 @@ _HOMES = {
     "Fault": "faults.fault",
     "benchmark": "measure.benchmark",
     "blame": "diagnose.blame.blame",
+    "check": "diagnose.check.check",
     "compare": "diagnose.compare.compare",
     "doctor": "diagnose.doctor.doctor",
     "evaluate": "measure.evaluation.evaluate",

@@ -37,6 +37,18 @@ def open_checkpoint(name: str) -> Any:
     return model
 
 
+def checkpoint_ids(model: Any, text: str) -> list[int] | None:
+    """Returns the ids of the checkpoint's own tokenizer, if it has one."""
+    import transformers
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+    except (OSError, ValueError, ImportError):
+        return None
+    # With no tokenizer files, transformers makes an empty tokenizer from the config.
+    return tokenizer.encode(text) if 2 * len(tokenizer) > model.config.get_text_config().vocab_size else None
+
+
 class Checkpoint:
     def __init__(self, model: Any) -> None:
         self.model, self.body = model, model.get_decoder()
@@ -51,17 +63,6 @@ class Checkpoint:
         """Returns the rough size of a trace. transformers gives all the logits at once, and copies them to cap them."""
         layer = 9 * self.config.hidden_size + getattr(self.config, "intermediate_size", 0)
         return 4 * (len(self.body.layers) * layer + 2 * self.config.vocab_size)
-
-    def encode(self, text: str) -> list[int] | None:
-        """Returns the ids of the checkpoint's own tokenizer, if it has one."""
-        import transformers
-
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.model.name_or_path, trust_remote_code=False)
-        except (OSError, ValueError, ImportError):
-            return None
-        # With no tokenizer files, transformers makes an empty tokenizer from the config.
-        return tokenizer.encode(text) if 2 * len(tokenizer) > self.config.vocab_size else None
 
     def in_file_order(self, x: Tensor, axis: int, attention: Any) -> Tensor:
         """Returns Q or K features as the GGUF orders them."""

@@ -1,0 +1,164 @@
+"""transformers' Llama, patched to have bugs that are in no table of faults. Each is undone when its block ends."""
+
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import torch
+import transformers as hf
+from transformers.models.llama import modeling_llama as llama
+
+from workbench.peers.engines import transformers_engine
+
+BUGS = {}  # from a name to the stage that should fail, the layer if it is in one, and what makes it
+
+
+def bug(stage, layer=None):
+    def register(make):
+        BUGS[make.__name__] = stage, layer, make
+
+    return register
+
+
+@contextmanager
+def wrong(model, name):
+    """Yields the engine as a bare function, which says nothing of its precision."""
+    with ExitStack() as stack:
+        for change in BUGS[name][2](model):
+            stack.enter_context(change)
+        yield transformers_engine(model).run
+
+
+def after(module, change):
+    return module.register_forward_hook(lambda _, inputs, output: change(output))
+
+
+def attention(change):
+    """`change` takes the module, q, k, v and the mask, and returns the last four."""
+    sound = llama.eager_attention_forward
+
+    def attend(module, q, k, v, mask, **options):
+        if mask is None:
+            mask = torch.full((q.shape[2], k.shape[2]), -1e30).triu(1 + k.shape[2] - q.shape[2])[None, None]
+        return sound(module, *change(module, q, k, v, mask), **options)
+
+    return patch.object(llama, "eager_attention_forward", attend)
+
+
+def masking(allowed):
+    """`allowed` takes the queries' positions as a column, the keys' as a row, and where the chunk starts."""
+
+    def change(_, q, k, v, mask):
+        keys, start = torch.arange(k.shape[2]), k.shape[2] - q.shape[2]
+        return q, k, v, torch.where(allowed(keys[start:, None], keys, start), 0.0, -1e30)[None, None]
+
+    return attention(change)
+
+
+def positions(model, change):
+    sound = model.model.rotary_emb.forward
+    return patch.object(model.model.rotary_emb, "forward", lambda x, position_ids: sound(x, change(position_ids)))
+
+
+@bug("single_token", 17)
+def one_matrix_scaled(model):
+    yield after(model.model.layers[17].mlp.down_proj, lambda x: 0.8 * x)
+
+
+@bug("single_token", 9)
+def layer_skipped(model):
+    for module in model.model.layers[9].mlp, model.model.layers[9].self_attn.o_proj:
+        yield after(module, torch.zeros_like)
+
+
+@bug("single_token")
+def layer_norm_for_rms_norm(model):
+    for layer in model.model.layers:
+        yield layer.input_layernorm.register_forward_pre_hook(lambda _, x: x[0] - x[0].mean(-1, keepdim=True))
+
+
+@bug("single_token")
+def last_logits_never_written(model):
+    yield after(model.lm_head, lambda x: torch.cat([x[..., :-7], torch.zeros_like(x[..., -7:])], -1))
+
+
+@bug("single_token")
+def ids_in_fifteen_bits(model):
+    yield model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: ids[0] & 0x7FFF)
+
+
+@bug("single_token", 24)
+def norms_of_one_layer_swapped(model):
+    layer = model.model.layers[24]
+    first, second = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
+    yield patch.object(first, "data", second.data.clone())
+
+
+@bug("mask")
+def mask_off_by_one(model):
+    yield masking(lambda query, key, _: key <= query + 1)
+
+
+@bug("mask")
+def mask_by_tiles(model):
+    yield masking(lambda query, key, _: key // 8 <= query // 8)
+
+
+@bug("attention")
+def rope_turns_backwards(model):
+    yield positions(model, lambda ids: -ids)
+
+
+@bug("attention")
+def keys_not_rotated(model):
+    sound = llama.apply_rotary_pos_emb
+    yield patch.object(llama, "apply_rotary_pos_emb", lambda q, k, *rest: (sound(q, k, *rest)[0], k))
+
+
+@bug("attention")
+def token_does_not_see_itself(model):
+    yield masking(lambda query, key, _: (key < query) | (key == 0))
+
+
+@bug("attention", 12)
+def one_heads_query_lost(model):
+    yield after(model.model.layers[12].self_attn.q_proj, lambda q: torch.cat([0 * q[..., :64], q[..., 64:]], -1))
+
+
+@bug("cache")
+def mask_of_a_later_chunk_starts_at_zero(model):
+    yield masking(lambda query, key, start: key <= (query - start if len(query) > 1 else query))
+
+
+@bug("cache")
+def decode_drops_the_newest_key(model):
+    yield masking(lambda query, key, start: key <= query - bool(start and len(query) == 1))
+
+
+@bug("cache")
+def cached_values_in_eight_bits(model):
+    def change(_, q, k, v, mask):
+        old, step = k.shape[2] - q.shape[2], v.abs().amax(-1, keepdim=True) / 127
+        return q, k, torch.cat([((v / step).round() * step)[:, :, :old], v[:, :, old:]], 2), mask
+
+    yield attention(change)
+
+
+@bug("cache")
+def cache_outlives_a_call(model):
+    kept = hf.DynamicCache()
+    yield patch.object(llama, "DynamicCache", lambda **_: kept)
+
+
+@bug("long_context")
+def window_that_the_model_lacks(model):
+    yield masking(lambda query, key, _: (key <= query) & (key > query - 300))
+
+
+@bug("long_context")
+def rope_table_too_short(model):
+    yield positions(model, lambda ids: ids.clamp(max=699))
+
+
+@bug("long_context")
+def decode_reads_one_page(model):
+    yield masking(lambda query, key, _: (key <= query) & ((key > query - 128) | (len(query) > 1)))

@@ -1,0 +1,179 @@
+"""Fits the families of faults to an engine's logits or, if none fits, looks for the layer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+
+import numpy as np
+import torch
+
+from workbench.diagnose.check.baseline import distance, group_of
+from workbench.diagnose.check.ladder import Ladder, exceeds
+from workbench.diagnose.check.probes import Probe
+from workbench.diagnose.noise import MARGIN, exactly, pooled, with_rounding
+from workbench.diagnose.search import HEALTHY, Hypothesis, Search, rounded, size_of
+from workbench.display.progress import progress
+from workbench.engine.model import Model
+from workbench.faults.catalogue import FAULTS
+from workbench.faults.fault import Guess
+from workbench.peers.engines import run_together
+
+NOT_FINITE = 1e4  # stands for such a logit, so that an overflow can be fitted too
+LEFT = 0.5  # the most of the error that a named fault may leave, however noisy it makes the model
+OURS = 0.03  # the share of an error that our own fast arithmetic may leave, before the exact run decides
+VALUE_SLACK = 2e-3  # the share of an error that a value's last digits may leave
+TYPICAL = MARGIN * 2 / 3  # the root mean square of what a named fault leaves, in units of the noise
+CONFIRMED = 4  # the most hypotheses of a round that get an exact run
+# A layer is weakened in each of these ways. A bug in it tends to move the logits along some mix of them.
+WEAKENINGS = (("attn_out", 0.7), ("ffn_out", 0.7), ("q", 0.7), ("*_out", 0.0))
+SUSPECTED = 5  # layers in which each fault is tried
+LOCATING, LEAD = 0.7, 2.0  # a layer must account for this share of the error, and the next must leave so much more
+
+
+def fitted_probes(ladder: Ladder, smallest: Probe) -> list[Probe]:
+    """Enough rows to tell faults apart, in few tokens."""
+    attention = ladder.planned("attention")
+    whole = attention if len(ladder.ask(attention[-1]).positions) == 1 else attention[-1:]
+    stage = {"single_token": ladder.planned("single_token") + whole, "mask": whole, "attention": whole}
+    return stage.get(smallest.stage) or (ladder.planned("cache")[:2] if smallest.stage == "cache" else [smallest])
+
+
+class Fit(Search):
+    tie, halvings, digits = 0.01, 12, 5
+
+    def __init__(self, model: Model, ladder: Ladder, smallest: Probe) -> None:
+        # A server's log-probabilities may come after its penalty.
+        penalty = ladder.engine.sparse
+        super().__init__(model.precise(), lambda f: not f.stage or (penalty and f.name == "repetition_penalty"))
+        self.ladder, self.stage, self.probes = ladder, smallest.stage, fitted_probes(ladder, smallest)
+        short = [probe for stage in ("single_token", "attention", "cache") for probe in ladder.planned(stage)]
+        self.all_probes = [probe for probe in dict.fromkeys([*short, *self.probes]) if not ladder.ask(probe).crash]
+        self.exact = exactly(model)
+        self.effect = cache(lambda hypothesis: self.change(self.build(hypothesis)))
+        self.confirmed = cache(self.confirm)
+
+        answers = [np.nan_to_num(ladder.ask(probe).own_summary, nan=np.nan, posinf=NOT_FINITE) for probe in self.probes]
+        self.scale = np.concatenate([ladder.noise(probe) for probe in self.probes])[:, None]
+        error = (np.vstack(answers) - np.vstack(self.summaries(self.exact, self.probes))) / self.scale
+        self.known = ~np.isnan(error)
+        self.error, self.healthy = error[self.known], np.vstack(self.summaries(self.model, self.probes))
+
+    def summaries(self, model: Model, probes: Sequence[Probe]) -> list[np.ndarray]:
+        """Of the rows that the engine gave, by its leaders."""
+        baseline, found = self.ladder.baseline, []
+        chunks = list(map(baseline.chunks, probes))
+        for probe, logits in zip(probes, run_together(model, chunks, self.stage == "single_token"), strict=True):
+            answer, ids = self.ladder.ask(probe), baseline.about.texts[probe.text]
+            rows = logits[answer.positions]
+            if penalty := model.parts.penalty:
+                rows = torch.stack(
+                    [penalty(x, ids[: at + 1], []) for x, at in zip(rows, answer.positions, strict=True)]
+                )
+            found.append(np.minimum(baseline.summary(rows, answer.leaders, group_of(probe.text)), NOT_FINITE))
+        return found
+
+    def change(self, model: Model) -> np.ndarray:
+        """What sets a model's answers apart from the correct one's, in units of the noise."""
+        return ((np.vstack(self.summaries(model, self.probes)) - self.healthy) / self.scale)[self.known]
+
+    def spares_short_text(self, hypothesis: Hypothesis) -> bool:
+        """Or else it cannot be what a long one shows, and a long run is saved."""
+        probe = self.ladder.planned("cache")[0]
+        (summary,) = self.summaries(self.build(hypothesis), [probe])
+        return not exceeds(distance(summary, self.short_text) / np.hypot(self.ladder.noise(probe), self.own_noise))
+
+    @cached_property
+    def short_text(self) -> np.ndarray:
+        return self.summaries(self.model, self.ladder.planned("cache")[:1])[0]
+
+    @cached_property
+    def own_noise(self) -> np.ndarray:
+        return self.ladder.noise(self.ladder.planned("cache")[0], "float16")
+
+    def glance(self, hypothesis: Hypothesis) -> float:
+        """By the direction of its effect alone, so that a fault is found even if its value is far off."""
+        if self.stage == "long_context" and not self.spares_short_text(hypothesis):
+            return math.inf
+        base = self.effect(hypothesis[:-1])
+        return -accounted(self.error - base, [self.effect(hypothesis) - base]) or math.inf
+
+    def cost(self, hypothesis: Hypothesis) -> float:
+        return float(np.square(self.error - self.effect(hypothesis)).mean())
+
+    def hopeless(self, hypothesis: Hypothesis) -> bool:
+        base = self.effect(hypothesis[:-1])
+        far_off = accounted(self.error - base, [self.effect(hypothesis) - base]) < LEFT
+        return far_off and self.costs[hypothesis] > LEFT * self.costs[HEALTHY]
+
+    def worth_a_layer(self, guess: Guess) -> bool:
+        return self.stage != "long_context" and bool(FAULTS[guess.fault].misreads or self.effect((guess,)).any())
+
+    @cached_property
+    def shares(self) -> dict[int | None, float]:
+        """How much of the error the weakenings of each layer account for, best first. None is all layers at once."""
+
+        def share(layer: int | None) -> float:
+            taps = [(f"blk.{'*' if layer is None else layer}.{tap}", factor) for tap, factor in WEAKENINGS]
+            weakened = (self.model.parts.at(tap, lambda x, by=factor: by * x) for tap, factor in taps)  # type: ignore[misc]
+            return accounted(self.error, [self.change(replace(self.model, parts=parts)) for parts in weakened])
+
+        layers = [None, *range(self.model.config.num_layers)] if self.stage != "long_context" else []
+        shares = {layer: share(layer) for layer in progress(layers, "Weakening each layer")}
+        return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+    def layers(self) -> list[str]:
+        return [f"blk.{layer}" for layer in self.shares if layer is not None][:SUSPECTED]
+
+    def layer(self) -> int | None:
+        """The layer that the error points to, if one stands out."""
+        (best, share), (_, second), *_ = [*self.shares.items(), (None, 0.0), (None, 0.0)]
+        return best if share >= LOCATING and 1 - second >= LEAD * (1 - share) else None
+
+    def near(self, hypothesis: Hypothesis) -> bool:
+        left, whole = math.sqrt(self.measure(hypothesis)), math.sqrt(self.costs[HEALTHY])
+        return left <= LEFT * whole and (left <= max(MARGIN, OURS * whole) or self.ladder.precision != "float32")
+
+    def confirm(self, hypothesis: Hypothesis) -> bool:
+        """Runs it exactly on every probe, and again with rounding, since a fault can make a model far noisier."""
+        ladder, probes, exact = self.ladder, self.all_probes, replace(self.exact, parts=self.build(hypothesis).parts)
+        summaries, rough = (self.summaries(each, probes) for each in (exact, with_rounding(exact, ladder.precision)))
+        drawn = list(map(distance, summaries, rough))
+        slack = VALUE_SLACK * any(guess.value and not FAULTS[guess.fault].whole for guess in hypothesis)
+        ratios = []
+        for probe, summary, own in zip(probes, summaries, drawn, strict=True):
+            noise = np.maximum(ladder.noise(probe), pooled(own, np.median(np.concatenate(drawn))))
+            left = distance(np.minimum(ladder.ask(probe).own_summary, NOT_FINITE), summary)
+            ratios.append(left / (noise + slack * np.nan_to_num(ladder.errors(probe), posinf=0)))
+        joined = np.concatenate(ratios)
+        return not exceeds(joined, ladder.tolerated()) and bool(np.nanmedian(joined) <= TYPICAL)
+
+    def tidied(self, hypothesis: Hypothesis) -> Hypothesis:
+        """With values of as few digits as fit about as well."""
+        for digits in range(1, self.digits):
+            short = tuple(
+                g._replace(value=rounded(g.value, digits)) if isinstance(g.value, float) else g for g in hypothesis
+            )
+            if self.measure(short) <= self.costs[hypothesis] + min(self.costs[hypothesis], self.costs[HEALTHY] / 100):
+                return short
+        return hypothesis
+
+    def accused(self) -> list[Hypothesis]:
+        """The simplest hypotheses that explain the error down to the noise."""
+        best = self.costs[self.ranked[0]]
+        near = [h for h in self.ranked if h and self.near(h) and self.costs[h] <= 2 * best + 1]
+        for size in sorted(set(map(size_of, near))):
+            tidy = [self.tidied(hypothesis) for hypothesis in near if size_of(hypothesis) == size][:CONFIRMED]
+            if confirmed := [hypothesis for hypothesis in tidy if self.confirmed(hypothesis)]:
+                return confirmed
+        return []
+
+    def explained(self) -> bool:
+        return bool(self.accused())
+
+
+def accounted(error: np.ndarray, directions: Sequence[np.ndarray]) -> float:
+    """The share of an error's square that the best mix of the directions accounts for."""
+    basis = np.stack(directions, 1).astype(float)
+    left = error - basis @ np.linalg.lstsq(basis, error, rcond=None)[0]
+    return float(1 - left @ left / (error @ error or 1))

@@ -1,0 +1,31 @@
+"""The arithmetic of an engine that does not state it. A fault must not pass for coarse rounding."""
+
+import numpy as np
+
+from workbench.diagnose.check.ladder import Ladder, exceeds
+from workbench.diagnose.noise import MARGIN
+
+ALIKE = ("bfloat16", "int8")  # their errors are too near in size to be told apart
+TYPICAL = MARGIN / 2  # the median error, in units of the noise, up to which a precision is the engine's own
+
+
+def infer_precision(ladder: Ladder) -> tuple[str, bool]:
+    """Returns the precision, and whether the engine has shown it.
+
+    It shows it by the type of its logits, or by differing from itself: the same tokens in other chunks are rounded
+    otherwise, and no fault of the weights does that.
+    """
+    singles = ladder.planned("single_token")
+    if None not in (held_in := {ladder.ask(probe).precision for probe in singles}):
+        return "bfloat16" if held_in == {"bfloat16"} else "float16", True
+    if not (ladder.fails(singles, "float32") and ladder.fails(ladder.planned("attention"), "float32")):
+        return "float32", True
+    own = ladder.disagreement("float32")
+    if len(own) and not exceeds(own) and not ladder.engine.sparse:
+        return "float32", True
+    shown = bool(len(own)) or ladder.engine.sparse  # no server can be told its precision, and few run in float32
+    errors = ladder.ratios(singles, "float16"), ladder.disagreement("float16")
+    if not exceeds(errors[0]) and all(np.nanmedian(ratios) <= TYPICAL for ratios in errors if len(ratios)):
+        return "float16", shown
+    coarse = max(ALIKE, key=lambda precision: np.median(ladder.baseline.noise("short", precision)))
+    return (coarse, shown) if shown or not ladder.fails(singles, coarse) else ("float32", True)

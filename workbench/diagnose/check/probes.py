@@ -1,0 +1,82 @@
+"""The ladder: each stage's probes add one mechanism to those before, so the first that fails names the mechanism."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+SINGLES = 8  # position 0 is an attention sink, which hides much, so one token is too few
+SHORT = 16  # tokens, or the sliding window if that is shorter
+PREFIXES = (2, 4, 10)  # of the short text, for an engine that gives only a chunk's last logits
+SHORT_PROMPT, SHORT_CHUNK = 5, 6  # tokens: neither is a multiple of a kernel's tile
+STEPS = 80  # tokens that are decoded in a row, which takes a cache past its first block or two
+LONG_CHUNK, LAST_STEPS = 200, 3
+
+
+class Stage(NamedTuple):
+    clears: str  # what is right if it passes
+    read: str  # the code to read if it is the first to fail
+
+
+# fmt: off
+STAGES = {
+    "tokenizer": Stage(
+        "the tokenizer", "The pre-tokenizer's pattern, the order of merges, special tokens, and whether BOS is added."),
+    "template": Stage(
+        "the chat template", "Which template is chosen, its variables, and any system prompt that the server adds."),
+    "single_token": Stage(
+        "the embedding, norms, V, feed-forward network and head",
+        "Loading and dequantizing the weights, the embedding, the norms, V and the output projection, the "
+        "feed-forward network, and the head. Position and softmax play no part."),
+    "mask": Stage("the causal mask", "Where the causal mask is built, and whether the attention kernel is given it."),
+    "attention": Stage(
+        "Q, K, RoPE, the scores and the grouping of heads",
+        "Q and K with their norms and row order, RoPE, the scores' scale and softmax, and the grouping of heads."),
+    "cache": Stage(
+        "the cache and the kernels for decoding",
+        "The positions of later chunks, the cache's writes, reads and reset, and the kernels for one token."),
+    "long_context": Stage(
+        "windows and long positions",
+        "The sliding window, RoPE's scaling, the precision of positions, and any table or cache of a fixed size."),
+    "sampler": Stage("the greedy choice", "The sampler's defaults, above all its penalties, and the stop tokens."),
+    "detokenizer": Stage("the printing of tokens", "How tokens' bytes are joined and decoded as UTF-8."),
+}
+# fmt: on
+
+
+class Probe(NamedTuple):
+    """The first `length` tokens of one of the baseline's texts, and how they are cut into chunks."""
+
+    stage: str
+    text: str  # the text's name
+    length: int
+    first: int = 0  # the size of the first chunk; 0 for all but the last `steps`
+    size: int = 0  # of each later chunk
+    steps: int = 0  # tokens at the end that go one at a time
+
+    def sizes(self) -> list[int]:
+        body = max(1, self.length - self.steps)
+        starts = [0, *range(self.first or body, body, self.size or body), *range(body, self.length)]
+        return [end - start for start, end in zip(starts, [*starts[1:], self.length], strict=True)]
+
+    def chunks(self, ids: Sequence[int]) -> list[list[int]]:
+        """A probe of the mask ends in another token than the text does."""
+        rest = list(ids[: self.length])
+        if self.stage == "mask":
+            rest[-1] = next(id for id in reversed(ids) if id != rest[-1])
+        return [[rest.pop(0) for _ in range(size)] for size in self.sizes()]
+
+
+def short_probes(length: int) -> Iterator[Probe]:
+    lengths = [*(each for each in PREFIXES if each < length), length]
+    yield from (Probe("single_token", f"single{index}", 1) for index in range(SINGLES))
+    yield from (Probe(stage, "short", each) for stage in ("mask", "attention") for each in lengths)
+    for first, size in (SHORT_PROMPT, 1), (SHORT_PROMPT, SHORT_CHUNK), (1, 1):
+        yield Probe("cache", "short", length, min(first, length - 1), size)
+
+
+def long_probes(short: int, length: int) -> Iterator[Probe]:
+    """Whole texts of growing length, then many steps of decoding, then the longest in chunks."""
+    if length > short:
+        yield from (Probe("long_context", "long", each + 1) for each in (32, 256) if short <= each < length - 1)
+        yield Probe("long_context", "long", length)
+        yield Probe("long_context", "long", min(length, STEPS), SHORT_PROMPT, 1)
+        yield Probe("long_context", "long", length, LONG_CHUNK, LONG_CHUNK, LAST_STEPS)
