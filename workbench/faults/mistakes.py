@@ -1,5 +1,6 @@
 """The faults that take more than a line to commit."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -45,8 +46,9 @@ def scale_embedding(parts: Parts, power: float) -> Parts:
 
 
 def gate_up_swapped(parts: Parts) -> Parts:
-    pairs = [(name, name.replace("ffn_up", "ffn_gate")) for name in parts.matching("*.ffn_up*")]
-    return parts.with_tensors({a: parts.tensors[b] for pair in pairs for a, b in (pair, pair[::-1])})
+    other = {"ffn_up": "ffn_gate", "ffn_gate": "ffn_up"}
+    either = re.compile(r"ffn_(up|gate)(?!_inp)")  # ffn_gate_inp is the router
+    return replace(parts, tensors={either.sub(lambda m: other[m[0]], name): t for name, t in parts.tensors.items()})
 
 
 def shift_norms(parts: Parts, amount: float) -> Parts:
