@@ -23,12 +23,12 @@ def pair(tmp_path):
 @torch.no_grad()
 def greedy(source, before_decoding=lambda: None, offset=0):
     cache, ids = hf.DynamicCache(), []
-    logits = source(torch.tensor([PROMPT]), past_key_values=cache).logits
+    logits = source(torch.tensor([PROMPT]), cache=cache).logits
     before_decoding()
     for position in range(len(PROMPT), len(PROMPT) + 8):
         ids.append(int(logits[0, -1].argmax()))
         at = torch.tensor([[position + offset]])
-        logits = source(torch.tensor([ids[-1:]]), past_key_values=cache, position_ids=at).logits
+        logits = source(torch.tensor([ids[-1:]]), cache=cache, position_ids=at).logits
     return ids
 
 

@@ -30,6 +30,7 @@ OF_ONE_SHAPE = 3  # finalists that differ only in a value, so that one fault can
 FITTED = 3  # finalists whose value is narrowed down
 PAIRED = 2  # single faults on top of which a second is tried
 BEYOND_THE_GRID = 4  # a value may lie so many times past the last that its fault lists
+VALUE_SLACK = 2e-3  # the share of an error that a fitted value's last digits may leave
 KEPT_MODELS = 3  # a fault may hold a copy of every weight
 
 
@@ -208,6 +209,16 @@ class Search(ABC):
             if not tried or self.hopeless(with_value(best)) or len(values) > len(grid) + 2 * self.halvings + 2:
                 break
         return with_value(best)
+
+    def tidied(self, hypothesis: Hypothesis) -> Hypothesis:
+        """With values of as few digits as fit about as well."""
+        for digits in range(1, self.digits):
+            short = tuple(
+                g._replace(value=rounded(g.value, digits)) if isinstance(g.value, float) else g for g in hypothesis
+            )
+            if self.measure(short) <= self.costs[hypothesis] + min(self.costs[hypothesis], self.costs[HEALTHY] / 100):
+                return short
+        return hypothesis
 
     def hopeless(self, hypothesis: Hypothesis) -> bool:
         """Whether a better value is not worth looking for."""

@@ -75,3 +75,19 @@ def layer_map(figure: Figure, layer: int, ratios: Mapping[str, np.ndarray], firs
     title = f"Layer {layer}: " + (f"first mismatch at {first.rpartition('.')[2]}" if first else "no mismatch")
     (axes,) = figure.grid((1.7 if figure.narrow else 1.1) + 0.24 * max(6, len(taps)))
     draw_map(figure, axes, np.stack(list(ratios.values())), taps, "position of the token", title)
+
+
+@plot("Error of one tap by position, by head and by feature, against its floor")
+def tap_profile(figure: Figure, tap: str, errors: Mapping[str, np.ndarray], floor: float) -> None:
+    widths = [1 if axis == "head" else 2 for axis in errors]
+    least, most = floor / 100, floor * 10**DECADES * 10
+    grid = figure.grid(2.4, 1, len(errors), sharey=True, width_ratios=widths)
+    for axes, (axis, values) in zip(grid, errors.items(), strict=True):
+        shown = np.nan_to_num(values, nan=np.inf).clip(least, most)
+        size = 14 if len(shown) < 100 else 4
+        axes.scatter(range(len(shown)), shown, size, np.where(shown > floor, BAD, GOOD), linewidths=0)
+        line = axes.axhline(floor, color=FAINT, linewidth=0.8)
+        axes.set(yscale="log", xlabel="feature within a head" if axis == "feature" and "head" in errors else axis)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    figure.supylabel("unexplained error", fontsize=10)
+    figure.key([line], [f"the floor of {tap}"], columns=1)

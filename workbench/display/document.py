@@ -1,6 +1,7 @@
 """What a result shows, and its renderings as text and HTML. Every string is treated as untrusted text."""
 
 import html
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -59,6 +60,12 @@ def one_line(text: str) -> str:
 
 def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def spans(numbers: Sequence[int], most: int = 6) -> str:
+    """Rising whole numbers, with each run as its ends: "0 to 3, 7"."""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return some([f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs], most)
 
 
 def cell(value: object) -> str:

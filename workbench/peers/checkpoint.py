@@ -16,6 +16,13 @@ from workbench.files.family import Has
 from workbench.kernels.quantized import QuantizedTensor
 
 FAMILY_OF_TYPE = {model_type: family for family in TABLE for model_type in family.checkpoint_types}
+MODEL_SETTINGS = {"hidden_size": "hidden_size", "norm_eps": "rms_norm_eps", "final_softcap": "final_logit_softcapping"}
+LAYER_SETTINGS = {
+    "head_dim": "head_dim",
+    "scale": "scaling",
+    "softcap": "attn_logit_softcapping",
+    "window": "sliding_window",
+}
 WEIGHT_NAME = re.compile(r"(?:layers\.(?P<layer>\d+)\.)?(?P<module>.+?)(?P<suffix>\.weight|\.bias)?")
 
 
@@ -63,6 +70,23 @@ class Checkpoint:
         """Returns the rough size of a trace. transformers gives all the logits at once, and copies them to cap them."""
         layer = 9 * self.config.hidden_size + getattr(self.config, "intermediate_size", 0)
         return 4 * (len(self.body.layers) * layer + 2 * self.config.vocab_size)
+
+    def settings(self) -> Iterator[tuple[tuple[str, int | None], Any]]:
+        """Yields those that a conversion tends to get wrong, by the engine's name for each and its layer."""
+        config = self.config
+        yield ("num_layers", None), len(self.body.layers)
+        yield from (((ours, None), getattr(config, theirs, None)) for ours, theirs in MODEL_SETTINGS.items())
+        for index, layer in enumerate(self.body.layers):
+            if attention := getattr(layer, "self_attn", None):
+                found = {
+                    ours: vars(attention)[name] for ours, name in LAYER_SETTINGS.items() if name in vars(attention)
+                }
+                ropes = config.rope_parameters
+                rope = ropes if "rope_theta" in ropes else ropes[config.layer_types[index]]
+                found["rope.base"] = rope["rope_theta"]
+                if rope["rope_type"] in ("default", "linear", "yarn"):  # a GGUF holds the others as tensors
+                    found["rope.factor"] = 1.0 if rope["rope_type"] == "default" else rope["factor"]
+                yield from (((name, index), value) for name, value in found.items())
 
     def in_file_order(self, x: Tensor, axis: int, attention: Any) -> Tensor:
         """Returns Q or K features as the GGUF orders them."""

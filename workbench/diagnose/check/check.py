@@ -1,6 +1,7 @@
 """`check`: climb the ladder, shrink the first probe that fails, and fit the known faults to its error."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any
@@ -25,10 +26,11 @@ from workbench.engine.model import Model
 from workbench.errors import WorkbenchError, unknown
 from workbench.faults.catalogue import faults_named
 from workbench.peers.completions import Completer
-from workbench.peers.engines import Engine, answered, own_engine, transformers_engine
+from workbench.peers.engines import Engine, answered, imported, own_engine, transformers_engine
 from workbench.peers.server import Server
 from workbench.result import Gap
 
+IMPORT_PATH = re.compile(r"[^:]+:[^\W\d]\w*")  # MODULE:FUNCTION, where a server has a number after its colon
 FORGETS = "The first probe was right, and is wrong when it is asked again: something outlives a call."
 LONE_TOKEN = "The same token is right at the start of a longer chunk, so only the path for one token is wrong."
 PREFILL_ONLY = "The same tokens are right one at a time, so only the path for several tokens is wrong."
@@ -47,11 +49,13 @@ def check(
 
     `source` is a GGUF, a checkpoint or a saved baseline. `engine` is a transformers model, a server's URL, the path of
     a file of answers, or a function `engine(chunks) -> logits` that runs the lists of ids in `chunks` one after another
-    on a fresh cache. Without one, the result is only good for `save_baseline` and `save_probes`. `context` is the
-    length of the longest probe.
+    on a fresh cache, or its name as "MODULE:FUNCTION". Without one, the result is only good for `save_baseline` and
+    `save_probes`. `context` is the length of the longest probe.
     """
     if precision not in (None, *PRECISIONS):
         raise unknown("precision", precision, PRECISIONS)
+    if isinstance(engine, str) and IMPORT_PATH.fullmatch(engine) and not as_path(engine).exists():
+        engine = imported(engine)
     baseline = open_source(source, engine, context)
     if engine is None:
         gap = Gap("an engine", "None was given.", essential=True)

@@ -11,8 +11,8 @@ import torch
 from workbench.diagnose.check.baseline import distance, group_of
 from workbench.diagnose.check.ladder import Ladder, exceeds
 from workbench.diagnose.check.probes import Probe
-from workbench.diagnose.noise import MARGIN, exactly, pooled, with_rounding
-from workbench.diagnose.search import HEALTHY, Hypothesis, Search, rounded, size_of
+from workbench.diagnose.noise import LEFT, MARGIN, exactly, pooled, with_rounding
+from workbench.diagnose.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
@@ -20,9 +20,7 @@ from workbench.faults.fault import Guess
 from workbench.peers.engines import run_together
 
 NOT_FINITE = 1e4  # stands for such a logit, so that an overflow can be fitted too
-LEFT = 0.5  # the most of the error that a named fault may leave, however noisy it makes the model
 OURS = 0.03  # the share of an error that our own fast arithmetic may leave, before the exact run decides
-VALUE_SLACK = 2e-3  # the share of an error that a value's last digits may leave
 TYPICAL = MARGIN * 2 / 3  # the root mean square of what a named fault leaves, in units of the noise
 CONFIRMED = 4  # the most hypotheses of a round that get an exact run
 # A layer is weakened in each of these ways. A bug in it tends to move the logits along some mix of them.
@@ -147,16 +145,6 @@ class Fit(Search):
             ratios.append(left / (noise + slack * np.nan_to_num(ladder.errors(probe), posinf=0)))
         joined = np.concatenate(ratios)
         return not exceeds(joined, ladder.tolerated()) and bool(np.nanmedian(joined) <= TYPICAL)
-
-    def tidied(self, hypothesis: Hypothesis) -> Hypothesis:
-        """With values of as few digits as fit about as well."""
-        for digits in range(1, self.digits):
-            short = tuple(
-                g._replace(value=rounded(g.value, digits)) if isinstance(g.value, float) else g for g in hypothesis
-            )
-            if self.measure(short) <= self.costs[hypothesis] + min(self.costs[hypothesis], self.costs[HEALTHY] / 100):
-                return short
-        return hypothesis
 
     def accused(self) -> list[Hypothesis]:
         """The simplest hypotheses that explain the error down to the noise."""

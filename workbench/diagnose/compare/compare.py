@@ -1,11 +1,12 @@
 """Compares two sides, and says where they first part."""
 
 import itertools
+import math
 import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,20 @@ import numpy as np
 from workbench.arguments import public
 from workbench.diagnose.compare.activations import Pairing, TapError, same_arithmetic
 from workbench.diagnose.compare.coverage import gaps, remarks
+from workbench.diagnose.compare.fit import applicable, fitted
+from workbench.diagnose.compare.inside import Inside, look_inside
 from workbench.diagnose.compare.logits import LogitDifference
 from workbench.diagnose.compare.precision import infer_precision, is_shown, taken_as
+from workbench.diagnose.compare.settings import SettingDifference, compare_settings
 from workbench.diagnose.compare.sides import SavedSide, Side, open_side
 from workbench.diagnose.compare.weights import WeightDifference, compare_weights
 from workbench.diagnose.noise import PRECISIONS
 from workbench.diagnose.probes import probe
-from workbench.display.document import Part, Row, Table
+from workbench.diagnose.search import name_of
+from workbench.display.document import Part, Row, Table, some
 from workbench.engine.memory import check_room
 from workbench.engine.model import Prompt
 from workbench.errors import WorkbenchError, unknown
-from workbench.faults.catalogue import FAULTS
 from workbench.result import Advice, Gap, Verdict, result
 
 CONTROL_RUNS = 3  # exact, with the other side's weights, and with rounding
@@ -52,7 +56,10 @@ class Comparison(Verdict):
     weights: list[WeightDifference]
     tokenizers: TokenDifference | None
     notes: list[str]
-    _faults: list[str]  # those that could apply to the model
+    settings: Sequence[SettingDifference] = ()
+    inside: Inside | None = None  # the first mismatch
+    faults: Sequence[str] = ()  # each of which, alone, reproduces the first mismatch
+    _suspects: str = ""
     _derived = ("first_mismatch",)
 
     @property
@@ -82,20 +89,17 @@ class Comparison(Verdict):
             findings.append(
                 f"{len(odd)} of {len(self.weights)} tensors differ, first {odd[0].name} ({odd[0].difference})"
             )
+        if self.settings:
+            findings.append(f"the settings differ in {some(list(dict.fromkeys(s.setting for s in self.settings)))}")
         if self.tokenizers:
             findings.append(str(self.tokenizers))
         return "; ".join(findings)
-
-    def _suspects(self) -> str:
-        tap = (self.first_mismatch or "").rpartition(".")[2]
-        names = ", ".join(name for name in self._faults if FAULTS[name].first_visible_at == tap)
-        return f"Known faults that first show at this kind of tap: {names}." if names else ""
 
     def _advice(self) -> Advice:
         if not all(each.explained for each in self.weights):
             remedy = "Find the step of the conversion that wrote those tensors, on the side that you trust less."
         elif self.first_mismatch:
-            remedy = f"Read the code and the settings that lead to {self.first_mismatch}. {self._suspects()}".strip()
+            remedy = f"Read the code and the settings that lead to {self.first_mismatch}. {self._suspects}".strip()
         else:
             remedy = "Compare the two tokenizers' settings."
         return Advice(f"{self.b} differs from {self.a}", f"{self._headline}.", remedy)
@@ -116,6 +120,16 @@ class Comparison(Verdict):
         kl, floor = (self.logits.kl, self.logits.kl_floor) if self.logits else (None, None)
         return tap_map({each.tap: each.unexplained / each.floor for each in self.taps}, self.first_mismatch, kl, floor)
 
+    def plot_inside(self) -> Any:
+        """The first mismatch's error by position, head and feature."""
+        from workbench.display.comparison_plots import tap_profile
+
+        if not (inside := self.inside):
+            raise WorkbenchError("No tap differs, so there is none to look inside.")
+        errors = {"position": inside.by_position, "head": inside.by_head, "feature": inside.by_feature}
+        floor = next(each.floor for each in self.taps if each.mismatch)
+        return tap_profile(inside.tap, {axis: each for axis, each in errors.items() if each is not None}, floor)
+
     def _rows(self) -> Sequence[Row]:
         return [
             {name: getattr(each, name) for name in ("tap", "error", "unexplained", "floor", "mismatch")}
@@ -128,7 +142,9 @@ class Comparison(Verdict):
         first = next((index for index, each in enumerate(self.taps) if each.mismatch), 0)
         return [
             f"A is {self.a}. B is {self.b}.",
-            self._suspects(),
+            *(self.inside.sentences() if self.inside else ()),
+            self._suspects,
+            Table("Settings that differ", [asdict(each) for each in self.settings]),
             f"Weights: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}." if kinds else "",
             Table("Tensors that differ beyond rounding", odd, folded=len(odd) > 8),
             UPDATE_HINT if any(each.difference.startswith("an update") for each in self.weights) else "",
@@ -227,8 +243,27 @@ def compare_sides(
         tokenizers = first_difference(tokenized[0], tokenized[1])
     elif tokenized:
         unchecked.append(Gap("the tokenizers", "One side has none."))
-    notes, model = list(remarks(pairing, precisions)), a.model or b.model
-    faults = [name for name, fault in FAULTS.items() if not model or model.config.architecture in fault.families]
-    return Comparison(
-        a.name, b.name, errors, pairing.logits, weights, tokenizers, notes, faults, checked=checked, unchecked=unchecked
-    )
+    notes, settings = list(remarks(pairing, precisions)), compare_settings(a.settings(), b.settings())
+    comparison = Comparison(
+        a.name, b.name, errors, pairing.logits, weights, tokenizers, notes, settings,
+        checked=checked, unchecked=unchecked,
+    )  # fmt: skip
+    first = next((each for each in errors if each.mismatch), None)
+    return with_cause(comparison, pairing, first, precisions) if first else comparison
+
+
+def with_cause(comparison: Comparison, pairing: Pairing, first: TapError, precisions: Sequence[str]) -> Comparison:
+    """Looks inside the first mismatch, and fits the known faults to it. The worst slice of logits stands for all."""
+    worst = max(pairing.slices(first.tap, precisions), key=lambda each: (each.b - each.a).norm().nan_to_num(math.inf))
+    a, b = worst.a + worst.explained, worst.b
+    inside = look_inside(first, a, b, pairing.sides)
+    found, names = fitted(pairing, first, a, b), ", ".join(fault.name for fault in applicable(pairing, first.tap))
+    faults = list(map(name_of, found or ()))
+    if faults:
+        sound, other = "AB" if pairing.sides[0].model else "BA"
+        suspects = f"At this tap, {other} is what {sound} gives with {' or with '.join(faults)}."
+    elif found is None:
+        suspects = names and f"Known faults that apply and first show here, which were not tried: {names}."
+    else:
+        suspects = "No known fault reproduces this tap."
+    return replace(comparison, inside=inside, faults=faults, _suspects=suspects)

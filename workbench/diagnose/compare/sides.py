@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from workbench.arguments import as_path
+from workbench.diagnose.compare.settings import Settings, settings_of
 from workbench.engine.load import load
 from workbench.engine.memory import activation_bytes
 from workbench.engine.model import Model
@@ -60,6 +61,9 @@ class Side:
     def tensors(self) -> Mapping[str, QuantizedTensor]:
         return {}
 
+    def settings(self) -> Settings:
+        return {}
+
     def encode(self, text: str) -> list[int] | None:
         return None
 
@@ -79,6 +83,9 @@ class ModelSide(Side):
         if model.backend.name not in BACKENDS:
             self.name += f" on {model.backend.name}"
         self.precision, self.bytes_per_token = model.precision, activation_bytes(model.config)
+
+    def settings(self) -> Settings:
+        return settings_of(self.model.config)
 
     def encode(self, text: str) -> list[int]:
         return self.model.encode(text)
@@ -100,6 +107,9 @@ class CheckpointSide(Side):
     @cached_property
     def tensors(self) -> Mapping[str, QuantizedTensor]:
         return self.checkpoint.tensors()
+
+    def settings(self) -> Settings:
+        return dict(self.checkpoint.settings())
 
     def encode(self, text: str) -> list[int] | None:
         return checkpoint_ids(self.checkpoint.model, text)
