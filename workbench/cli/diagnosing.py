@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,9 @@ import workbench as wb
 from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load
 from workbench.errors import WorkbenchError, explained
 from workbench.files.source import DEFAULT_SOURCE, read_passage
+
+ServedModel = Annotated[str | None, Option("--model", help="The server's name for the model.")]
+Timeout = Annotated[float, Option(help="Seconds to wait for each reply, in all.")]
 
 
 @app.command()
@@ -75,8 +79,8 @@ def blame(
     endpoint: Annotated[
         str | None, Option(metavar="URL", help="Gather samples from this OpenAI-compatible server.")
     ] = None,
-    served_model: Annotated[str | None, Option("--model", help="The server's name for the model.")] = None,
-    timeout: Annotated[float, Option(help="Seconds to wait for each reply, in all.")] = 120,
+    served_model: ServedModel = None,
+    timeout: Timeout = 120,
     save_samples: Annotated[Path | None, Option(metavar="OUT", help="Keep the gathered samples here.")] = None,
     quantization: Annotated[
         list[str] | None, Option(metavar="SOURCE", help="Another file that the engine may have run. Repeatable.")
@@ -101,3 +105,41 @@ def blame(
     others = [load(other, backend, threads) for other in quantization or ()]
     verdict = wb.blame(model, samples or gathered, quantizations=others)
     finish(replace(verdict, _endpoint=endpoint or "")._with_gaps(gaps), as_json, markdown)
+
+
+@app.command()
+def check(
+    source: Annotated[str, Argument(help="A GGUF source, a checkpoint's folder, hf:owner/repo, or a saved baseline.")],
+    engine: Annotated[
+        str | None, Option(metavar="MODULE:FUNCTION", help="A function from chunks of ids to logits.")
+    ] = None,
+    endpoint: Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible server.")] = None,
+    answers: Annotated[Path | None, Option(metavar="FILE", help="An engine's logits for the saved probes.")] = None,
+    save_probes: Annotated[Path | None, Option(metavar="OUT", help="Write the probes, for --answers.")] = None,
+    save_baseline: Annotated[Path | None, Option(metavar="OUT", help="Write a small SOURCE for later checks.")] = None,
+    precision: Annotated[str | None, Option(help="The engine's arithmetic, such as bfloat16.")] = None,
+    context: Annotated[int | None, Option(help="The length of the longest probe, in tokens.")] = None,
+    served_model: ServedModel = None,
+    timeout: Timeout = 120,
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Where is my engine's bug? A server's API key is read from OPENAI_API_KEY."""
+    from workbench.files.output import output_path
+    from workbench.peers.engines import imported
+
+    given = [each for each in (engine, endpoint, answers) if each is not None]
+    if given[1:] or not (given or save_probes or save_baseline):
+        raise WorkbenchError("Give one of --engine, --endpoint and --answers, or --save-probes or --save-baseline.")
+    probes_to = save_probes and output_path(save_probes, [source, answers])
+    baseline_to = save_baseline and output_path(save_baseline, [source, answers, probes_to])
+    with redirect_stdout(sys.stderr):  # what an engine prints is no part of the result
+        url = endpoint if endpoint is None or "://" in endpoint else f"http://{endpoint}"
+        asked = answers or url if engine is None else imported(engine)
+        checked = wb.check(source, asked, precision, context=context, served_model=served_model, timeout=timeout)
+    for path, save in (probes_to, checked.save_probes), (baseline_to, checked.save_baseline):
+        if path:
+            save(path)
+            print(f"Wrote {path}.", file=sys.stderr)
+    if given:
+        finish(checked, as_json, markdown)

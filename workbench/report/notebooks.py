@@ -16,8 +16,9 @@ from workbench.files.source import Source, packaged, resolve
 
 USUAL = ("gibberish", "norms", "doctor", "compare", "blame", "throughput")
 LESSONS = ("start", "tutorial", "kernels")
-NOTEBOOKS = (*USUAL, "validation", *LESSONS)
-EVIDENCE = {"compare": "other", "blame": "samples", "validation": "candidates"}  # without it, each only demonstrates
+NOTEBOOKS = (*USUAL, "check", "validation", *LESSONS)
+# Without this parameter, each only demonstrates.
+EVIDENCE = {"compare": "other", "blame": "samples", "check": "engine", "validation": "candidates"}
 
 
 def notebook_path(name: str) -> Path:

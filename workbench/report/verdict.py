@@ -10,8 +10,15 @@ from workbench.report.page import Page
 from workbench.result import Advice, Verdict, result
 
 # A damaged file fails most checks, so the verdict goes to the notebook that comes nearest to the cause.
-NEAREST_THE_CAUSE = ("doctor", "compare", "blame", "validation", "a suspicion", "norms", "gibberish", "throughput")
-LEFT_OUT = {"compare": "a reference", "blame": "your engine", "validation": "other files' scores"}
+NEAREST_THE_CAUSE = (
+    "doctor", "compare", "check", "blame", "validation", "a suspicion", "norms", "gibberish", "throughput",
+)  # fmt: skip
+LEFT_OUT = {
+    "compare": "a reference",
+    "blame": "your engine",
+    "check": "your engine's logits",
+    "validation": "other files' scores",
+}
 
 
 @result
