@@ -45,7 +45,9 @@ class Fit(Search):
         penalty = ladder.engine.sparse
         super().__init__(model.precise(), lambda f: not f.stage or (penalty and f.name == "repetition_penalty"))
         self.ladder, self.stage, self.probes = ladder, smallest.stage, fitted_probes(ladder, smallest)
-        short = [probe for stage in ("single_token", "attention", "cache") for probe in ladder.planned(stage)]
+        # A server may run each request afresh, so how it cut the probes of the cache is not known.
+        stages = ("single_token", "attention", *([] if ladder.engine.sparse else ["cache"]))
+        short = [probe for stage in stages for probe in ladder.planned(stage)]
         self.all_probes = [probe for probe in dict.fromkeys([*short, *self.probes]) if not ladder.ask(probe).crash]
         self.exact = exactly(model)
         self.effect = cache(lambda hypothesis: self.change(self.build(hypothesis)))

@@ -35,7 +35,7 @@ STAGES = {
         "The positions of later chunks, the cache's writes, reads and reset, and the kernels for one token."),
     "long_context": Stage(
         "windows and long positions",
-        "The sliding window, RoPE's scaling, the precision of positions, and any table or cache of a fixed size."),
+        "The sliding window, RoPE's base and scaling, the precision of positions, and anything of a fixed size."),
     "sampler": Stage("the greedy choice", "The sampler's defaults, above all its penalties, and the stop tokens."),
     "detokenizer": Stage("the printing of tokens", "How tokens' bytes are joined and decoded as UTF-8."),
 }

@@ -1,0 +1,181 @@
+"""`check` on engines that are transformers models, sound or patched, and on answers and baselines in files."""
+
+import json
+import re
+
+import checkpoints
+import numpy as np
+import pytest
+import torch
+from support import ROOT, run
+from wrong_engines import BUGS, wrong
+
+import workbench as wb
+from workbench.kernels.quantized import Quant
+from workbench.peers.engines import own_engine, transformers_engine
+
+CONTEXT = 100
+SAVED = ROOT / "tests/stored/baseline-1.npz"  # of specimen:gemma2, with a context of 100
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """A transformers model, and its GGUF."""
+    source = checkpoints.random_model("llama3")
+    return source, checkpoints.write(tmp_path_factory.mktemp("llama") / "m.gguf", "llama3", source)
+
+
+def bare(model, *faults):
+    """A function, which says nothing of its precision."""
+    return own_engine(model.on("reference").with_fault(*faults)).run
+
+
+def last_only(engine):
+    return lambda chunks: engine(chunks)[np.cumsum(list(map(len, chunks))) - 1].numpy()
+
+
+def test_a_sound_engine_passes(llama):
+    result = wb.check(llama[1], transformers_engine(llama[0]).run, context=CONTEXT)
+    assert (result.ok, result.stage, result.faults, result.precision) == (True, None, [], "float32")
+    assert list(result.table["stage"]) == ["single_token", "mask", "attention", "cache", "long_context"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", checkpoints.CASES)
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16])
+def test_sound_engines_of_every_family_pass(tmp_path, case, kind):
+    source = checkpoints.random_model(case)
+    path = checkpoints.write(tmp_path / "m.gguf", case, source)
+    source.save_pretrained(tmp_path)
+    engine = type(source).from_pretrained(tmp_path, dtype=kind, attn_implementation="eager")
+    assert wb.check(path, transformers_engine(engine).run, context=CONTEXT)
+
+
+@pytest.mark.parametrize("source", ["specimen:gemma2", "specimen:gemma4"])
+def test_our_own_kernels_pass(source):
+    assert wb.check(source, wb.load(source, "cpu"), context=CONTEXT).ok
+
+
+def test_a_checkpoint_is_no_fault_against_its_quantized_file(llama, tmp_path):
+    path = checkpoints.write(tmp_path / "m.gguf", "llama3", llama[0], Quant.Q4_0)
+    assert wb.check(path, llama[0], context=CONTEXT).precision == "float32"
+    assert wb.check(path, transformers_engine(llama[0]).run, "unquantized", context=CONTEXT).ok
+
+
+@pytest.mark.parametrize(
+    "name", ["layer_norm_for_rms_norm", "mask_off_by_one", "keys_not_rotated", "cache_outlives_a_call"]
+)
+def test_a_bug_that_is_in_no_table_against_a_checkpoint(llama, name):
+    with wrong(engine := checkpoints.random_model("llama3"), name) as run_it:
+        if name == "layer_norm_for_rms_norm":  # the only one that leaves other models of the class alone
+            assert wb.check(llama[0], run_it, context=CONTEXT).stage == BUGS[name][0]
+        else:
+            result = wb.check(llama[1], run_it, context=CONTEXT)
+            assert (result.stage, result.faults) == (BUGS[name][0], [])
+    assert wb.check(llama[0], engine, context=CONTEXT).ok
+
+
+@pytest.mark.parametrize(
+    ("fault", "stage", "position"),
+    [
+        ("activation_swapped@blk.2", "single_token", 0),
+        ("causal_mask_missing", "mask", 0),
+        ("attention_scale:0.8", "attention", 1),
+        ("position_offset:1", "cache", 5),
+        ("sliding_window_ignored", "long_context", 32),
+    ],
+)
+def test_a_known_fault_is_named(gemma2, fault, stage, position):
+    result = wb.check(gemma2, bare(gemma2, fault), context=CONTEXT)
+    assert (result.stage, result.faults, result.position) == (stage, [fault], position)
+    assert stage == "mask" or sum(map(len, result.input)) == position + 1
+    assert json.dumps(result.to_dict()) and result.plot().axes
+
+
+@pytest.mark.parametrize(("fault", "stage"), [((), None), (("causal_mask_missing",), "mask")])
+def test_an_engine_that_gives_only_the_last_logits(gemma2, fault, stage):
+    result = wb.check(gemma2, last_only(bare(gemma2, *fault)), context=CONTEXT)
+    assert (result.ok, result.stage) == (not fault, stage)
+
+
+def test_a_quiet_fault_does_not_pass_for_rounding(gemma2):
+    quiet = wb.Fault("quiet", "", lambda parts: parts.at("blk.1.ffn_norm", lambda x: 1.01 * x))
+    result = wb.check(gemma2, bare(gemma2, quiet), context=CONTEXT)
+    assert (result.stage, result.faults, result.layer) == ("single_token", [], 1)
+
+
+def test_a_crash_is_a_finding(gemma2):
+    sound = bare(gemma2)
+    result = wb.check(gemma2, lambda chunks: sound(chunks) if sum(map(len, chunks)) <= 70 else [][0], context=CONTEXT)
+    assert (result.stage, result.position) == ("long_context", 70) and "IndexError" in result.detail
+
+
+def test_an_assertion_prints_the_diagnosis(gemma2):
+    with pytest.raises(AssertionError, match="Fails at cache"):
+        assert wb.check(SAVED, bare(gemma2, "position_offset")).ok
+
+
+def test_a_baseline_is_small_and_needs_no_model(gemma2, tmp_path):
+    unchecked = wb.check(gemma2)
+    unchecked.save_baseline(path := tmp_path / "baseline")
+    assert not unchecked.ok and path.stat().st_size < 200_000
+    for baseline in path, SAVED:
+        assert wb.check(baseline, bare(gemma2)).ok and wb.check(baseline, gemma2).ok
+        assert wb.check(baseline, bare(gemma2, "sliding_window_ignored")).position == 32
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((SAVED, lambda chunks: None), "array of logits"),
+        ((SAVED, lambda chunks: np.zeros((1, 5))), "shape"),
+        ((SAVED, lambda: 0), "first probe"),
+        ((SAVED, 3), "An engine is"),
+        ((SAVED, "nowhere:engine"), "Cannot import"),
+        ((SAVED, ROOT / "LICENSE"), "LICENSE"),
+        ((SAVED, print, "fp8"), "precision"),
+        ((next((ROOT / "tests/released").glob("trace*")), print), "no baseline"),
+    ],
+)
+def test_bad_input(arguments, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.check(*arguments)
+
+
+def test_a_damaged_or_later_baseline(tmp_path):
+    (tmp_path / "cut.npz").write_bytes(SAVED.read_bytes()[:9000])
+    np.savez(tmp_path / "later.npz", **dict(np.load(SAVED)) | {"baseline_version": 2})
+    for name, cause in ("cut.npz", "Cannot read"), ("later.npz", "later release"):
+        with pytest.raises(wb.WorkbenchError, match=cause):
+            wb.check(tmp_path / name, print)
+
+
+@pytest.mark.parametrize(("fault", "stage"), [((), None), (("rope_pairing",), "attention")])
+def test_the_example_of_answers_in_the_docs(gemma2, tmp_path, monkeypatch, fault, stage):
+    monkeypatch.chdir(tmp_path)
+    wb.check(SAVED).save_probes("probes.txt")
+    engine = last_only(bare(gemma2, *fault))
+    with (tmp_path / "answers.f32").open("wb") as answers, (tmp_path / "probes.txt").open() as probes:
+        for line in probes:
+            engine(json.loads(line)).tofile(answers)
+    result = wb.check(SAVED, "answers.f32")
+    assert (result.ok, result.stage) == (not fault, stage)
+
+
+def test_the_example_of_an_engine_in_the_docs(llama):
+    names = {"model": llama[0]}
+    exec(re.search(r"```python\n(import torch.*?)```", (ROOT / "docs/check.md").read_text(), re.S)[1], names)
+    assert wb.check(llama[1], names["engine"], context=CONTEXT).ok
+
+
+@pytest.mark.slow
+def test_the_command(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import workbench as wb\nprint('loading')\nengine = wb.load('specimen:gemma2').with_fault('rope_pairing')"
+    )
+    saved = run("check", "specimen:gemma2", "--save-baseline", "b.npz", "--save-probes", "p.txt", cwd=tmp_path)
+    assert saved.returncode == 0 and (tmp_path / "p.txt").exists(), saved.stderr
+    done = run("check", "b.npz", "--engine", "mine:engine", "--json", cwd=tmp_path)
+    assert (done.returncode, json.loads(done.stdout)["stage"]) == (1, "attention")
+    for words in [], ["--save-probes", "b.npz"], ["--engine", "mine:engine", "--answers", "a"]:
+        assert run("check", "b.npz", *words, cwd=tmp_path).returncode == 2
