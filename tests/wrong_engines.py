@@ -89,8 +89,8 @@ def ids_in_fifteen_bits(model):
 @bug("single_token", 24)
 def norms_of_one_layer_swapped(model):
     layer = model.model.layers[24]
-    first, second = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
-    yield patch.object(first, "data", second.data.clone())
+    swapped = {"input_layernorm": layer.post_attention_layernorm, "post_attention_layernorm": layer.input_layernorm}
+    yield patch.dict(layer._modules, swapped)
 
 
 @bug("mask")
@@ -131,7 +131,7 @@ def mask_of_a_later_chunk_starts_at_zero(model):
 
 @bug("cache")
 def decode_drops_the_newest_key(model):
-    yield masking(lambda query, key, start: key <= query - bool(start and len(query) == 1))
+    yield masking(lambda query, key, start: key <= query - int(start > 0 and len(query) == 1))
 
 
 @bug("cache")

@@ -90,6 +90,10 @@ class Search(ABC):
     def worth_a_layer(self, guess: Guess) -> bool:
         """From what a fault does in every layer, whether it could be the cause in one."""
 
+    def worth_a_second(self, hypothesis: Hypothesis) -> bool:
+        """Whether a fault explains enough to be one of a pair."""
+        return self.costs[hypothesis] < self.costs[HEALTHY]
+
     def layers(self) -> list[str]:
         """The scopes of the layers that faults are tried in."""
         return layer_scopes(self.model.parts)
@@ -154,7 +158,7 @@ class Search(ABC):
         ]
         yield "scopes", ((guess,) for f, at in scoped for guess in [*self.plain(f, at), *self.few_forms(f, at)])
 
-        for base in [h for h in self.ranked if len(h) == 1 and self.costs[h] < self.costs[HEALTHY]][:PAIRED]:
+        for base in [h for h in self.ranked if len(h) == 1 and self.worth_a_second(h)][:PAIRED]:
             others = [fault for fault in text + quick if fault.name != base[0].fault]
             yield "pairs", ((*base, guess) for f in others for guess in [*self.plain(f), *self.few_forms(f)])
 

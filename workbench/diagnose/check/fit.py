@@ -1,7 +1,7 @@
 """Fits the families of faults to an engine's logits or, if none fits, looks for the layer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -10,22 +10,24 @@ import torch
 
 from workbench.diagnose.check.baseline import distance, group_of
 from workbench.diagnose.check.ladder import Ladder, exceeds
-from workbench.diagnose.check.probes import Probe
+from workbench.diagnose.check.probes import SINGLES, Probe
 from workbench.diagnose.noise import LEFT, MARGIN, exactly, pooled, with_rounding
 from workbench.diagnose.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Guess
+from workbench.faults.scopes import PHASES
 from workbench.peers.engines import run_together
 
 NOT_FINITE = 1e4  # stands for such a logit, so that an overflow can be fitted too
 OURS = 0.03  # the share of an error that our own fast arithmetic may leave, before the exact run decides
 TYPICAL = MARGIN * 2 / 3  # the root mean square of what a named fault leaves, in units of the noise
+PAIRED_BELOW = 0.7  # of the squared error: the larger of two faults leaves about half
 CONFIRMED = 4  # the most hypotheses of a round that get an exact run
 # A layer is weakened in each of these ways. A bug in it tends to move the logits along some mix of them.
-WEAKENINGS = (("attn_out", 0.7), ("ffn_out", 0.7), ("q", 0.7), ("*_out", 0.0))
-SUSPECTED = 5  # layers in which each fault is tried
+WEAKENINGS = {"ffn_out": 0.7, "attn_out": 0.7, "q": 0.7, "*_out": 0.0}
+SUSPECTED = 4  # layers that get every weakening, and in which each fault is tried
 LOCATING, LEAD = 0.7, 2.0  # a layer must account for this share of the error, and the next must leave so much more
 
 
@@ -50,6 +52,10 @@ class Fit(Search):
         short = [probe for stage in stages for probe in ladder.planned(stage)]
         self.all_probes = [probe for probe in dict.fromkeys([*short, *self.probes]) if not ladder.ask(probe).crash]
         self.exact = exactly(model)
+        self.lone_decodes = self.stage == "single_token" and not ladder.fails(ladder.planned("attention"))
+        # Prefill and decoding can differ only in an engine that disagrees with itself.
+        self.phased = self.stage in ("cache", "long_context") or exceeds(ladder.disagreement(ladder.precision))
+        self.positional: set[str] = set()  # the faults that were seen to spare a lone token
         self.effect = cache(lambda hypothesis: self.change(self.build(hypothesis)))
         self.confirmed = cache(self.confirm)
 
@@ -63,7 +69,7 @@ class Fit(Search):
         """Of the rows that the engine gave, by its leaders."""
         baseline, found = self.ladder.baseline, []
         chunks = list(map(baseline.chunks, probes))
-        for probe, logits in zip(probes, run_together(model, chunks, self.stage == "single_token"), strict=True):
+        for probe, logits in zip(probes, run_together(model, chunks, self.lone_decodes), strict=True):
             answer, ids = self.ladder.ask(probe), baseline.about.texts[probe.text]
             rows = logits[answer.positions]
             if penalty := model.parts.penalty:
@@ -91,9 +97,29 @@ class Fit(Search):
     def own_noise(self) -> np.ndarray:
         return self.ladder.noise(self.ladder.planned("cache")[0], "float16")
 
+    def possible(self, hypothesis: Hypothesis) -> bool:
+        """Whether the ladder's findings leave room for it. Most of a search is saved so."""
+        guess, fault = hypothesis[-1], FAULTS[hypothesis[-1].fault]
+        if guess.scope in PHASES and not self.phased:
+            return False
+        if self.stage == "long_context":
+            return self.spares_short_text(hypothesis)
+        if self.stage == "mask":
+            return fault.phase == "prefill" or bool(hypothesis[1:])
+        if self.stage == "cache":  # a whole prompt was right
+            return "decode" in (guess.scope, fault.phase) or bool(fault.stage or self.model.config.recurrences)
+        if self.stage == "single_token" and not hypothesis[1:] and fault.name not in self.positional:
+            felt = abs(self.effect(hypothesis)) > MARGIN
+            if felt.any() and not (guess.scope or felt[: self.known[:SINGLES].sum()].any()):
+                self.positional.add(fault.name)
+        return bool(hypothesis[1:]) or fault.name not in self.positional
+
+    def worth_a_second(self, hypothesis: Hypothesis) -> bool:
+        return self.costs[hypothesis] < PAIRED_BELOW * self.costs[HEALTHY]
+
     def glance(self, hypothesis: Hypothesis) -> float:
         """By the direction of its effect alone, so that a fault is found even if its value is far off."""
-        if self.stage == "long_context" and not self.spares_short_text(hypothesis):
+        if not self.possible(hypothesis):
             return math.inf
         base = self.effect(hypothesis[:-1])
         return -accounted(self.error - base, [self.effect(hypothesis) - base]) or math.inf
@@ -107,23 +133,31 @@ class Fit(Search):
         return far_off and self.costs[hypothesis] > LEFT * self.costs[HEALTHY]
 
     def worth_a_layer(self, guess: Guess) -> bool:
-        return self.stage != "long_context" and bool(FAULTS[guess.fault].misreads or self.effect((guess,)).any())
+        if self.stage == "long_context" or not self.possible((guess,)):
+            return False
+        return bool(FAULTS[guess.fault].misreads or self.effect((guess,)).any())
 
     @cached_property
     def shares(self) -> dict[int | None, float]:
         """How much of the error the weakenings of each layer account for, best first. None is all layers at once."""
 
-        def share(layer: int | None) -> float:
-            taps = [(f"blk.{'*' if layer is None else layer}.{tap}", factor) for tap, factor in WEAKENINGS]
-            weakened = (self.model.parts.at(tap, lambda x, by=factor: by * x) for tap, factor in taps)  # type: ignore[misc]
-            return accounted(self.error, [self.change(replace(self.model, parts=parts)) for parts in weakened])
+        @cache
+        def weakened(layer: int | None, tap: str) -> np.ndarray:
+            parts = self.model.parts.at(f"blk.{'*' if layer is None else layer}.{tap}", lambda x: WEAKENINGS[tap] * x)
+            return self.change(replace(self.model, parts=parts))
 
-        layers = [None, *range(self.model.config.num_layers)] if self.stage != "long_context" else []
-        shares = {layer: share(layer) for layer in progress(layers, "Weakening each layer")}
-        return dict(sorted(shares.items(), key=lambda item: -item[1]))
+        def ranked(layers: Iterable[int | None], taps: Collection[str]) -> dict[int | None, float]:
+            shares = {n: accounted(self.error, [weakened(n, tap) for tap in taps]) for n in layers}
+            return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+        if self.stage == "long_context":
+            return {}
+        telling = ["attn_out", "ffn_out" if self.stage == "single_token" else "q"]
+        first = ranked(progress(range(self.model.config.num_layers), "Weakening each layer"), telling)
+        return ranked([None, *list(first)[:SUSPECTED]], WEAKENINGS)
 
     def layers(self) -> list[str]:
-        return [f"blk.{layer}" for layer in self.shares if layer is not None][:SUSPECTED]
+        return [f"blk.{layer}" for layer in self.shares if layer is not None]
 
     def layer(self) -> int | None:
         """The layer that the error points to, if one stands out."""

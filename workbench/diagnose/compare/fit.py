@@ -94,6 +94,9 @@ class TapFit(Search):
     def layers(self) -> list[str]:
         return list(dict.fromkeys(tap.rpartition(".")[0] for tap in self.unseen if tap.startswith("blk.")))
 
+    def worth_a_second(self, hypothesis: Hypothesis) -> bool:
+        return False  # two faults seldom first show at one tap
+
     def worth_a_layer(self, guess: Guess) -> bool:
         return self.layers() != ["blk.0"]
 
