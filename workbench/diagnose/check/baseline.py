@@ -28,6 +28,7 @@ from workbench.files.output import atomic
 FORMAT_KEY, FORMAT = "baseline_version", 1
 BUCKETS = {"short": 64, "long": 16}  # the few short rows are what faults are fitted to
 SAVED_ROWS = 1100  # of the long text, which at 140 bytes each keeps a file under 200 KB
+SUMMED_ROWS = 16  # at once, which stay in the processor's cache
 SIMULATED = ("bfloat16", "int8", "unquantized")  # the finer floats move the logits in proportion to bfloat16
 # Logits, as a share of their spread. Two correct programs differ so much in float32, by their sines and exponentials,
 # and by more at a late position, since an angle's error grows with it.
@@ -96,6 +97,9 @@ class Baseline:
 
     def summary(self, logits: Tensor, leaders: np.ndarray, group: str) -> np.ndarray:
         """[rows, buckets + LEADERS]. A row that is not finite is infinite throughout."""
+        if len(logits) > SUMMED_ROWS:
+            starts = range(0, len(logits), SUMMED_ROWS)
+            return np.vstack([self.summary(logits[n:][:SUMMED_ROWS], leaders[n:][:SUMMED_ROWS], group) for n in starts])
         logits, buckets = self.real(logits), BUCKETS[group]
         signed = torch.nn.functional.pad(
             (logits - logits.mean(1, keepdim=True)) * self.signs, (0, -len(self.signs) % buckets)

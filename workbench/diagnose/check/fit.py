@@ -24,6 +24,7 @@ NOT_FINITE = 1e4  # stands for such a logit, so that an overflow can be fitted t
 OURS = 0.03  # the share of an error that our own fast arithmetic may leave, before the exact run decides
 TYPICAL = MARGIN * 2 / 3  # the root mean square of what a named fault leaves, in units of the noise
 PAIRED_BELOW = 0.7  # of the squared error: the larger of two faults leaves about half
+BY_POSITION = ("q", "k", "attn_heads", "out", None)  # the taps at which a fault of long texts alone can first show
 CONFIRMED = 4  # the most hypotheses of a round that get an exact run
 # A layer is weakened in each of these ways. A bug in it tends to move the logits along some mix of them.
 WEAKENINGS = {"ffn_out": 0.7, "attn_out": 0.7, "q": 0.7, "*_out": 0.0}
@@ -87,23 +88,23 @@ class Fit(Search):
         """Or else it cannot be what a long one shows, and a long run is saved."""
         probe = self.ladder.planned("cache")[0]
         (summary,) = self.summaries(self.build(hypothesis), [probe])
-        return not exceeds(distance(summary, self.short_text) / np.hypot(self.ladder.noise(probe), self.own_noise))
+        return not exceeds(distance(summary, self.short_text) / self.ladder.noise(probe))
 
     @cached_property
     def short_text(self) -> np.ndarray:
         return self.summaries(self.model, self.ladder.planned("cache")[:1])[0]
-
-    @cached_property
-    def own_noise(self) -> np.ndarray:
-        return self.ladder.noise(self.ladder.planned("cache")[0], "float16")
 
     def possible(self, hypothesis: Hypothesis) -> bool:
         """Whether the ladder's findings leave room for it. Most of a search is saved so."""
         guess, fault = hypothesis[-1], FAULTS[hypothesis[-1].fault]
         if guess.scope in PHASES and not self.phased:
             return False
-        if self.stage == "long_context":
-            return self.spares_short_text(hypothesis)
+        if self.stage == "long_context":  # whole prompts are asked first, so a probe in chunks fails by its decoding
+            by_position = fault.first_visible_at in BY_POSITION and not fault.misreads
+            in_phase = ("decode" in (guess.scope, fault.phase)) == bool(
+                self.probes[0].first
+            ) and guess.scope != "prefill"
+            return by_position and in_phase and self.spares_short_text(hypothesis)
         if self.stage == "mask":
             return fault.phase == "prefill" or bool(hypothesis[1:])
         if self.stage == "cache":  # a whole prompt was right
