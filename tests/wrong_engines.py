@@ -1,5 +1,12 @@
-"""transformers' Llama, patched to have bugs that are in no table of faults. Each is undone when its block ends."""
+"""transformers' Llama, patched to have bugs that are in no table of faults. Each is undone when its block ends.
 
+    python tests/wrong_engines.py CHECKPOINT GGUF
+
+That prints what `check` makes of each, and exits with 1 under the pass mark.
+"""
+
+import sys
+import time
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
@@ -7,8 +14,11 @@ import torch
 import transformers as hf
 from transformers.models.llama import modeling_llama as llama
 
+import workbench as wb
+from workbench.peers.checkpoint import open_checkpoint
 from workbench.peers.engines import transformers_engine
 
+PASS_MARK = 0.9  # the share of the bugs whose stage is right
 BUGS = {}  # from a name to the stage that should fail, the layer if it is in one, and what makes it
 
 
@@ -26,6 +36,10 @@ def wrong(model, name):
         for change in BUGS[name][2](model):
             stack.enter_context(change)
         yield transformers_engine(model).run
+
+
+def nth(model, layer):
+    return model.model.layers[layer % len(model.model.layers)]
 
 
 def after(module, change):
@@ -61,12 +75,12 @@ def positions(model, change):
 
 @bug("single_token", 17)
 def one_matrix_scaled(model):
-    yield after(model.model.layers[17].mlp.down_proj, lambda x: 0.8 * x)
+    yield after(nth(model, 17).mlp.down_proj, lambda x: 0.8 * x)
 
 
 @bug("single_token", 9)
 def layer_skipped(model):
-    for module in model.model.layers[9].mlp, model.model.layers[9].self_attn.o_proj:
+    for module in nth(model, 9).mlp, nth(model, 9).self_attn.o_proj:
         yield after(module, torch.zeros_like)
 
 
@@ -82,13 +96,14 @@ def last_logits_never_written(model):
 
 
 @bug("single_token")
-def ids_in_fifteen_bits(model):
-    yield model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: ids[0] & 0x7FFF)
+def top_bit_of_ids_lost(model):
+    kept = 2 ** ((model.config.vocab_size - 1).bit_length() - 1)
+    yield model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: ids[0] % kept)
 
 
 @bug("single_token", 24)
 def norms_of_one_layer_swapped(model):
-    layer = model.model.layers[24]
+    layer = nth(model, 24)
     swapped = {"input_layernorm": layer.post_attention_layernorm, "post_attention_layernorm": layer.input_layernorm}
     yield patch.dict(layer._modules, swapped)
 
@@ -121,7 +136,7 @@ def token_does_not_see_itself(model):
 
 @bug("attention", 12)
 def one_heads_query_lost(model):
-    yield after(model.model.layers[12].self_attn.q_proj, lambda q: torch.cat([0 * q[..., :64], q[..., 64:]], -1))
+    yield after(nth(model, 12).self_attn.q_proj, lambda q: torch.cat([0 * q[..., :64], q[..., 64:]], -1))
 
 
 @bug("cache")
@@ -162,3 +177,20 @@ def rope_table_too_short(model):
 @bug("long_context")
 def decode_reads_one_page(model):
     yield masking(lambda query, key, _: (key <= query) & ((key > query - 128) | (len(query) > 1)))
+
+
+def passes(model, source):
+    """No bug may be passed, or be given a known fault's name, and nearly all must fail at their own stage."""
+    right, misleading = 0, 0
+    for name, (stage, *_) in BUGS.items():
+        start = time.monotonic()
+        with wrong(model, name) as engine:
+            result = wb.check(source, engine)
+        right, misleading = right + (result.stage == stage), misleading + bool(result.ok or result.faults)
+        print(f"{name} ({stage}), {time.monotonic() - start:.0f} s: {result.summary}", flush=True)
+    print(f"The stage is right for {right} of {len(BUGS)}.")
+    return right >= PASS_MARK * len(BUGS) and not misleading
+
+
+if __name__ == "__main__":
+    sys.exit(not passes(open_checkpoint(sys.argv[1]), sys.argv[2]))

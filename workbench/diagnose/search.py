@@ -72,7 +72,7 @@ class Search(ABC):
         self.model, self.gaps = model, dict[str, Gap]()
         self.faults = [f for f in FAULTS.values() if model.config.architecture in f.families and admits(f)]
         self.costs: dict[Hypothesis, float] = {}  # of those that were measured; infinite if cut short
-        self.build = lru_cache(KEPT_MODELS)(self._build)
+        self.parts, self.build = lru_cache(KEPT_MODELS)(self._parts), lru_cache(KEPT_MODELS)(self._build)
 
     @abstractmethod
     def glance(self, hypothesis: Hypothesis) -> float:
@@ -90,18 +90,19 @@ class Search(ABC):
     def worth_a_layer(self, guess: Guess) -> bool:
         """From what a fault does in every layer, whether it could be the cause in one."""
 
+    @abstractmethod
     def worth_a_second(self, hypothesis: Hypothesis) -> bool:
         """Whether a fault explains enough to be one of a pair."""
-        return self.costs[hypothesis] < self.costs[HEALTHY]
 
     def layers(self) -> list[str]:
         """The scopes of the layers that faults are tried in."""
         return layer_scopes(self.model.parts)
 
+    def _parts(self, hypothesis: Hypothesis) -> Parts:
+        return inject(self.parts(hypothesis[:-1]), str(hypothesis[-1])) if hypothesis else self.model.parts
+
     def _build(self, hypothesis: Hypothesis) -> Model:
-        if not hypothesis:
-            return self.model
-        return replace(self.model, parts=inject(self.build(hypothesis[:-1]).parts, str(hypothesis[-1])))
+        return replace(self.model, parts=self.parts(hypothesis)) if hypothesis else self.model
 
     def attempt(self, step: Callable[[Hypothesis], float], hypothesis: Hypothesis) -> float:
         try:

@@ -72,11 +72,14 @@ class Trials(Search):
 
     def peek(self, hypothesis: Hypothesis, opening: Opening) -> Routes:
         """Junk has to be walked with care. Other text is run as its base spelt it, in one pass at full speed."""
-        model, base, last = self.build(hypothesis), hypothesis[:-1], hypothesis[-1]
+        base, last = hypothesis[:-1], hypothesis[-1]
         route = self.routes[base][opening.sample]
         junk = route.costs[: opening.tokens].mean() > JUNK and not last.in_one_layer
-        if not (junk or FAULTS[last.fault].stage == "detokenizer"):
-            model, opening = replace(model, backend=self.fast), opening._replace(ids=route.tokens)
+        if junk or FAULTS[last.fault].stage == "detokenizer":
+            model = self.build(hypothesis)
+        else:
+            model = replace(self.model, parts=self.parts(hypothesis), backend=self.fast)
+            opening = opening._replace(ids=route.tokens)
         return self.replayer.replay(model, self.behind(base, self.improving), opening)[0]
 
     def glance(self, hypothesis: Hypothesis) -> float:
@@ -101,6 +104,9 @@ class Trials(Search):
 
     def hopeless(self, hypothesis: Hypothesis) -> bool:
         return super().hopeless(hypothesis) or hypothesis != self.ranked[0]
+
+    def worth_a_second(self, hypothesis: Hypothesis) -> bool:
+        return self.costs[hypothesis] < self.improving[0] * self.costs[HEALTHY]
 
     def worth_a_layer(self, guess: Guess) -> bool:
         opening = self.opening(HEALTHY)

@@ -97,18 +97,17 @@ class Fit(Search):
     def possible(self, hypothesis: Hypothesis) -> bool:
         """Whether the ladder's findings leave room for it. Most of a search is saved so."""
         guess, fault = hypothesis[-1], FAULTS[hypothesis[-1].fault]
+        decodes = "decode" in (guess.scope, fault.phase)
         if guess.scope in PHASES and not self.phased:
             return False
         if self.stage == "long_context":  # whole prompts are asked first, so a probe in chunks fails by its decoding
             by_position = fault.first_visible_at in BY_POSITION and not fault.misreads
-            in_phase = ("decode" in (guess.scope, fault.phase)) == bool(
-                self.probes[0].first
-            ) and guess.scope != "prefill"
+            in_phase = decodes == bool(self.probes[0].first) and guess.scope != "prefill"
             return by_position and in_phase and self.spares_short_text(hypothesis)
         if self.stage == "mask":
             return fault.phase == "prefill" or bool(hypothesis[1:])
         if self.stage == "cache":  # a whole prompt was right
-            return "decode" in (guess.scope, fault.phase) or bool(fault.stage or self.model.config.recurrences)
+            return decodes or bool(fault.stage or self.model.config.recurrences)
         if self.stage == "single_token" and not hypothesis[1:] and fault.name not in self.positional:
             felt = abs(self.effect(hypothesis)) > MARGIN
             if felt.any() and not (guess.scope or felt[: self.known[:SINGLES].sum()].any()):
@@ -171,7 +170,7 @@ class Fit(Search):
 
     def confirm(self, hypothesis: Hypothesis) -> bool:
         """Runs it exactly on every probe, and again with rounding, since a fault can make a model far noisier."""
-        ladder, probes, exact = self.ladder, self.all_probes, replace(self.exact, parts=self.build(hypothesis).parts)
+        ladder, probes, exact = self.ladder, self.all_probes, replace(self.exact, parts=self.parts(hypothesis))
         summaries, rough = (self.summaries(each, probes) for each in (exact, with_rounding(exact, ladder.precision)))
         drawn = list(map(distance, summaries, rough))
         slack = VALUE_SLACK * any(guess.value and not FAULTS[guess.fault].whole for guess in hypothesis)

@@ -182,7 +182,8 @@ class Ladder:
         guess = int(np.searchsorted(lengths, self.first_wrong(probe) + 1))
         good, bad, guesses = -1, len(lengths) - 1, [guess, guess - 1]
         while bad - good > 1:
-            middle = next((each for each in guesses if good < each < bad), (good + bad) // 2)
+            geometric = max(good + 1, math.isqrt((good + 1) * bad))  # short probes are the cheap ones
+            middle = next((each for each in guesses if good < each < bad), geometric)
             good, bad = (good, middle) if self.shows(probe._replace(length=lengths[middle])) else (middle, bad)
         return probe._replace(length=lengths[bad])
 

@@ -69,8 +69,7 @@ class TapFit(Search):
             rows.append(x)
             raise ReachedError
 
-        model = self.build(hypothesis)
-        decoder = replace(model, parts=model.parts.at(tap, catch)).decoder
+        decoder = replace(self.model, parts=self.parts(hypothesis).at(tap, catch)).decoder
         ids = self.ids if decoder.chunk == CHUNK else max(self.ids, self.unmasked)
         kept, prompt = decoder.new_cache(len(ids)), self.start or len(ids)
         for phase, fed in (decoder, ids[:prompt]), (decoder.decoding, ids[prompt:]):
