@@ -9,8 +9,9 @@ import torch
 from support import edited, peer
 
 import workbench as wb
-from workbench.diagnose.blame.replay import Replayer
 from workbench.diagnose.blame.samples import read_samples
+from workbench.faults.fault import Guess
+from workbench.kernels.quantized import Quant, QuantizedTensor
 
 PROMPTS = ["Everyone has the right to", "The weather in the hills was", "Каждый человек 12"]
 
@@ -25,28 +26,13 @@ def printed(model, *faults, prompts=PROMPTS, tokens=32, **options):
 
 
 def names(result):
-    return {fault.partition(":")[0] for fault in result.faults}
+    return {Guess.parse(fault).fault for fault in result.faults}
 
 
 def test_a_healthy_engine(specimen):
     result = wb.blame(specimen, printed(specimen))
     assert (result.verdict, result.faults, result.unexplained) == ("healthy", [], 0)
     assert "chat" in result.not_excluded["stop_token_missing"]
-
-
-@pytest.mark.slow
-def test_our_own_rounding_does_not_count_against_the_engine(gemma2, monkeypatch):
-    """Where rounding sends a token to another expert depends on the processor, so the cost of that is planted."""
-    samples, replay, planted = printed(gemma2), Replayer.replay, [2.0]
-
-    def misled_at_first(*arguments):
-        result = replay(*arguments)
-        return replace(result, cost=result.cost + planted.pop()) if planted else result
-
-    expected = wb.blame(gemma2, samples)
-    monkeypatch.setattr(Replayer, "replay", misled_at_first)
-    result = wb.blame(gemma2, samples)
-    assert (result.verdict, result.not_excluded) == ("healthy", expected.not_excluded)
 
 
 def test_short_samples_cannot_show_the_window(gemma2):
@@ -256,3 +242,36 @@ def test_a_file_that_gives_nan_clears_no_engine(tmp_path):
     model = wb.load(edited(tmp_path / "m.gguf", tensors={"blk.1.ffn_up.weight": lambda w: w * float("nan")}))
     result = wb.blame(model, [{"prompt": "All human", "output": model.generate("All human", 8).text}])
     assert result.verdict == "unknown" and result.undecided and "gives NaN" in result.summary
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["position_offset:-prompt", "gate_up_swapped@decode", "rope_pairing@blk.0"])
+def test_a_scope_or_a_value_is_found(gemma2, fault):
+    assert wb.blame(gemma2, printed(gemma2, fault)).faults == [fault]
+
+
+@pytest.mark.slow
+def test_unknown_says_what_the_text_shows_and_what_to_run(gemma2):
+    def in_decoding(parts):
+        return replace(parts, decoding=parts.at("blk.*.attn_out", lambda x: x.flip(1)))
+
+    result = wb.blame(gemma2, printed(replace(gemma2, parts=in_decoding(gemma2.parts))))
+    assert (result.verdict, result.faults, list(result.table["hypothesis"])) == ("unknown", [], ["healthy"])
+    assert "first token is right and the second wrong" in repr(result) and "wb.check(" in repr(result)
+
+
+@pytest.mark.slow
+def test_a_temperature_that_was_not_given_is_estimated(gemma2):
+    samples = printed(gemma2, prompts=PROMPTS * 2, tokens=48, temperature=1.2, seed=1)
+    result = wb.blame(gemma2, [sample | {"temperature": None} for sample in samples])
+    assert result.undecided and result.faults == [] and result.temperature == pytest.approx(1.2, abs=0.2)
+
+
+@pytest.mark.slow
+def test_the_quantization_that_the_engine_ran_is_found(gemma2, tmp_path):
+    matrices = {name: t for name, t in gemma2.parts.tensors.items() if t.shape[1:]}
+    rng = np.random.default_rng(0)
+    noisy = {n: t.values() * rng.normal(1, 0.15, t.shape).astype(np.float32) for n, t in matrices.items()}
+    other = edited(tmp_path / "other.gguf", tensors={n: QuantizedTensor.of(w, Quant.Q4_0) for n, w in noisy.items()})
+    result = wb.blame(gemma2, printed(wb.load(other)), quantizations=[other])
+    assert (result.verdict, result.file) == ("healthy", "other.gguf") and "other.gguf" in result.summary

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import ROOT, run
-from wrong_engines import BUGS, wrong
+from wrong_engines import wrong
 
 import workbench as wb
 from workbench.kernels.quantized import Quant
@@ -51,6 +51,7 @@ def test_sound_engines_of_every_family_pass(tmp_path, case, kind):
     assert wb.check(path, transformers_engine(engine).run, context=CONTEXT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["specimen:gemma2", "specimen:gemma4"])
 def test_our_own_kernels_pass(source):
     assert wb.check(source, wb.load(source, "cpu"), context=CONTEXT).ok
@@ -62,16 +63,9 @@ def test_a_checkpoint_is_no_fault_against_its_quantized_file(llama, tmp_path):
     assert wb.check(path, transformers_engine(llama[0]).run, "unquantized", context=CONTEXT).ok
 
 
-@pytest.mark.parametrize(
-    "name", ["layer_norm_for_rms_norm", "mask_off_by_one", "keys_not_rotated", "cache_outlives_a_call"]
-)
-def test_a_bug_that_is_in_no_table_against_a_checkpoint(llama, name):
-    with wrong(engine := checkpoints.random_model("llama3"), name) as run_it:
-        if name == "layer_norm_for_rms_norm":  # the only one that leaves other models of the class alone
-            assert wb.check(llama[0], run_it, context=CONTEXT).stage == BUGS[name][0]
-        else:
-            result = wb.check(llama[1], run_it, context=CONTEXT)
-            assert (result.stage, result.faults) == (BUGS[name][0], [])
+def test_a_checkpoint_as_the_source(llama):
+    with wrong(engine := checkpoints.random_model("llama3"), "layer_norm_for_rms_norm") as faulty:
+        assert wb.check(llama[0], faulty, context=CONTEXT).stage == "single_token"
     assert wb.check(llama[0], engine, context=CONTEXT).ok
 
 
@@ -115,6 +109,7 @@ def test_an_assertion_prints_the_diagnosis(gemma2):
         assert wb.check(SAVED, bare(gemma2, "position_offset")).ok
 
 
+@pytest.mark.slow
 def test_a_baseline_is_small_and_needs_no_model(gemma2, tmp_path):
     unchecked = wb.check(gemma2)
     unchecked.save_baseline(path := tmp_path / "baseline")

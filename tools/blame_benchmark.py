@@ -3,6 +3,7 @@
     python tools/blame_benchmark.py [MODEL ...]
 
 It prints Markdown: how many verdicts were right on each model, by default the specimens, and each one that was not.
+It exits with 1 unless every healthy engine passes, no wrong fault is named, and the pass mark is reached.
 """
 
 import sys
@@ -15,12 +16,14 @@ from tqdm import tqdm
 
 import workbench as wb
 from workbench.engine.model import Model
+from workbench.faults.fault import Guess
 from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 from workbench.kernels.reference import Backend, Matrix
 
 SPECIMENS = ["specimen:gemma2", "specimen:gemma3", "specimen:gemma4"]
 RIGHT, WRONG, SAME_TEXT = "right", "a wrong fault", "same text"
 OUTCOMES = (RIGHT, "ambiguous", "unknown", "healthy", WRONG)
+PASS_MARK = 0.75  # of the faults that change the text: the rest print one token for ever, or change one close choice
 NEW_TOKENS = 40
 PROMPTS = [
     ("Everyone", False),
@@ -57,7 +60,7 @@ def outcome(model: Model, samples: list[dict], truth: str | None) -> str:
     """Returns RIGHT only for a verdict that names the true fault and no other, or that passes a healthy engine."""
     result = wb.blame(model, samples)
     if result.verdict == "fault":
-        return RIGHT if [name.partition(":")[0] for name in result.faults] == [truth] else WRONG
+        return RIGHT if [Guess.parse(name).fault for name in result.faults] == [truth] else WRONG
     return RIGHT if result.verdict == "healthy" and truth is None else result.verdict
 
 
@@ -73,18 +76,20 @@ def outcomes(source: str) -> Iterator[tuple[str | None, str]]:
         yield name, SAME_TEXT if samples == runs[0] else outcome(model, samples, name)
 
 
-def main(sources: list[str]) -> None:
+def main(sources: list[str]) -> bool:
     columns = ["Model", "Healthy engines passed", "Faults that changed the text", *(f"… {kind}" for kind in OUTCOMES)]
-    rows, missed = [columns, ["---"] * len(columns)], []
+    rows, missed, total, cleared = [columns, ["---"] * len(columns)], [], Counter[str](), True
     for source in sources:
         found = list(outcomes(source))
         healthy = [kind for truth, kind in found if truth is None]
         counts = Counter(kind for truth, kind in found if truth and kind != SAME_TEXT)
+        total, cleared = total + counts, cleared and set(healthy) == {RIGHT}
         passed = f"{healthy.count(RIGHT)} of {len(healthy)}"
         rows.append([source, passed, str(counts.total()), *(str(counts[kind]) for kind in OUTCOMES)])
         missed += [f"- {source}, `{truth or 'healthy'}`: {kind}" for truth, kind in found if kind != RIGHT]
     print(*(f"| {' | '.join(row)} |" for row in rows), "", *missed, sep="\n")
+    return cleared and not total[WRONG] and total[RIGHT] >= PASS_MARK * total.total()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or SPECIMENS)
+    sys.exit(not main(sys.argv[1:] or SPECIMENS))

@@ -1,0 +1,53 @@
+"""The shares of right verdicts, each with its pass mark."""
+
+import json
+import subprocess
+import sys
+
+import checkpoints
+import pytest
+import torch
+import transformers as hf
+import wrong_engines
+from servers import program
+from support import ROOT, peer
+
+import workbench as wb
+from workbench.faults.fault import Guess
+from workbench.peers.engines import transformers_engine
+
+pytestmark = pytest.mark.slow
+FIELD_MARK = 10  # of 12 faults
+
+
+def test_blame_on_faults_planted_in_the_specimens():
+    done = subprocess.run([sys.executable, ROOT / "tools/blame_benchmark.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+
+
+def test_blame_on_bugs_rebuilt_from_public_reports(shared):
+    named = 0
+    for case, answer in json.loads((shared / "cases/field/answers.json").read_text()).items():
+        result = wb.blame(peer(f"models/{answer['model']}"), shared / "cases/field" / case)
+        found = [Guess.parse(fault).fault for fault in result.faults]
+        truth = [Guess.parse(answer["fault"].split()[0]).fault] if answer["fault"] else []
+        assert result.ok == (not truth) and found in ([], truth), f"{case}: {result.summary}"
+        named += bool(found)
+    assert named >= FIELD_MARK
+
+
+def test_check_on_bugs_that_are_in_no_table(tmp_path):
+    source = checkpoints.random_model("llama3")
+    assert wrong_engines.passes(source, checkpoints.write(tmp_path / "m.gguf", "llama3", source))
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16])
+def test_check_passes_transformers_on_a_real_model(kind):
+    model = hf.AutoModelForCausalLM.from_pretrained(peer("models/smol"), dtype=kind)
+    assert wb.check(peer("models/smol-f16.gguf"), transformers_engine(model).run).ok
+
+
+def test_check_passes_llama_server_on_a_real_model():
+    source = peer("models/smol-Q4_K_M.gguf")
+    with program([peer("llama/bin/llama-server"), "-m", source, "--host", "127.0.0.1", "-t", 2], "/health") as url:
+        assert wb.check(source, url).ok
