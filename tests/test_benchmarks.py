@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import checkpoints
 import pytest
@@ -22,13 +23,16 @@ FIELD_MARK = 10  # of 12 faults
 
 def test_blame_on_faults_planted_in_the_specimens():
     done = subprocess.run([sys.executable, ROOT / "tools/blame_benchmark.py"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 def test_blame_on_bugs_rebuilt_from_public_reports(shared):
     named = 0
     for case, answer in json.loads((shared / "cases/field/answers.json").read_text()).items():
+        start = time.monotonic()
         result = wb.blame(peer(f"models/{answer['model']}"), shared / "cases/field" / case)
+        print(f"{case}, {time.monotonic() - start:.0f} s: {result.summary}")
         found = [Guess.parse(fault).fault for fault in result.faults]
         truth = [Guess.parse(answer["fault"].split()[0]).fault] if answer["fault"] else []
         assert result.ok == (not truth) and found in ([], truth), f"{case}: {result.summary}"

@@ -164,7 +164,7 @@ def test_prompt_ids_must_be_the_prompts(gemma2):
 @pytest.mark.parametrize("template", [None, "{{ messages[0].content }}!"])
 def test_a_chat_in_the_engines_own_template_is_replayed_from_its_ids(gemma2, template):
     model = replace(gemma2, parts=gemma2.parts.with_tokenizer(chat_template=template))
-    result = wb.blame(model, detailed(gemma2, PROMPTS[:1])[0] | {"chat": True})
+    result = wb.blame(model, detailed(gemma2, PROMPTS[:1])[0] | {"prompt": "Everyone has", "chat": True})
     assert result.verdict == "healthy" and result.summary.endswith("Not checked: the chat template")
 
 

@@ -93,7 +93,7 @@ def test_an_engine_that_gives_only_the_last_logits(gemma2, fault, stage):
 
 
 def test_a_quiet_fault_does_not_pass_for_rounding(gemma2):
-    quiet = wb.Fault("quiet", "", lambda parts: parts.at("blk.1.ffn_norm", lambda x: 1.01 * x))
+    quiet = wb.Fault("quiet", "", lambda parts: parts.map_values("blk.1.post_ffw_norm.weight", lambda w: 1.01 * w))
     result = wb.check(gemma2, bare(gemma2, quiet), context=CONTEXT)
     assert (result.stage, result.faults, result.layer) == ("single_token", [], 1)
 

@@ -26,6 +26,7 @@ def models(tmp_path_factory):
     return [wb.load(source, "reference") for source in ["specimen:gemma2", "specimen:gemma3", *paths]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, fault in wb.FAULTS.items() if fault.first_visible_at])
 def test_a_fault_is_found_where_it_starts(models, name):
     fault = wb.FAULTS[name]

@@ -40,6 +40,7 @@ def results(tmp_path_factory):
         wb.perplexity(model, NASTY, 16),
         wb.benchmark(model, 8, 2, repeats=1),
         symptoms(model, [NASTY], ["norm_plus_one"], 8),
+        wb.check(model, model.with_fault(fault), context=20),
     ]
 
 
@@ -61,8 +62,9 @@ def test_every_plot_draws_with_no_missing_glyph(results):
     figures = [result.plot() for result in results if hasattr(result, "plot")] + [
         results[0].plot(0),
         results[6].plot(0),
+        results[6].plot_inside(),
     ]
-    assert len(figures) == 8
+    assert len(figures) == 10
     for figure in [*figures, *(figure.draw_narrow() for figure in figures)]:
         figure.savefig(image := io.BytesIO())
         assert len(image.getvalue()) > 3000

@@ -18,6 +18,7 @@ from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Guess
 from workbench.faults.scopes import PHASES
+from workbench.files.family import Has
 from workbench.peers.engines import run_together
 
 NOT_FINITE = 1e4  # stands for such a logit, so that an overflow can be fitted too
@@ -28,6 +29,7 @@ BY_POSITION = ("q", "k", "attn_heads", "out", None)  # the taps at which a fault
 CONFIRMED = 4  # the most hypotheses of a round that get an exact run
 # A layer is weakened in each of these ways. A bug in it tends to move the logits along some mix of them.
 WEAKENINGS = {"ffn_out": 0.7, "attn_out": 0.7, "q": 0.7, "*_out": 0.0}
+POST_NORMS = {"attn_out": "post_attention_norm", "ffn_out": "post_ffw_norm"}
 SUSPECTED = 4  # layers that get every weakening, and in which each fault is tried
 LOCATING, LEAD = 0.7, 2.0  # a layer must account for this share of the error, and the next must leave so much more
 
@@ -143,7 +145,11 @@ class Fit(Search):
 
         @cache
         def weakened(layer: int | None, tap: str) -> np.ndarray:
-            parts = self.model.parts.at(f"blk.{'*' if layer is None else layer}.{tap}", lambda x: WEAKENINGS[tap] * x)
+            parts, prefix = self.model.parts, f"blk.{'*' if layer is None else layer}."
+            if tap in POST_NORMS and parts.config.family.has(Has.POST_NORMS):  # which would undo any scale before them
+                parts = parts.map_values(f"{prefix}{POST_NORMS[tap]}.weight", lambda weight: WEAKENINGS[tap] * weight)
+            else:
+                parts = parts.at(prefix + tap, lambda x: WEAKENINGS[tap] * x)
             return self.change(replace(self.model, parts=parts))
 
         def ranked(layers: Iterable[int | None], taps: Collection[str]) -> dict[int | None, float]:

@@ -14,7 +14,7 @@ from workbench.diagnose.noise import LEFT
 from workbench.diagnose.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.engine.cache import CHUNK
 from workbench.engine.model import Model
-from workbench.engine.taps import LAYER_TAPS
+from workbench.engine.taps import LAYER_TAPS, Taps
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, Guess
 
@@ -69,13 +69,14 @@ class TapFit(Search):
             rows.append(x)
             raise ReachedError
 
-        decoder = replace(self.model, parts=self.parts(hypothesis).at(tap, catch)).decoder
+        decoder = self.build(hypothesis).decoder
         ids = self.ids if decoder.chunk == CHUNK else max(self.ids, self.unmasked)
         kept, prompt = decoder.new_cache(len(ids)), self.start or len(ids)
         for phase, fed in (decoder, ids[:prompt]), (decoder.decoding, ids[prompt:]):
+            taps = Taps([*((name, hook) for name, hooks in phase.taps.hooks.items() for hook in hooks), (tap, catch)])
             for tokens, runs in phase.passes([(kept, fed)]) if fed else ():
                 with suppress(ReachedError):
-                    phase.logits(phase.forward(tokens, runs, phase.taps))
+                    catch(phase.logits(phase.forward(tokens, runs, taps)))
         return torch.cat(rows)[: len(self.ids)]
 
     def cost(self, hypothesis: Hypothesis) -> float:
