@@ -103,10 +103,12 @@ class Trials(Search):
         return self.evidence(self.ranked[0]).clean
 
     def hopeless(self, hypothesis: Hypothesis) -> bool:
-        return super().hopeless(hypothesis) or hypothesis != self.ranked[0]
+        by_luck = bool(hypothesis[-1].scope) and not self.worth_a_second(hypothesis)
+        return super().hopeless(hypothesis) or hypothesis != self.ranked[0] or by_luck
 
     def worth_a_second(self, hypothesis: Hypothesis) -> bool:
-        return self.costs[hypothesis] < self.improving[0] * self.costs[HEALTHY]
+        (share, slack), cost = self.improving, self.costs[hypothesis]
+        return cost + slack < share * self.costs[HEALTHY] and share * cost <= self.costs[self.ranked[0]]
 
     def worth_a_layer(self, guess: Guess) -> bool:
         opening = self.opening(HEALTHY)
@@ -114,10 +116,12 @@ class Trials(Search):
         if len(healthy.prompt) + opening.tokens > LONGEST_FOR_LAYERS:
             self.gaps["layers"] = Gap("faults in one layer", "Only a long sample goes wrong, so that would be slow.")
             return False
-        if FAULTS[guess.fault].misreads:
-            return True
+        fault = FAULTS[guess.fault]
+        if fault.phase or fault.misreads:  # a mask and positions are made once for all layers
+            return not fault.phase
         (route,) = self.replayer.replay(self.build((guess,)), opening=opening._replace(ids=healthy.tokens))[0].values()
-        return bool(abs(route.logit_gaps - healthy.logit_gaps[: opening.tokens]).max() > FELT)
+        gaps = healthy.logit_gaps[: opening.tokens]
+        return bool(abs(route.logit_gaps - gaps).max() > max(FELT, gaps.max()))  # one layer does a part of that
 
     def ties(self, hypotheses: Iterable[Hypothesis]) -> list[Hypothesis]:
         """Those that cost about as little as the leader."""
