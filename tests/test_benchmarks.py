@@ -15,6 +15,7 @@ from support import ROOT, peer
 
 import workbench as wb
 from workbench.faults.fault import Guess
+from workbench.peers.checkpoint import open_checkpoint
 from workbench.peers.engines import transformers_engine
 
 pytestmark = pytest.mark.slow
@@ -55,3 +56,11 @@ def test_check_passes_llama_server_on_a_real_model():
     source = peer("models/smol-Q4_K_M.gguf")
     with program([peer("llama/bin/llama-server"), "-m", source, "--host", "127.0.0.1", "-t", 2], "/health") as url:
         assert wb.check(source, url).ok
+
+
+@pytest.mark.parametrize(
+    ("name", "stage"), [("last_tile_of_a_product_dropped", "single_token"), ("one_heads_query_lost", "attention")]
+)
+def test_check_sees_through_a_real_attention_sink(name, stage):
+    with wrong_engines.wrong(open_checkpoint(str(peer("models/smol"))), name) as engine:
+        assert wb.check(peer("models/smol-f16.gguf"), engine).stage == stage

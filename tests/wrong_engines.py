@@ -78,6 +78,13 @@ def one_matrix_scaled(model):
     yield after(nth(model, 17).mlp.down_proj, lambda x: 0.8 * x)
 
 
+@bug("single_token", 17)
+def last_tile_of_a_product_dropped(model):
+    yield nth(model, 17).mlp.down_proj.register_forward_pre_hook(
+        lambda _, x: torch.cat([x[0][..., :-32], 0 * x[0][..., -32:]], -1)
+    )
+
+
 @bug("single_token", 9)
 def layer_skipped(model):
     for module in nth(model, 9).mlp, nth(model, 9).self_attn.o_proj:

@@ -34,6 +34,11 @@ IMPORT_PATH = re.compile(r"[^:]+:[^\W\d]\w*")  # MODULE:FUNCTION, where a server
 FORGETS = "The first probe was right, and is wrong when it is asked again: something outlives a call."
 LONE_TOKEN = "The same token is right at the start of a longer chunk, so only the path for one token is wrong."
 PREFILL_ONLY = "The same tokens are right one at a time, so only the path for several tokens is wrong."
+MUTED = (
+    "Lone tokens are under their floors, but well above the engine's own rounding, and a prompt is far off. Position 0 "
+    "mutes a bug in a middle layer like that."
+)
+SINK = "Position 0 mutes the middle layers, so a quiet bug in their V or feed-forward network can first show here too."
 UNQUANTIZED = (
     "The error is no more than the file's quantization would make. If the engine runs the checkpoint, give that as "
     'the source, or else state the precision as "unquantized".'
@@ -147,6 +152,8 @@ def diagnosed(checked: Check, ladder: Ladder, failing: Probe) -> Check:
     detail = f"At position {position} the logits are off by {error:.2g}, where rounding allows {floor:.2g}."
     if smallest.stage == "mask":
         detail = f"The logits at position {position} move by {error:.2g} when only the last token changes."
+    elif smallest.stage == "single_token" and ladder.muted():
+        detail = MUTED
     elif not np.isfinite(error):
         detail = (
             f"The engine raised {answer.crash}" if answer.crash else f"At position {position} a logit is not finite."
@@ -179,8 +186,8 @@ def hints(ladder: Ladder, smallest: Probe) -> Iterator[str]:
     attention, singles, steps = ladder.planned("attention"), ladder.planned("single_token"), ladder.planned("cache")[-1]
     if smallest.stage == "single_token" and ladder.fails(singles[:1]) and not ladder.fails(attention):
         yield LONE_TOKEN
-    if smallest.stage == "attention" and not ladder.fails([steps]):
-        yield PREFILL_ONLY
+    if smallest.stage == "attention":
+        yield SINK if ladder.fails([steps]) else PREFILL_ONLY
     quantized = smallest.stage == "single_token" and ladder.precision != "unquantized"
     if quantized and not (ladder.baseline.model and ladder.baseline.model.decoder.unquantized):
         ratios = ladder.ratios([*singles, *attention], "unquantized")

@@ -158,7 +158,7 @@ class Fit(Search):
 
         if self.stage == "long_context":
             return {}
-        telling = ["attn_out", "ffn_out" if self.stage == "single_token" else "q"]
+        telling = ["ffn_out", "attn_out", *([] if self.stage == "single_token" else ["q"])]
         first = ranked(progress(range(self.model.config.num_layers), "Weakening each layer"), telling)
         return ranked([None, *list(first)[:SUSPECTED]], WEAKENINGS)
 

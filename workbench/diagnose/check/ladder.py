@@ -19,6 +19,7 @@ from workbench.peers.server import Refused
 LOGIT_STAGES = ("single_token", "mask", "attention", "cache", "long_context")
 RUN = 8  # neighbouring rows, whose errors are averaged before they are held against MARGIN
 OUTLIER = 2.5 * MARGIN  # for one row alone, since rounding's errors have a long tail
+TRACE = 0.3  # of the noise of float32. On SmolLM2, a sound engine's lone tokens are at a quarter of this.
 REROUTED = 0.25  # the share of rows at which coarse rounding may send a token to other experts
 
 
@@ -162,8 +163,15 @@ class Ladder:
     def climb(self) -> Probe | None:
         for stage in LOGIT_STAGES:
             if probe := self.failing(stage):
-                return probe
+                return self.planned("single_token")[0] if stage == "attention" and self.muted() else probe
         return None
+
+    def muted(self) -> bool:
+        """Whether lone tokens pass, and yet bear a bug's trace. Their huge activations mute the middle layers."""
+        singles, own = self.planned("single_token"), self.disagreement("float32")
+        if self.precision != "float32" or self.fails(singles) or not len(own):
+            return False
+        return bool(np.median(self.ratios(singles)) > max(TRACE, MARGIN * np.median(own)))
 
     def first_wrong(self, probe: Probe) -> int:
         ratios = np.nan_to_num(self.ratios([probe]))
