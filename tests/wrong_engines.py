@@ -80,9 +80,8 @@ def one_matrix_scaled(model):
 
 @bug("single_token", 17)
 def last_tile_of_a_product_dropped(model):
-    yield nth(model, 17).mlp.down_proj.register_forward_pre_hook(
-        lambda _, x: torch.cat([x[0][..., :-32], 0 * x[0][..., -32:]], -1)
-    )
+    down = nth(model, 17).mlp.down_proj
+    yield down.register_forward_pre_hook(lambda _, x: torch.cat([x[0][..., :-32], 0 * x[0][..., -32:]], -1))
 
 
 @bug("single_token", 9)
