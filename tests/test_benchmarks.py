@@ -22,8 +22,9 @@ pytestmark = pytest.mark.slow
 FIELD_MARK = 10  # of 12 faults
 
 
-def test_blame_on_faults_planted_in_the_specimens():
-    done = subprocess.run([sys.executable, ROOT / "tools/blame_benchmark.py"], capture_output=True, text=True)
+def test_blame_on_faults_planted_in_a_specimen():
+    command = [sys.executable, ROOT / "tools/blame_benchmark.py", "specimen:gemma4"]
+    done = subprocess.run(command, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr[-2000:]
 

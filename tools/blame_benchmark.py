@@ -23,7 +23,7 @@ from workbench.kernels.reference import Backend, Matrix
 SPECIMENS = ["specimen:gemma2", "specimen:gemma3", "specimen:gemma4"]
 RIGHT, WRONG, SAME_TEXT = "right", "a wrong fault", "same text"
 OUTCOMES = (RIGHT, "ambiguous", "unknown", "healthy", WRONG)
-PASS_MARK = 0.75  # of the faults that change the text: the rest print one token for ever, or change one close choice
+PASS_MARK = 0.75  # of the faults that change the text: some print one token for ever, or change one close choice
 NEW_TOKENS = 40
 PROMPTS = [
     ("Everyone", False),
