@@ -26,6 +26,7 @@ PASS_TOKENS = 24  # a forward pass takes about as long as so many more tokens in
 LONGEST_FOR_LAYERS = 128  # tokens in a glance, above which hundreds of glances would take minutes
 JUNK = 0.6  # the mean cost of a token, above which a walk no longer knows how the text was spelt
 FELT = 0.5  # logits, by which a fault must move some gap when it is in every layer, to be looked for in one
+FELT_SHARE = 0.5  # the same, as a share of the largest gap to be explained. One layer can do as much harm as all.
 CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
 
 
@@ -121,7 +122,7 @@ class Trials(Search):
             return not fault.phase
         (route,) = self.replayer.replay(self.build((guess,)), opening=opening._replace(ids=healthy.tokens))[0].values()
         gaps = healthy.logit_gaps[: opening.tokens]
-        return bool(abs(route.logit_gaps - gaps).max() > max(FELT, gaps.max()))  # one layer does a part of that
+        return bool(abs(route.logit_gaps - gaps).max() > max(FELT, FELT_SHARE * gaps.max()))
 
     def ties(self, hypotheses: Iterable[Hypothesis]) -> list[Hypothesis]:
         """Those that cost about as little as the leader."""
