@@ -14,7 +14,7 @@ from workbench.files.source import resolve
 from workbench.report import USUAL
 
 pytestmark = in_chromium
-FIGURES = {"index": 1, "gibberish": 1, "norms": 4, "doctor": 0, "compare": 2, "blame": 1, "throughput": 2}
+FIGURES = {"index": 1, "gibberish": 1, "norms": 4, "doctor": 0, "compare": 3, "blame": 1, "throughput": 2}
 SCREENS = {"wide": {"width": 1280, "height": 800}, "narrow": {"width": 390, "height": 844}}
 # For each kind of file: the command's status, the verdict, and the model as every page must give it.
 CASES = {

@@ -43,6 +43,7 @@ def set_up(shell: Any) -> Watch:
     line.start()
     warnings.showwarning = lambda message, *_, **__: print(f"Notice: {one_line(str(message))}", file=sys.stderr)
     pd.options.display.max_colwidth, pd.options.display.float_format = None, lambda x: cell(float(x))
+    pd.options.display.max_rows = 120  # pandas cuts a table at 60, and there are more faults than that
     pd.options.display.html.use_mathjax = False  # a model's text may hold dollars
     return Watch(shell)
 
