@@ -53,6 +53,16 @@ def test_check_passes_transformers_on_a_real_model(kind):
     assert wb.check(peer("models/smol-f16.gguf"), transformers_engine(model).run).ok
 
 
+@pytest.mark.parametrize(("kind", "passes"), [(torch.float16, True)])
+def test_check_does_not_accuse_a_cache_of_16_bits(kind, passes):
+    model = open_checkpoint(str(peer("models/smol")))
+    for name, module in model.named_modules():
+        if name.endswith(("k_proj", "v_proj")):
+            wrong_engines.after(module, lambda x: x.to(kind).float())
+    result = wb.check(peer("models/smol-f16.gguf"), transformers_engine(model).run)
+    assert (result.ok, result.stage) == (passes, None)
+
+
 def test_check_passes_llama_server_on_a_real_model():
     source = peer("models/smol-Q4_K_M.gguf")
     with program([peer("llama/bin/llama-server"), "-m", source, "--host", "127.0.0.1", "-t", 2], "/health") as url:

@@ -2,11 +2,23 @@
 
 import numpy as np
 
-from workbench.diagnose.check.ladder import Ladder, exceeds
+from workbench.diagnose.check.ladder import TRACE, Ladder, exceeds
 from workbench.diagnose.noise import MARGIN
 
 ALIKE = ("bfloat16", "int8")  # their errors are too near in size to be told apart
 TYPICAL = MARGIN / 2  # the median error, in units of the noise, up to which a precision is the engine's own
+
+
+def has_half_cache(ladder: Ladder) -> bool:
+    """Whether keys and values alone are rounded to float16, which the sink mutes in a lone token.
+
+    Such an engine differs from itself, though by less than it errs: the last bits decide only some of the roundings. A
+    bug in one path puts the paths as far apart as its error is, and one in both leaves them together.
+    """
+    singles, attention = ladder.planned("single_token"), ladder.planned("attention")
+    if ladder.fails(attention, "float16") or not np.median(ladder.ratios(singles, "float32")) > TRACE:
+        return False
+    return exceeds(ladder.disagreement("float32")) and ladder.fails(ladder.planned("cache")[-1:], "float32")
 
 
 def infer_precision(ladder: Ladder) -> tuple[str, bool]:
@@ -18,8 +30,10 @@ def infer_precision(ladder: Ladder) -> tuple[str, bool]:
     singles = ladder.planned("single_token")
     if None not in (held_in := {ladder.ask(probe).precision for probe in singles}):
         return "bfloat16" if held_in == {"bfloat16"} else "float16", True
-    if not (ladder.fails(singles, "float32") and ladder.fails(ladder.planned("attention"), "float32")):
+    if not ladder.fails(ladder.planned("attention"), "float32"):
         return "float32", True
+    if not ladder.fails(singles, "float32"):
+        return "float16" if has_half_cache(ladder) else "float32", True
     own = ladder.disagreement("float32")
     if len(own) and not exceeds(own) and not ladder.engine.sparse:
         return "float32", True
