@@ -53,7 +53,7 @@ def test_check_passes_transformers_on_a_real_model(kind):
     assert wb.check(peer("models/smol-f16.gguf"), transformers_engine(model).run).ok
 
 
-@pytest.mark.parametrize(("kind", "passes"), [(torch.float16, True)])
+@pytest.mark.parametrize(("kind", "passes"), [(torch.float16, True), (torch.bfloat16, False)])
 def test_check_does_not_accuse_a_cache_of_16_bits(kind, passes):
     model = open_checkpoint(str(peer("models/smol")))
     for name, module in model.named_modules():

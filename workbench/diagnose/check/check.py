@@ -14,7 +14,7 @@ from workbench.diagnose.blame.blame import blame
 from workbench.diagnose.check.baseline import Baseline
 from workbench.diagnose.check.fit import Fit
 from workbench.diagnose.check.ladder import LOGIT_STAGES, Ladder
-from workbench.diagnose.check.precision import infer_precision
+from workbench.diagnose.check.precision import infer_precision, partly_bfloat16
 from workbench.diagnose.check.probes import STAGES, Probe
 from workbench.diagnose.check.result import Check
 from workbench.diagnose.check.serving import Finding, Serving
@@ -91,6 +91,10 @@ def check_logits(ladder: Ladder, stated: str | None) -> Check:
         raise WorkbenchError(f"{baseline.about.name} gives NaN in a correct engine too. Run `workbench doctor` on it.")
     ladder.precision, shown = (stated, True) if stated else infer_precision(ladder)
     failing = ladder.climb()
+    if failing and not stated and partly_bfloat16(ladder) and not ladder.fails([failing], "bfloat16"):
+        ladder.precision = "bfloat16"
+        failing = ladder.climb()
+        shown = bool(failing)
     checked = Check(
         baseline.about.name, ladder.engine.name, failing and failing.stage, [], ladder.precision,
         list(stage_rows(ladder, failing)), _baseline=baseline, _curves=list(curves(ladder)),
@@ -208,7 +212,7 @@ def check_server(baseline: Baseline, server: Server, served_model: str | None, p
     if not about.serving:
         serving.gaps.append(Gap("the tokenizer, template and detokenizer", "They need a GGUF, or a baseline of one."))
     finding = (serving.prompts("tokenizer") or serving.prompts("template")) if about.serving else None
-    if not finding and not (checked := check_logits(ladder, ladder.precision)).stage:
+    if not finding and not (checked := check_logits(ladder, precision)).stage:
         completions = list(serving.completions())
         finding = serving.decoding(completions) or serving.sampler(completions)
         finding = finding or (serving.detokenizer() if about.serving else None)

@@ -7,6 +7,9 @@ from workbench.diagnose.noise import MARGIN
 
 ALIKE = ("bfloat16", "int8")  # their errors are too near in size to be told apart
 TYPICAL = MARGIN / 2  # the median error, in units of the noise, up to which a precision is the engine's own
+# A prompt's median error, in units of float16's noise. On SmolLM2, an engine with every product in float16 is at 0.5,
+# and one with only its cache in bfloat16 at 0.8.
+PAST_FLOAT16 = 0.6
 
 
 def has_half_cache(ladder: Ladder) -> bool:
@@ -43,3 +46,10 @@ def infer_precision(ladder: Ladder) -> tuple[str, bool]:
         return "float16", shown
     coarse = max(ALIKE, key=lambda precision: np.median(ladder.baseline.noise("short", precision)))
     return (coarse, shown) if shown or not ladder.fails(singles, coarse) else ("float32", True)
+
+
+def partly_bfloat16(ladder: Ladder) -> bool:
+    """Whether an engine that was taken for float16 may have steps in bfloat16, whose rare large errors fail it."""
+    if ladder.precision != "float16" or ladder.ask(ladder.planned("single_token")[0]).precision:
+        return False
+    return bool(np.nanmedian(ladder.ratios(ladder.planned("attention"))) > PAST_FLOAT16)
