@@ -83,7 +83,7 @@ def test_a_known_fault_is_named(gemma2, fault, stage, position):
     result = wb.check(gemma2, bare(gemma2, fault), context=CONTEXT)
     assert (result.stage, result.faults, result.position) == (stage, [fault], position)
     assert stage == "mask" or sum(map(len, result.input)) == position + 1
-    assert json.dumps(result.to_dict()) and result.plot().axes
+    assert json.dumps(result.to_dict()) and result.plot().axes and not result.notes
 
 
 @pytest.mark.parametrize(("fault", "stage"), [((), None), (("causal_mask_missing",), "mask")])

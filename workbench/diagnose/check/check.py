@@ -163,12 +163,15 @@ def diagnosed(checked: Check, ladder: Ladder, failing: Probe) -> Check:
             f"The engine raised {answer.crash}" if answer.crash else f"At position {position} a logit is not finite."
         )
     checked = replace(checked, detail=detail, input=baseline.chunks(smallest), position=position)
-    checked = replace(checked, notes=list(hints(ladder, smallest)))
-    if not model or answer.crash:
+    if model and not answer.crash:
+        checked = with_faults(checked, Fit(model, ladder, smallest))
+    elif not answer.crash:
         gap = Gap("the known faults", "They are fitted only with a GGUF as the source.")
-        return checked if answer.crash else replace(checked, unchecked=[*checked.unchecked, gap])
+        checked = replace(checked, unchecked=[*checked.unchecked, gap])
+    return checked if checked.faults else replace(checked, notes=list(hints(ladder, smallest)))
 
-    fit = Fit(model, ladder, smallest)
+
+def with_faults(checked: Check, fit: Fit) -> Check:
     fit.run()
     accused = fit.accused()
     named = list(dict.fromkeys(guess for hypothesis in accused for guess in hypothesis))
