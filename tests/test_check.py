@@ -98,6 +98,12 @@ def test_a_quiet_fault_does_not_pass_for_rounding(gemma2):
     assert (result.stage, result.faults, result.layer) == ("single_token", [], 1)
 
 
+def test_an_error_that_16_bits_would_make_is_said_to_be_so(gemma2):
+    engine = bare(gemma2, wb.Fault("half", "", lambda parts: parts.at("blk.*.v", lambda x: x.half().float())))
+    assert "such as its cache" in wb.check(SAVED, engine).notes[-1] and wb.check(SAVED, engine, "float16").ok
+    assert not any("its cache" in note for note in wb.check(SAVED, bare(gemma2, "attention_scale:0.8")).notes)
+
+
 def test_a_crash_is_a_finding(gemma2):
     sound = bare(gemma2)
     result = wb.check(gemma2, lambda chunks: sound(chunks) if sum(map(len, chunks)) <= 70 else [][0], context=CONTEXT)

@@ -39,6 +39,10 @@ MUTED = (
     "mutes a bug in a middle layer like that."
 )
 SINK = "Position 0 mutes the middle layers, so a quiet bug in their V or feed-forward network can first show here too."
+IN_16_BITS = (
+    "The error is no more than {0} would make. If any part of the engine is in {0}, such as its cache, state that as "
+    "the precision."
+)
 UNQUANTIZED = (
     "The error is no more than the file's quantization would make. If the engine runs the checkpoint, give that as "
     'the source, or else state the precision as "unquantized".'
@@ -195,6 +199,9 @@ def hints(ladder: Ladder, smallest: Probe) -> Iterator[str]:
         yield LONE_TOKEN
     if smallest.stage == "attention":
         yield SINK if ladder.fails([steps]) else PREFILL_ONLY
+    coarser = {"float32": "float16", "float16": "bfloat16"}.get(ladder.precision)
+    if coarser and not ladder.fails([*singles, *attention, steps, smallest], coarser):
+        yield IN_16_BITS.format(coarser)
     quantized = smallest.stage == "single_token" and ladder.precision != "unquantized"
     if quantized and not (ladder.baseline.model and ladder.baseline.model.decoder.unquantized):
         ratios = ladder.ratios([*singles, *attention], "unquantized")
