@@ -33,6 +33,10 @@ class TapError:
     def mismatch(self) -> bool:
         return not self.unexplained <= self.floor  # NaN fails
 
+    @property
+    def _wrong_positions(self) -> list[int]:
+        return np.flatnonzero(~(self._by_position <= self.floor)).tolist()
+
 
 class Slice(NamedTuple):
     """A few tokens of one tap."""

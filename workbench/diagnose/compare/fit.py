@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,9 +52,9 @@ class TapFit(Search):
         names = {fault.name for fault in applicable(pairing, error.tap)}
         super().__init__(model, lambda fault: fault.name in names)
         self.tap, self.floor, self.unseen = error.tap, error.floor, unseen(pairing, error.tap)
-        wrong = np.flatnonzero(~(error._by_position <= error.floor))
+        wrong = error._wrong_positions
         # If the other side decoded, it began to where the error does. If it had no mask, its prompt ended with it.
-        self.start, self.unmasked = int(wrong[0]), pairing.ids[: wrong[-1] + 2]
+        self.start, self.unmasked = wrong[0], pairing.ids[: wrong[-1] + 2]
         self.ids = pairing.ids[: self.start + FITTED_TOKENS]
         self.difference, self.norms = difference[: len(self.ids)], norms[: len(self.ids)]
         alike = [tap for tap in pairing.taps if tap.rpartition(".")[2] == error.tap.rpartition(".")[2]]

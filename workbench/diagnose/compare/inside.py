@@ -160,7 +160,7 @@ def look_inside(error: TapError, a: Tensor, b: Tensor, sides: Sequence[Side]) ->
     squares = (b - a).square() / norms.clamp(min=1e-6 * norms.nanmedian() + 1e-30)
     by_head, by_feature = (squares.mean(axes).sqrt().numpy() for axes in ((0, 2), (0, 1)))
 
-    wrong = np.flatnonzero(~(by_position <= floor)).tolist()
+    wrong = error._wrong_positions
     where = [f"positions {spans(wrong)} of {len(by_position)}"] if 0 < len(wrong) < len(by_position) else []
     for name, errors in ("heads", by_head), ("features", by_feature):
         if indices := standing_out(errors):
