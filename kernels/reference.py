@@ -27,6 +27,8 @@ SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # of the clamped form; no key holds the
 KV = tuple[Tensor, Tensor]  # the keys and the values of new tokens
 CACHE_MULTIPLE = 32  # a cache's slot count is a multiple of this
 
+FLOAT_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}  # coarsest first
+
 
 class Matrix(NamedTuple):
     """A weight matrix, ready for one back end. `packed` is None where that back end has no kernel for its type."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workbench.engine.model import Model
 from workbench.kernels.quantized import FLOATS, Quant
-from workbench.kernels.reference import Backend, Matrix
+from workbench.kernels.reference import FLOAT_TYPES, Backend, Matrix
 
 
 class Precision(NamedTuple):
@@ -42,6 +42,12 @@ def rounding_error(quant: Quant) -> float:
         return FLOAT_ERRORS[quant]
     bits = re.match(r"[IT]?Q(\d)", quant.name)
     return min(0.5, 0.0055 * 2.0 ** (8 - int(bits[1]))) if bits else 0.1
+
+
+def held_in(*values: Tensor) -> str:
+    """The coarsest float type that holds any one of these float32 tensors exactly."""
+    holding = (name for kind, name in FLOAT_TYPES.items() if any(torch.equal(x.to(kind).float(), x) for x in values))
+    return next(holding, "float32")
 
 
 class Rounding(Backend):

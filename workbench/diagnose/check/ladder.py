@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.diagnose.check.baseline import BUCKETS, Baseline, distance, group_of
 from workbench.diagnose.check.probes import Probe
-from workbench.diagnose.noise import LEADERS, MARGIN
+from workbench.diagnose.noise import LEADERS, MARGIN, held_in
 from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
 from workbench.peers.engines import Engine
@@ -30,7 +30,7 @@ class Answer(NamedTuple):
     summary: np.ndarray  # by the baseline's leaders
     leaders: np.ndarray  # its own
     own_summary: np.ndarray  # by those
-    precision: str | None = None  # the 16-bit type that all of its values are of
+    held_in: str = "float32"  # the coarsest type that holds its logits
     crash: str = ""
 
 
@@ -106,11 +106,8 @@ class Ladder:
                 positions, sparse_summary(logits, theirs, group, expected), own, sparse_summary(logits, own, group)
             )
         own = baseline.real(logits).topk(LEADERS).indices.numpy()
-        kinds = {"bfloat16": logits[-1].bfloat16(), "float16": logits[-1].half()}
-        held_in = next((name for name, rounded in kinds.items() if torch.equal(rounded.float(), logits[-1])), None)
-        return Answer(
-            positions, baseline.summary(logits, theirs, group), own, baseline.summary(logits, own, group), held_in
-        )
+        by_theirs, by_own = (baseline.summary(logits, leaders, group) for leaders in (theirs, own))
+        return Answer(positions, by_theirs, own, by_own, held_in(logits[-1]))
 
     def errors(self, probe: Probe) -> np.ndarray:
         """In logits. The mask needs no reference: before the last token, two prompts must give the same."""

@@ -31,7 +31,7 @@ def infer_precision(ladder: Ladder) -> tuple[str, bool]:
     otherwise, and no fault of the weights does that.
     """
     singles = ladder.planned("single_token")
-    if None not in (held_in := {ladder.ask(probe).precision for probe in singles}):
+    if "float32" not in (held_in := {ladder.ask(probe).held_in for probe in singles}):
         return "bfloat16" if held_in == {"bfloat16"} else "float16", True
     if not ladder.fails(ladder.planned("attention"), "float32"):
         return "float32", True
@@ -50,6 +50,6 @@ def infer_precision(ladder: Ladder) -> tuple[str, bool]:
 
 def partly_bfloat16(ladder: Ladder) -> bool:
     """Whether an engine that was taken for float16 may have steps in bfloat16, whose rare large errors fail it."""
-    if ladder.precision != "float16" or ladder.ask(ladder.planned("single_token")[0]).precision:
+    if ladder.precision != "float16" or ladder.ask(ladder.planned("single_token")[0]).held_in != "float32":
         return False
     return bool(np.nanmedian(ladder.ratios(ladder.planned("attention"))) > PAST_FLOAT16)

@@ -1,13 +1,10 @@
 """How saved activations were computed, where nobody says. A fault must not pass for coarse arithmetic."""
 
-import torch
-
 from workbench.diagnose.compare.activations import Pairing
-from workbench.diagnose.noise import MARGIN, PRECISIONS
+from workbench.diagnose.noise import MARGIN, PRECISIONS, held_in
 
 FIRST_PRODUCTS = ("blk.0.q", "blk.0.k", "blk.0.v")
 BEFORE_ANY_PRODUCT = ("embed", "blk.0.attn_norm")
-FLOAT_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def taken_as(pairing: Pairing, precision: str) -> list[str]:
@@ -17,9 +14,7 @@ def taken_as(pairing: Pairing, precision: str) -> list[str]:
 def stored_in(pairing: Pairing) -> str:
     """The narrowest float type that holds the first product of the side whose precision is not known."""
     unstated = [taps for side, taps in zip(pairing.sides, (pairing.a, pairing.b), strict=True) if not side.precision]
-    values = [taps[first_product(pairing)][:] for taps in unstated]
-    holding = (name for name, kind in FLOAT_TYPES.items() if any(torch.equal(x.to(kind).float(), x) for x in values))
-    return next(holding, "float32")
+    return held_in(*(taps[first_product(pairing)][:] for taps in unstated))
 
 
 def first_product(pairing: Pairing) -> str:

@@ -21,6 +21,7 @@ from workbench.engine.model import Model
 from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
 from workbench.errors import WorkbenchError, explained
 from workbench.kernels.quantized import QuantizedTensor
+from workbench.kernels.reference import FLOAT_TYPES
 from workbench.kernels.select import BACKENDS
 from workbench.peers import hooks
 from workbench.peers.checkpoint import Checkpoint, checkpoint_ids, open_checkpoint
@@ -101,7 +102,7 @@ class CheckpointSide(Side):
     def __init__(self, model: Any) -> None:
         self.checkpoint = Checkpoint(model)
         self.name = f"{Path(model.name_or_path).name or type(model).__name__} (transformers)"
-        self.precision = {torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(model.dtype, "float32")
+        self.precision = FLOAT_TYPES.get(model.dtype, "float32")
         self.bytes_per_token = self.checkpoint.bytes_per_token()
 
     @cached_property
