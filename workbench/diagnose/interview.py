@@ -11,7 +11,7 @@ from workbench.diagnose.probes import opening, paragraphs, probe
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
-from workbench.peers.completions import NO_PENALTIES, PLAIN, served_model
+from workbench.peers.completions import NO_PENALTIES, PLAIN, model_field
 from workbench.peers.server import Refused, Server
 from workbench.result import Gap
 from workbench.text.chat import template_variables
@@ -61,7 +61,7 @@ def without_echo(record: Record, prompt: str) -> str:
 class Interview:
     def __init__(self, model: Model, server: Server, name: str | None) -> None:
         self.model, self.server, self.gaps = model, server, list[Gap]()
-        self.named = {"model": name} if name or (name := served_model(server)) else {}
+        self.named = model_field(server, name)
         self.ollama = False
 
     def sample(self, prompt: str, chat: bool) -> Record:

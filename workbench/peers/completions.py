@@ -42,23 +42,24 @@ class Completion(NamedTuple):
     prompt_ids: list[int] | None
 
 
-def served_model(server: Server) -> str | None:
+def model_field(server: Server, name: str | None) -> dict[str, str]:
+    """What a request needs to reach the model: the name that was given, or else the server's only one."""
     try:
-        names = [str(entry["id"]) for entry in server.ask("v1/models")["data"]]
+        names = [name] if name else [str(entry["id"]) for entry in server.ask("v1/models")["data"]]
     except (Refused, KeyError, TypeError):
-        return None
+        return {}
     if len(names) > 1:
         raise WorkbenchError(
             f"The server has several models. Name one with --model: {server.hidden(', '.join(names))}."
         )
-    return next(iter(names), None)
+    return {"model": names[0]} if any(names) else {}
 
 
 class Completer:
     def __init__(self, server: Server, name: str | None, vocab_size: int, ids: Mapping[bytes, int]) -> None:
         """`ids` are by what each token prints, for a server that names its tokens only so."""
         self.server, self.vocab_size, self.ids = server, vocab_size, ids
-        self.named = {"model": name} if name or (name := served_model(server)) else {}
+        self.named = model_field(server, name)
 
     def token(self, entry: Mapping[str, Any]) -> tuple[int | None, bytes, float]:
         piece = bytes(entry["bytes"]) if entry.get("bytes") else utf8(entry["token"])
