@@ -15,6 +15,7 @@ from workbench.arguments import as_path
 from workbench.diagnose.check.baseline import About, Baseline, load_baseline
 from workbench.diagnose.check.probes import SHORT, SINGLES
 from workbench.diagnose.check.serving import expectations
+from workbench.diagnose.compare.control import taking_over
 from workbench.diagnose.compare.coverage import original_context
 from workbench.diagnose.compare.sides import CheckpointSide, is_npz
 from workbench.diagnose.compare.weights import NOISE, compare_weights
@@ -111,12 +112,9 @@ def of_checkpoint(model: Any, context: int | None) -> Baseline:
 def with_weights_of(model: Model, checkpoint: Any) -> Model:
     """Takes over each of a transformers model's tensors that the file has merely rounded, so that floors stay low."""
     with suppress(WorkbenchError, AttributeError):  # it is of another family, or its modules were replaced
-        theirs = CheckpointSide(checkpoint).tensors
-        rounded = [each.name for each in compare_weights(model.tensors, theirs) if each.difference == NOISE]
-        taken = {name: theirs[name] for name in rounded if name in theirs and name in model.tensors}
-        scales = {name.replace(".weight", ".scale") for name in taken} - taken.keys()
-        tensors = {name: tensor for name, tensor in model.tensors.items() if name not in scales}
-        return replace(model, parts=replace(model.parts, tensors=tensors | taken))
+        side = CheckpointSide(checkpoint)
+        rounded = [each.name for each in compare_weights(model.tensors, side.tensors) if each.difference == NOISE]
+        return replace(model, parts=taking_over(model.parts, side, rounded))
     return model
 
 

@@ -1,11 +1,21 @@
 """The runs that tell what rounding alone does to each tap."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from workbench.diagnose.compare.sides import Side, Taps, run
 from workbench.diagnose.noise import PRECISIONS, with_rounding
 from workbench.engine.model import Model
+from workbench.engine.parts import Parts
+
+
+def taking_over(parts: Parts, side: Side, names: Sequence[str]) -> Parts:
+    """With another side's tensors of these names, and its scales for them. Its head may be its embedding."""
+    theirs = {name: side.tensors.get(name, side.tensors["token_embd.weight"]) for name in names}
+    scales = [name.replace(".weight", ".scale") for name in names if name.endswith(".weight")]
+    kept = {name: tensor for name, tensor in parts.tensors.items() if name not in scales}
+    return replace(parts, tensors=kept | theirs | {name: side.tensors[name] for name in scales if name in side.tensors})
 
 
 class Control:
@@ -30,11 +40,7 @@ class Control:
             return self.exact
         if side in self.runs:
             return self.runs[side]
-        theirs = {name: side.tensors.get(name, side.tensors["token_embd.weight"]) for name in self.rounded}
-        scales = [name.replace(".weight", ".scale") for name in self.rounded if name.endswith(".weight")]
-        tensors = {name: tensor for name, tensor in self.model.parts.tensors.items() if name not in scales}
-        theirs |= {name: side.tensors[name] for name in scales if name in side.tensors}
-        return self.run(side, parts=replace(self.model.parts, tensors=tensors | theirs))
+        return self.run(side, parts=taking_over(self.model.parts, side, self.rounded))
 
     def in_precision(self, precision: str) -> Taps:
         if precision in self.runs:
