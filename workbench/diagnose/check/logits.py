@@ -14,6 +14,7 @@ from workbench.diagnose.check.result import Check
 from workbench.diagnose.noise import MARGIN, PRECISIONS
 from workbench.display.document import Row
 from workbench.errors import WorkbenchError
+from workbench.faults.catalogue import FAULTS
 from workbench.result import Gap
 
 FORGETS = "The first probe was right, and is wrong when it is asked again: something outlives a call."
@@ -128,9 +129,12 @@ def with_faults(checked: Check, fit: Fit) -> Check:
     layer = fit.layer() if not named else layers.pop() if len(layers) == 1 else None
     checked = replace(checked, faults=list(map(str, named)), layer=layer, _tied=len(accused) > 1)
     checked = replace(checked, unchecked=[*checked.unchecked, *fit.gaps.values()])
-    # An engine that gives only a chunk's last logits shows these two at another stage.
-    stages = {"causal_mask_missing": "mask", "repetition_penalty": "sampler"}
-    return restaged(checked, stages[named[0].fault]) if len(named) == 1 and named[0].fault in stages else checked
+    if len(named) != 1:
+        return checked
+    # A missing mask shows at a later stage if only a chunk's last logits are given, and a penalty at an earlier.
+    fault = FAULTS[named[0].fault]
+    stage = "mask" if fault.name == "causal_mask_missing" else fault.stage
+    return restaged(checked, stage) if stage else checked
 
 
 def restaged(checked: Check, stage: str) -> Check:
