@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support import edited, peer
 
 import workbench as wb
 from workbench.diagnose.blame.samples import read_samples
+from workbench.diagnose.blame.signs import signs
 from workbench.faults.fault import Guess
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
@@ -275,3 +277,12 @@ def test_the_quantization_that_the_engine_ran_is_found(gemma2, tmp_path):
     other = edited(tmp_path / "other.gguf", tensors={n: QuantizedTensor.of(w, Quant.Q4_0) for n, w in noisy.items()})
     result = wb.blame(gemma2, printed(wb.load(other)), quantizations=[other])
     assert (result.verdict, result.file) == ("healthy", "other.gguf") and "other.gguf" in result.summary
+
+
+def test_a_loop_does_not_make_a_loud_fault_look_quiet():
+    def share(tokens):
+        route, sample = SimpleNamespace(prompt=[0], tokens=tokens), SimpleNamespace(chat=False)
+        return list(signs([sample], [route], np.arange(40) < 4))[-1]
+
+    assert share(list(range(40))).startswith("90% of the tokens are right")
+    assert share([1, 2] * 20).startswith("80% of the tokens outside its loops are wrong")

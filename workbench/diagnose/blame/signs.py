@@ -9,6 +9,13 @@ from workbench.diagnose.blame.samples import Sample
 
 TELLING_RUN = 24  # tokens that must be right, for it to be more than chance that the misses lie elsewhere
 QUIET = 0.25  # the share of unexplained tokens up to which a text still reads as the model's own
+COPIED = 4  # tokens in a row that were said before. Any model goes on with a loop, so that shows nothing.
+
+
+def first_said(tokens: Sequence[int]) -> np.ndarray:
+    """For each token, whether it ends a phrase that is new."""
+    phrases = [tuple(tokens[max(0, end + 1 - COPIED) : end + 1]) for end in range(len(tokens))]
+    return np.array([phrases.index(phrase) == end for end, phrase in enumerate(phrases)], bool)
 
 
 def signs(samples: Sequence[Sample], routes: Sequence[Route], unexplained: np.ndarray) -> Iterator[str]:
@@ -29,7 +36,9 @@ def signs(samples: Sequence[Sample], routes: Sequence[Route], unexplained: np.nd
     for kind, among in ("chats", chats), ("raw prompts", ~chats):
         if not unexplained[~among].any() and (~among).sum() * unexplained[among].mean() >= TELLING_RUN * QUIET:
             yield f"Only the {kind} go wrong, which points to the template or to special tokens."
-    if (share := unexplained.mean()) <= QUIET:
-        yield f"{1 - share:.0%} of the tokens are right, as with a quiet fault, a sampler or another quantization."
+    fresh = unexplained | np.concatenate([first_said(route.tokens) for route in routes])
+    tokens = "tokens" if fresh.mean() > 1 - QUIET else "tokens outside its loops"
+    if (share := unexplained[fresh].mean()) <= QUIET:
+        yield f"{1 - share:.0%} of the {tokens} are right, as with a quiet fault, a sampler or another quantization."
     else:
-        yield f"{share:.0%} of the tokens are wrong, far more than another quantization would change."
+        yield f"{share:.0%} of the {tokens} are wrong, far more than another quantization would change."
