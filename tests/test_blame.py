@@ -247,7 +247,9 @@ def test_a_file_that_gives_nan_clears_no_engine(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["position_offset:-prompt", "gate_up_swapped@decode", "rope_pairing@blk.0"])
+@pytest.mark.parametrize(
+    "fault", ["position_offset:-prompt", "gate_up_swapped@decode", "gate_up_swapped@prefill", "rope_pairing@blk.0"]
+)
 def test_a_scope_or_a_value_is_found(gemma2, fault):
     assert wb.blame(gemma2, printed(gemma2, fault)).faults == [fault]
 

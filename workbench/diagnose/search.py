@@ -98,6 +98,10 @@ class Search(ABC):
         """The scopes of the layers that faults are tried in."""
         return layer_scopes(self.model.parts)
 
+    def phases(self, fault: Fault) -> Iterable[str]:
+        """Those to which a fault may be confined, for all that is known."""
+        return PHASES
+
     def _parts(self, hypothesis: Hypothesis) -> Parts:
         return inject(self.parts(hypothesis[:-1]), str(hypothesis[-1])) if hypothesis else self.model.parts
 
@@ -153,7 +157,7 @@ class Search(ABC):
         for doing, faults in ("the text's way in and out", text), ("the arithmetic", quick), ("the weights", slow):
             yield doing, ((guess,) for fault in faults for guess in self.forms(fault))
 
-        scoped = [(fault, scope) for fault in quick + slow if not fault.phase for scope in PHASES]
+        scoped = [(fault, scope) for fault in quick + slow if not fault.phase for scope in self.phases(fault)]
         scoped += [
             (fault, scope) for fault in slow if not fault.values for scope in type_scopes(self.model.parts, fault)
         ]

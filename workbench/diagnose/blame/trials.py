@@ -14,7 +14,7 @@ from workbench.diagnose.search import HEALTHY, Hypothesis, Search, rounded
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
-from workbench.faults.fault import Guess
+from workbench.faults.fault import Fault, Guess
 from workbench.result import Gap
 
 # A pace is a share of what the leader paid for the same text, and a slack. A hypothesis that costs more has lost.
@@ -110,6 +110,14 @@ class Trials(Search):
     def worth_a_second(self, hypothesis: Hypothesis) -> bool:
         (share, slack), cost = self.improving, self.costs[hypothesis]
         return cost + slack < share * self.costs[HEALTHY] and share * cost <= self.costs[self.ranked[0]]
+
+    def phases(self, fault: Fault) -> Iterable[str]:
+        """A sample's first token comes from prefill alone, and garbled weights would not leave it right."""
+        starts = np.cumsum([0, *(len(route.tokens) for route in self.routes[HEALTHY].values())])[:-1]
+        wrong = self.evidence(HEALTHY).unexplained[starts]
+        if wrong.mean() > 1 / 2:
+            return ["prefill"]
+        return ["decode"] if fault.misreads and not wrong.any() else super().phases(fault)
 
     def worth_a_layer(self, guess: Guess) -> bool:
         opening = self.opening(HEALTHY)
