@@ -15,8 +15,8 @@ PAST_FLOAT16 = 0.6
 def has_half_cache(ladder: Ladder) -> bool:
     """Whether keys and values alone are rounded to float16, which the sink mutes in a lone token.
 
-    Such an engine differs from itself, though by less than it errs: the last bits decide only some of the roundings. A
-    bug in one path puts the paths as far apart as its error is, and one in both leaves them together.
+    Such an engine leaves a trace in lone tokens, differs from itself, and errs in decoding too. A bug of attention
+    leaves no trace, one in both paths leaves them together, and one in prefill spares decoding.
     """
     singles, attention = ladder.planned("single_token"), ladder.planned("attention")
     if ladder.fails(attention, "float16") or not np.median(ladder.ratios(singles, "float32")) > TRACE:
