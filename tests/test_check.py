@@ -104,6 +104,12 @@ def test_an_error_that_16_bits_would_make_is_said_to_be_so(gemma2):
     assert not any("its cache" in note for note in wb.check(SAVED, bare(gemma2, "attention_scale:0.8")).notes)
 
 
+def test_a_long_failure_in_float32_needs_no_long_run_with_rounding(gemma2):
+    sound = bare(gemma2)
+    result = wb.check(gemma2, lambda chunks: sound(chunks) if sum(map(len, chunks)) <= 70 else [][0], context=CONTEXT)
+    assert result.stage == "long_context" and "long.bfloat16" not in result._baseline.arrays
+
+
 def test_a_crash_is_a_finding(gemma2):
     sound = bare(gemma2)
     result = wb.check(gemma2, lambda chunks: sound(chunks) if sum(map(len, chunks)) <= 70 else [][0], context=CONTEXT)

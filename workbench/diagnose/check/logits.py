@@ -149,7 +149,9 @@ def hints(ladder: Ladder, smallest: Probe) -> Iterator[str]:
     if smallest.stage == "attention":
         yield SINK if ladder.fails([steps]) else PREFILL_ONLY
     coarser = {"float32": "float16", "float16": "bfloat16"}.get(ladder.precision)
-    if coarser and not ladder.fails([*singles, *attention, steps, smallest], coarser):
+    # A part in 16 bits would have failed the short probes of float32. Ruling it out on a long one takes a long run.
+    ruled_out = ladder.precision == "float32" and smallest.stage == "long_context"
+    if coarser and not ruled_out and not ladder.fails([*singles, *attention, steps, smallest], coarser):
         yield IN_16_BITS.format(coarser)
     quantized = smallest.stage == "single_token" and ladder.precision != "unquantized"
     if quantized and not (ladder.baseline.model and ladder.baseline.model.decoder.unquantized):
