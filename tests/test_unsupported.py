@@ -139,3 +139,21 @@ def test_a_newer_type_is_listed_and_not_run(tmp_path, kind, name):
     assert diagnosis.ok and "the values of 1 of the tensors" in diagnosis.summary
     with pytest.raises(Unsupported, match="cannot be copied"):
         diagnosis.repair(tmp_path / "out.gguf")
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "subject"),
+    [
+        ({}, {}, None),
+        ({"novel.block_count": 3}, {}, "novel.block_count"),
+        ({"novel.block_count": 5}, {}, "novel.block_count"),
+        ({"novel.embedding_length": 7}, {}, "novel.embedding_length"),
+        ({}, {"blk.2.ffn_norm.weight": None}, "blk.2.ffn_norm.weight"),
+        ({}, {"blk.1.ffn_up.weight": lambda w: w.T}, "blk.1.ffn_up.weight"),
+    ],
+)
+def test_the_layers_of_an_unknown_architecture_are_held_against_one_another(tmp_path, keys, tensors, subject):
+    keys = {"general.architecture": "novel", "novel.block_count": 4, "tokenizer.chat_template": None} | keys
+    diagnosis = wb.doctor(edited(tmp_path / "m.gguf", keys=keys, tensors=tensors))
+    assert [each.subject for each in diagnosis.findings if each.severity != "note"] == ([subject] if subject else [])
+    assert "a run of the model" in diagnosis.summary and "--llama-cpp" in str(diagnosis)

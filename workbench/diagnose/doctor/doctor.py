@@ -10,6 +10,7 @@ from workbench.arguments import PathLike, public
 from workbench.diagnose.doctor import packing, structure, suspects
 from workbench.diagnose.doctor.ablation import Ablation, perplexity
 from workbench.diagnose.doctor.finding import SEVERITIES, Finding
+from workbench.diagnose.doctor.layers import check_layers
 from workbench.diagnose.doctor.repair import Repair, write_repaired
 from workbench.diagnose.doctor.scan import check_values, scan
 from workbench.diagnose.doctor.suspects import Suspect
@@ -34,6 +35,7 @@ from workbench.text.load_tokenizer import read_tokenizer
 from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS
 
 RUN, PRE = "a run of the model", "tokenizer.ggml.pre"
+IN_LLAMA_CPP = "To run it in your own build: workbench compare CHECKPOINT FILE --llama-cpp DIR."
 FEWEST_NORMS, MOST_WILD = 12, 4  # the suspects of each kind that even a large model is put through
 
 
@@ -125,7 +127,9 @@ class Examination:
             config, settings = read_config(self.file)
         except Unsupported as error:
             subject = "general.architecture" if why_not_runnable(self.file) else "settings"
-            self.unsupported(subject, str(error), "the settings", "the list of tensors", RUN)
+            self.unsupported(subject, f"{error} {IN_LLAMA_CPP}", "the settings", "the list of tensors", RUN)
+            self.findings += check_layers(self.file)
+            self.checked.append("the layers against block_count and one another")
             return False
         except WorkbenchError as error:
             self.findings.append(Finding("error", "settings", str(error)))
