@@ -1,5 +1,6 @@
 """The maps of a comparison: of the whole model, and of one layer."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,10 @@ SHADES = LinearSegmentedColormap.from_list(
     "mismatch", [(0, "#eef4fa"), (0.5, "#9cc3e4"), (0.5, "#fbd5a5"), (0.75, "#e8684a"), (1, "#7a0f14")]
 )
 DECADES = 6
+
+
+def kind_of(tap: str) -> str:
+    return tap.split(".", 2)[-1]
 
 
 def draw_map(figure: Figure, axes: Any, ratios: np.ndarray, taps: list[str], across: str, title: str) -> None:
@@ -39,16 +44,19 @@ def tap_map(
 ) -> None:
     """`ratios` is each tap's error over its floor, in the order of the forward pass."""
     depth = 1 + max((int(tap.split(".")[1]) for tap in ratios if "." in tap), default=0)
-    kinds = list(dict.fromkeys(tap.rpartition(".")[2] for tap in ratios))
+    kinds = list[str]()
+    for before, kind in itertools.pairwise([None, *map(kind_of, ratios)]):
+        if kind and kind not in kinds:  # one that only some layers have goes after the one that it follows there
+            kinds.insert(kinds.index(before) + 1 if before else 0, kind)
 
     def place(tap: str) -> tuple[int, int]:
         layer = int(tap.split(".")[1]) if "." in tap else 0 if tap == "embed" else depth - 1
-        return kinds.index(tap.rpartition(".")[2]), layer
+        return kinds.index(kind_of(tap)), layer
 
     cells = np.ma.array(np.ones((len(kinds), depth)), mask=True)
     for tap, ratio in ratios.items():
         cells[place(tap)] = ratio
-    height = 4.5 if figure.narrow else 3.9
+    height = (4.5 if figure.narrow else 3.9) + 0.2 * max(0, len(kinds) - 13)
     axes, *below = figure.grid(height) if kl is None else figure.grid(height + 1.9, 2, height_ratios=[2, 1])
     draw_map(
         figure, axes, cells, kinds, "layer", f"First mismatch: {first}" if first else "Every tap is within its floor"
@@ -71,8 +79,8 @@ def tap_map(
 @plot("Error at each tap of one layer and each token, against the tap's floor")
 def layer_map(figure: Figure, layer: int, ratios: Mapping[str, np.ndarray], first: str | None) -> None:
     """`ratios` is each tap's error by position, over its floor. `first` is the layer's first mismatch."""
-    taps = [tap.rpartition(".")[2] for tap in ratios]
-    title = f"Layer {layer}: " + (f"first mismatch at {first.rpartition('.')[2]}" if first else "no mismatch")
+    taps = list(map(kind_of, ratios))
+    title = f"Layer {layer}: " + (f"first mismatch at {kind_of(first)}" if first else "no mismatch")
     (axes,) = figure.grid((1.7 if figure.narrow else 1.1) + 0.24 * max(6, len(taps)))
     draw_map(figure, axes, np.stack(list(ratios.values())), taps, "position of the token", title)
 
