@@ -13,6 +13,7 @@ dependencies:
   - matplotlib-base
   - nbconvert-core
   - pandas
+  - platformdirs
   - psutil
   - regex
   - safetensors

@@ -22,12 +22,13 @@ if TYPE_CHECKING:
     from workbench.measure.evaluation.validate import validate
     from workbench.measure.perplexity import perplexity
     from workbench.measure.sweeps.sweep import sweep
+    from workbench.peers.llama_cpp.run import llama_cpp
     from workbench.text.load_tokenizer import load_tokenizer
 
 __version__ = "0.1.0"
 __all__ = [
     "FAULTS", "Fault", "WorkbenchError", "benchmark", "blame", "check", "compare", "doctor", "evaluate", "inspect",
-    "judge", "kernels", "load", "load_tokenizer", "notebook", "perplexity", "sweep", "validate",
+    "judge", "kernels", "llama_cpp", "load", "load_tokenizer", "notebook", "perplexity", "sweep", "validate",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that reading a header does not wait for PyTorch.
@@ -42,6 +43,7 @@ _HOMES = {
     "evaluate": "measure.evaluation.evaluate",
     "inspect": "diagnose.inspect",
     "judge": "diagnose.judge.judge",
+    "llama_cpp": "peers.llama_cpp.run",
     "load": "engine.load",
     "load_tokenizer": "text.load_tokenizer",
     "perplexity": "measure.perplexity",

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 
 from workbench.arguments import PathLike, public
 from workbench.diagnose.probes import familiar, opening
@@ -13,13 +14,13 @@ from workbench.display.norm_plots import histograms
 from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS, find_fault
 from workbench.files.output import atomic, output_path
-from workbench.files.source import Source
+from workbench.files.source import Source, packaged
 from workbench.files.source import read_passage as read_text
 from workbench.measure.depths import depth_curves
 
 __all__ = [
-    "CheckFailed", "applicable", "begin", "conclude", "copy", "depth_curves", "entropy", "explore", "histograms",
-    "openings", "passages", "read_text", "side_by_side", "write_text",
+    "CheckFailed", "applicable", "begin", "conclude", "copy", "depth_curves", "entropy", "example_log", "explore",
+    "histograms", "openings", "passages", "read_text", "side_by_side", "write_text",
 ]  # fmt: skip
 
 
@@ -48,6 +49,11 @@ def applicable(model: Model, faults: Iterable[str] | None = None) -> list[str]:
         else:
             kept.append(name)
     return kept
+
+
+def example_log() -> Path:
+    """Returns what llama-eval-callback printed for specimen:gemma2 with 1 added to blk.2.ffn_norm.weight."""
+    return packaged("data/gemma2-shifted-norm.log")
 
 
 @public

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -47,7 +47,7 @@ def _public_fields(value: Any) -> dict[str, Any]:
 
 
 class Result(ABC):
-    _derived: tuple[str, ...] = ()  # the properties that `to_dict` gives beside the fields
+    _derived: ClassVar[tuple[str, ...]] = ()  # the properties that `to_dict` gives beside the fields
 
     @property
     @abstractmethod

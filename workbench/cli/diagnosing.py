@@ -55,11 +55,17 @@ def doctor(
 
 @app.command()
 def compare(
-    a: Annotated[str, Argument(help="A GGUF source, a checkpoint's folder, hf:owner/repo, or saved activations.")],
+    a: Annotated[
+        str, Argument(help="A GGUF source, a checkpoint's folder, hf:owner/repo, saved activations, or a log.")
+    ],
     b: Annotated[str, Argument(help="The same, for the other side.")],
     text: Annotated[str | None, Option(help="What to run both sides on.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="The same, from a file.")] = None,
     fault: Annotated[list[str] | None, Option(help="A fault for B to make. Repeatable.")] = None,
+    llama_cpp: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Run the GGUF in this llama.cpp: a checkout with its build, or a prefix."),
+    ] = None,
     precision: Annotated[str | None, Option(help="How saved activations were computed, such as bfloat16.")] = None,
     as_json: Json = False,
     markdown: Markdown = False,
@@ -68,8 +74,13 @@ def compare(
     if text is not None and text_file:
         raise WorkbenchError("Give --text or --text-file, and not both.")
     text = read_passage(text_file) if text_file else text
-    comparison = wb.compare(a, load(b, "reference", None, fault) if fault else b, text, precision=precision)
-    finish(comparison, as_json, markdown)
+    if fault and llama_cpp:
+        raise WorkbenchError("Only the workbench's engine can make a fault. Give --fault or --llama-cpp, and not both.")
+    sides: list[object] = [a, load(b, "reference", None, fault) if fault else b]
+    if llama_cpp:
+        gguf = 0 if a.lower().endswith(".gguf") and not b.lower().endswith(".gguf") else 1
+        sides[gguf] = wb.llama_cpp((a, b)[gguf], llama_cpp)
+    finish(wb.compare(sides[0], sides[1], text, precision=precision), as_json, markdown)
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.engine.model import Model
-from workbench.kernels.quantized import FLOATS, Quant
+from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 from workbench.kernels.reference import FLOAT_TYPES, Backend, Matrix
 
 
@@ -42,6 +42,16 @@ def rounding_error(quant: Quant) -> float:
         return FLOAT_ERRORS[quant]
     bits = re.match(r"[IT]?Q(\d)", quant.name)
     return min(0.5, 0.0055 * 2.0 ** (8 - int(bits[1]))) if bits else 0.1
+
+
+def coarsest_type(tensors: Mapping[str, QuantizedTensor]) -> Quant:
+    return max((tensor.quant for tensor in tensors.values()), key=rounding_error, default=Quant.F32)
+
+
+def in_llama_cpp(tensors: Mapping[str, QuantizedTensor]) -> str:
+    """The precision in which llama.cpp runs these weights, with its default cache of float16."""
+    quant = coarsest_type(tensors)
+    return "bfloat16" if quant == Quant.BF16 else "float16" if quant in FLOATS else "int8"
 
 
 def held_in(*values: Tensor) -> str:

@@ -2,8 +2,10 @@
 
 import importlib
 import importlib.util
+import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,12 @@ LAYER_SETTINGS = {
     "softcap": "attn_logit_softcapping",
     "window": "sliding_window",
 }
+OWN_CODE = (
+    "Install a transformers that has this architecture; or load the model yourself, with trust_remote_code=True if "
+    "you trust its code, and give that to wb.compare."
+)
+# Appended to a tokenizer.model, this sets add_dummy_prefix and clears remove_extra_whitespaces, as llama.cpp does.
+SPACED = b"\x1a\x04\x18\x01\x20\x00"
 WEIGHT_NAME = re.compile(r"(?:layers\.(?P<layer>\d+)\.)?(?P<module>.+?)(?P<suffix>\.weight|\.bias)?")
 
 
@@ -31,6 +39,8 @@ def open_checkpoint(name: str) -> Any:
     if importlib.util.find_spec("transformers") is None:
         raise WorkbenchError("A checkpoint needs transformers. Install the extra: gguf-workbench[compare].")
     hf = importlib.import_module("transformers")
+    has_bar = hf.logging.is_progress_bar_enabled()
+    hf.logging.disable_progress_bar()  # which would be left in a report
     try:
         causal = type(hf.AutoConfig.from_pretrained(name, trust_remote_code=False)) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
         loader = hf.AutoModelForCausalLM if causal else hf.AutoModelForImageTextToText
@@ -38,10 +48,29 @@ def open_checkpoint(name: str) -> Any:
             name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # it raises OSError, ValueError, RuntimeError and its libraries' own kinds
-        raise WorkbenchError(f"transformers cannot load {name}: {str(error).strip().splitlines()[0]}") from error
+        lacking = re.search("does not recognize this architecture|custom code|Unrecognized", str(error))
+        hint = f" {OWN_CODE}" if lacking else ""
+        raise WorkbenchError(f"transformers cannot load {name}: {str(error).strip().splitlines()[0]}{hint}") from error
+    finally:
+        if has_bar:
+            hf.logging.enable_progress_bar()
     if notes["missing_keys"]:
         raise WorkbenchError(f"The checkpoint {name} lacks {min(notes['missing_keys'])}, so it is no reference.")
     return model
+
+
+def sentencepiece_ids(model: Any, texts: list[str], spaced: bool = False) -> list[list[int]] | None:
+    """Runs a lone tokenizer.model itself, since transformers' translation of one does not always give its ids."""
+    folder, settings = Path(model.name_or_path), Path(model.name_or_path, "tokenizer_config.json")
+    if (folder / "tokenizer.json").exists():
+        return None
+    try:
+        message = (folder / "tokenizer.model").read_bytes() + (SPACED if spaced else b"")
+        pieces = importlib.import_module("sentencepiece").SentencePieceProcessor(model_proto=message)
+        config = json.loads(settings.read_text("utf-8-sig")) if settings.exists() else {}
+    except (OSError, RuntimeError, ValueError, ImportError):
+        return None
+    return pieces.encode(texts, add_bos=config.get("add_bos_token", True) and pieces.bos_id() >= 0)
 
 
 def checkpoint_ids(model: Any, text: str) -> list[int] | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.diagnose.compare.control import Control
 from workbench.diagnose.compare.logits import LogitDifference
-from workbench.diagnose.compare.sides import Side, Taps
+from workbench.diagnose.compare.sides import BaseSide, Side, Taps
 from workbench.diagnose.compare.weights import NOISE, WeightDifference
 from workbench.diagnose.noise import MARGIN, PRECISIONS
 from workbench.engine.taps import tap_names
@@ -80,9 +80,10 @@ class Pairing:
         self.logits: LogitDifference | None = None  # as of the last `error_at` that tap
 
     def shape(self, tap: str) -> tuple[int, int]:
-        """In which the sides are compared. Logits may be of the last token alone, and of a padded vocabulary."""
+        """In which the sides are compared. Logits may be of the last tokens alone, and of a padded vocabulary."""
         x, y = tuple(self.a[tap].shape), tuple(self.b[tap].shape)
-        if x != y and not (tap == "logits" and (x[0] == y[0] or 1 in (x[0], y[0]))):
+        of_the_last = 1 in (x[0], y[0]) or any(isinstance(side, BaseSide) for side in self.sides)
+        if x != y and not (tap == "logits" and (x[0] == y[0] or of_the_last)):
             raise WorkbenchError(
                 f"The tap {tap} is {list(x)} in A and {list(y)} in B. Both sides must be the same model "
                 "on the same tokens, with each tap as [tokens, features]."
@@ -96,7 +97,8 @@ class Pairing:
             if tap not in taps or taps[tap].shape[0] < tokens or taps[tap].shape[1] < features:
                 raise WorkbenchError(f"The tap {tap} does not fit the model. Both sides must be the same model.")
             skipped = taps[tap].shape[0] - tokens
-            return taps[tap][skipped + rows.start : skipped + rows.stop][:, :features]
+            x = taps[tap][skipped + rows.start : skipped + rows.stop][:, :features]
+            return self.sides[0].kept_of(self.sides[1].kept_of(x)) if tap == "logits" else x
 
         def change(before: Taps, after: Taps, rows: range) -> Tensor:
             return cut(after, rows).nan_to_num(0, 0, 0) - cut(before, rows).nan_to_num(0, 0, 0)

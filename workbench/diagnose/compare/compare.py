@@ -1,6 +1,5 @@
 """Compares two sides, and says where they first part."""
 
-import itertools
 import math
 import os
 import warnings
@@ -12,18 +11,28 @@ from workbench.arguments import public
 from workbench.diagnose.compare.activations import Pairing, TapError, same_arithmetic
 from workbench.diagnose.compare.coverage import gaps, remarks
 from workbench.diagnose.compare.fit import applicable, fitted
-from workbench.diagnose.compare.inside import look_inside
+from workbench.diagnose.compare.inside import layout_of, look_inside
 from workbench.diagnose.compare.precision import infer_precision, is_shown, taken_as
-from workbench.diagnose.compare.result import Comparison, TokenDifference
+from workbench.diagnose.compare.result import Comparison, first_difference
 from workbench.diagnose.compare.settings import compare_settings
-from workbench.diagnose.compare.sides import SavedSide, Side, open_side
+from workbench.diagnose.compare.sides import (
+    RUN_IT_YOURSELF,
+    LlamaCppSide,
+    LogitsSide,
+    LogSide,
+    SavedSide,
+    Side,
+    TransformersSide,
+    open_side,
+)
 from workbench.diagnose.compare.weights import WeightDifference, compare_weights
-from workbench.diagnose.noise import PRECISIONS
+from workbench.diagnose.graph.compare import compare_graphs
+from workbench.diagnose.noise import PRECISIONS, in_llama_cpp
 from workbench.diagnose.probes import probe
 from workbench.diagnose.search import name_of
 from workbench.engine.memory import check_room
 from workbench.engine.model import Prompt
-from workbench.errors import WorkbenchError, unknown
+from workbench.errors import Unsupported, WorkbenchError, unknown
 from workbench.result import Gap
 
 CONTROL_RUNS = 3  # exact, with the other side's weights, and with rounding
@@ -60,19 +69,21 @@ def choose_ids(a: Side, b: Side, text: Prompt | None) -> tuple[list[int], Sequen
     return ids, [first, second]
 
 
-def first_difference(first: list[int], second: list[int]) -> TokenDifference | None:
-    pairs = enumerate(itertools.zip_longest(first, second))
-    return next((TokenDifference(position, x, y) for position, (x, y) in pairs if x != y), None)
-
-
 def open_sides(a: Any, b: Any, precision: str | None) -> tuple[Side, Side]:
     sides = open_side(a), open_side(b)
-    for side in sides:
-        if isinstance(side, SavedSide):
+    for side, other in sides, sides[::-1]:
+        if isinstance(side, LogitsSide | LogSide):  # it is taken to have run the other side's file, if that has one
+            side.precision = in_llama_cpp(other.tensors) if other.model else None
+            side.precision = other.precision if isinstance(other, LlamaCppSide) else side.precision
+        if isinstance(side, SavedSide | LogSide):
             side.precision = precision or side.precision
         for name in {precision, side.precision} - {None, *PRECISIONS}:
             raise unknown("precision", name, PRECISIONS)
     return sides
+
+
+def has_only_logits(side: Side) -> bool:
+    return isinstance(side, SavedSide) and list(side.taps) == ["logits"]
 
 
 @public
@@ -80,11 +91,17 @@ def compare(a: Any, b: Any, text: Prompt | None = None, *, precision: str | None
     """Runs both sides on one text, or on token ids, and finds the first tap where they differ beyond rounding.
 
     A side is a model, a GGUF source, a transformers model or its folder or "hf:owner/repo", or activations under
-    the tap names: a mapping, or an .npz or .safetensors file. `precision` says how such activations were computed.
+    the tap names: a mapping, or an .npz or .safetensors file. It may also be `llama_cpp(gguf, build)`, or a log or
+    logits that llama.cpp's tools wrote. `precision` says how whatever was saved had been computed.
     """
     if isinstance(text, str) and os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on a long name)
         warnings.warn(f"The text is the name {text!r} itself. For that file's contents, use --text-file.", stacklevel=3)
     a, b = open_sides(a, b, precision)
+    for side, other in (a, b), (b, a):
+        if isinstance(side, LogSide) or (isinstance(side, LlamaCppSide) and not has_only_logits(other)):
+            return compare_graphs(a, b, text)
+        if type(side) is TransformersSide and other.model:
+            raise Unsupported(f"The workbench does not run {side.module.config.model_type}. {RUN_IT_YOURSELF}")
     ids, tokenized = choose_ids(a, b, text)
     control = CONTROL_RUNS * (a if a.model else b).bytes_per_token if a.model or b.model else 0
     check_room("A comparison", len(ids), a.bytes_per_token + b.bytes_per_token + control)
@@ -131,7 +148,7 @@ def with_cause(comparison: Comparison, pairing: Pairing, first: TapError, precis
     """Looks inside the first mismatch, and fits the known faults to it. The worst slice of logits stands for all."""
     worst = max(pairing.slices(first.tap, precisions), key=lambda each: (each.b - each.a).norm().nan_to_num(math.inf))
     a, b = worst.a + worst.explained, worst.b
-    inside = look_inside(first, a, b, pairing.sides)
+    inside = look_inside(first, a, b, layout_of(first.tap, pairing.sides))
     found, names = fitted(pairing, first, a, b), ", ".join(fault.name for fault in applicable(pairing, first.tap))
     faults = list(map(name_of, found or ()))
     if faults:

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 
 from workbench.diagnose.compare.activations import Pairing
-from workbench.diagnose.compare.sides import SavedSide
+from workbench.diagnose.compare.sides import BaseSide, SavedSide
 from workbench.diagnose.compare.weights import CODEBOOKS, NOISE, WeightDifference
 from workbench.display.document import some
 from workbench.files.specs import Rope
@@ -22,6 +22,8 @@ def gaps(pairing: Pairing, weights: Sequence[WeightDifference]) -> Iterator[Gap]
     for side, other in pairing.sides, pairing.sides[::-1]:
         if not isinstance(side, SavedSide):
             continue
+        if isinstance(side, BaseSide) and side.chunks > 1:
+            yield Gap(f"{side.chunks - 1} of the {side.chunks} chunks", f"Only the first of {side.name} is run.")
         unpaired = [tap for tap in side.taps if tap not in pairing.taps]
         if lost := side.misnamed + (unpaired if other.model else []):
             close = difflib.get_close_matches(lost[0], pairing.order, n=1, cutoff=0.7)

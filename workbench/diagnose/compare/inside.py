@@ -151,9 +151,9 @@ def standing_out(errors: np.ndarray) -> Sequence[int]:
     return np.flatnonzero(errors > ranked[steps.argmax()]).tolist() if steps.max(initial=0) > STANDS_OUT else []
 
 
-def look_inside(error: TapError, a: Tensor, b: Tensor, sides: Sequence[Side]) -> Inside:
+def look_inside(error: TapError, a: Tensor, b: Tensor, layout: Layout) -> Inside:
     """`a` and `b` are [tokens, features], and may be only some of the tap's tokens."""
-    tap, by_position, floor, layout = error.tap, error._by_position, error.floor, layout_of(error.tap, sides)
+    tap, by_position, floor = error.tap, error._by_position, error.floor
     size = layout.head_size if layout.head_size and a.shape[1] % layout.head_size == 0 else a.shape[1]
     a, b = (x.unflatten(1, (-1, size)) for x in (a, b))
     norms = a.square().mean((1, 2), keepdim=True)

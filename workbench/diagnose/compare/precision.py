@@ -14,7 +14,8 @@ def taken_as(pairing: Pairing, precision: str) -> list[str]:
 def stored_in(pairing: Pairing) -> str:
     """The narrowest float type that holds the first product of the side whose precision is not known."""
     unstated = [taps for side, taps in zip(pairing.sides, (pairing.a, pairing.b), strict=True) if not side.precision]
-    return held_in(*(taps[first_product(pairing)][:] for taps in unstated))
+    held = held_in(*(taps[first_product(pairing)][:] for taps in unstated))
+    return max(held, *(side.finest for side in pairing.sides), key=list(PRECISIONS).index)
 
 
 def first_product(pairing: Pairing) -> str:
@@ -30,7 +31,10 @@ def infer_precision(pairing: Pairing) -> str:
 
 def is_shown(pairing: Pairing, precision: str) -> bool:
     """Whether the activations bear the marks of this arithmetic, and do not merely fit under its floor."""
-    if precision == "float32":  # there is nothing finer for a fault to hide behind
+    if precision in (
+        "float32",
+        *(side.finest for side in pairing.sides),
+    ):  # there is nothing finer for a fault to hide behind
         return True
     if precision == stored_in(pairing) and first_product(pairing).startswith(("embed", "blk.0.")):
         return True

@@ -1,9 +1,10 @@
 """What `compare` shows."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -32,6 +33,11 @@ class TokenDifference:
         return f"the tokenizers part at position {self.position}, with id {self.a} in A and {self.b} in B"
 
 
+def first_difference(first: list[int], second: list[int]) -> TokenDifference | None:
+    pairs = enumerate(itertools.zip_longest(first, second))
+    return next((TokenDifference(position, x, y) for position, (x, y) in pairs if x != y), None)
+
+
 @result
 class Comparison(Verdict):
     a: str
@@ -45,7 +51,7 @@ class Comparison(Verdict):
     inside: Inside | None = None  # the first mismatch
     faults: Sequence[str] = ()  # each of which, alone, reproduces the first mismatch
     _suspects: str = ""
-    _derived = ("first_mismatch",)
+    _derived: ClassVar[tuple[str, ...]] = ("first_mismatch",)
 
     @property
     def first_mismatch(self) -> str | None:

@@ -1,4 +1,4 @@
-"""The three kinds of thing that can be compared, behind one face."""
+"""The kinds of thing that can be compared, behind one face."""
 
 import os
 import re
@@ -15,18 +15,25 @@ from torch import Tensor
 
 from workbench.arguments import as_path
 from workbench.diagnose.compare.settings import Settings, settings_of
+from workbench.diagnose.noise import in_llama_cpp
 from workbench.engine.load import load
 from workbench.engine.memory import activation_bytes
 from workbench.engine.model import Model
 from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
-from workbench.errors import WorkbenchError, explained
+from workbench.errors import Unsupported, WorkbenchError, explained
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import FLOAT_TYPES
 from workbench.kernels.select import BACKENDS
 from workbench.peers import hooks
-from workbench.peers.checkpoint import Checkpoint, checkpoint_ids, open_checkpoint
+from workbench.peers.checkpoint import FAMILY_OF_TYPE, Checkpoint, checkpoint_ids, open_checkpoint
+from workbench.peers.llama_cpp.build import tail
+from workbench.peers.llama_cpp.log import HEADING, read_log
+from workbench.peers.llama_cpp.logits import BASE_MAGIC, as_in_base, read_base, read_saved_logits, saved_stem
+from workbench.peers.llama_cpp.run import LlamaCpp
 
 TAP_NAME = re.compile(rf"embed|output_norm|logits|blk\.\d{{1,3}}\.(?:{'|'.join(LAYER_TAPS)})")
+LOG_START = 1 << 20  # bytes, within which even a verbose log has come to its first node
+RUN_IT_YOURSELF = "To compare it as your own llama.cpp runs it, give --llama-cpp DIR, or wb.llama_cpp(gguf, build=DIR)."
 
 
 class LazyLogits:
@@ -57,6 +64,7 @@ class Side:
     model: Model | None = None  # if the workbench runs it
     ids: list[int] | None = None  # if it was run beforehand
     bytes_per_token = 0  # that running it takes
+    finest = "float32"  # that its arithmetic can be
 
     @cached_property
     def tensors(self) -> Mapping[str, QuantizedTensor]:
@@ -70,6 +78,10 @@ class Side:
 
     def trace(self, ids: list[int]) -> Taps:
         raise NotImplementedError
+
+    def kept_of(self, logits: Tensor) -> Tensor:
+        """Returns as much of any logits as this side has kept of its own."""
+        return logits
 
     def exactly(self) -> "Side":
         """Returns the same side without any rounding that is ours."""
@@ -98,11 +110,27 @@ class ModelSide(Side):
         return self if self.precision == "float32" else ModelSide(self.model.on("reference"))
 
 
-class CheckpointSide(Side):
+class TransformersSide(Side):
+    """Of any architecture. With no table of its names, its only tap is the logits."""
+
     def __init__(self, model: Any) -> None:
-        self.checkpoint = Checkpoint(model)
-        self.name = f"{Path(model.name_or_path).name or type(model).__name__} (transformers)"
+        self.module, self.name = model, f"{Path(model.name_or_path).name or type(model).__name__} (transformers)"
         self.precision = FLOAT_TYPES.get(model.dtype, "float32")
+
+    def encode(self, text: str) -> list[int] | None:
+        return checkpoint_ids(self.module, text)
+
+    def trace(self, ids: list[int]) -> Mapping[str, Tensor]:
+        check_ids(ids, self.module.get_input_embeddings().num_embeddings, self.name)
+        with torch.no_grad():
+            logits = self.module(input_ids=torch.tensor([ids], device=self.module.device), use_cache=False).logits
+        return {"logits": as_rows(logits)}
+
+
+class CheckpointSide(TransformersSide):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.checkpoint = Checkpoint(model)
         self.bytes_per_token = self.checkpoint.bytes_per_token()
 
     @cached_property
@@ -111,9 +139,6 @@ class CheckpointSide(Side):
 
     def settings(self) -> Settings:
         return dict(self.checkpoint.settings())
-
-    def encode(self, text: str) -> list[int] | None:
-        return checkpoint_ids(self.checkpoint.model, text)
 
     def trace(self, ids: list[int]) -> Mapping[str, Tensor]:
         return hooks.trace(self.checkpoint, ids)
@@ -142,6 +167,48 @@ class SavedSide(Side):
 
     def trace(self, ids: list[int]) -> Mapping[str, Tensor]:
         return self.taps
+
+
+class LogitsSide(SavedSide):
+    """What llama-debug saves."""
+
+    finest = "float16"  # llama.cpp's cache is, unless it is told otherwise
+
+
+class BaseSide(LogitsSide):
+    """The first chunk of llama-perplexity's base file."""
+
+    def __init__(self, path: Path) -> None:
+        arrays, self.chunks = read_base(path)
+        super().__init__(path.name, arrays)
+
+    def kept_of(self, logits: Tensor) -> Tensor:
+        return as_in_base(logits)
+
+
+class LlamaCppSide(Side):
+    """Beside saved logits, its only tap is its own. Beside anything else, its graph is compared."""
+
+    def __init__(self, engine: LlamaCpp) -> None:
+        self.engine, self.name, self.precision = engine, repr(engine), in_llama_cpp(engine.file.tensors)
+
+    def encode(self, text: str) -> list[int]:
+        return self.engine.tokenize([text])[0]
+
+    def trace(self, ids: list[int]) -> Mapping[str, Tensor]:
+        with self.engine.graph(ids, len(ids), exact=False) as graph:
+            return {"logits": graph.nodes[-1].rows()}
+
+
+class LogSide(Side):
+    def __init__(self, name: str, text: str) -> None:
+        self.name = name
+        self.graph, self.ids, self.tokens = read_log(name, text)
+
+
+def check_ids(ids: list[int], count: int, name: str) -> None:
+    if beyond := [id for id in ids if not 0 <= id < count]:
+        raise WorkbenchError(f"{name} has {count:,} tokens, and so no id {beyond[0]}. Are both sides the same model?")
 
 
 def as_word(array: Any) -> str:
@@ -180,6 +247,33 @@ def read_saved(path: Path) -> Mapping[str, Any]:
         raise WorkbenchError(f"Cannot read {path} as saved activations: {error}.") from None
 
 
+def written_by_llama_cpp(path: Path) -> Side | None:
+    with explained(f"read {path}"):
+        if stem := saved_stem(path):
+            return LogitsSide(f"{stem.name}.bin", read_saved_logits(stem))
+        if not path.is_file():
+            return None
+        with path.open("rb") as stream:
+            start = stream.read(LOG_START)
+        if start.startswith(BASE_MAGIC):
+            return BaseSide(path)
+        if not start.startswith(b"GGUF") and HEADING.search(start.decode(errors="replace")):
+            return LogSide(path.name, path.read_text("utf-8", "replace"))
+    if path.suffix.lower() in (".log", ".txt") and not start.startswith(b"GGUF"):
+        raise WorkbenchError(
+            f"{path} shows no node of a graph. Save all that llama-eval-callback prints, as UTF-8: > run.log 2>&1. "
+            f"The file ends: {tail(start.decode(errors='replace'))[-300:]}"
+        )
+    return None
+
+
+def checkpoint_side(model: Any) -> Side:
+    if not hasattr(model, "get_decoder"):
+        raise WorkbenchError(f"A {type(model).__name__} is no model of transformers. Save its activations instead.")
+    known = model.config.get_text_config().model_type in FAMILY_OF_TYPE
+    return CheckpointSide(model) if known else TransformersSide(model)
+
+
 def open_side(given: Any) -> Side:
     if isinstance(given, Side):
         return given
@@ -188,14 +282,19 @@ def open_side(given: Any) -> Side:
     if isinstance(given, Mapping):
         return SavedSide("activations", given)
     if isinstance(given, torch.nn.Module):
-        return CheckpointSide(given)
+        return checkpoint_side(given)
+    if isinstance(given, LlamaCpp):
+        return LlamaCppSide(given)
     if not isinstance(given, str | os.PathLike):
         raise WorkbenchError(f"Cannot compare a {type(given).__name__}. Give a GGUF, a checkpoint or activations.")
     path = as_path(given)
     if str(given).startswith("hf:"):
-        return CheckpointSide(open_checkpoint(str(given).removeprefix("hf:")))
+        return checkpoint_side(open_checkpoint(str(given).removeprefix("hf:")))
     if (path / "config.json").exists():
-        return CheckpointSide(open_checkpoint(str(path)))
+        return checkpoint_side(open_checkpoint(str(path)))
     if path.suffix.lower() in (".npz", ".safetensors") or (path.is_file() and is_npz(path)):
         return SavedSide(path.name, read_saved(path))
-    return ModelSide(load(given, "reference"))
+    try:
+        return written_by_llama_cpp(path) or ModelSide(load(given, "reference"))
+    except Unsupported as error:
+        raise Unsupported(f"{error} {RUN_IT_YOURSELF}") from None
