@@ -16,9 +16,9 @@ from workbench.files.source import Source, packaged, resolve
 
 USUAL = ("gibberish", "norms", "doctor", "compare", "blame", "throughput")
 LESSONS = ("start", "tutorial", "kernels")
-NOTEBOOKS = (*USUAL, "check", "validation", *LESSONS)
+NOTEBOOKS = (*USUAL, "check", "port", "validation", *LESSONS)
 # Without this parameter, each only demonstrates.
-EVIDENCE = {"compare": "other", "blame": "samples", "check": "engine", "validation": "candidates"}
+EVIDENCE = {"compare": "other", "blame": "samples", "check": "engine", "port": "checkpoint", "validation": "candidates"}
 
 
 def notebook_path(name: str) -> Path:

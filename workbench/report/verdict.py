@@ -11,12 +11,13 @@ from workbench.result import Advice, Verdict, result
 
 # A damaged file fails most checks, so the verdict goes to the notebook that comes nearest to the cause.
 NEAREST_THE_CAUSE = (
-    "doctor", "compare", "check", "blame", "validation", "a suspicion", "norms", "gibberish", "throughput",
+    "doctor", "port", "compare", "check", "blame", "validation", "a suspicion", "norms", "gibberish", "throughput",
 )  # fmt: skip
 LEFT_OUT = {
     "compare": "a reference",
     "blame": "your engine",
     "check": "your engine's logits",
+    "port": "its checkpoint, in your llama.cpp",
     "validation": "other files' scores",
 }
 
