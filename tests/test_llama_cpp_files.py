@@ -50,6 +50,7 @@ def test_a_log_names_the_layer_and_the_tensor(way):
     [
         lambda text: text,
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "  \n").rstrip(),
         lambda text: re.sub(r"(?m)^[\d.]+ I ", "\x1b[32m\\g<0>\x1b[0m", text),
         lambda text: text[text.index("common_debug") :] + text,  # after a warm-up
     ],

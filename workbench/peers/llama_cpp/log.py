@@ -20,7 +20,7 @@ HEADING = re.compile(
 )
 SOURCE = re.compile(r"(?:^|, )([^{}]*)\{\d[\d, ]*\}")
 NUMBER = r"-?(?:\d+\.\d+|nan|inf)"
-PRINTED = re.compile(rf"(?P<values>.*)sum = (?P<sum>{NUMBER})\n", re.S)
+PRINTED = re.compile(r"(?P<values>.*)sum = (?P<sum>-?(?:\d+\.\d{6}|nan|inf))", re.S)
 COLOUR, STAMP = re.compile(r"\x1b\[[\d;]*m"), re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} [IWED] ?")
 IDS = re.compile(r"number of input tokens = (\d+)\n((?: *\d+\n)*)|Token ids \((\d+)\):\n(.*)")
 
@@ -73,7 +73,7 @@ def whole_layers(nodes: list[PrintedNode]) -> list[PrintedNode]:
 
 def read_log(name: str, text: str) -> tuple[Graph, list[int] | None, int]:
     """Returns the graph, the prompt's ids if they were printed, and how many tokens it has."""
-    text = STAMP.sub("", COLOUR.sub("", text))
+    text = "".join(f"{line.rstrip()}\n" for line in STAMP.sub("", COLOUR.sub("", text)).splitlines())
     nodes = last_pass(text)
     tokens, ids = next((size for size in nodes[0].shape[:-1] if size > 1), 1), None
     if found := IDS.search(text):
