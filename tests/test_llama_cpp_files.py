@@ -57,7 +57,8 @@ def test_a_log_names_the_layer_and_the_tensor(way):
 )
 def test_a_log_passes_against_its_own_file(tmp_path, shifted, as_saved):
     found = wb.compare(shifted, saved(tmp_path, as_saved(LOG)))
-    assert found.ok and found.taps[-1].tap == "logits" and "the values that the log leaves out" in found.summary
+    assert found.ok and found.taps[-1].tap == "logits"
+    assert found.summary.startswith("43 of 43 pairs agree. Not checked: the values that the log leaves out")
 
 
 @pytest.mark.parametrize("share", [0.1, 0.37, 0.62, 0.9, 0.999])

@@ -105,6 +105,8 @@ class Examination:
         self.checked.append("the sums and corners of the log's nodes")
         self.gaps.append(Gap("the values that the log leaves out", "It has the first and last three on each axis."))
         comparison, parting = self.outcome(walk), walk.parting
+        if comparison.inside:
+            comparison = replace(comparison, notes=["Positions and features are counted among those that the log has."])
         if log.precision in ("int8", "unquantized") and not comparison._place:
             self.gaps.append(Gap("faults under the noise of quantization", ASK_FOR_F16, log.precision != "int8"))
         if log.precision or not (parting and parting.match and may_be_quantization(parting, parting.match)):

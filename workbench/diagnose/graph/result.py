@@ -77,7 +77,9 @@ class GraphComparison(Comparison):
 
     @property
     def _headline(self) -> str:
-        findings = [f"They part {self._place}" if self._place else f"No mismatch in {len(self.taps)} pairs"]
+        agreeing = sum(not each.mismatch for each in self.taps)
+        count = f"{agreeing} of {len(self.taps)} pairs agree"
+        findings = [f"They part {self._place}" if self._place else count]
         if first := self.first_differing:
             findings[0] += f", at {first.node} (error {first.error:.2g}, floor {first.floor:.2g})"
         if self.evidence:
