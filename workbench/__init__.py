@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from workbench.measure.evaluation.validate import validate
     from workbench.measure.perplexity import perplexity
     from workbench.measure.sweeps.sweep import sweep
-    from workbench.peers.llama_cpp.run import llama_cpp
+    from workbench.peers.llama_cpp.llama_cpp import llama_cpp
     from workbench.text.load_tokenizer import load_tokenizer
 
 __version__ = "0.1.0"
@@ -43,7 +43,7 @@ _HOMES = {
     "evaluate": "measure.evaluation.evaluate",
     "inspect": "diagnose.inspect",
     "judge": "diagnose.judge.judge",
-    "llama_cpp": "peers.llama_cpp.run",
+    "llama_cpp": "peers.llama_cpp.llama_cpp",
     "load": "engine.load",
     "load_tokenizer": "text.load_tokenizer",
     "perplexity": "measure.perplexity",

@@ -27,9 +27,9 @@ from workbench.kernels.select import BACKENDS
 from workbench.peers import hooks
 from workbench.peers.checkpoint import FAMILY_OF_TYPE, Checkpoint, checkpoint_ids, open_checkpoint
 from workbench.peers.llama_cpp.build import tail
+from workbench.peers.llama_cpp.llama_cpp import LlamaCpp
 from workbench.peers.llama_cpp.log import HEADING, read_log
 from workbench.peers.llama_cpp.logits import BASE_MAGIC, as_in_base, read_base, read_saved_logits, saved_stem
-from workbench.peers.llama_cpp.run import LlamaCpp
 
 TAP_NAME = re.compile(rf"embed|output_norm|logits|blk\.\d{{1,3}}\.(?:{'|'.join(LAYER_TAPS)})")
 LOG_START = 1 << 20  # bytes, within which even a verbose log has come to its first node

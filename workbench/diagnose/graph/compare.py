@@ -20,7 +20,7 @@ from workbench.engine.model import Prompt
 from workbench.files.container import GGUFFile
 from workbench.kernels.quantized import FLOATS
 from workbench.peers.llama_cpp.graph import Graph, Node, upstream
-from workbench.peers.llama_cpp.run import LlamaCpp
+from workbench.peers.llama_cpp.llama_cpp import LlamaCpp
 from workbench.result import Gap
 
 COARSE = 0.025  # rounding beyond that of 6 bits hides too much for a pass
