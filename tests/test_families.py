@@ -14,11 +14,12 @@ from workbench.files import families, family
 from workbench.files.container import open_gguf
 
 STEMS = {re.match(r"gpt.oss|[a-z]+", name)[0] for each in families.TABLE for name in each.checkpoint_types}
-NAME = re.compile(rf"(?<![a-z])({'|'.join(STEMS).replace('_', '.?')})s?(?![a-z])(?!.?(cpp|bench|server|bpe))", re.I)
+OF_LLAMA_CPP = r"cpp|bench|server|bpe|h$"
+NAME = re.compile(rf"(?<![a-z])({'|'.join(STEMS).replace('_', '.?')})s?(?![a-z])(?!.?({OF_LLAMA_CPP}))", re.I)
 PROSE = 4  # a string of so many words is a message, and no test of a name
 KNOWING = ("workbench/files/families.py", "workbench/files/publishers.py")
-# These name tokenizers, published scores and a built-in file, which merely share their names with architectures.
-NAMESAKES = ("PRE_TOKENIZERS", "TOKENIZER_MODELS", "MARKS", "DEFAULT_SOURCE")
+# These name tokenizers, published scores, a built-in file and a kind of RoPE, which only share architectures' names.
+NAMESAKES = ("PRE_TOKENIZERS", "TOKENIZER_MODELS", "MARKS", "DEFAULT_SOURCE", "ROPE_TENSORS")
 
 
 def names_in(source):

@@ -53,7 +53,7 @@ def applicable(model: Model, faults: Iterable[str] | None = None) -> list[str]:
 
 def example_log() -> Path:
     """Returns what llama-eval-callback printed for specimen:gemma2 with 1 added to blk.2.ffn_norm.weight."""
-    return packaged("data/gemma2-shifted-norm.log")
+    return packaged("data/shifted-norm.log")
 
 
 @public

@@ -170,7 +170,7 @@ class SavedSide(Side):
 
 
 class LogitsSide(SavedSide):
-    """What llama-debug saves."""
+    """The logits that llama-debug saves."""
 
     finest = "float16"  # llama.cpp's cache is, unless it is told otherwise
 

@@ -59,9 +59,7 @@ class Build:
 
     def program(self) -> Path:
         """Returns dump.c compiled. It is cached until a header changes, as llama.cpp's structures often do."""
-        headers = sorted(
-            path for folder in self.headers for name in ("llama*.h", "gg*.h") for path in folder.glob(name)
-        )
+        headers = sorted(path for folder in self.headers for name in ("llama.h", "gg*.h") for path in folder.glob(name))
         with explained("compile a program for llama.cpp"):
             state = [self.flags(), [each.stat().st_mtime_ns for each in self.archives()]]
             digest = hashlib.sha256(b"".join([repr(state).encode(), *map(Path.read_bytes, [PROGRAM, *headers])]))
@@ -96,7 +94,7 @@ def source_of(build_folder: Path) -> list[Path]:
     """Returns the checkout that CMake built this folder from, if it did."""
     cache = build_folder / "CMakeCache.txt"
     text = cache.read_text(errors="replace") if cache.is_file() else ""
-    return [Path(each) for each in re.findall(r"^(?:llama\.cpp_SOURCE_DIR|CMAKE_HOME_DIRECTORY):\w+=(.+)", text, re.M)]
+    return [Path(each) for each in re.findall(r"^(?:llama.cpp_SOURCE_DIR|CMAKE_HOME_DIRECTORY):\w+=(.+)", text, re.M)]
 
 
 def find_build(folder: Path) -> Build:
