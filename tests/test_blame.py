@@ -196,6 +196,7 @@ def test_a_field_that_is_not_read_is_named(gemma2, name, verdict):
 
 
 @pytest.mark.parametrize("output", ["", "\ufffd\ufffd🦙", " " * 9, "\udc80"])
+@pytest.mark.slow
 def test_odd_outputs_are_not_called_healthy(gemma2, output):
     assert (
         wb.blame(

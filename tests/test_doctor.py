@@ -114,6 +114,7 @@ PACKINGS = {
 
 
 @pytest.mark.parametrize("words", PACKINGS)
+@pytest.mark.slow
 def test_nibbles_in_another_layout(tmp_path, words):
     path = edited(tmp_path / "m.gguf", tensors=mispacked("specimen:gemma2", PACKINGS[words]))
     assert words in assert_repair_restores(path, "specimen:gemma2", tmp_path).findings[0].message

@@ -49,6 +49,7 @@ def engine(model, shape):
 
 
 @pytest.mark.parametrize("shape", ["lists", "entries", "none", "refuses"])
+@pytest.mark.slow
 def test_each_shape_of_reply(gemma2, shape):
     fault = "final_softcap_missing" if shape in ("lists", "entries") else "sliding_window_ignored"
     with serve(engine(gemma2.with_fault(fault), shape)) as url:

@@ -40,6 +40,7 @@ def changed(gemma3, change, tap=TAP):
         (lambda x: x * torch.nan, "No scale, offset, transpose"),
     ],
 )
+@pytest.mark.slow
 def test_plain_explanations(gemma3, change, words):
     comparison = changed(gemma3, change)
     assert comparison.first_mismatch == TAP and re.search(words, repr(comparison))

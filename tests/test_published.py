@@ -74,6 +74,7 @@ PUBLISHERS = {
 
 
 @pytest.mark.parametrize("publisher", PUBLISHERS)
+@pytest.mark.slow
 def test_stand_in_runs_as_its_source(shared, tmp_path, publisher):
     family, converter, oddities, more_tokens, more_rows, reported = PUBLISHERS[publisher]
     name = "tokenizer.model" if family == "gemma2" else "gemma3.spiece.model"
