@@ -17,7 +17,8 @@ from workbench.diagnose.check.probes import SHORT, SINGLES
 from workbench.diagnose.check.serving import expectations
 from workbench.diagnose.compare.control import taking_over
 from workbench.diagnose.compare.coverage import original_context
-from workbench.diagnose.compare.sides import CheckpointSide, is_npz
+from workbench.diagnose.compare.opening import is_npz
+from workbench.diagnose.compare.sides import CheckpointSide
 from workbench.diagnose.compare.weights import NOISE, compare_weights
 from workbench.diagnose.noise import PRECISIONS, exactly, with_rounding
 from workbench.diagnose.probes import paragraphs, probe

@@ -12,18 +12,17 @@ from workbench.diagnose.compare.activations import Pairing, TapError, same_arith
 from workbench.diagnose.compare.coverage import gaps, remarks
 from workbench.diagnose.compare.fit import applicable, fitted
 from workbench.diagnose.compare.inside import layout_of, look_inside
+from workbench.diagnose.compare.opening import RUN_IT_YOURSELF, open_side
 from workbench.diagnose.compare.precision import infer_precision, is_shown, taken_as
 from workbench.diagnose.compare.result import Comparison, first_difference
 from workbench.diagnose.compare.settings import compare_settings
 from workbench.diagnose.compare.sides import (
-    RUN_IT_YOURSELF,
     LlamaCppSide,
     LogitsSide,
     LogSide,
     SavedSide,
     Side,
     TransformersSide,
-    open_side,
 )
 from workbench.diagnose.compare.weights import WeightDifference, compare_weights
 from workbench.diagnose.graph.compare import compare_graphs
