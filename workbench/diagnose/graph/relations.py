@@ -103,7 +103,8 @@ class Weights:
 
     def __init__(self, model: Any, tensors: Mapping[str, QuantizedTensor]) -> None:
         self.tensors = {name: tensor for name, tensor in tensors.items() if tensor.quant in DECODABLE}
-        prefix = next(name for name, module in model.named_modules() if module is layers_of(model)) + "."
+        layers = layers_of(model)
+        prefix = next(name for name, module in model.named_modules() if module is layers) + "."
         self.by_layer: dict[int | None, dict[str, Tensor]] = {}
         for name, weight in model.state_dict().items():
             if weight.is_floating_point() and weight.numel():
