@@ -25,6 +25,7 @@ from workbench.kernels.quantized import Quant, QuantizedTensor
 Activation = Literal["gelu", "silu", "clamped_swiglu"]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # of the clamped form; no key holds them
 KV = tuple[Tensor, Tensor]  # the keys and the values of new tokens
+BATCH = 16  # sequences that decode together
 CACHE_MULTIPLE = 32  # a cache's slot count is a multiple of this
 
 FLOAT_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}  # coarsest first
@@ -128,6 +129,10 @@ class Backend:
         """Returns a matrix that is only for `embed`. On a CPU it stays in the file, where few rows are ever read."""
         return Matrix(tensor) if self.device.type == "cpu" else self.matrix(tensor)
 
+    def chooser(self, stack: QuantizedTensor) -> Callable[[Tensor], Matrix] | None:
+        """Returns a function from each token's expert to a matrix for `linear`, if this back end can multiply so."""
+        return None
+
     def pack(self, tensor: QuantizedTensor) -> Any:
         return None
 
@@ -209,6 +214,17 @@ class Backend:
             scores = torch.cat([scores, scoring.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, tokens, 1)], -1)
         probs = scores.softmax(-1)[..., : len(seen)]
         return torch.einsum("kgts,ksd->tkgd", probs, cache.values[:, seen % slots]).reshape(tokens, -1).contiguous()
+
+    def attend_many(
+        self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, runs: Sequence[tuple[KVCache, slice]],
+        positions: Tensor, scoring: Scoring,
+    ) -> Tensor:  # fmt: skip
+        """As `attend`, where each run of rows has its own cache. `positions` has one for every row."""
+        heads = torch.empty_like(q)
+        for cache, rows in runs:
+            own_kv, own_cos_sin = kv and (kv[0][rows], kv[1][rows]), cos_sin and cos_sin.of(rows)
+            heads[rows] = self.attend(q[rows], own_kv, own_cos_sin, cache, positions[rows][:1], scoring)
+        return heads
 
     def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor) -> Tensor:
         """Returns SiLU of each feature's convolution over time. `weight` is [taps, features], the oldest tap first.

@@ -62,11 +62,8 @@ class Attention:
         if len(step.runs) == 1:
             cache, _, start = step.runs[0]
             return self.ops.attend(q, kv, cos_sin, cache.kv[self.kv_layer], start, self.scoring)
-        heads = torch.empty_like(q)
-        for cache, rows, start in step.runs:
-            own_kv, own_cos_sin = kv and (kv[0][rows], kv[1][rows]), cos_sin and cos_sin.of(rows)
-            heads[rows] = self.ops.attend(q[rows], own_kv, own_cos_sin, cache.kv[self.kv_layer], start, self.scoring)
-        return heads
+        runs = [(cache.kv[self.kv_layer], rows) for cache, rows, _ in step.runs]
+        return self.ops.attend_many(q, kv, cos_sin, runs, step.positions, self.scoring)
 
     def attend_both_ways(self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, step: Step) -> Tensor:
         """The kernels are causal, so this fills the cache and then asks each query from the last position."""

@@ -39,7 +39,8 @@ class Decoder:
         self.last_to_cache = [layer for layer in self.layers if layer.index not in shared][-1]
         types = {tensor.quant for tensor in tensors.values() if len(tensor.shape) > 1}
         self.unquantized = types <= FLOATS
-        self.capturable = types <= backend.tuned and not config.mixture and not self.taps
+        stacks = [tensor for name, tensor in tensors.items() if name.endswith("_exps.weight")]
+        self.capturable = types <= backend.tuned and all(map(backend.chooser, stacks)) and not self.taps
         # Tokens that see those after them must go in one pass.
         self.chunk = CHUNK if all(spec.causal for spec in config.attention.values()) else sys.maxsize
 
@@ -127,24 +128,26 @@ class Decoder:
                 last.update(zip((run.cache for run in runs), states, strict=True))
         return torch.stack([last[cache] for cache, _ in feeds])
 
-    def stepper(self, cache: Cache) -> Callable[[int], Tensor]:
-        """Returns a function from one sequence's next token to its [1, vocab_size] logits. It may be captured."""
-        ids, start = torch.zeros(2, 1, dtype=torch.int64, device=self.ops.device)
+    def stepper(self, *caches: Cache) -> Callable[..., Tensor]:
+        """Returns a function from each sequence's next token to [sequences, vocab_size] logits. It may be captured."""
+        inputs = torch.zeros(2, len(caches), dtype=torch.int64, device=self.ops.device)  # the ids, and their positions
+        runs = [Run(cache, slice(i, i + 1), inputs[1, i : i + 1]) for i, cache in enumerate(caches)]
         captured: dict[int, Callable[[], Tensor]] = {}  # by capacity, since a cache moves when it grows
 
         def run() -> Tensor:
             with self.ops.own_threads():
-                return self.logits(self.forward(ids, [Run(cache, slice(0, 1), start)], self.taps))
+                return self.logits(self.forward(inputs[0], runs, self.taps))
 
-        def step(token: int) -> Tensor:
-            cache.reserve(cache.length + 1)
-            ids.fill_(token)
-            start.fill_(cache.length)
-            if cache.capacity not in captured:
+        def step(*tokens: int) -> Tensor:
+            inputs.copy_(torch.tensor([tokens, [cache.length for cache in caches]]), non_blocking=True)
+            for cache in caches:
+                cache.reserve(cache.length + 1)
+            if (capacity := sum(cache.capacity for cache in caches)) not in captured:
                 captured.clear()
-                changing = [x for state in cache.states.values() for x in state]
-                captured[cache.capacity] = self.ops.capture(run, changing) if self.capturable else run
-            cache.length += 1
-            return captured[cache.capacity]()
+                changing = [x for cache in caches for state in cache.states.values() for x in state]
+                captured[capacity] = self.ops.capture(run, changing) if self.capturable else run
+            for cache in caches:
+                cache.length += 1
+            return captured[capacity]()
 
         return step

@@ -6,7 +6,7 @@ from torch import Tensor
 from workbench.engine.taps import Taps
 from workbench.engine.weights import Linear, Weights
 from workbench.files.specs import Config, ExpertsSpec, LayerSpec
-from workbench.kernels.reference import Activation
+from workbench.kernels.reference import BATCH, Activation
 
 LEAST_TOTAL = 2**-14  # of the chosen experts' weights, as in llama.cpp
 NO_TAPS = Taps(())
@@ -37,6 +37,8 @@ class Mixture:
         self.spec, self.weights, self.activation = spec, weights, activation
         self.router, self.router_bias = weights.floats("ffn_gate_inp.weight"), weights.optional("ffn_gate_inp.bias")
         self.experts: dict[int, MLP] = {}
+        gate_up, down = weights.chooser("ffn_gate_exps", "ffn_up_exps"), weights.chooser("ffn_down_exps")
+        self.choosers = (gate_up, down) if gate_up and down else None
         if spec.shared_size:
             self.shared = MLP.of(weights, "_shexp", activation)
             self.shared_gate = weights.floats("ffn_gate_inp_shexp.weight")
@@ -56,7 +58,17 @@ class Mixture:
         return probs, chosen
 
     def mix(self, x: Tensor, probs: Tensor, chosen: Tensor, tap: Taps) -> Tensor:
-        """Returns the weighted sum. The pairs of token and expert are sorted, so that each expert runs once."""
+        """Returns the weighted sum of each token's experts."""
+        if self.choosers and chosen.numel() <= BATCH * self.spec.count:  # with more, sharing an expert's reads pays
+            gate_up, down = (choose(chosen.flatten()) for choose in self.choosers)
+            hidden = gate_up.gated(x.repeat_interleave(self.spec.used, 0), self.activation)
+            (outs,) = down(tap(self.weights.prefix, "ffn_act", hidden.view(len(x), -1)).view_as(hidden))
+        else:
+            outs = self.expert_by_expert(x, chosen, tap)
+        return (outs.view(*chosen.shape, -1) * probs[..., None]).sum(1)
+
+    def expert_by_expert(self, x: Tensor, chosen: Tensor, tap: Taps) -> Tensor:
+        """Returns a row for each pair of token and expert. The pairs are sorted, so that each expert runs once."""
         indices, order = chosen.flatten().sort(stable=True)
         present, counts = (each.tolist() for each in indices.unique_consecutive(return_counts=True))
         experts, unsort = list(map(self.expert, present)), order.argsort()
@@ -65,8 +77,7 @@ class Mixture:
         if tap:
             tapped = tap(self.weights.prefix, "ffn_act", torch.cat(hidden)[unsort].view(len(x), -1))
             hidden = list(tapped.view(len(order), -1)[order].split_with_sizes(counts))
-        outs = torch.cat([expert.down(rows)[0] for expert, rows in zip(experts, hidden, strict=True)])
-        return (outs[unsort].view(*chosen.shape, -1) * probs[..., None]).sum(1)
+        return torch.cat([expert.down(rows)[0] for expert, rows in zip(experts, hidden, strict=True)])[unsort]
 
     def __call__(self, x: Tensor, residual: Tensor, tap: Taps) -> Tensor:
         out = self.mix(x, *self.route(x), tap)

@@ -10,11 +10,10 @@ from workbench.display.document import Part, Passage, Row, Span
 from workbench.engine.cache import CHUNK, Cache
 from workbench.engine.decoder import Decoder
 from workbench.engine.sampling import Sampler
+from workbench.kernels.reference import BATCH
 from workbench.result import Result, result
 from workbench.text.reasoning import Piece, ReasoningSplitter, undecided_tail
 from workbench.text.tokenizer import Tokenizer
-
-BATCH = 16  # sequences that decode together
 
 
 @result
@@ -86,12 +85,18 @@ class Continuation:
         return Generation(text, reasoning, self.ids, self.prompt, self.stop_reason or "length", rate)
 
 
+def start(decoder: Decoder, sequence: Continuation, stem: Cache | None = None) -> Cache:
+    """Starts the sequence's clock, and returns its cache, with room to spare since growing it has a cost."""
+    sequence.times.append(time.perf_counter())
+    cache = stem.fork() if stem else decoder.new_cache(sequence.planned)
+    cache.reserve(min(cache.length + min(sequence.planned, len(sequence.prompt) + CHUNK), sequence.context))
+    return cache
+
+
 def decode_one(decoder: Decoder, sequence: Continuation) -> Iterator[Piece]:
     if sequence.stop_reason:
         return
-    sequence.times.append(time.perf_counter())
-    cache = decoder.new_cache(sequence.planned)
-    cache.reserve(min(sequence.planned, len(sequence.prompt) + CHUNK, sequence.context))  # growing it has a cost
+    cache = start(decoder, sequence)
     yield sequence.advance(decoder.logits(decoder.prefill([(cache, sequence.prompt)]))[0])
     step = decoder.decoding.stepper(cache)
     while not sequence.stop_reason:
@@ -111,8 +116,7 @@ def decode_many(
     while waiting or running:
         while waiting and len(running) < BATCH:
             sequence = waiting.pop()
-            sequence.times.append(time.perf_counter())
-            running[sequence] = stem.fork() if stem else decoder.new_cache(sequence.planned)
+            running[sequence] = start(decoder, sequence, stem)
         batches: dict[Decoder, list[Continuation]] = {}
         for sequence in running:
             batches.setdefault(decoder.decoding if sequence.ids else decoder, []).append(sequence)
@@ -120,6 +124,10 @@ def decode_many(
             states = phase.prefill([(running[sequence], sequence.ids[-1:] or sequence.prompt) for sequence in batch])
             for sequence, logits in zip(batch, phase.logits(states), strict=True):
                 sequence.advance(logits)
-                if sequence.stop_reason:
-                    del running[sequence]
-                    yield sequence
+        step = decoder.decoding.stepper(*running.values())  # for as long as the batch stays as it is
+        while not any(sequence.stop_reason for sequence in running):
+            for sequence, logits in zip(running, step(*(sequence.ids[-1] for sequence in running)), strict=True):
+                sequence.advance(logits)
+        for sequence in [sequence for sequence in running if sequence.stop_reason]:
+            del running[sequence]
+            yield sequence

@@ -22,13 +22,17 @@ class Run(NamedTuple):
     def tokens(self) -> int:
         return self.rows.stop - self.rows.start
 
+    @property
+    def positions(self) -> Tensor:
+        return self.start if self.tokens == 1 else self.start + torch.arange(self.tokens, device=self.start.device)
+
 
 class Step:
     """What every layer needs beside its input."""
 
     def __init__(self, runs: Sequence[Run], ropes: Iterable[RotaryEmbedding], tap: Taps) -> None:
         self.runs, self.tap = runs, tap
-        positions = torch.cat([run.start + torch.arange(run.tokens, device=run.start.device) for run in runs])
+        self.positions = positions = torch.cat([run.positions for run in runs])
         caches = [(run.tokens, run.cache) for run in runs]
         self.cos_sin = {rope: rope.cos_sin(positions, caches) for rope in ropes}
         self.temperatures = {rope: rope.temperature(positions) for rope in self.cos_sin}

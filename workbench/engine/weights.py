@@ -1,6 +1,6 @@
 """A file's tensors, made ready for a back end. Names are the GGUF's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -66,3 +66,16 @@ class Weights:
         matrices = [self.ops.matrix(self.tensors[f"{self.prefix}{name}.weight"].matrices[index]) for name in names]
         scales, biases = ([own(f"{name}.{kind}") for name in names] for kind in ("scale", "bias"))
         return Linear(self.ops, matrices, scales, biases)
+
+    def chooser(self, *names: str) -> Callable[[Tensor], Linear] | None:
+        """Returns a function from each token's expert to the same, if the back end can choose among these stacks."""
+        choosers = [each for name in names if (each := self.ops.chooser(self.tensors[f"{self.prefix}{name}.weight"]))]
+        if len(choosers) < len(names):
+            return None
+        vectors = [[self.optional(f"{name}.{kind}") for name in names] for kind in ("scale", "bias")]
+
+        def choose(experts: Tensor) -> Linear:
+            scales, biases = ([x if x is None else x.view(len(x), -1)[experts] for x in kind] for kind in vectors)
+            return Linear(self.ops, [each(experts) for each in choosers], scales, biases)
+
+        return choose
