@@ -12,16 +12,16 @@ from workbench.kernels.gpu import norm, recurrence
 from workbench.kernels.gpu.decode_attention import decode_attention
 from workbench.kernels.gpu.embed import embed
 from workbench.kernels.gpu.gate import gate as apply_gate
-from workbench.kernels.gpu.launch import INTERPRETER_TILES, Tiles
 from workbench.kernels.gpu.matmul import matmul
 from workbench.kernels.gpu.matvec import matvec
-from workbench.kernels.gpu.planes import PACKABLE, Planes, repack
+from workbench.kernels.gpu.planes import PACKABLE, PANEL_ROWS, Planes, lay_out, repack
 from workbench.kernels.gpu.prefill_attention import prefill_attention
 from workbench.kernels.gpu.rope import rotate_and_store
+from workbench.kernels.gpu.tiles import INTERPRETER_TILES, Tiles, load_tiles
 from workbench.kernels.quantized import QuantizedTensor
-from workbench.kernels.reference import KV, Activation, Backend, CosSin, Decay, KVCache, Matrix, Scoring
+from workbench.kernels.reference import BATCH, KV, Activation, Backend, CosSin, Decay, KVCache, Matrix, Scoring
 
-MATVEC_TOKENS = 4  # up to this many tokens, each reads the weights for itself
+MATVEC_TOKENS = 4  # up to this many tokens, each reads the weights for itself, in float32
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,27 @@ class TritonBackend(Backend):
     ) -> None:
         super().__init__(device or ("cuda" if torch.cuda.is_available() else "cpu"), threads)
         self.on_gpu = self.device.type == "cuda"
-        self.tiles = tiles or (Tiles() if self.on_gpu else INTERPRETER_TILES)
+        self.card = torch.cuda.get_device_name(self.device) if self.on_gpu else None
+        self.tiles = tiles or (load_tiles(self.card) if self.card else INTERPRETER_TILES)
 
     def describe(self) -> str:
-        return f"{self.name} ({torch.cuda.get_device_name(self.device) if self.on_gpu else 'interpreter'})"
+        return f"{self.name} ({self.card or 'interpreter'})"
 
     def pack(self, tensor: QuantizedTensor) -> Planes:
         return repack(tensor, self.device)
+
+    def _overrides(self, *operations: str) -> bool:
+        """Whether a subclass has its own kernel for one of these, which no shortcut may then pass by."""
+        return any(getattr(type(self), name) is not getattr(TritonBackend, name) for name in operations)
+
+    def chooser(self, stack: QuantizedTensor) -> Callable[[Tensor], Matrix] | None:
+        rows = stack.shape[-2]
+        if stack.quant not in self.tuned or rows % PANEL_ROWS or self._overrides("pack", "linear", "gated_linear"):
+            return None
+        data, layout = self.matrix(stack).packed.data, lay_out(stack.quant, rows, stack.columns)
+        for expert, panels in zip(stack.matrices, data.split(rows // PANEL_ROWS), strict=True):
+            self._packed[expert] = Planes(panels, layout)  # or each would be packed again when it runs alone
+        return lambda chosen: Matrix(stack, Planes(data, layout, chosen))
 
     def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
         dtype = torch.float32 if exact or self.is_precise else torch.bfloat16  # float16 lacks the range
@@ -60,8 +74,8 @@ class TritonBackend(Backend):
         return super().embed(table, ids) if table.packed is None else embed(table.packed, ids, self.tiles)
 
     def _multiply(self, x: Tensor, packed: list[Planes], activation: Activation | None = None) -> Sequence[Tensor]:
-        in_float32 = len(x) <= MATVEC_TOKENS or self.is_precise  # at the price of reading the weights for each token
-        return (matvec if in_float32 else matmul)(x, packed, activation, self.tiles)
+        one_by_one = len(x) <= MATVEC_TOKENS or self.is_precise or packed[0].chosen is not None
+        return (matvec if one_by_one else matmul)(x, packed, activation, self.tiles)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         packed = [matrix.packed for matrix in matrices if matrix.packed]
@@ -93,8 +107,18 @@ class TritonBackend(Backend):
         start: Tensor,
         scoring: Scoring,
     ) -> Tensor:
+        if len(q) == 1:
+            return decode_attention(q, kv, cos_sin, [cache], start, scoring, self.tiles)
         q = rotate_and_store(q, kv, cos_sin, cache, start, self.tiles)
-        return (decode_attention if len(q) == 1 else prefill_attention)(q, cache, start, scoring, self.tiles)
+        return prefill_attention(q, cache, start, scoring, self.tiles)
+
+    def attend_many(
+        self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, runs: Sequence[tuple[KVCache, slice]],
+        positions: Tensor, scoring: Scoring,
+    ) -> Tensor:  # fmt: skip
+        if len(q) == len(runs) <= BATCH and not self._overrides("attend"):
+            return decode_attention(q, kv, cos_sin, [cache for cache, _ in runs], positions, scoring, self.tiles)
+        return super().attend_many(q, kv, cos_sin, runs, positions, scoring)
 
     def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor) -> Tensor:
         return recurrence.causal_conv(x, weight, history, self.tiles)

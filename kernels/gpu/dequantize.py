@@ -1,4 +1,4 @@
-"""Reading planes inside a kernel: weight = scale * level / UNIT + bias. planes.py has the layout.
+"""Reading planes inside a kernel: weight = (scale * level + bias) / divisor. planes.py has the layout.
 
 `row` and `octet` are index tensors that broadcast against each other, and `L` is the matrix's Layout. No load is
 masked: callers keep `octet` within the row, and rows past the end read the last panel again.
@@ -6,6 +6,8 @@ masked: callers keep `octet` within the row, and rows past the end read the last
 
 import triton
 import triton.language as tl
+
+from workbench.kernels.gpu.overlap import COMPILED
 
 UNIT = tl.constexpr(2.0**-22)  # 2^-149 times the largest power of two in float32
 
@@ -58,34 +60,73 @@ def floats(word: tl.tensor, L: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def four_levels(word: tl.tensor, ZERO: tl.constexpr) -> tl.tuple:
-    """(byte - ZERO) * UNIT for each byte.
-
-    A GPU converts integers far more slowly than it multiplies. But the bits of an integer n < 2^24 are already the
-    float n * 2^-149, and a GPU takes such tiny floats at full speed: so a mask and one exact multiply-add suffice.
-    """
-    return (
-        as_float(word & 0xFF) * 2.0**127 - ZERO * UNIT,
-        as_float(word & 0xFF00) * 2.0**119 - ZERO * UNIT,
-        as_float(word & 0xFF0000) * 2.0**111 - ZERO * UNIT,
-        as_float(word >> 24) * 2.0**127 - ZERO * UNIT,
-    )
+def pick_bytes(low: tl.tensor, high: tl.tensor, nibbles: tl.tensor) -> tl.tensor:
+    """The four bytes, out of the eight in two words, that the lowest four nibbles name."""
+    if COMPILED:
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, nibbles], tl.uint32, is_pure=True, pack=1
+        )
+    else:
+        picked = nibbles * 0
+        for i in tl.static_range(4):
+            index = nibbles >> 4 * i & 7
+            picked |= (tl.where(index < 4, low, high) >> index % 4 * 8 & 0xFF) << 8 * i
+    return picked
 
 
 @triton.jit
-def levels(rows: tl.tuple, octet: tl.tensor, L: tl.constexpr) -> tl.tuple:
-    """Eight float32 tensors, one for each column of the octet: (code - zero) * UNIT, or a float type's weight."""
-    if L.scale:
+def pick_levels(TABLE: tl.constexpr, nibbles: tl.tensor) -> tl.tensor:
+    low, high = tl.full(nibbles.shape, TABLE % 2**32, tl.uint32), tl.full(nibbles.shape, TABLE // 2**32, tl.uint32)
+    return pick_bytes(low, high, nibbles)
+
+
+@triton.jit
+def look_up(nibbles: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """The table's bytes for the lowest four nibbles. The table lies in registers."""
+    if L.high_levels:
+        low, high = pick_levels(L.low_levels, nibbles & 0x7777), pick_levels(L.high_levels, nibbles & 0x7777)
+        found = pick_bytes(low, high, nibbles >> 1 & 0x4444 | 0x3210)
+    else:
+        found = pick_levels(L.low_levels, nibbles)
+    return found
+
+
+@triton.jit
+def tiny_floats(word: tl.tensor) -> tl.tuple:
+    """The four bytes, each times 2^-149, and the middle two also times 2^8 and 2^16.
+
+    A GPU converts integers far more slowly than it multiplies. But the bits of an integer n < 2^24 are already the
+    float n * 2^-149, and a GPU takes such tiny floats at full speed: so a mask suffices.
+    """
+    return as_float(word & 0xFF), as_float(word & 0xFF00), as_float(word & 0xFF0000), as_float(word >> 24)
+
+
+@triton.jit
+def codes(rows: tl.tuple, octet: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """Eight float32 tensors, one for each column of the octet: level + zero, as a tiny float, or a float's weight."""
+    if L.low_levels:
+        word = read(rows, 0, tl.uint32, octet)
+        a, e, b, f = tiny_floats(look_up(word, L))
+        c, g, d, h = tiny_floats(look_up(word >> 16, L))
+        columns = a, b, c, d, e, f, g, h
+    elif L.scale:
         words = fields(rows, octet, 0, L.low_bits, L)
         if L.high:
             high = fields(rows, octet, L.high, L.high_bits, L)
             words = words[0] | high[0] << L.low_bits, words[1] | high[1] << L.low_bits
-        columns = four_levels(words[0], L.zero) + four_levels(words[1], L.zero)
+        columns = tiny_floats(words[0]) + tiny_floats(words[1])
     else:
         columns = floats(read(rows, 0, tl.uint32, octet), L)
         for i in tl.static_range(1, L.low_bits // 4):
             columns = columns + floats(read(rows, 0, tl.uint32, octet + i * L.octets), L)
     return columns
+
+
+@triton.jit
+def raised(x: tl.tensor, COLUMN: tl.constexpr, TO: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    """x, times what turns this column's tiny float into a multiple of TO."""
+    BYTE: tl.constexpr = 2 * (COLUMN % 2) + COLUMN // 4 if L.low_levels else COLUMN % 4
+    return x * (TO * 2.0 ** (149 - 8 * (BYTE % 3)))
 
 
 @triton.jit
@@ -103,10 +144,15 @@ def factor(rows: tl.tuple, octet: tl.tensor, BLOCKS: tl.constexpr, GROUPS: tl.co
 @triton.jit
 def dequantize(rows: tl.tuple, octet: tl.tensor, L: tl.constexpr) -> tl.tensor:
     """float32 [R, 8 * C] weights, for rows [R, 1] and octets [1, C]."""
-    a, b, c, d, e, f, g, h = levels(rows, octet, L)
+    columns = codes(rows, octet, L)
+    if L.scale:
+        stored, columns = columns, ()
+        for i in tl.static_range(8):
+            columns = columns + (raised(stored[i], i, UNIT, L) - L.zero * UNIT,)  # noqa: RUF005
+    a, b, c, d, e, f, g, h = columns
     tile = tl.join(tl.join(tl.join(a, e), tl.join(c, g)), tl.join(tl.join(b, f), tl.join(d, h)))  # [R, C, 2, 2, 2]
     if L.scale:
-        tile *= (factor(rows, octet, L.scale, L.group_scales, L) * (1 / UNIT))[:, :, None, None, None]
+        tile *= (factor(rows, octet, L.scale, L.group_scales, L) * (1 / UNIT / L.divisor))[:, :, None, None, None]
     if L.bias:
-        tile += factor(rows, octet, L.bias, L.group_biases, L)[:, :, None, None, None]
+        tile += (factor(rows, octet, L.bias, L.group_biases, L) * (1 / L.divisor))[:, :, None, None, None]
     return tl.reshape(tile, (a.shape[0], 8 * a.shape[1]))

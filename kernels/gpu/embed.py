@@ -6,8 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels.gpu.dequantize import dequantize, locate
-from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, power_of_two
+from workbench.kernels.gpu.launch import ceil_div, launch, power_of_two
+from workbench.kernels.gpu.overlap import await_inputs
 from workbench.kernels.gpu.planes import Planes
+from workbench.kernels.gpu.tiles import Tiles
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -15,6 +17,7 @@ def embed_kernel(
     table: tl.tensor, ids: tl.tensor, out: tl.tensor, tokens: tl.tensor,
     L: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     octet = tl.program_id(1) * (COLUMNS // 8) + tl.arange(0, COLUMNS // 8)[None, :]

@@ -1,19 +1,27 @@
-"""Every tuned GGUF type, taken apart into one form: weight = scale * (code - zero) + bias.
+"""Every tuned GGUF type, taken apart into one form: weight = (scale * level + bias) / divisor.
+
+A level is code - zero, or where a type's levels are uneven, the entry of their table that the code names.
 
 Scale and bias are shared by a group of columns. Each is a float16 for the block, which the K types multiply by a
 small integer for the group. The two stay apart, so that nothing is rounded. MXFP4's scale is a bfloat16, for its range.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
+import gguf
 import torch
 from torch import Tensor
 
 from workbench.kernels.quantized import Quant
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the E2M1 values
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the E2M1 values
+IQ1_LEVELS = (-7, 1, 9, -9, -1, 7)  # in eighths: -1, 0 and 1, moved up by one eighth and then down
+IQ2_LEVELS = (8, 25, 43, 0, -8, -25, -43)
+IQ3_XXS_LEVELS = tuple(sign * level for sign in (1, -1) for level in (4, 12, 20, 28, 36, 44, 52, 62))
+IQ3_S_LEVELS = tuple(sign * level for sign in (1, -1) for level in range(1, 16, 2))
 
 
 class Pieces(NamedTuple):
@@ -34,6 +42,8 @@ class Format(NamedTuple):
     block: int = 32
     group: int = 32
     biased: bool = False
+    levels: tuple[int, ...] = ()  # up to 16
+    divisor: int = 1
 
 
 def fields(packed: Tensor, bits: int, run: int) -> Tensor:
@@ -106,26 +116,97 @@ def q6_k(blocks: Tensor) -> Pieces:
     return Pieces(fields(ql, 4, 64) | fields(qh, 2, 32) << 4, half(d), group_scales=sc)
 
 
-def looked_up(qs: Tensor, levels: tuple[int, ...], zero: int) -> Tensor:
-    """The table is looked up once, here. That takes more bits, and spares the kernels a gather for each weight."""
-    codes = torch.tensor([level + zero for level in levels], dtype=torch.uint8, device=qs.device)
-    return codes[fields(qs, 4, 16).int()]
-
-
-def iq4_nl(blocks: Tensor) -> Pieces:
-    d, qs = blocks.split([2, 16], 1)
-    return Pieces(looked_up(qs, IQ4_LEVELS, 128), half(d))
-
-
 def iq4_xs(blocks: Tensor) -> Pieces:
     d, sh, sl, qs = blocks.split([2, 2, 4, 128], 1)
-    return Pieces(looked_up(qs, IQ4_LEVELS, 128), half(d), group_scales=(fields(sl, 4, 1) | fields(sh, 2, 1) << 4) - 32)
+    return Pieces(fields(qs, 4, 16), half(d), group_scales=(fields(sl, 4, 1) | fields(sh, 2, 1) << 4) - 32)
 
 
 def mxfp4(blocks: Tensor) -> Pieces:
     e, qs = blocks.split([1, 16], 1)
     bits = torch.where(e < 2, (e.short() + 1) << 5, (e.short() - 1) << 7)  # of 2^(e - 128), which may be subnormal
-    return Pieces(looked_up(qs, MXFP4_LEVELS, 12), bits.view(torch.bfloat16))
+    return Pieces(fields(qs, 4, 16), bits.view(torch.bfloat16))
+
+
+def nvfp4(blocks: Tensor) -> Pieces:
+    e4m3, qs = blocks.split([4, 32], 1)  # moved into a float16's fields, a scale is too small by 2^8
+    scales = (torch.where(e4m3 == 127, 0, e4m3 & 127).short() << 7).view(torch.float16) * 2**8
+    return Pieces(fields(qs, 4, 8), scales)
+
+
+# In the IQ1, IQ2 and IQ3 types an index names four or eight weights at once, as a point of a grid. The points are
+# looked up once, here. That takes more bits, and spares the kernels a gather from memory.
+
+
+@cache
+def grid(quant: Quant, device: torch.device) -> Tensor:
+    """[points, weights in a point], each as the rank of its magnitude. The `gguf` package has the tables."""
+    kind = getattr(gguf.quants, quant.name)
+    kind.init_grid()
+    return torch.from_numpy(kind.grid[0, 0]).unique(return_inverse=True)[1].to(device, torch.uint8)
+
+
+def points(quant: Quant, low: Tensor, high: Tensor | None = None) -> Tensor:
+    """The weights that these indices name, from their low bytes and any bits above those."""
+    return grid(quant, low.device)[low.int() if high is None else low.int() | high.int() << 8].flatten(1)
+
+
+def split_words(packed: Tensor, word: torch.dtype, bits: int) -> tuple[Tensor, Tensor]:
+    """Each word has four fields, which this gives a byte each, and four bits above them."""
+    words = packed.contiguous().view(word)[..., None]
+    low = words >> torch.arange(0, 4 * bits, bits, device=packed.device) & (1 << bits) - 1
+    return low.flatten(1).byte(), (words >> 4 * bits & 15).flatten(1).byte()
+
+
+def even_signs(sevens: Tensor) -> Tensor:
+    """Eight sign bits from each seven: the last makes their count even."""
+    signs = fields(sevens, 1, 1).unflatten(1, (-1, 8))
+    signs[..., 7] = signs.sum(2) & 1
+    return signs.flatten(1)
+
+
+def iq1_s(blocks: Tensor) -> Pieces:
+    d, qs, qh = blocks.split([2, 32, 16], 1)
+    high, top = split_words(qh, torch.int16, 3)
+    odd = 2 * (top & 7) + 1  # the shift by an eighth is the same for a whole group, so it can be a bias
+    return Pieces(points(Quant.IQ1_S, qs, high), half(d), half(d), 8 * odd, torch.where(top < 8, odd, -odd))
+
+
+def iq1_m(blocks: Tensor) -> Pieces:
+    qs, qh, sc = blocks.split([32, 16, 8], 1)
+    high, (scales, nibbles) = fields(qh, 4, 1), split_words(sc, torch.int16, 3)
+    codes = points(Quant.IQ1_M, qs, high & 7) + 3 * (high >> 3).repeat_interleave(8, 1)
+    return Pieces(codes, half(nibbles[:, ::2] | nibbles[:, 1::2] << 4), group_scales=2 * scales + 1)
+
+
+def iq2_xxs(blocks: Tensor) -> Pieces:
+    d, pairs = blocks.split([2, 64], 1)
+    qs, rest = (words.flatten(1) for words in pairs.unflatten(1, (8, 2, 4)).unbind(2))
+    sevens, scales = split_words(rest, torch.int32, 7)
+    return Pieces(points(Quant.IQ2_XXS, qs) | even_signs(sevens) << 2, half(d), group_scales=2 * scales + 1)
+
+
+def iq2_xs(blocks: Tensor) -> Pieces:
+    d, pairs, sc = blocks.split([2, 64, 8], 1)
+    codes = points(Quant.IQ2_XS, pairs[:, ::2], pairs[:, 1::2] & 1) | even_signs(pairs[:, 1::2] >> 1) << 2
+    return Pieces(codes, half(d), group_scales=2 * fields(sc, 4, 1) + 1)
+
+
+def iq2_s(blocks: Tensor) -> Pieces:
+    d, qs, signs, qh, sc = blocks.split([2, 32, 32, 8, 8], 1)
+    codes = points(Quant.IQ2_S, qs, fields(qh, 2, 1)) | fields(signs, 1, 1) << 2
+    return Pieces(codes, half(d), group_scales=2 * fields(sc, 4, 1) + 1)
+
+
+def iq3_xxs(blocks: Tensor) -> Pieces:
+    d, qs, rest = blocks.split([2, 64, 32], 1)
+    sevens, scales = split_words(rest, torch.int32, 7)
+    return Pieces(points(Quant.IQ3_XXS, qs) | even_signs(sevens) << 3, half(d), group_scales=2 * scales + 1)
+
+
+def iq3_s(blocks: Tensor) -> Pieces:
+    d, qs, qh, signs, sc = blocks.split([2, 64, 8, 32, 4], 1)
+    codes = points(Quant.IQ3_S, qs, fields(qh, 1, 1)) | fields(signs, 1, 1) << 3
+    return Pieces(codes, half(d), group_scales=2 * fields(sc, 4, 1) + 1)
 
 
 FORMATS = {
@@ -139,7 +220,15 @@ FORMATS = {
     Quant.Q4_K: Format(q4_k, 4, block=256, biased=True),
     Quant.Q5_K: Format(q5_k, 4, 1, block=256, biased=True),
     Quant.Q6_K: Format(q6_k, 4, 2, zero=32, block=256, group=16),
-    Quant.IQ4_NL: Format(iq4_nl, 8, zero=128),
-    Quant.IQ4_XS: Format(iq4_xs, 8, zero=128, block=256),
-    Quant.MXFP4: Format(mxfp4, 4, 1, zero=12),
+    Quant.IQ4_NL: Format(q4_0, 4, levels=IQ4_LEVELS),
+    Quant.IQ4_XS: Format(iq4_xs, 4, block=256, levels=IQ4_LEVELS),
+    Quant.MXFP4: Format(mxfp4, 4, levels=FP4_LEVELS),
+    Quant.NVFP4: Format(nvfp4, 4, block=16, group=16, levels=FP4_LEVELS, divisor=2),
+    Quant.IQ1_S: Format(iq1_s, 2, zero=1, block=256, biased=True, divisor=8),
+    Quant.IQ1_M: Format(iq1_m, 4, block=256, group=16, levels=IQ1_LEVELS, divisor=8),
+    Quant.IQ2_XXS: Format(iq2_xxs, 4, block=256, levels=IQ2_LEVELS, divisor=8),
+    Quant.IQ2_XS: Format(iq2_xs, 4, block=256, group=16, levels=IQ2_LEVELS, divisor=8),
+    Quant.IQ2_S: Format(iq2_s, 4, block=256, group=16, levels=IQ2_LEVELS, divisor=8),
+    Quant.IQ3_XXS: Format(iq3_xxs, 4, block=256, levels=IQ3_XXS_LEVELS, divisor=4),
+    Quant.IQ3_S: Format(iq3_s, 4, block=256, levels=IQ3_S_LEVELS),
 }

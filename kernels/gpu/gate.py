@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.kernels.gpu.launch import Tiles, ceil_div, launch
+from workbench.kernels.gpu.launch import ceil_div, launch
+from workbench.kernels.gpu.overlap import await_inputs
+from workbench.kernels.gpu.tiles import Tiles
 from workbench.kernels.reference import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 ALPHA, LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
@@ -37,6 +39,7 @@ def gated(x: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def gate_kernel(
     gates: tl.tensor, ups: tl.tensor, out: tl.tensor, count: tl.tensor, ACTIVATION: tl.constexpr, ELEMENTS: tl.constexpr
 ) -> None:
+    await_inputs()
     index = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     inside = index < count
     x, up = tl.load(gates + index, inside, 0.0), tl.load(ups + index, inside, 0.0)

@@ -1,27 +1,11 @@
-"""Starting a kernel, and how much work each of its programs takes."""
+"""Starting a kernel."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
-
-
-class Tiles(NamedTuple):
-    """The defaults suit a GPU of about 128 processors, which wants thousands of small programs."""
-
-    matvec_rows: int = 4
-    matvec_warps: int = 4096  # rows are split among warps until a launch has about this many
-    matmul_rows: int = 64
-    matmul_columns: int = 64
-    elements: int = 1024  # of a kernel that works element by element or row by row
-    queries: int = 16
-    keys: int = 32
-    splits: int = 32  # programs that share one head's keys while decoding
-
-
-# The interpreter runs programs one by one and pays for each operation, whatever its size.
-INTERPRETER_TILES = Tiles(matvec_rows=1024, matmul_rows=1024, matmul_columns=256, elements=16384, queries=256, splits=1)
 
 
 def ceil_div(count: int, step: int) -> int:
@@ -38,6 +22,16 @@ def three(items: Sequence[Any]) -> list[Any]:
     return [*items, *[None] * (3 - len(items))]
 
 
+@cache
+def overlaps(device: torch.device) -> bool:
+    """Whether kernels may start early here, as overlap.py describes."""
+    import os
+
+    return (
+        device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0) and os.environ.get("X_PDL") != "0"
+    )
+
+
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **constants: Any) -> None:
     with torch.cuda.device_of(first):  # Triton launches on the current device, wherever the tensors are
-        kernel[grid](first, *arguments, enable_fp_fusion=True, **constants)
+        kernel[grid](first, *arguments, enable_fp_fusion=True, launch_pdl=overlaps(first.device), **constants)

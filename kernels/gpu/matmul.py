@@ -1,7 +1,8 @@
 """Matrix times matrix, for prefill: out = x @ matrix.T, a tile of weights being dequantized once for many tokens.
 
-The tensor cores take TF32, which has the 10-bit mantissa of float16 and the range of float32: Gemma 3 needs that.
-Unquantized weights take three TF32 products, which together are about as accurate as float32.
+The tensor cores take bfloat16, which has the range of float32: Gemma 3 needs that. Its rounding is finer than that of
+the 8-bit activations in llama.cpp. Unquantized weights take three TF32 products, which together are about as accurate
+as float32.
 """
 
 from collections.abc import Sequence
@@ -12,9 +13,11 @@ from torch import Tensor
 
 from workbench.kernels.gpu.dequantize import dequantize, locate
 from workbench.kernels.gpu.gate import gated
-from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, three
+from workbench.kernels.gpu.launch import ceil_div, launch, three
+from workbench.kernels.gpu.overlap import COMPILED, await_inputs
 from workbench.kernels.gpu.planes import Planes
-from workbench.kernels.reference import Activation
+from workbench.kernels.gpu.tiles import Tiles
+from workbench.kernels.reference import BATCH, Activation
 
 
 @triton.jit
@@ -31,7 +34,7 @@ def multiply(inputs: tl.tensor, matrix: tl.tensor, row: tl.tensor, L: tl.constex
             x, octet = tl.load(inputs + column, column < L.columns, 0.0), tl.minimum(octet, L.octets - 1)
         else:
             x = tl.load(inputs + column)
-        total = tl.dot(dequantize(rows, octet, L), x, total, input_precision="tf32" if L.scale else "tf32x3")
+        total = tl.dot(dequantize(rows, octet, L).to(x.dtype), x, total, input_precision="tf32x3")
     return total
 
 
@@ -59,6 +62,7 @@ def matmul_kernel(
     ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tokens are the grid's first axis, so that programs with the same weights run together and share them in L2."""
+    await_inputs()
     token, first = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :], tl.program_id(1) * ROWS
     inputs = x + tl.minimum(token, tokens - 1) * A.columns
     if ACTIVATION is not None:
@@ -75,15 +79,21 @@ def matmul_kernel(
 
 def matmul(x: Tensor, matrices: Sequence[Planes], activation: Activation | None, tiles: Tiles) -> list[Tensor]:
     """As `matvec`, for many tokens."""
-    data, layouts = zip(*matrices, strict=True)
+    data, layouts, _ = zip(*matrices, strict=True)
     outs = [x.new_empty(len(x), layout.rows) for layout in layouts[: 1 if activation else None]]
-    # Floats are wider, and each is split in two for the three products, so the registers have room for less.
-    most_tokens, stages = (64, 3) if all(layout.scale for layout in layouts) else (32, 2)
-    tokens = 16 if len(x) <= 16 else most_tokens
-    grid = ceil_div(len(x), tokens), sum(ceil_div(out.shape[1], tiles.matmul_rows) for out in outs)
+    tokens, rows, columns = tiles.matmul_tokens, tiles.matmul_rows, tiles.matmul_columns
+    warps, stages = tiles.matmul_warps, tiles.matmul_stages
+    if not all(layout.scale for layout in layouts):
+        # Floats are wider, and each is split in two for the three products, so the registers have room for less.
+        tokens, rows, columns, warps, stages = 32, 64 if COMPILED else rows, 64 if COMPILED else columns, 4, 2
+    elif COMPILED:  # the interpreter cannot multiply bfloat16
+        x = x.bfloat16()
+        if len(x) <= BATCH:
+            tokens, rows, columns, warps = BATCH, tiles.batch_rows, tiles.batch_columns, tiles.batch_warps
+    grid = ceil_div(len(x), tokens), sum(ceil_div(out.shape[1], rows) for out in outs)
     launch(
         matmul_kernel, grid, x, *three(data), *three(outs), len(x), *three(layouts),
-        ACTIVATION=activation, TOKENS=tokens, ROWS=tiles.matmul_rows, COLUMNS=tiles.matmul_columns,
+        ACTIVATION=activation, TOKENS=tokens, ROWS=rows, COLUMNS=columns, num_warps=warps,
         num_stages=stages, maxnreg=255,  # left to itself, ptxas spills in order to fit one more program on a processor
     )  # fmt: skip
     return outs

@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, power_of_two
+from workbench.kernels.gpu.launch import ceil_div, launch, power_of_two
+from workbench.kernels.gpu.overlap import await_inputs
+from workbench.kernels.gpu.tiles import Tiles
 
 
 @triton.jit
@@ -21,6 +23,7 @@ def norm_kernel(
     eps: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     """`branch` and `total` may be None, and so may `branch_weight`."""
+    await_inputs()
     row, feature = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     index, inside = row * WIDTH + feature, (row < rows) & (feature < WIDTH)
     values, weights = tl.load(x + index, inside, 0.0), tl.load(weight + feature, feature < WIDTH, 0.0)
@@ -38,7 +41,7 @@ def launch_norm(x: Tensor, *arguments: Any, width: int, tiles: Tiles) -> None:
     at_once = max(1, tiles.elements // padded)
     launch(
         norm_kernel, (ceil_div(rows, at_once),), x, *arguments, rows,
-        WIDTH=width, ROWS=at_once, PADDED=padded, num_warps=min(max(4, padded // 256), 16),
+        WIDTH=width, ROWS=at_once, PADDED=padded, num_warps=min(max(4, padded // 256), tiles.norm_warps),
     )  # fmt: skip
 
 

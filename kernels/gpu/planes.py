@@ -47,6 +47,9 @@ class Layout:
     zero: int = 0
     block: int = 0
     group: int = 0
+    divisor: int = 1
+    low_levels: int = 0  # a table of levels, a byte each with `zero` added: its first eight,
+    high_levels: int = 0  # and the rest
     high: int = 0
     scale: int = 0
     bias: int = 0
@@ -57,6 +60,7 @@ class Layout:
 class Planes(NamedTuple):
     data: Tensor  # uint8 [panels, panel_bytes]
     layout: Layout
+    chosen: Tensor | None = None  # where `data` is a stack of such matrices, the one that each token takes
 
 
 @cache
@@ -78,9 +82,11 @@ def lay_out(quant: Quant, rows: int, columns: int) -> Layout:
         if size:
             offsets[plane] = end
             end += ceil_div(PANEL_ROWS * size, ALIGNMENT) * ALIGNMENT
+    zero = -min(form.levels) if form.levels else form.zero
+    table = bytes(level + zero for level in form.levels)
     return Layout(
-        quant.name, rows, columns, octets, end,
-        form.low_bits, form.high_bits, form.zero, form.block, form.group, **offsets,
+        quant.name, rows, columns, octets, end, form.low_bits, form.high_bits, zero, form.block, form.group,
+        form.divisor, int.from_bytes(table[:8], "little"), int.from_bytes(table[8:], "little"), **offsets,
     )  # fmt: skip
 
 

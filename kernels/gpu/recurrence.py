@@ -9,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels.gpu.gate import sigmoid
-from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, power_of_two
+from workbench.kernels.gpu.launch import ceil_div, launch, power_of_two
+from workbench.kernels.gpu.overlap import await_inputs
+from workbench.kernels.gpu.tiles import Tiles
 from workbench.kernels.reference import Decay
 
 
@@ -29,6 +31,7 @@ def conv_kernel(
     TAPS: tl.constexpr, FEATURES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes COLUMNS features through all the tokens, ROWS at a time."""
+    await_inputs()
     feature = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     present, first = feature < FEATURES, tokens * 0
     while first < tokens:
@@ -71,6 +74,7 @@ def delta_kernel(
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PADDED: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A column of the state never meets another, so a program keeps COLUMNS of one head in its registers."""
+    await_inputs()
     head, row = tl.program_id(0), tl.arange(0, PADDED)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     cells, inside = states + (head * KEY_DIM + row) * VALUE_DIM + column, (row < KEY_DIM) & (column < VALUE_DIM)

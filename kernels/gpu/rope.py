@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.kernels.gpu.launch import Tiles, ceil_div, launch, power_of_two
+from workbench.kernels.gpu.launch import ceil_div, launch, power_of_two
+from workbench.kernels.gpu.overlap import await_inputs
+from workbench.kernels.gpu.tiles import Tiles
 from workbench.kernels.reference import KV, CosSin, KVCache
 
 
@@ -27,7 +29,7 @@ def turned(
     return x
 
 
-@triton.jit(do_not_specialize=["tokens", "slots"])
+@triton.jit(do_not_specialize=["start", "tokens", "slots"])
 def rope_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, table: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
     start: tl.tensor, tokens: tl.tensor, slots: tl.tensor,
@@ -35,6 +37,7 @@ def rope_kernel(
     ROWS: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is one head of one token. The grid's second axis chooses between the queries and the cache."""
+    await_inputs()
     row, feature = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     if tl.program_id(1) == 0:
         inside = (row < tokens * HEADS) & (feature < SIZE)

@@ -8,14 +8,14 @@ from triton_samples import HALVES, random_blocks
 from triton_support import DEVICE, DOT_TOLERANCE, runs_kernels, worst_error
 
 from workbench.kernels.gpu import planes
-from workbench.kernels.gpu.launch import Tiles
+from workbench.kernels.gpu.tiles import Tiles
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
-from workbench.kernels.reference import Backend, CosSin, Decay, Scoring
+from workbench.kernels.reference import Backend, CosSin, Decay, KVCache, Scoring
 
 pytestmark = runs_kernels
 QUANTS = pytest.mark.parametrize("quant", sorted(planes.PACKABLE), ids=lambda quant: quant.name)
 PRODUCTS = pytest.mark.parametrize("tokens", [1, 5], ids=["matvec", "matmul"])
-UNTUNED = Quant.IQ2_XXS
+UNTUNED = Quant.TQ2_0
 REFERENCE = Backend(torch.device("cpu"), 1)
 
 
@@ -34,7 +34,7 @@ def ops():
 
 def awkward_columns(quant):
     """A length that leaves a tile partly filled, if the type's blocks allow."""
-    return {1: 172, 32: 288, 256: 512}[gguf.GGML_QUANT_SIZES[quant][0]]
+    return {1: 172, 32: 288, 64: 320, 256: 512}[gguf.GGML_QUANT_SIZES[quant][0]]
 
 
 def oracle(blocks):
@@ -115,6 +115,14 @@ def test_a_nan_weight_spoils_its_own_row_only(ops, tokens, quant):
     blocks.data.view(np.float16)[2, HALVES.get(quant, [0])[0] // 2] = np.nan
     (out,) = ops.linear(torch.randn(tokens, 256, device=DEVICE), ops.matrix(blocks))
     assert out.isnan().tolist() == [[row == 2 for row in range(6)]] * tokens
+
+
+@pytest.mark.parametrize("quant", [Quant.MXFP4, Quant.Q6_K], ids=lambda quant: quant.name)
+def test_each_token_may_choose_its_own_expert(ops, quant):
+    blocks, x, chosen = random_blocks(quant, 3 * 8, 256), torch.randn(5, 256), torch.tensor([2, 0, 2, 1, 0])
+    choose = ops.chooser(QuantizedTensor(quant, (3, 8, 256), blocks.data))
+    (out,) = ops.linear(x.to(DEVICE), choose(chosen.to(DEVICE)))
+    assert worst_error(out, torch.einsum("trc,tc->tr", oracle(blocks).view(3, 8, 256)[chosen], x.double())) < 2e-5
 
 
 def test_mxfp4_scales_beyond_the_range_of_float16(ops):
@@ -241,6 +249,23 @@ def test_attention_with_sinks():
 
 def test_attention_to_another_layers_keys():
     assert attend_in_steps(backend(splits=2), Scoring(8, 0.4, None, None), [5, 1], pairs=4, shared=True) < 1e-4
+
+
+def test_sequences_that_decode_together_keep_their_own_caches_and_positions():
+    ops, scoring, lengths = backend(splits=8), Scoring(8, 0.4, 50.0, 20), [0, 45, 9]
+    (q, k, v), angles, positions = torch.randn(3, 3, 16), 6 * torch.rand(3, 4), torch.tensor(lengths)
+    table = torch.stack([angles.cos(), angles.sin()], 1)
+    plain = [KVCache(*torch.randn(2, 2, slots, 8)) for slots in (64, 32, 96)]
+    ours = [KVCache(*(x.to(DEVICE, copy=True) for x in (cache.keys, cache.values))) for cache in plain]
+
+    def attend(ops, caches):
+        *inputs, own_table, own_positions = (x.to(ops.device) for x in (q, k, v, table, positions))
+        runs = [(cache, slice(i, i + 1)) for i, cache in enumerate(caches)]
+        return ops.attend_many(inputs[0], inputs[1:], CosSin(own_table, False), runs, own_positions, scoring)
+
+    assert worst_error(attend(ops, ours), attend(REFERENCE, plain)) < 1e-4
+    for found, expected in zip(ours, plain, strict=True):
+        assert max(worst_error(found.keys, expected.keys), worst_error(found.values, expected.values)) < 1e-5
 
 
 @pytest.mark.parametrize(("taps", "features"), [(4, 80), (2, 21)])

@@ -58,7 +58,7 @@ def test_a_fault_has_the_same_effect(specimen):
     [
         ({}, CACHE_TOLERANCE),
         ({"quant_of": lambda *_: Quant.F16}, 1e-3),
-        ({"quant_of": lambda name, *_: Quant.IQ2_XXS if name in ("attn_k", "ffn_up") else Quant.Q5_0}, CACHE_TOLERANCE),
+        ({"quant_of": lambda name, *_: Quant.TQ2_0 if name in ("attn_k", "ffn_up") else Quant.Q5_0}, CACHE_TOLERANCE),
     ],
     ids=["Q4_K_M", "F16", "some untuned"],
 )
@@ -92,6 +92,43 @@ def test_graph_equals_eager_as_the_cache_grows_and_wraps(tmp_path, monkeypatch, 
     replayed = decoded_logits(model, ids[:10], ids[10:])
     monkeypatch.setattr(model.decoder, "capturable", False)
     assert torch.equal(replayed, decoded_logits(model, ids[:10], ids[10:]))
+
+
+def test_a_subclass_with_its_own_attention_is_called_for_a_batch(tmp_path):
+    from workbench.kernels.gpu.backend import TritonBackend
+
+    class Silent(TritonBackend):
+        def attend(self, q, *_):
+            return torch.zeros_like(q)
+
+    decoder = wb.load(write_gemma2(tmp_path / "model.gguf", TINY._replace(layers=1)), backend=Silent(DEVICE)).decoder
+    together = decoder.stepper(decoder.new_cache(), decoder.new_cache())(5, 6)
+    assert worst_error(together[1:], decoder.stepper(decoder.new_cache())(6).cpu()) < 1e-4
+
+
+@needs_gpu
+def test_a_batch_in_a_graph_picks_the_references_tokens(specimen):
+    model, reference = specimen
+    prompts = [PROMPT[: 3 + i] for i in range(20)]  # more than a batch
+    for generation in model.generate_many(prompts, max_tokens=70, stop=["."]):
+        logits = reference.logits(generation.prompt_ids + generation.ids)[len(generation.prompt_ids) - 1 : -1]
+        assert (logits.max(1).values - logits[range(len(logits)), generation.ids]).max() < 0.2
+
+
+@needs_gpu
+@pytest.mark.parametrize("sequences", [1, 3])
+@pytest.mark.parametrize("case", ["gemma4-experts", "gpt-oss", "qwen35moe"])
+def test_graph_equals_eager_with_experts(shared, monkeypatch, case, sequences):
+    decoder = wb.load(shared / f"cases/parity/{case}.gguf", "triton").decoder
+
+    def decode():
+        step = decoder.stepper(*(decoder.new_cache() for _ in range(sequences)))
+        return torch.cat([step(*range(token, token + sequences)) for token in range(20, 40)])
+
+    assert decoder.capturable
+    replayed = decode()
+    monkeypatch.setattr(decoder, "capturable", False)
+    assert torch.equal(replayed, decode())
 
 
 @needs_gpu

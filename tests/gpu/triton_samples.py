@@ -13,7 +13,7 @@ from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 # Where a block keeps its float16 fields. Any other byte may hold anything.
 HALVES = {
     Quant.Q4_1: [0, 2], Quant.Q5_1: [0, 2], Quant.Q4_K: [0, 2], Quant.Q5_K: [0, 2],
-    Quant.Q2_K: [80, 82], Quant.Q3_K: [108], Quant.Q6_K: [208],
+    Quant.Q2_K: [80, 82], Quant.Q3_K: [108], Quant.Q6_K: [208], Quant.TQ2_0: [64],
 }  # fmt: skip
 
 
@@ -26,6 +26,11 @@ def random_blocks(quant: Quant, rows: int, columns: int, seed: int = 0) -> Quant
     data = rng.integers(0, 256, (rows * columns // weights, size), np.uint8)
     if quant == Quant.MXFP4:  # its levels have a deviation of 6, and its scale is 2^(e - 128)
         data[:, 0] = rng.integers(-1, 2, len(data)) + round(128 - np.log2(6 * columns**0.5))
+        return QuantizedTensor(quant, (rows, columns), data.reshape(rows, -1))
+    if quant == Quant.NVFP4:  # its scales are bytes, of any value
+        return QuantizedTensor(quant, (rows, columns), data.reshape(rows, -1))
+    if quant == Quant.IQ1_M:  # its scale is the top nibbles of the last four words, and this sets the exponent
+        data[:, -1] = data[:, -1] & 0x8F | 0x10
         return QuantizedTensor(quant, (rows, columns), data.reshape(rows, -1))
     fields = [offset // 2 for offset in HALVES.get(quant, [0])]
     scales = rng.uniform(-1, 1, (len(data), len(fields)))

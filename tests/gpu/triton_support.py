@@ -9,7 +9,7 @@ import torch
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 ON_GPU = torch.cuda.is_available() and not INTERPRETED
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-DOT_TOLERANCE = 1e-2 if ON_GPU else 2e-5  # a GPU keeps 10 bits of each operand of tl.dot; the interpreter keeps all
+DOT_TOLERANCE = 2e-2 if ON_GPU else 2e-5  # a GPU keeps 8 bits of each operand of tl.dot; the interpreter keeps all
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="triton is not installed")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
