@@ -20,7 +20,7 @@ lint: $(INSTALLED)
 
 # This installs nothing, so that it runs with no network. Without a .venv it takes the machine's own packages.
 gpu-check:
-	PYTHONPATH=. $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) tools/gpu_check.py
+	PYTHONPATH=. $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) tools/gpu_check.py $(if $(AGAINST),--against "$(AGAINST)")
 
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard kernels/cpu/native/*)
 	@echo "Installing into .venv. The first time, PyTorch and the C kernels take a few minutes."

@@ -1,8 +1,10 @@
-"""Checks the `triton` back end on a CUDA GPU: parity first, then speed. It needs no network and no model file.
+"""Checks and tunes the `triton` back end on a CUDA GPU. It needs no network and no model file.
 
+In turn: parity; a search over tile sizes, saved for this card if the logits stay right; speed; a profile by kernel.
 Exit status: 0 if the results are right, whatever the speed; 1 if they are not; 2 if the check cannot run here.
 """
 
+import argparse
 import importlib.util
 import os
 import subprocess
@@ -59,34 +61,72 @@ def divergence(model: Any, reference: Any) -> float:
     return float((expected.exp() * (expected - found)).sum(-1).max())
 
 
-def measure(shape: Any, prompt_tokens: int, new_tokens: int) -> bool:
-    """Times a random Q4_K_M model of this shape. Returns whether its logits are right."""
-    from triton_samples import write_gemma2
+def is_right(model: Any, reference: Any) -> bool:
+    kl = divergence(model, reference)
+    print(f"Worst KL divergence from the reference back end: {kl:.1e} (limit {MAX_KL})", flush=True)
+    return kl < MAX_KL
 
+
+def tune(model: Any, path: Path, reference: Any) -> bool:
+    """Returns whether the logits are right with the tiles that were found. Only then are they kept."""
+    from gpu_search import search
+
+    from workbench.kernels.gpu.tiles import save_tiles
+
+    model.backend.tiles = search(path)
+    print(model.backend.tiles)
+    if right := is_right(model, reference):
+        print(f"Saved in {save_tiles(model.backend.card, model.backend.tiles)}", flush=True)
+    return right
+
+
+def print_speed(model: Any, prompt_tokens: int, new_tokens: int, against: Path | None = None) -> None:
     import workbench as wb
 
-    with tempfile.TemporaryDirectory() as folder:
-        path = write_gemma2(Path(folder) / "random-Q4_K_M.gguf", shape)
-        model = wb.load(path, backend="triton")
-        kl = divergence(model, wb.load(path, backend="reference"))
-        print(f"Worst KL divergence from the reference back end: {kl:.1e} (limit {MAX_KL})", flush=True)
-        result = wb.benchmark(model, prompt_tokens=prompt_tokens, new_tokens=new_tokens)
+    result = wb.benchmark(model, prompt_tokens, new_tokens, against=against)
     print(result)
     for phase, target in H100_TARGETS.items():
         rate = getattr(result, f"{phase}_tokens_per_second")
         print(f"{phase}: {rate:,.0f} tokens a second, {rate / target:.0%} of the target for an H100 ({target:,})")
-    return kl < MAX_KL
+
+
+def print_profiles(model: Any) -> None:
+    from gpu_workloads import WORKLOADS, profile
+
+    for name, workload in WORKLOADS.items():
+        table = profile(model.decoder, workload)
+        print(f"\n{name}, {workload}: {table['µs'].sum():,.0f} µs")
+        print(table.to_string(index=False, float_format="{:.2f}".format), flush=True)
+
+
+def check_at_full_size(against: Path | None) -> bool:
+    """On a random Q4_K_M model with the shapes of gemma-2-2b."""
+    from triton_samples import GEMMA_2_2B, write_gemma2
+
+    import workbench as wb
+    from workbench.kernels.gpu.backend import TritonBackend
+    from workbench.kernels.gpu.tiles import Tiles
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_gemma2(Path(folder) / "random-Q4_K_M.gguf", GEMMA_2_2B)
+        model, reference = wb.load(path, TritonBackend(tiles=Tiles())), wb.load(path, "reference")
+        if not (is_right(model, reference) and tune(model, path, reference)):
+            return False
+        print_speed(model, prompt_tokens=512, new_tokens=128, against=against)
+        print_profiles(model)
+    return True
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, help="a llama-bench built with CUDA, to time in the same run")
+    against = parser.parse_args().against
     if reason := why_not_here():
         print(reason, file=sys.stderr)
         return 2
-    from triton_samples import GEMMA_2_2B
-
     began = time.perf_counter()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
-    passed = parity() & measure(GEMMA_2_2B, prompt_tokens=512, new_tokens=128)
+    passed = parity() & check_at_full_size(against)
     print(f"gpu-check {'passed' if passed else 'FAILED'} in {time.perf_counter() - began:.0f} s")
     return 0 if passed else 1
 

@@ -25,11 +25,7 @@ def three(items: Sequence[Any]) -> list[Any]:
 @cache
 def overlaps(device: torch.device) -> bool:
     """Whether kernels may start early here, as overlap.py describes."""
-    import os
-
-    return (
-        device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0) and os.environ.get("X_PDL") != "0"
-    )
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **constants: Any) -> None:

@@ -4,33 +4,25 @@ A decoding step is some 200 kernels of a few microseconds each, so the gaps betw
 `await_inputs` before it writes anything, or reads what another kernel writes. Weights may be fetched before that.
 """
 
-import os
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
-X_PDL = tl.constexpr(int(os.environ.get("X_PDL", 1)))
-X_PREFETCH = tl.constexpr(int(os.environ.get("X_PREFETCH", 1)))
 
 
 @triton.jit
 def await_inputs() -> None:
     if COMPILED and cuda_capability_geq(9):
-        if X_PDL == 1:
-            gdc_launch_dependents()
-        if X_PDL:
-            gdc_wait()
-        if X_PDL == 2:
-            gdc_launch_dependents()
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit
 def prefetch(start: tl.tensor, size: tl.tensor) -> None:
     """Has one thread ask for these bytes to be brought to the L2 cache, and goes on. Both are multiples of 16."""
-    if COMPILED and cuda_capability_geq(9) and X_PREFETCH:
+    if COMPILED and cuda_capability_geq(9):
         tl.inline_asm_elementwise(
             "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
             "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",

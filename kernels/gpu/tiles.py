@@ -12,7 +12,7 @@ VERSION = 1
 
 
 class Tiles(NamedTuple):
-    """The defaults are the fastest that were found on an H100, for the shapes of gemma-2-2b."""
+    """The defaults come from reading the machine code for sm_90. `make gpu-check` times others on a card."""
 
     elements: int = 1024  # of a kernel that works element by element or row by row
     norm_warps: int = 16

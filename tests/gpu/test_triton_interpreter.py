@@ -39,8 +39,13 @@ def test_gpu_check_says_when_there_is_no_gpu():
 
 
 @pytest.mark.slow
-def test_gpu_checks_benchmark_at_a_tiny_size():
-    code = "from gpu_check import measure; from triton_samples import TINY; assert measure(TINY, 6, 2)"
+def test_gpu_checks_benchmark_at_a_tiny_size(tmp_path):
+    code = f"""
+import gpu_check, triton_samples as samples, workbench as wb
+path = samples.write_gemma2({str(tmp_path / "tiny.gguf")!r}, samples.TINY)
+assert gpu_check.is_right(model := wb.load(path, "triton"), wb.load(path, "reference"))
+gpu_check.print_speed(model, 6, 2)
+"""
     path = os.pathsep.join([str(GPU_CHECK.parent), os.environ.get("PYTHONPATH", "")])
     done = python("-c", code, TRITON_INTERPRET="1", PYTHONPATH=path)
     assert done.returncode == 0, done.stdout + done.stderr
