@@ -6,7 +6,7 @@ import math
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import gguf
 import numpy as np
@@ -16,12 +16,22 @@ from workbench.kernels.mapping import MappedFile
 
 FLOATS = frozenset({Quant.F32, Quant.F16, Quant.BF16})
 DECODABLE = FLOATS | frozenset(gguf.quants._type_traits) | {Quant.Q1_0}
+CODEBOOKS = frozenset(q for q in Quant if q.name[:3] in ("IQ1", "IQ2", "IQ3"))  # these round several weights together
 SLICE_WEIGHTS = 1 << 21  # 8 MB as float32
 
 
 def row_bytes(quant: Quant, columns: int) -> int:
     weights, size = gguf.GGML_QUANT_SIZES[quant]
     return columns // weights * size
+
+
+@cache
+def grid_ranks(quant: Quant) -> np.ndarray:
+    """A codebook type's [points, weights in a point], each as its rank among the grid's values."""
+    kind = getattr(gguf.quants, quant.name)
+    kind.init_grid()
+    points = kind.grid[0, 0]
+    return np.searchsorted(np.unique(points), points).astype(np.uint8)
 
 
 def dequantize(data: np.ndarray, quant: Quant) -> np.ndarray:

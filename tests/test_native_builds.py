@@ -13,6 +13,7 @@ from support import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not on the PATH")]
 NATIVE = ROOT / "kernels/cpu/native"
+SHARED_SOURCES = [NATIVE / "module.c", NATIVE / "codebooks.c"]  # by every instruction set
 FLAGS = ["-fPIC", "-fopenmp", "-Wno-psabi", f"-I{NATIVE}", f"-I{sysconfig.get_path('include')}"]
 WITH_THIS_BUILD = """
 import sys, torch, pytest, _native
@@ -46,7 +47,7 @@ def test_under_address_sanitizer(tmp_path):
     (tmp_path / "absent.c").write_text(
         '#include "kernels.h"\n' + "".join(f"const Kernels {n}_kernels;" for n in absent)
     )
-    sources = [tmp_path / "absent.c", *(NATIVE / f"{name}.c" for name in ("module", *_native.INSTRUCTION_SETS))]
+    sources = [tmp_path / "absent.c", *SHARED_SOURCES, *(NATIVE / f"{name}.c" for name in _native.INSTRUCTION_SETS)]
     environment = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
     build_and_test(tmp_path, sources, ["-O1", "-fsanitize=address", "-DUNROLL="], "not extreme", **environment)
 
@@ -65,7 +66,7 @@ def test_avx512_and_vnni_with_their_instructions_emulated(tmp_path):
 
     if "avx512" in _native.INSTRUCTION_SETS:
         pytest.skip("this processor runs AVX-512 itself")
-    build_and_test(tmp_path, [tmp_path / "a.c", tmp_path / "b.c", NATIVE / "module.c"], ["-O1", "-DUNROLL="], "not 261")
+    build_and_test(tmp_path, [tmp_path / "a.c", tmp_path / "b.c", *SHARED_SOURCES], ["-O1", "-DUNROLL="], "not 261")
 
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="there is no cross compiler for Arm")

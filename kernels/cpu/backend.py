@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from workbench.kernels.cpu import _native
-from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
+from workbench.kernels.quantized import CODEBOOKS, FLOATS, Quant, QuantizedTensor, grid_ranks
 from workbench.kernels.reference import KV, Activation, Backend, CosSin, Decay, KVCache, Matrix, Scoring
 
 ACTIVATIONS = get_args(Activation)  # in the order of kernels.h
@@ -51,13 +51,20 @@ class CpuBackend(Backend):
         taken, self._slab = self._slab[:size], self._slab[round_up(size, 64) :]
         return taken
 
+    def _blocks(self, tensor: QuantizedTensor) -> np.ndarray:
+        """The bytes that panels are made of: the file's own, but for a codebook type."""
+        if tensor.quant not in CODEBOOKS:
+            return tensor.data
+        kind, grid = _native.TYPES.index(tensor.quant.name), grid_ranks(tensor.quant)
+        return np.frombuffer(_native.recoded(self.isa, self.threads, kind, tensor.data, grid), np.uint8)
+
     def pack(self, tensor: QuantizedTensor) -> tuple[np.ndarray, int, int, int]:
-        kind, stride = _native.TYPES.index(tensor.quant.name), tensor.data.shape[1]
+        kind, stride = _native.TYPES.index(tensor.quant.name), self._blocks(tensor.view(0, 1)).nbytes
         panels = self._allocate(round_up(tensor.rows, _native.ROW_MULTIPLE) * stride)
         rows = round_up(1 + PACK_BYTES // stride, _native.ROW_MULTIPLE)
         for index, part in enumerate(tensor.slices(rows)):
             target = panels[index * rows * stride : (index + 1) * rows * stride]
-            _native.pack(self.isa, self.threads, part.data, (target, kind, part.rows, part.columns))
+            _native.pack(self.isa, self.threads, self._blocks(part), (target, kind, part.rows, part.columns))
             part.release()
         return panels, kind, tensor.rows, tensor.columns
 

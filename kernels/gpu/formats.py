@@ -10,11 +10,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-import gguf
 import torch
 from torch import Tensor
 
-from workbench.kernels.quantized import Quant
+from workbench.kernels.quantized import Quant, grid_ranks
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the E2M1 values
@@ -139,10 +138,7 @@ def nvfp4(blocks: Tensor) -> Pieces:
 
 @cache
 def grid(quant: Quant, device: torch.device) -> Tensor:
-    """[points, weights in a point], each as the rank of its magnitude. The `gguf` package has the tables."""
-    kind = getattr(gguf.quants, quant.name)
-    kind.init_grid()
-    return torch.from_numpy(kind.grid[0, 0]).unique(return_inverse=True)[1].to(device, torch.uint8)
+    return torch.from_numpy(grid_ranks(quant)).to(device)
 
 
 def points(quant: Quant, low: Tensor, high: Tensor | None = None) -> Tensor:

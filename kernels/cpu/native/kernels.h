@@ -19,7 +19,18 @@
     X(Q6_K, 256, 210, 208)   \
     X(IQ4_NL, 32, 18, 0)     \
     X(IQ4_XS, 256, 136, -1)  \
-    X(MXFP4, 32, 17, 0)
+    X(MXFP4, 32, 17, 0)      \
+    X(NVFP4, 64, 36, -1)     \
+    CODEBOOK_TYPES(X)
+/* The same, as codebooks.c leaves them; then the bytes of a block in the file, and those of the grid. */
+#define CODEBOOK_TYPES(X)                   \
+    X(IQ1_S, 256, 70, 68, 50, 2048 * 8)     \
+    X(IQ1_M, 256, 78, 76, 56, 2048 * 8)     \
+    X(IQ2_XXS, 256, 102, 100, 66, 256 * 8)  \
+    X(IQ2_XS, 256, 106, 104, 74, 512 * 8)   \
+    X(IQ2_S, 256, 106, 104, 82, 1024 * 8)   \
+    X(IQ3_XXS, 256, 134, 132, 98, 256 * 4)  \
+    X(IQ3_S, 256, 134, 132, 110, 512 * 4)
 #define FLOAT_TYPES(X) X(F32, 1, 4, -1) X(F16, 1, 2, 0) X(BF16, 1, 2, 0)
 #define TYPES(X) QUANTIZED_TYPES(X) FLOAT_TYPES(X)
 
@@ -28,11 +39,17 @@ typedef enum { TYPES(AS_ENUM) TYPE_COUNT } Type;
 
 typedef struct {
     const char *name;
-    int weights, bytes, spare;
+    int weights, bytes, spare, stored, grid;
 } Layout;
 
 #define AS_LAYOUT(name, ...) {#name, __VA_ARGS__},
 static const Layout LAYOUTS[] = {TYPES(AS_LAYOUT)};
+
+static inline bool has_two_scales(Type type) { /* for 32 weights */
+    return type == Q2_K || type == Q3_K || type == Q6_K || type == NVFP4
+        || type == IQ1_M || type == IQ2_XS || type == IQ2_S;
+}
+static inline int code_bits(Type codebook) { return LAYOUTS[codebook].bytes / 32; }
 
 enum {
     ROW_MULTIPLE = 32,  /* a packed matrix is padded to this many rows */
@@ -85,6 +102,8 @@ typedef struct {
     bool (*delta_rule)(const DeltaRule *, int threads);
     uint32_t (*sweep)(const uint8_t *bytes, ptrdiff_t count, int threads);
 } Kernels;
+
+void recode(Type, const uint8_t *blocks, ptrdiff_t count, const uint8_t *grid, uint8_t *out, int threads);
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, vnni_kernels;
 

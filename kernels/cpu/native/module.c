@@ -85,6 +85,22 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* Returns the blocks of a codebook type, as `pack` takes them. */
+static PyObject *recoded(PyObject *module, PyObject *args) {
+    BUFFER blocks = {0};
+    BUFFER grid = {0};
+    int type;
+    PARSE("iy*y*", &type, &blocks, &grid);
+    REQUIRE(0 <= type && type < TYPE_COUNT && LAYOUTS[type].stored, "no such codebook type");
+    Layout layout = LAYOUTS[type];
+    REQUIRE(blocks.len % layout.stored == 0 && grid.len == layout.grid, "the blocks or the grid do not fit the type");
+    ptrdiff_t count = blocks.len / layout.stored;
+    PyObject *out = PyBytes_FromStringAndSize(NULL, count * layout.bytes);
+    if (!out) return NULL;
+    WITHOUT_GIL(recode(type, blocks.buf, count, grid.buf, (uint8_t *)PyBytes_AS_STRING(out), threads));
+    return out;
+}
+
 static PyObject *read_rows(PyObject *module, PyObject *args) {
     BUFFER panels = {0};
     BUFFER ids = {0};
@@ -247,8 +263,8 @@ static PyObject *sweep(PyObject *module, PyObject *args) {
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(pack), METHOD(read_rows), METHOD(multiply), METHOD(attend), METHOD(add_norm), METHOD(gate),
-    METHOD(causal_conv), METHOD(delta_rule), METHOD(sweep), {0},
+    METHOD(pack), METHOD(recoded), METHOD(read_rows), METHOD(multiply), METHOD(attend), METHOD(add_norm),
+    METHOD(gate), METHOD(causal_conv), METHOD(delta_rule), METHOD(sweep), {0},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 

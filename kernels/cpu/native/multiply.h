@@ -162,6 +162,9 @@ static void add_quantized_strip(const Matrix *m, ptrdiff_t row, ptrdiff_t column
     AS(Q5_0);
     AS(Q6_K);
     AS(Q8_0);
+    AS(NVFP4);
+    AS(IQ2_XXS);
+    AS(IQ2_XS);
 }
 
 static void add_float_strip(const Matrix *m, ptrdiff_t row, ptrdiff_t column, const Input *in, ptrdiff_t first,

@@ -35,10 +35,14 @@ typedef struct {
 } Group;
 
 INLINE bool is_float(Type type) { return LAYOUTS[type].weights == 1; }
-INLINE bool has_two_scales(Type type) { return type == Q2_K || type == Q3_K || type == Q6_K; }
-INLINE int bits_of(Type type) {
-    if (type == Q8_0 || type == IQ4_NL || type == IQ4_XS) return 8;
-    return type == Q6_K ? 6 : type == Q5_0 || type == Q5_1 || type == Q5_K || type == MXFP4 ? 5 : 4;
+INLINE int bits_of(Type type) { /* of an unpacked weight */
+    switch (type) {
+    case Q8_0: case IQ4_NL: case IQ4_XS: return 8;
+    case IQ2_XXS: case IQ2_XS: case IQ2_S: case IQ3_XXS: return 7;
+    case Q6_K: return 6;
+    case Q5_0: case Q5_1: case Q5_K: case MXFP4: case NVFP4: case IQ1_M: case IQ3_S: return 5;
+    default: return 4;
+    }
 }
 
 /* Fields of a block `b`, for all rows at once. */
@@ -155,14 +159,64 @@ INLINE void unpack_IQ4_XS(const u32v *b, int g, Group *out) { /* d and high scal
 }
 
 /* Twice the E2M1 values, plus 12: five unsigned bits multiply faster than eight signed ones. */
-static const int8_t MXFP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+static const int8_t FP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 INLINE void unpack_MXFP4(const u32v *b, int g, Group *out) { /* qs[4], and the byte e of the scale 2^(e - 128) */
-    EACH_WORD out->q[j] = look_up(MXFP4_LEVELS, nibbles(b, j));
+    EACH_WORD out->q[j] = look_up(FP4_LEVELS, nibbles(b, j));
     u32v e = from_bytes((const uint8_t *)(b + 4));
     f32v subnormal = (f32v)((e + 1) << 21);
     set_scale(out, 0, choose((i32v)e < 2, subnormal, (f32v)((e - 1) << 23)), 12);
 }
+
+INLINE void unpack_NVFP4(const u32v *b, int g, Group *out) { /* four E4M3 scales, and qs[2] for each */
+    EACH_WORD out->q[j] = look_up(FP4_LEVELS, bits_in_bytes(b[1 + 4 * g + j / 4 * 2 + j % 2], j / 2 % 2 * 4, 4));
+    EACH_HALF { /* moved into a float16's fields, a scale is too small by 2^8 */
+        i32v e = byte_at(b, 2 * g + h);
+        set_scale(out, h, half_in((u32v)(e & 127 & (e != 127)) << 7, 0) * 128, 12);
+    }
+}
+
+/* The codebook types, as codebooks.c leaves them. Their levels are raised by the largest, so that none is negative. */
+
+INLINE u32v nibble_at(const u32v *words, int i) { return words[i / 8] >> i % 8 * 4 & 15; }
+INLINE f32v odd_multiple(f32v d, u32v s) { return d * to_float((i32v)(2 * s + 1)); }
+
+INLINE void unpack_IQ1_S(const u32v *b, int g, Group *out) { /* -1, 0 or 1, moved up or down by an eighth */
+    EACH_WORD out->q[j] = bits_in_bytes(b[g / 4 * 8 + j], g % 4 * 2, 2);
+    u32v s = nibble_at(b + 16, g);
+    out->scale[0] = odd_multiple(lone_half(b, IQ1_S), s & 7);
+    out->min[0] = out->scale[0] * choose((i32v)s < 8, splat(0.875f), splat(1.125f));
+}
+
+INLINE void unpack_IQ1_M(const u32v *b, int g, Group *out) { /* the same in eighths, since each octet has its shift */
+    EACH_WORD {
+        u32v down = (u32v)((i32v)(b[18] << (31 - 4 * g - j / 2)) >> 31);
+        out->q[j] = high_bits(b[g / 4 * 8 + j], g % 4 * 2, 2, 3) | (~down & 0x02020202);
+    }
+    EACH_HALF set_scale(out, h, odd_multiple(lone_half(b, IQ1_M) / 8, nibble_at(b + 16, 2 * g + h)), 9);
+}
+
+INLINE void unpack_levels(Type type, const int8_t levels[16], int zero, float divisor, const u32v *b, int g, Group *out) {
+    int bits = code_bits(type), halves = has_two_scales(type) ? 2 : 1;
+    EACH_WORD {
+        u32v three = bits_in_bytes(b[g / 4 * 8 + j], g % 4 * 2, 2) | high_bits(b[16 + j], g, 1, 2);
+        out->q[j] = look_up(levels, bits == 3 ? three : bits_in_bytes(b[g / 2 * 8 + j], g % 2 * 4, 4));
+    }
+    for (int h = 0; h < halves; h++)
+        set_scale(out, h, odd_multiple(lone_half(b, type) / divisor, nibble_at(b + 8 * bits, halves * g + h)), zero);
+}
+
+static const int8_t IQ2_LEVELS[16] = {51, 68, 86, 0, 35, 18, 0};
+static const int8_t IQ3_XXS_LEVELS[16] = {66, 74, 82, 90, 98, 106, 114, 124, 58, 50, 42, 34, 26, 18, 10, 0};
+static const int8_t IQ3_S_LEVELS[16] = {16, 18, 20, 22, 24, 26, 28, 30, 14, 12, 10, 8, 6, 4, 2, 0};
+
+#define WITH_LEVELS(name, ...) \
+    INLINE void unpack_##name(const u32v *b, int g, Group *out) { unpack_levels(name, __VA_ARGS__, b, g, out); }
+WITH_LEVELS(IQ2_XXS, IQ2_LEVELS, 43, 8)
+WITH_LEVELS(IQ2_XS, IQ2_LEVELS, 43, 8)
+WITH_LEVELS(IQ2_S, IQ2_LEVELS, 43, 8)
+WITH_LEVELS(IQ3_XXS, IQ3_XXS_LEVELS, 62, 4)
+WITH_LEVELS(IQ3_S, IQ3_S_LEVELS, 15, 1)
 
 /* Callers pass a constant type, so only one case of each switch is compiled. */
 INLINE void unpack(Type type, const uint8_t *block, const Header *header, int g, Group *out) {

@@ -71,7 +71,8 @@ INLINE f16v to_half(f32v x) {
     return __builtin_convertvector(((bits + 0x1000) >> 13 & 0x7fff) | (bits >> 16 & 0x8000), f16v);
 }
 
-INLINE u32v look_up(const int8_t table[16], u32v bytes) {
+/* Inlined into every unrolled kernel, this loop takes minutes to compile. */
+static __attribute__((noinline)) u32v look_up(const int8_t table[16], u32v bytes) {
     i8v found = (i8v)bytes;
     for (int i = 0; i < 4 * LANES; i++) found[i] = table[found[i]];
     return (u32v)found;
@@ -95,7 +96,7 @@ INLINE i32v accumulate(i32v sum, u32v weights, int32_t x, int bits) {
 
 /* maddubs leaves sums of two products in int16, which has room for 32767 / (2 * 127 * largest weight) of them. */
 enum { SIGNED_BIAS = 0 };
-INLINE int run_length(int bits) { return bits == 5 ? 4 : bits == 6 ? 2 : 8; }
+INLINE int run_length(int bits) { return bits == 5 ? 4 : bits == 6 ? 2 : bits == 7 ? 1 : 8; }
 INLINE i32v add_pairs(Native pairs) { return (i32v)X86(madd_epi16)(pairs, X86(set1_epi16)(1)); }
 INLINE i32v widen(i32v sum, int bits) { return bits == 8 ? sum : add_pairs((Native)sum); }
 INLINE i32v accumulate(i32v sum, u32v weights, int32_t x, int bits) {

@@ -1,7 +1,6 @@
 """How two tensors of the same name differ."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -10,12 +9,11 @@ import torch
 
 from workbench.diagnose.noise import rounding_error
 from workbench.display.progress import progress
-from workbench.kernels.quantized import Quant, QuantizedTensor
+from workbench.kernels.quantized import CODEBOOKS, Quant, QuantizedTensor
 
 IDENTICAL, NOISE = "identical", "quantization noise"
 ALLOWANCE = 2.5  # times the typical error, since real weights have heavier tails than normal ones
 GROUPS_OF_16 = {Quant.Q2_K, Quant.Q3_K, Quant.Q6_K, Quant.NVFP4}  # the other types have a scale for 32 weights or more
-CODEBOOKS = {quant for quant in Quant if re.match("IQ[123]", quant.name)}  # these round several weights together
 SAMPLED_WEIGHTS = 1 << 19  # of each tensor. In these, an update of 1% swaps hundreds of pairs, and rounding none.
 FEWEST_SWAPS = 3
 LEAST_UPDATE = 1e-3  # one weight computed in two ways can differ by a bit of float16
