@@ -66,6 +66,24 @@ def test_bench_takes_turns_with_a_peer(command, tmp_path):
     assert (tmp_path / "calls").read_text().count(f"-p 16 -n 4 -d 0 -t {result['threads']} ") == 3
 
 
+def test_the_fork_is_named_and_told_to_repack(command, tmp_path):
+    peer, records = tmp_path / "llama-bench", json.dumps([{"n_gen": 0, "avg_ts": 8}, {"n_gen": 4, "avg_ts": 2}])
+    usage = '[ $1 = --help ] && echo "-rtr, --run-time-repack" && exit'
+    peer.write_text(f"#!/bin/sh\n{usage}\necho $@ >> {tmp_path}/calls\necho '{records}'")
+    peer.chmod(0o755)
+    status, out, _ = command("bench", "--prompt-tokens", 16, "--new-tokens", 4, "--against", peer)
+    assert status == 0 and "times ik_llama.cpp" in out
+    assert (tmp_path / "calls").read_text().count("-n 4 -rtr 1 -t") == 3
+    status, _, error = command("bench", "--depth", 8, "--against", peer)
+    assert status == 2 and "at a depth" in error
+
+
+def test_a_real_build_of_the_fork_is_taken(command):
+    words = "--prompt-tokens", 8, "--new-tokens", 2, "--repeats", 1, "--against", peer("ik/bin/llama-bench")
+    status, out, _ = command("bench", peer("models/smol-Q4_0.gguf"), *words)
+    assert status == 0 and "times ik_llama.cpp" in out
+
+
 def test_a_baseline_without_avx_is_refused(command):
     status, _, error = command("bench", "--against", peer("llama/bin/llama-bench"))
     assert status == 2 and "without AVX" in error

@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from workbench.engine.load import as_model
 from workbench.engine.model import Model
 from workbench.engine.sampling import greedy
 from workbench.files.source import DEFAULT_SOURCE, Source
-from workbench.measure.llama_bench import Round, check_baseline, own_peak, run_round
+from workbench.measure.llama_bench import Peer, Round, find_peer, own_peak, run_round
 from workbench.result import Result, result
 
 
@@ -62,10 +61,11 @@ class Throughput(Result):
     new_tokens: int
     depth: int
     speeds: Speeds
-    peer: Speeds | None  # llama.cpp's
+    peer: Speeds | None
     bytes_per_token: int  # the weights and the cache that one decoding step reads
     cache_bytes: int
     bandwidth: float  # bytes a second, measured
+    peer_name: str = "llama.cpp"
     _derived = (
         "prefill_tokens_per_second",
         "decode_tokens_per_second",
@@ -96,14 +96,14 @@ class Throughput(Result):
 
     @property
     def summary(self) -> str:
-        against = f"; {self.prefill_ratio:.2f} and {self.decode_ratio:.2f} times llama.cpp" if self.peer else ""
+        against = f"; {self.prefill_ratio:.2f} and {self.decode_ratio:.2f} times {self.peer_name}" if self.peer else ""
         return (
             f"Prefill {self.prefill_tokens_per_second:,.1f} and decode {self.decode_tokens_per_second:,.1f} tokens a "
             f"second for {self.model} on {self.device}{against}"
         )
 
     def programs(self) -> dict[str, Speeds]:
-        return {self.backend: self.speeds} | ({"llama.cpp": self.peer} if self.peer else {})
+        return {self.backend: self.speeds} | ({self.peer_name: self.peer} if self.peer else {})
 
     def plot(self) -> Any:
         from workbench.display.speed_plots import speed_bars
@@ -170,7 +170,7 @@ def time_round(model: Model, cache: Cache, prompt: list[int], new: list[int]) ->
 
 
 def time_rounds(
-    model: Model, prompt_tokens: int, new_tokens: int, depth: int, repeats: int, peer: Path | None = None
+    model: Model, prompt_tokens: int, new_tokens: int, depth: int, repeats: int, peer: Peer | None = None
 ) -> Throughput:
     """All but the bandwidth, whose test array would count in the peak memory of any later run."""
     backend, length = model.backend, depth + max(prompt_tokens, new_tokens)
@@ -185,7 +185,7 @@ def time_rounds(
     for _ in progress(range(repeats), "Timing"):
         ours.append(time_round(model, cache, ids[:prompt_tokens], ids[:new_tokens]))
         if peer:
-            theirs.append(run_round(peer, model.file.paths[0], prompt_tokens, new_tokens, depth, backend.threads))
+            theirs.append(run_round(peer, model.file.paths[0], prompt_tokens, new_tokens, backend.threads))
     return Throughput(
         model.name, backend.name, backend.describe(), backend.threads, prompt_tokens, new_tokens, depth,
         Speeds.of(ours), Speeds.of(theirs) if theirs else None,
@@ -206,9 +206,7 @@ def benchmark(
     against: PathLike | None = None,
 ) -> Throughput:
     """Times prefill and decode with `depth` tokens in the cache. `against` is a llama-bench to take turns with."""
-    peer = as_path(against) if against else None
-    if peer:
-        check_baseline(peer)
+    peer = find_peer(as_path(against), depth) if against else None
     model = as_model(model)
     timed = time_rounds(model, prompt_tokens, new_tokens, depth, repeats, peer)
-    return replace(timed, bandwidth=model.backend.bandwidth())
+    return replace(timed, bandwidth=model.backend.bandwidth(), peer_name=peer.name if peer else timed.peer_name)

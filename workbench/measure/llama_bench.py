@@ -1,4 +1,4 @@
-"""llama.cpp's benchmark program, as the peer to measure against."""
+"""The benchmark program of llama.cpp, or of its fork ik_llama.cpp, as the peer to measure against."""
 
 import json
 import os
@@ -13,6 +13,8 @@ from typing import NamedTuple
 from workbench.errors import WorkbenchError, explained
 
 VZEROUPPER = b"\xc5\xf8\x77"  # the instruction that ends every function that uses AVX
+# From the program's folder: in a build and an install of llama.cpp, then in those of the fork.
+KERNEL_LIBRARIES = ("libggml-cpu*", "../lib*/libggml-cpu*", "../ggml/src/libggml.*", "../lib*/libggml.*", "libggml.*")
 RUSAGE_UNIT = 1 if sys.platform == "darwin" else 1024  # bytes
 
 
@@ -20,6 +22,12 @@ class Round(NamedTuple):
     prefill: float  # tokens a second
     decode: float
     peak_memory: int  # bytes, or 0 if it is unknown
+
+
+class Peer(NamedTuple):
+    program: Path
+    name: str
+    options: dict[str, int]
 
 
 def own_peak() -> int:
@@ -30,7 +38,7 @@ def check_baseline(program: Path) -> None:
     """A build without AVX decodes several times slower, and would flatter whatever it is compared with."""
     with explained(f"read {program}"):
         folder = program.resolve().parent
-        libraries = [*folder.glob("libggml-cpu*")] or [*folder.parent.glob("lib*/libggml-cpu*")]
+        libraries = next(filter(None, ([*folder.glob(pattern)] for pattern in KERNEL_LIBRARIES)), [])
         code = [path.read_bytes() for path in [program, *libraries]]
     compiled = platform.machine() == "x86_64" and not code[0].startswith(b"#!")
     if compiled and max(data.count(VZEROUPPER) for data in code) < 10:
@@ -39,8 +47,21 @@ def check_baseline(program: Path) -> None:
         )
 
 
-def run_round(program: Path, model: Path, prompt_tokens: int, new_tokens: int, depth: int, threads: int) -> Round:
-    options = {"-m": model, "-p": prompt_tokens, "-n": new_tokens, "-d": depth, "-t": threads, "-r": 1, "-o": "json"}
+def find_peer(program: Path, depth: int) -> Peer:
+    """llama.cpp repacks its weights at load, as we do. The fork is at its fastest only if it is told to."""
+    check_baseline(program)
+    with explained(f"run {program}"):
+        usage = subprocess.run([program.absolute(), "--help"], capture_output=True, check=False).stdout
+    if b"--run-time-repack" not in usage:
+        return Peer(program, "llama.cpp", {"-d": depth})
+    if depth:
+        raise WorkbenchError(f"{program} is ik_llama.cpp's, which cannot time a prefill at a depth. Leave depth at 0.")
+    return Peer(program, "ik_llama.cpp", {"-rtr": 1})
+
+
+def run_round(peer: Peer, model: Path, prompt_tokens: int, new_tokens: int, threads: int) -> Round:
+    program, _, own = peer
+    options = {"-m": model, "-p": prompt_tokens, "-n": new_tokens, **own, "-t": threads, "-r": 1, "-o": "json"}
     command = [str(program.absolute()), *(str(word) for option in options.items() for word in option)]
     with explained(f"run {program}"), tempfile.TemporaryFile() as log:
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as process:
