@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from workbench.arguments import Positive, Within, public
 from workbench.display.document import Part, Row, Table
@@ -29,6 +30,10 @@ class Perplexity(Verdict):
     context: int
     _losses: np.ndarray  # [chunks, scored tokens], in nats
     _derived = ("value", "error", "tokens", "chunks")
+
+    @classmethod
+    def of(cls, model: Model, context: int, losses: ArrayLike) -> "Perplexity":
+        return cls(model.name, context, np.array(losses, np.float64), checked=["that every loss is finite"])
 
     @property
     def value(self) -> float:
@@ -70,21 +75,26 @@ class Perplexity(Verdict):
         return [Table("By chunk", self._rows(), folded=True)]
 
 
-@public
-def perplexity(
-    model: Model | Source, text: str, context: Context = 512, *, chunks: Positive | None = None
-) -> Perplexity:
-    """Cuts the text into chunks of `context` tokens, and scores the second half of each, given the first."""
-    model = as_model(model)
+def first_scored(context: int) -> int:
+    return context // 2 + 1
+
+
+def chunks_of(model: Model, text: str, context: int) -> list[list[int]]:
+    """A BOS, if the model takes one, stands in place of each chunk's first token."""
     check_fits(context, model.config)
     ids, bos = model.tokenizer.encode(text, special=False), model.tokenizer.encode("")
     if len(ids) < context:
         raise WorkbenchError(
             f"The text is too short: {len(ids)} tokens, for a context of {context}. Lower the context."
         )
-    starts = range(0, len(ids) - context + 1, context)[:chunks]
-    losses = [
-        model.losses(bos + ids[start + len(bos) : start + context], first=context // 2 + 1)
-        for start in progress(starts, "Perplexity")
-    ]
-    return Perplexity(model.name, context, np.array(losses, np.float64), checked=["that every loss is finite"])
+    return [bos + ids[start + len(bos) : start + context] for start in range(0, len(ids) - context + 1, context)]
+
+
+@public
+def perplexity(
+    model: Model | Source, text: str, context: Context = 512, *, chunks: Positive | None = None
+) -> Perplexity:
+    """Cuts the text into chunks of `context` tokens, and scores the second half of each, given the first."""
+    model = as_model(model)
+    cut = progress(chunks_of(model, text, context)[:chunks], "Perplexity")
+    return Perplexity.of(model, context, [model.losses(ids, first_scored(context)) for ids in cut])
