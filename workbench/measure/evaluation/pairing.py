@@ -27,6 +27,8 @@ class Line:
     verdict: str = BASELINE
     change: Estimate | None = None  # from the baseline's score: a difference, or for perplexity a relative one
     by_gibberish: bool = False  # the verdict rests on the count of gibberish, not on the score
+    kl: float | None = None  # on perplexity's text, from the baseline's predictions
+    top_agreement: float | None = None
     _flips: list[Row] = field(default_factory=list)
 
     def numbers(self) -> Row:
@@ -35,18 +37,20 @@ class Line:
             "model": self.model, "benchmark": self.benchmark, "score": self.score.value, "correct": self.correct,
             "total": self.total, "low": self.score.low, "high": self.score.high, "verdict": self.verdict,
             "change": change.value, "change_low": change.low, "change_high": change.high, "gibberish": self.gibberish,
-            "by_gibberish": self.by_gibberish,
+            "by_gibberish": self.by_gibberish, "kl": self.kl, "top_agreement": self.top_agreement,
         }  # fmt: skip
 
     def row(self) -> Row:
         binary, unit = self.correct is not None, "tokens" if self.benchmark == "perplexity" else "items"
         value, low, high = (f"{number:.1%}" if binary else f"{number:.4g}" for number in self.score)
+        paired = self.kl is not None and self.top_agreement is not None
         return {
             "model": self.model, "benchmark": self.benchmark, "score": value,
             "n/N": f"{self.correct}/{self.total}" if binary else f"{self.total:,} {unit}",
             "95% interval": f"{low} to {high}" if math.isfinite(self.score.high) else None,
             "verdict": f"{self.verdict} (gibberish)" if self.by_gibberish else self.verdict,
             "change": self.show_change(), "gibberish": self.gibberish,
+            **({"KL": f"{self.kl:.3g}", "same top token": f"{self.top_agreement:.1%}"} if paired else {}),
         }  # fmt: skip
 
     def show_change(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +15,14 @@ from workbench.faults.fault import Fault
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import DEFAULT_SOURCE, Source, packaged
 from workbench.measure.benchmark import benchmark
+from workbench.measure.divergence import BackendNoise, Divergence, Predictions, backend_noise, predictions
 from workbench.measure.evaluation import pairing, published
 from workbench.measure.evaluation.evaluate import prepare, run
 from workbench.measure.evaluation.pairing import BASELINE, UNPAIRED, Line
 from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
-from workbench.measure.perplexity import Context, Perplexity, perplexity
+from workbench.measure.perplexity import Context, Perplexity, chunks_of, first_scored, perplexity
 from workbench.result import Advice, Gap, Verdict, result
 
 if TYPE_CHECKING:
@@ -142,6 +144,7 @@ class Validation(Verdict):
 class Measured:
     entrant: Entrant
     perplexity: Perplexity | None
+    divergence: Divergence | None  # from the baseline, where both are given the very same tokens
     tokens: list[int]  # of perplexity's text
     scores: list[Score]
 
@@ -152,7 +155,9 @@ class Measured:
                 line = pairing.perplexity_line(name, self.perplexity)
                 yield line if self is baseline else replace(line, verdict=UNPAIRED)
             else:
-                yield pairing.pair_perplexities(name, baseline.perplexity, self.perplexity, margin)
+                line = pairing.pair_perplexities(name, baseline.perplexity, self.perplexity, margin)
+                found = self.divergence
+                yield replace(line, kl=found.mean_kl, top_agreement=float(found.agrees.mean())) if found else line
         for before, score in zip(baseline.scores, self.scores, strict=True):
             yield (
                 pairing.score_line(name, score)
@@ -163,6 +168,10 @@ class Measured:
 
 def default_text() -> str:
     return packaged("data/udhr/eng.txt").read_text("utf-8").removesuffix("\n")
+
+
+def name_of_text(text: str | None) -> str:
+    return "the Universal Declaration of Human Rights" if text is None else f"a text of {len(text):,} characters"
 
 
 def listed(given: Any) -> list[Any]:
@@ -193,9 +202,18 @@ def gaps(baseline: Measured, lines: Sequence[Line]) -> Iterator[Gap]:
     yield from (gap for score in baseline.scores for gap in score.gaps)
 
 
-def method_notes(measured: Sequence[Measured], margin: float, text_name: str) -> list[str]:
+def on_text(model: Model, expected: Predictions, text: str, context: int) -> tuple[Perplexity, Divergence | None]:
+    same_vocabulary = model.config.vocab_size == expected.reference.config.vocab_size
+    if not same_vocabulary or chunks_of(model, text, context) != expected.chunks:
+        return perplexity(model, text, context), None
+    found = expected.against(model)
+    return Perplexity.of(model, context, found.losses), found
+
+
+def method_notes(measured: Sequence[Measured], margin: float, text_name: str, noise: BackendNoise | None) -> list[str]:
     first = measured[0].perplexity
     notes = [f"perplexity: llama-perplexity's method on {text_name}, in chunks of {first.context}."] if first else []
+    notes += [str(noise)] if noise else []
     notes += [score.note for each in measured for score in each.scores]
     notes += [published.note_for(each.entrant._file) for each in measured]
     notes.append(
@@ -235,21 +253,24 @@ def validate(
     benchmarks = prepare([task for task in tasks if task != "perplexity"], settings)
     passage, measured = default_text() if text is None else text, list[Measured]()
 
-    for model in map(loaded, [base, *candidates, *faulty]):
-        on_text = perplexity(model, passage, context) if "perplexity" in tasks else None
-        tokens = model.tokenizer.encode(passage, add_bos=False, special=False) if on_text else []
-        evaluation = run(model, benchmarks)
-        speed = None if model.faults else benchmark(model, 1, 16).decode_tokens_per_second
-        name = distinct_name(model, [each.entrant.name for each in measured])
-        entrant = Entrant(name, evaluation.sha256, model.file.size, model.faults, speed, model.file)
-        measured.append(Measured(entrant, on_text, tokens, evaluation.scores))
+    chunks, noise = chunks_of(base, passage, context) if "perplexity" in tasks else [], None
+    with predictions(base, chunks, first_scored(context)) if chunks else nullcontext() as expected:
+        for model in map(loaded, [base, *candidates, *faulty]):
+            scored, found = on_text(model, expected, passage, context) if expected else (None, None)
+            if scored and scored.ok and not (noise or model.faults or model.precision == "float32"):
+                noise = backend_noise(model, chunks_of(model, passage, context), first_scored(context))
+            tokens = model.tokenizer.encode(passage, add_bos=False, special=False) if scored else []
+            evaluation = run(model, benchmarks)
+            speed = None if model.faults else benchmark(model, 1, 16).decode_tokens_per_second
+            name = distinct_name(model, [each.entrant.name for each in measured])
+            entrant = Entrant(name, evaluation.sha256, model.file.size, model.faults, speed, model.file)
+            measured.append(Measured(entrant, scored, found, tokens, evaluation.scores))
 
     by_model = [list(each.lines(measured[0], margin)) for each in measured]
     lines = [line for on_benchmark in zip(*by_model, strict=True) for line in on_benchmark]
-    text_name = "the Universal Declaration of Human Rights" if text is None else f"a text of {len(text):,} characters"
     return Validation(
         [each.entrant for each in measured],
-        method_notes(measured, margin, text_name),
+        method_notes(measured, margin, name_of_text(text), noise),
         lines,
         checked=list(dict.fromkeys(line.benchmark for line in lines if line.verdict != UNPAIRED)),
         unchecked=list(gaps(measured[0], lines)),
