@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from workbench.measure.evaluation.evaluate import evaluate
     from workbench.measure.evaluation.validate import validate
     from workbench.measure.perplexity import perplexity
+    from workbench.measure.quants.quants import quants
     from workbench.measure.sweeps.sweep import sweep
     from workbench.peers.llama_cpp.llama_cpp import llama_cpp
     from workbench.text.load_tokenizer import load_tokenizer
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "FAULTS", "Fault", "WorkbenchError", "benchmark", "blame", "check", "compare", "doctor", "evaluate", "inspect",
-    "judge", "kernels", "llama_cpp", "load", "load_tokenizer", "notebook", "perplexity", "sweep", "validate",
+    "judge", "kernels", "llama_cpp", "load", "load_tokenizer", "notebook", "perplexity", "quants", "sweep",
+    "validate",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that reading a header does not wait for PyTorch.
@@ -47,6 +49,7 @@ _HOMES = {
     "load": "engine.load",
     "load_tokenizer": "text.load_tokenizer",
     "perplexity": "measure.perplexity",
+    "quants": "measure.quants.quants",
     "sweep": "measure.sweeps.sweep",
     "validate": "measure.evaluation.validate",
 }

@@ -1,5 +1,6 @@
 """The commands that score models against each other."""
 
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -108,6 +109,30 @@ def validate(
         enable_thinking=thinking,
     )  # fmt: skip
     finish(validation, as_json, markdown)
+
+
+@app.command()
+def quants(
+    reference: Annotated[str, Argument(help="The GGUF that the others were made from, such as an F16.")],
+    files: Annotated[list[str], Argument(help="Its quantizations.")],
+    text: Annotated[Path | None, Option(metavar="FILE", help="To score on. By default, a short built-in text.")] = None,
+    context: Annotated[int | None, Option(help="Tokens in a chunk. By default, 512.")] = None,
+    chunks: Annotated[int | None, Option(help="Stop after this many chunks.")] = None,
+    map: Annotated[bool, Option("--map", help="Find where the smallest file loses, and suggest a recipe.")] = False,
+    size: Annotated[float | None, Option(metavar="MB", min=0, help="Of the recipe. Implies --map.")] = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """What does each quantization cost, and where?"""
+    costs = wb.quants(reference, files, passage(text), context=context, chunks=chunks, backend=backend, threads=threads)
+    losses, recipe = costs.map() if map or size is not None else None, None
+    try:
+        recipe = losses and losses.recipe(size)
+    except wb.WorkbenchError as error:  # minutes of measuring are not to be lost with it
+        warnings.warn(str(error), stacklevel=1)
+    finish(costs, as_json, markdown, map=losses, recipe=recipe)
 
 
 @app.command()

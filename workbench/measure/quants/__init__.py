@@ -1,0 +1,1 @@
+"""What each quantization of a model costs, and where."""

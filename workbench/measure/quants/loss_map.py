@@ -1,0 +1,171 @@
+"""Where a file's loss comes from: the KL that each of its matrices causes alone, when swapped into the reference."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+
+from workbench.arguments import Within, public
+from workbench.diagnose.compare.weights import row_moments, with_scales
+from workbench.display.document import Part, Row, Table
+from workbench.display.progress import progress
+from workbench.engine.model import Model
+from workbench.faults.fault import Fault
+from workbench.files.fused import LAYER_TENSOR, parts_of
+from workbench.kernels.quantized import QuantizedTensor
+from workbench.measure.divergence import predictions
+from workbench.measure.quants.recipe import Recipe, Sensitivity, suggest
+from workbench.result import Result, result
+
+PASSAGE_TOKENS = 96  # the text is sampled in passages this long, so that no one subject decides
+SAMPLED_ROWS = 256  # of a matrix, for the size of its rounding error
+VECTORS = "norms and biases"
+Tensors = Mapping[str, QuantizedTensor]
+
+
+@dataclass(frozen=True)
+class Cell:
+    tensor: str  # as the reference stores it, or VECTORS
+    layer: int | None
+    kind: str
+    type: str
+    size: int  # bytes
+    kl: float
+    error: float  # relative, of the weights
+
+    def row(self) -> Row:
+        return {"tensor": self.tensor, "layer": self.layer, "kind": self.kind, "type": self.type,
+                "MB": self.size / 1e6, "kl": self.kl, "weight error": self.error}  # fmt: skip
+
+
+def worst_first(kl: float) -> float:
+    return -math.inf if math.isnan(kl) else -kl
+
+
+@result
+class LossMap(Result):
+    file: str
+    reference: str
+    size: int  # of the file
+    tokens: int
+    kl: float  # of the whole file, on the same tokens
+    cells: list[Cell]  # worst first
+    _reference: Model
+    _file: Model
+
+    def totals(self, key: Callable[[Cell], Any]) -> dict[Any, float]:
+        """Small losses add, since each is quadratic in an error that is independent of the others."""
+        sums = defaultdict[Any, float](float)
+        for cell in self.cells:
+            sums[key(cell)] += cell.kl
+        return dict(sorted(sums.items(), key=lambda item: worst_first(item[1])))
+
+    @property
+    def total(self) -> float:
+        return sum(cell.kl for cell in self.cells)
+
+    @property
+    def summary(self) -> str:
+        if not self.total:
+            return f"No tensor of {self.file} changes the predictions of {self.reference}"
+        worst, (kind, kl) = self.cells[0], next(iter(self.totals(lambda cell: cell.kind).items()))
+        if not math.isfinite(worst.kl):
+            return f"{self.file} gives NaN or infinity because of {worst.tensor}"
+        return (
+            f"{self.file} loses most in {kind} ({kl / self.total:.0%} of its KL). "
+            f"The worst tensor is {worst.tensor} ({worst.kl / self.total:.0%})"
+        )
+
+    def plot(self) -> Any:
+        """The KL of each matrix, by kind and layer."""
+        from workbench.display.quant_plots import kl_map
+
+        return kl_map({(cell.kind, cell.layer): cell.kl for cell in self.cells}, self._reference.config.num_layers)
+
+    @public
+    def recipe(self, megabytes: Annotated[float, Within(0)] | None = None) -> Recipe:
+        """Suggests a type for each matrix, for the least KL in a file of this size, or else of the mapped file's."""
+        stored = self._reference.file.tensors
+        known = [
+            Sensitivity(cell.tensor, stored[cell.tensor].shape, cell.type, cell.error, cell.kl)
+            for cell in self.cells
+            if cell.tensor in stored
+        ]
+        size = self.size if megabytes is None else round(megabytes * 1e6)
+        return suggest(self._reference.file, self._file.file, self.file, known, size)
+
+    def _rows(self) -> Sequence[Row]:
+        return [cell.row() for cell in self.cells]
+
+    def _parts(self) -> Sequence[Part]:
+        def shares(field: str) -> list[Row]:
+            totals = self.totals(lambda cell: getattr(cell, field))
+            return [
+                {field: key, "KL": kl, "share": f"{kl / (self.total or 1):.1%}"}
+                for key, kl in totals.items()
+                if key is not None
+            ]
+
+        method = (
+            f"Each matrix of {self.file} was put alone into {self.reference}, and scored on {self.tokens:,} tokens in "
+            f"precise arithmetic. Their KLs add up to {self.total:.3g}, and the whole file has {self.kl:.3g} there."
+        )
+        by_layer, by_tensor = Table("By layer", shares("layer"), True), Table("By tensor", self._rows(), True)
+        return [Table("By kind", shares("kind")), by_layer, by_tensor, method]
+
+
+def swaps(reference: Model, model: Model) -> Iterator[tuple[str, Tensors]]:
+    """Yields each matrix, with its scales and any that the reference fuses with it. Then the rest."""
+    rest = {"output.weight": model.tensors["token_embd.weight"]} if "output.weight" in reference.tensors else {}
+    rest |= model.tensors
+    for name, stored in reference.file.tensors.items():
+        parts = [*parts_of(name, stored, reference.config)] or [name]
+        if stored.rows > 1 and name.endswith(".weight") and rest.keys() >= set(parts):
+            scales = [part.removesuffix("weight") + "scale" for part in parts]
+            yield name, {part: rest.pop(part) for part in parts + scales if part in rest}
+    yield VECTORS, rest
+
+
+def same(a: QuantizedTensor | None, b: QuantizedTensor) -> bool:
+    return a is not None and a.quant == b.quant and np.array_equal(a.read(), b.read())
+
+
+def swap(name: str, tensors: Tensors) -> Fault:
+    return Fault(name, f"{name} comes from another file.", lambda parts: parts.with_tensors(tensors))
+
+
+def relative_error(exact: Tensors, rounded: Tensors) -> float:
+    pairs = [(exact[name], tensor) for name, tensor in with_scales(rounded).items() if name in exact]
+    moments = sum(row_moments(*(side.view(0, SAMPLED_ROWS) for side in pair)).sum(1) for pair in pairs)
+    return math.sqrt(moments[4] / moments[2]) if isinstance(moments, np.ndarray) and moments[2] else 0.0
+
+
+def passages(chunks: Sequence[Sequence[int]], bos: list[int], tokens: int) -> list[list[int]]:
+    """Spread evenly over the text."""
+    length, count = min(PASSAGE_TOKENS, tokens, len(chunks[0]) - len(bos)), math.ceil(tokens / PASSAGE_TOKENS)
+    starts = range(len(bos), len(chunks[0]) - length + 1, length)
+    places = [(chunk, start) for chunk in chunks for start in starts]
+    chosen = sorted({len(places) * (2 * i + 1) // (2 * count) for i in range(count)})
+    return [[*bos, *chunk[start : start + length]] for chunk, start in (places[i] for i in chosen)]
+
+
+def loss_map(
+    reference: Model, model: Model, name: str, size: int, chunks: Sequence[Sequence[int]], tokens: int
+) -> LossMap:
+    """In precise arithmetic, since a back end's own noise is more than most single matrices cause."""
+    precise, exact, cells = reference.precise(), with_scales(reference.tensors), []
+    with predictions(precise, passages(chunks, reference.tokenizer.encode(""), tokens), first=1) as expected:
+        whole = expected.against(model.precise())
+        for tensor, taken in progress(list(swaps(reference, model)), "Swapping"):
+            if not (taken := {part: t for part, t in taken.items() if not same(reference.tensors.get(part), t)}):
+                continue
+            kl = expected.against(precise.with_fault(swap(tensor, taken))).mean_kl
+            match, first = LAYER_TENSOR.fullmatch(tensor), next(iter(taken.values()))
+            layer, kind = (int(match["layer"]), match["kind"]) if match else (None, tensor.removesuffix(".weight"))
+            stored = sum(each.data.size for each in taken.values())
+            cells.append(Cell(tensor, layer, kind, first.quant.name, stored, kl, relative_error(exact, taken)))
+    cells.sort(key=lambda cell: worst_first(cell.kl))
+    return LossMap(name, reference.name, size, whole.kl.size, whole.mean_kl, cells, reference, model)

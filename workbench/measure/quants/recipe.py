@@ -1,0 +1,146 @@
+"""Which type to give each matrix, for the least KL at a given size, as a command for llama-quantize.
+
+A matrix's KL is about proportional to the square of its rounding error. So one measurement, at the type that a file
+has, predicts its KL at any other. Bytes then go wherever the next one saves most.
+"""
+
+import math
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import gguf
+
+from workbench.diagnose.compare.weights import ALLOWANCE
+from workbench.display.document import Part, Passage, Row, Span, Table, spans
+from workbench.errors import WorkbenchError
+from workbench.files.container import GGUFFile
+from workbench.files.fused import LAYER_TENSOR
+from workbench.kernels.quantized import FLOATS, Quant, row_bytes
+from workbench.result import Result, result
+
+# The relative error that llama-quantize leaves in trained weights, for the types that need no importance matrix.
+ERRORS = {
+    Quant.Q2_K: 0.30, Quant.Q3_K: 0.153, Quant.Q4_0: 0.089, Quant.Q4_1: 0.080, Quant.IQ4_XS: 0.078, Quant.IQ4_NL: 0.077,
+    Quant.Q4_K: 0.073, Quant.Q5_0: 0.044, Quant.Q5_1: 0.039, Quant.Q5_K: 0.037, Quant.Q6_K: 0.018, Quant.Q8_0: 0.0055,
+}  # fmt: skip
+BASE = Quant.Q8_0  # the one mixture whose own rules never overrule a flag
+ALIGNMENT = 32  # of a tensor in the file
+
+
+class Choice(NamedTuple):
+    size: int
+    kl: float
+    quant: Quant
+
+
+class Sensitivity(NamedTuple):
+    tensor: str
+    shape: tuple[int, ...]
+    type: str
+    error: float
+    kl: float
+
+    def as_type(self, quant: Quant) -> Choice:
+        size = math.prod(self.shape[:-1]) * row_bytes(quant, self.shape[-1])
+        usual = ERRORS.get(Quant[self.type], self.error)
+        now = usual if self.error < ALLOWANCE * usual else self.error  # damage, which quantizing afresh will mend
+        return Choice(size + -size % ALIGNMENT, self.kl * (ERRORS.get(quant, now) / now) ** 2, quant)
+
+    def choices(self) -> list[Choice]:
+        """Smallest first. A matrix that the file has not quantized stays so: it may be one that must not be."""
+        fitting = [quant for quant in ERRORS if self.shape[-1] % gguf.GGML_QUANT_SIZES[quant][0] == 0]
+        own = Quant[self.type]
+        return sorted(map(self.as_type, {own} if own in FLOATS else {own, *fitting}))
+
+
+def allot(choices: Mapping[str, Sequence[Choice]], budget: int) -> dict[str, Choice]:
+    """From the smallest of each, takes the step that saves most KL for each byte, as long as any fits."""
+    chosen = {name: own[0] for name, own in choices.items()}
+    budget -= sum(choice.size for choice in chosen.values())
+    while steps := [
+        ((now.kl - choice.kl) / (choice.size - now.size), name, choice)
+        for name, now in chosen.items()
+        for choice in choices[name]
+        if 0 < choice.size - now.size <= budget and choice.kl < now.kl
+    ]:
+        _, name, choice = max(steps)
+        budget -= choice.size - chosen[name].size
+        chosen[name] = choice
+    return chosen
+
+
+@result
+class Recipe(Result):
+    reference: str
+    file: str  # whose map it rests on
+    size: int  # in bytes, that the new file will have
+    kl_ratio: float  # its predicted KL, over that file's
+    types: dict[str, str]  # by tensor
+    _options: list[list[str]]
+    _derived = ("flags", "command")
+
+    def groups(self) -> dict[tuple[str, str], list[int]]:
+        """The layers that have each type, for each kind of tensor. One outside the layers has none."""
+        groups = defaultdict[tuple[str, str], list[int]](list)
+        for name, quant in self.types.items():
+            match = LAYER_TENSOR.fullmatch(name)
+            groups[match["kind"] if match else name.removesuffix(".weight"), quant] += [int(match[1])] if match else []
+        return {key: sorted(layers) for key, layers in sorted(groups.items())}
+
+    @property
+    def flags(self) -> list[str]:
+        """Words for llama-quantize's command line, which searches each name for a pattern."""
+        words = []
+        for (kind, quant), layers in self.groups().items():
+            prefix = rf"blk\.({'|'.join(map(str, layers))})\." if layers else ""
+            words += ["--tensor-type", rf"^{prefix}{re.escape(kind)}\.weight={quant.lower()}"]
+        return words
+
+    @property
+    def command(self) -> str:
+        """For a shell in the reference's folder."""
+        files = [f"./{self.reference}", f"./{self.reference.removesuffix('.gguf')}-recipe.gguf", BASE.name]
+        pairs = zip(self.flags[::2], self.flags[1::2], strict=True)
+        lines = ["llama-quantize", *map(shlex.join, [*pairs, *self._options, files])]
+        return " \\\n  ".join(lines)
+
+    @property
+    def summary(self) -> str:
+        return f"A recipe of {self.size / 1e6:,.4g} MB, with about {self.kl_ratio:.2f} times the KL of {self.file}"
+
+    def _rows(self) -> Sequence[Row]:
+        return [{"kind": kind, "type": quant, "layers": spans(at, 99)} for (kind, quant), at in self.groups().items()]
+
+    def _parts(self) -> Sequence[Part]:
+        return [
+            Passage("To make it:", [Span(self.command)]),
+            Table("Types", self._rows(), folded=True),
+            f"Add --imatrix if {self.file} was made with one. The estimate is no measurement: score the new file "
+            "with `quants`, on other text.",
+        ]
+
+
+def suggest(reference: GGUFFile, file: GGUFFile, name: str, known: Sequence[Sensitivity], size: int) -> Recipe:
+    if broken := [each.tensor for each in known if not math.isfinite(each.kl)]:
+        raise WorkbenchError(f"{name} gives NaN or infinity because of {broken[0]}, so it can suggest no recipe.")
+    choices = {each.tensor: each.choices() for each in known if each.error}
+    if not (kl := sum(each.kl for each in known if each.error)):
+        raise WorkbenchError(f"{name} loses nothing to {reference.name}. For a recipe, map a smaller file.")
+    kept = {key: file.tensors.get(key, tensor) for key, tensor in reference.tensors.items() if key not in choices}
+    header = reference.size - sum(tensor.data.size for tensor in reference.tensors.values())
+    fixed = header + sum(tensor.data.size for tensor in kept.values())
+    if size < (least := fixed + sum(own[0].size for own in choices.values())):
+        raise WorkbenchError(f"No recipe fits in {size / 1e6:,g} MB. The least is {math.ceil(least / 1e4) / 100:,} MB.")
+    chosen = allot(choices, size - fixed)
+    types = {key: t.quant for key, t in kept.items() if t.rows > 1} | {key: c.quant for key, c in chosen.items()}
+
+    options = [] if all(reference.tensors[key].quant in FLOATS for key in chosen) else [["--allow-requantize"]]
+    if isinstance(file_type := file.metadata.get("general.file_type"), int):  # or it would be labelled as BASE
+        options.append(["--override-kv", f"general.file_type=int:{file_type}"])
+    return Recipe(
+        reference.name, name, fixed + sum(choice.size for choice in chosen.values()),
+        sum(choice.kl for choice in chosen.values()) / kl, {key: quant.name for key, quant in types.items()}, options,
+    )  # fmt: skip
