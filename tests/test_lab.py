@@ -82,7 +82,7 @@ def test_lab_opens_start_and_its_links_lead_to_the_notebooks(lab):
     ("name", "label"),
     [
         ("gibberish", "embedding_not_loaded"), ("norms", "2"), ("doctor", "blk.1.ffn_up.weight"), ("tutorial", "2"),
-        ("throughput", "reference"), ("validation", "rope_pairing"), ("kernels", None),
+        ("throughput", "reference"), ("validation", "rope_pairing"), ("kernels", None), ("quants", None),
     ],
 )  # fmt: skip
 def test_a_notebook_runs_and_its_control_draws(lab, name, label):

@@ -16,9 +16,12 @@ from workbench.files.source import Source, packaged, resolve
 
 USUAL = ("gibberish", "norms", "doctor", "compare", "blame", "throughput")
 LESSONS = ("start", "tutorial", "kernels")
-NOTEBOOKS = (*USUAL, "check", "port", "validation", *LESSONS)
+NOTEBOOKS = (*USUAL, "check", "port", "validation", "quants", *LESSONS)
 # Without this parameter, each only demonstrates.
-EVIDENCE = {"compare": "other", "blame": "samples", "check": "engine", "port": "checkpoint", "validation": "candidates"}
+EVIDENCE = {
+    "compare": "other", "blame": "samples", "check": "engine", "port": "checkpoint", "validation": "candidates",
+    "quants": "files",
+}  # fmt: skip
 
 
 def notebook_path(name: str) -> Path:

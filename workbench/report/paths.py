@@ -14,7 +14,7 @@ from workbench.display.markdown import escape_markdown
 IMAGES = ("image/png", NARROW_TYPE)  # whose base64 may spell a path by chance
 PATH_PARAMETERS = (
     "source", "other", "samples", "repair_to", "against", "candidates", "tasks", "data", "results", "text_file",
-    "markdown_file", "copy_to", "engine", "baseline_to", "checkpoint", "build", "log",
+    "markdown_file", "copy_to", "engine", "baseline_to", "checkpoint", "build", "log", "files",
 )  # fmt: skip
 
 

@@ -11,7 +11,8 @@ from workbench.result import Advice, Verdict, result
 
 # A damaged file fails most checks, so the verdict goes to the notebook that comes nearest to the cause.
 NEAREST_THE_CAUSE = (
-    "doctor", "port", "compare", "check", "blame", "validation", "a suspicion", "norms", "gibberish", "throughput",
+    "doctor", "port", "compare", "check", "blame", "validation", "quants", "a suspicion", "norms", "gibberish",
+    "throughput",
 )  # fmt: skip
 LEFT_OUT = {
     "compare": "a reference",
@@ -19,6 +20,7 @@ LEFT_OUT = {
     "check": "your engine's logits",
     "port": "its checkpoint, in your llama.cpp",
     "validation": "other files' scores",
+    "quants": "its quantizations",
 }
 
 
