@@ -30,6 +30,7 @@ BEGIN_TARGET(TARGET)
 
 #include "attention.h"
 #include "multiply.h"
+#include "pack.h"
 #include "pointwise.h"
 #include "recurrence.h"
 

@@ -21,21 +21,23 @@ typedef struct {
     float scale, sum, half_sums[2];
 } Q8Block;
 
-INLINE void quantize_block(const float *x, Q8Block *out) {
-    float largest = 0, poison = 0; /* poison is 0, or NaN if any activation is not finite */
-#pragma omp simd reduction(max : largest) reduction(+ : poison)
-    for (int i = 0; i < 32; i++) largest = fabsf(x[i]) > largest ? fabsf(x[i]) : largest, poison += x[i] * 0;
+INLINE void quantize_block(const float *restrict x, Q8Block *restrict out) {
+    int32_t top = 0, q[32];
+    float largest;
+    ROLLED for (int i = 0; i < 32; i++) { /* as integers, magnitudes keep their order, and NaN is above them all */
+        int32_t bits;
+        memcpy(&bits, x + i, 4);
+        top = (bits & INT32_MAX) > top ? bits & INT32_MAX : top;
+    }
+    memcpy(&largest, &top, 4);
     float inverse = largest > 1e-30f ? 127 / largest : 0;
-    out->scale = largest / 127 + poison;
-    typedef int8_t Bytes VECTOR(LANES);
+    out->scale = largest / 127 + largest * 0; /* NaN if any activation is not finite */
+    for (int i = 0; i < 32; i += LANES) *(i32v *)(q + i) = nearest(*(const f32v *)(x + i) * inverse);
+    ROLLED for (int i = 0; i < 32; i++) ((int8_t *)out->q)[i] = q[i];
     EACH_HALF {
-        f32v sums = {0};
-        for (int i = 16 * h; i < 16 * h + 16; i += LANES) {
-            i32v q = nearest(*(const f32v *)(x + i) * inverse);
-            *(Bytes *)((int8_t *)out->q + i) = __builtin_convertvector(q, Bytes);
-            sums += to_float(q);
-        }
-        out->half_sums[h] = out->scale * sum_lanes(sums);
+        uint32_t sum = 0;
+        ROLLED for (int i = 0; i < 16; i++) sum += q[16 * h + i];
+        out->half_sums[h] = out->scale * (int32_t)sum;
     }
     out->sum = out->half_sums[0] + out->half_sums[1];
 }
@@ -53,7 +55,10 @@ INLINE void add_products(Type type, int panels, int tokens, const Group *group, 
                 partial[i] = accumulate(partial[i], group[p].q[j], input[t].q[j], bits);
                 IN_REGISTER(partial[i]);
             }
-            EACH_SUM dots[i] += widen(partial[i], bits);
+            EACH_SUM {
+                dots[i] += widen(partial[i], bits);
+                IN_REGISTER(dots[i]);
+            }
         }
         EACH_SUM {
             sums[i] += to_float(dots[i]) * (group[p].scale[h] * input[t].scale);
@@ -120,8 +125,7 @@ INLINE void unpack_strip(Type type, const Matrix *m, ptrdiff_t row, ptrdiff_t co
     ptrdiff_t stride = row_bytes(type, m->columns);
     int groups = layout.weights / 32, count = least(STRIP_GROUPS, (m->columns - column) / 32);
     strip->count = count, strip->group_bytes = LANES * layout.bytes / groups;
-#pragma GCC unroll 1
-    for (int p = 0; p < TILE_PANELS; p++) {
+    ROLLED for (int p = 0; p < TILE_PANELS; p++) {
         const uint8_t *block = m->panels + (row + p * LANES) * stride + LANES * row_bytes(type, column);
         for (int at = 0; at < count; at += groups, block += LANES * layout.bytes) {
             Header header = header_of(type, block);

@@ -1,32 +1,8 @@
 /* Panels: LANES rows of a matrix, interleaved so that one vector holds the same field of each row's block.
 
    A block of the file is cut into 32-bit words, plus a scale of one or two bytes if its size calls for it. In a panel, word w
-   of all the rows lies in vector w, and those spare scales follow the last word. Nothing is decoded or rounded,
-   so a packed matrix is as large as it was in the file, and a lane computes one row with no horizontal sum. */
-
-INLINE void pack_panel(Layout layout, const uint8_t *rows, ptrdiff_t count, ptrdiff_t stride, uint8_t *panel) {
-    int words = layout.bytes / 4, spare = layout.bytes % 4, first_word = layout.spare == 0 ? spare : 0;
-    if (count < LANES) memset(panel, 0, LANES * stride);
-    for (ptrdiff_t at = 0; at < stride; at += layout.bytes, panel += LANES * layout.bytes)
-        for (int row = 0; row < count; row++) {
-            const uint8_t *block = rows + row * stride + at;
-            UNROLL for (int w = 0; w < words; w++) memcpy(panel + 4 * (w * LANES + row), block + first_word + 4 * w, 4);
-            if (spare) memcpy(panel + 4 * words * LANES + spare * row, block + layout.spare, spare);
-        }
-}
-
-static void pack(Type type, const uint8_t *blocks, ptrdiff_t rows, ptrdiff_t columns, uint8_t *panels, int threads) {
-    ptrdiff_t stride = row_bytes(type, columns);
-#pragma omp parallel for num_threads(threads)
-    for (ptrdiff_t row = 0; row < round_up(rows, ROW_MULTIPLE); row += LANES) switch (type) {
-#define PACK(name, ...)                                                                                        \
-    case name:                                                                                                 \
-        pack_panel(LAYOUTS[name], blocks + row * stride, least(rows - row, LANES), stride, panels + row * stride); \
-        break;
-            TYPES(PACK)
-        default:;
-        }
-}
+   of all the rows lies in vector w, and those spare scales follow the last word. Nothing is rounded,
+   the size stays the same, and a lane computes one row with no horizontal sum. */
 
 /* 32 consecutive weights of each row of a panel. Weight i is scale * (byte i % 4 of q[i / 4]) - min. */
 typedef struct {
@@ -52,15 +28,11 @@ INLINE u32v high_bits(u32v word, int shift, int bits, int to) {
     return (shift > to ? word >> (shift - to) : word << (to - shift)) & 0x01010101 * ((1 << bits) - 1) << to;
 }
 INLINE i32v byte_at(const u32v *words, int i) { return (i32v)(words[i / 4] >> 8 * (i % 4) & 255); }
-INLINE f32v half_in(u32v word, int which) { return from_half(__builtin_convertvector(word >> 16 * which, f16v)); }
+INLINE i32v signed_byte_at(const u32v *words, int i) { return (i32v)(words[i / 4] << (24 - 8 * (i % 4))) >> 24; }
+INLINE f32v half_in(u32v word, int which) { return from_half(low_halves(word >> 16 * which)); }
 INLINE f32v lone_half(const u32v *b, Type type) { return from_half(*(const f16v *)(b + LAYOUTS[type].bytes / 4)); }
 /* 16 bytes hold weights 0 to 15 in their low nibbles, and 16 to 31 in their high ones. */
 INLINE u32v nibbles(const u32v *qs, int j) { return bits_in_bytes(qs[j % 4], j / 4 * 4, 4); }
-/* Bits 4j to 4j + 3 of qh, each moved to bit 4 of its own byte. */
-INLINE u32v fifth_bits(u32v qh, int j) {
-    u32v four = qh >> 4 * j & 15, two = four | four << 14;
-    return (two << 4 | two << 11) & 0x10101010;
-}
 
 INLINE void set_scale(Group *out, int half, f32v scale, float zero_point) {
     out->scale[half] = scale;
@@ -83,13 +55,13 @@ INLINE void unpack_Q4_1(const u32v *b, int g, Group *out) { /* d and m, qs[4] */
     out->scale[0] = half_in(b[0], 0), out->min[0] = -half_in(b[0], 1);
 }
 
-INLINE void unpack_Q5_0(const u32v *b, int g, Group *out) { /* qh, qs[4] */
-    EACH_WORD out->q[j] = nibbles(b + 1, j) | fifth_bits(b[0], j);
+INLINE void unpack_Q5_0(const u32v *b, int g, Group *out) { /* qh with word j's bits at bit j of each byte, qs[4] */
+    EACH_WORD out->q[j] = nibbles(b + 1, j) | high_bits(b[0], j, 1, 4);
     set_scale(out, 0, lone_half(b, Q5_0), 16);
 }
 
 INLINE void unpack_Q5_1(const u32v *b, int g, Group *out) { /* d and m, qh, qs[4] */
-    EACH_WORD out->q[j] = nibbles(b + 2, j) | fifth_bits(b[1], j);
+    EACH_WORD out->q[j] = nibbles(b + 2, j) | high_bits(b[1], j, 1, 4);
     out->scale[0] = half_in(b[0], 0), out->min[0] = -half_in(b[0], 1);
 }
 
@@ -139,10 +111,17 @@ INLINE void unpack_Q5_K(const u32v *b, int g, Group *out) { /* header[4], qh[8],
     EACH_WORD out->q[j] = bits_in_bytes(b[12 + g / 2 * 8 + j], g % 2 * 4, 4) | high_bits(b[4 + j], g, 1, 4);
 }
 
-INLINE void unpack_Q6_K(const u32v *b, int g, Group *out) { /* ql[32], qh[16], signed scales[4] */
-    const u32v *low = b + g / 4 * 16 + g % 2 * 8, *high = b + 32 + g / 4 * 8;
-    EACH_WORD out->q[j] = bits_in_bytes(low[j], g / 2 % 2 * 4, 4) | high_bits(high[j], g % 4 * 2, 2, 4);
-    EACH_HALF set_scale(out, h, lone_half(b, Q6_K) * to_float((byte_at(b + 48, 2 * g + h) ^ 128) - 128), 32);
+/* Three words hold a word of 6-bit codes each, and a fourth in their spare bits. The shifts bring other bits along,
+   which those were chosen to cancel: that saves two masks. */
+INLINE u32v fourth_word(const u32v *w) { return bits_in_bytes(w[0] >> 6 ^ w[1] >> 4 ^ w[2] >> 2, 0, 6); }
+
+INLINE void unpack_Q6_K(const u32v *b, int g, Group *out) { /* three words for each 16 weights, signed scales[4] */
+    EACH_HALF {
+        const u32v *words = b + 6 * g + 3 * h;
+        UNROLL for (int k = 0; k < 3; k++) out->q[4 * h + k] = bits_in_bytes(words[k], 0, 6);
+        out->q[4 * h + 3] = fourth_word(words);
+        set_scale(out, h, lone_half(b, Q6_K) * to_float(signed_byte_at(b + 48, 2 * g + h)), 32);
+    }
 }
 
 static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};

@@ -4,6 +4,7 @@
 #ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define ROLLED _Pragma("GCC unroll 1") /* a short loop that is unrolled first is not vectorized */
 
 /* aligned(1): any of these may be loaded from any address. */
 #define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(1), may_alias))
@@ -78,6 +79,15 @@ static __attribute__((noinline)) u32v look_up(const int8_t table[16], u32v bytes
     return (u32v)found;
 }
 
+#endif
+
+#if LANES == 8 /* AVX2 has no such instruction, and a compiler takes many for it */
+INLINE f16v low_halves(u32v x) {
+    Native low = (Native)(x & 0xffff);
+    return (f16v)_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+}
+#else
+INLINE f16v low_halves(u32v x) { return __builtin_convertvector(x, f16v); }
 #endif
 
 /* Integer dot products. In each lane, four bytes of weights meet the same four signed bytes of activations.
