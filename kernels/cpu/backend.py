@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self, get_args
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from workbench.kernels.cpu import _native
+from workbench.kernels.cpu.recording import call, recorded
 from workbench.kernels.quantized import CODEBOOKS, FLOATS, Quant, QuantizedTensor, grid_ranks
 from workbench.kernels.reference import KV, Activation, Backend, CosSin, Decay, KVCache, Matrix, Scoring
 
@@ -72,16 +73,20 @@ class CpuBackend(Backend):
         shape = (2, kv_heads, slots, round_up(head_dim, _native.CACHE_MULTIPLE))
         return KVCache(*from_numpy(np.zeros(shape, np.float32 if exact or self.is_precise else np.float16)))
 
+    def _run(self, kernel: Callable[..., None], *arguments: object) -> None:
+        call(kernel, self.isa, self.threads, *arguments)
+
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        out, rows = np.empty((len(ids), table.tensor.columns), np.float32), ids.numpy()
         if table.packed is None:
-            return super().embed(table, ids)
-        out = np.empty((len(ids), table.tensor.columns), np.float32)
-        _native.read_rows(self.isa, self.threads, table.packed, ids.numpy(), out)
+            call(lambda: np.copyto(out, table.tensor.take(rows).values()))
+        else:
+            self._run(_native.read_rows, table.packed, rows, out)
         return from_numpy(out)
 
     def _multiply_once(self, x: np.ndarray, packed: list[tuple[np.ndarray, int, int, int]]) -> list[np.ndarray]:
         outs = [np.empty((len(x), rows), np.float32) for _, _, rows, _ in packed]
-        _native.multiply(self.isa, self.threads, x, len(x), packed, outs)
+        self._run(_native.multiply, x, len(x), packed, outs)
         return outs
 
     def _multiply(self, x: np.ndarray, packed: list[tuple[np.ndarray, int, int, int]]) -> list[np.ndarray]:
@@ -103,19 +108,19 @@ class CpuBackend(Backend):
 
     def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         out = np.empty(gate.shape, np.float32)
-        _native.gate(self.isa, self.threads, gate.numpy(), up.numpy(), out, ACTIVATIONS.index(activation))
+        self._run(_native.gate, gate.numpy(), up.numpy(), out, ACTIVATIONS.index(activation))
         return from_numpy(out)
 
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, activation: Activation) -> Tensor:
         if gate.packed is None or up.packed is None:
             return super().gated_linear(x, gate, up, activation)
         gates, ups = self._multiply(x.numpy(), [gate.packed, up.packed])
-        _native.gate(self.isa, self.threads, gates, ups, gates, ACTIVATIONS.index(activation))
+        self._run(_native.gate, gates, ups, gates, ACTIVATIONS.index(activation))
         return from_numpy(gates)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)
-        _native.add_norm(self.isa, self.threads, x.numpy(), weight.numpy(), eps, out)
+        self._run(_native.add_norm, x.numpy(), weight.numpy(), eps, out)
         return from_numpy(out)
 
     def add_norm(
@@ -124,38 +129,49 @@ class CpuBackend(Backend):
         residual = x.numpy()
         total, out = np.empty_like(residual), np.empty_like(residual)
         post = None if branch_weight is None else branch_weight.numpy()
-        _native.add_norm(self.isa, self.threads, residual, weight.numpy(), eps, out, branch.numpy(), total, post)
+        self._run(_native.add_norm, residual, weight.numpy(), eps, out, branch.numpy(), total, post)
         return from_numpy(total), from_numpy(out)
 
     def attend(
         self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, cache: KVCache, start: Tensor, scoring: Scoring
     ) -> Tensor:
         queries, keys = q.numpy(), cache.keys.numpy()
-        out = np.empty_like(queries)
+        out, position = np.empty_like(queries), start.numpy().reshape(())  # a replay reads it anew
         k, v = (bytearray(), b"") if kv is None else (kv[0].numpy(), kv[1].numpy())
         table, interleaved = (b"", False) if cos_sin is None else (cos_sin.table.numpy(), cos_sin.interleaved)
-        _native.attend(
-            self.isa, self.threads, queries, k, v, out, table, interleaved,
+        self._run(
+            _native.attend, queries, k, v, out, table, interleaved,
             keys, cache.values.numpy(), keys.shape, keys.itemsize == 2,
-            len(queries), scoring.head_dim, int(start), scoring.window or 0, scoring.scale, scoring.softcap or 0.0,
+            len(queries), scoring.head_dim, position, scoring.window or 0, scoring.scale, scoring.softcap or 0.0,
             b"" if scoring.sinks is None else scoring.sinks.numpy(),
         )  # fmt: skip
         return from_numpy(out)
 
     def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor) -> Tensor:
         out = np.empty(x.shape, np.float32)
-        _native.causal_conv(self.isa, self.threads, x.numpy(), weight.numpy(), history.numpy(), out, *weight.shape)
+        self._run(_native.causal_conv, x.numpy(), weight.numpy(), history.numpy(), out, *weight.shape)
         return from_numpy(out)
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, alpha: Tensor, beta: Tensor, decay: Decay, state: Tensor
     ) -> Tensor:
         out = np.empty(v.shape, np.float32)
-        _native.delta_rule(
-            self.isa, self.threads, q.numpy(), k.numpy(), v.numpy(), alpha.numpy(), beta.numpy(),
+        self._run(
+            _native.delta_rule, q.numpy(), k.numpy(), v.numpy(), alpha.numpy(), beta.numpy(),
             decay.rate.numpy(), decay.bias.numpy(), state.numpy(), out, len(v), state.shape,
         )  # fmt: skip
         return from_numpy(out)
+
+    def capture(self, step: Callable[[], Tensor], state: Sequence[Tensor]) -> Callable[[], Tensor]:
+        if self.is_precise or type(self) is not CpuBackend:  # these may compute in ways that a recording cannot see
+            return step
+        replay, threads = recorded(step), self.threads
+
+        def run() -> Tensor:
+            with self.own_threads():
+                return replay() if self.threads == threads else step()  # they differ after a fork
+
+        return run
 
     def read_through(self, data: Tensor) -> None:
         _native.sweep(self.isa, self.threads, data.numpy())

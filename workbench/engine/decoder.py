@@ -40,7 +40,8 @@ class Decoder:
         types = {tensor.quant for tensor in tensors.values() if len(tensor.shape) > 1}
         self.unquantized = types <= FLOATS
         stacks = [tensor for name, tensor in tensors.items() if name.endswith("_exps.weight")]
-        self.capturable = types <= backend.tuned and all(map(backend.chooser, stacks)) and not self.taps
+        hooked = self.taps or any(rope.angles for rope in self.ropes)  # a fault's function may do anything
+        self.capturable = types <= backend.tuned and all(map(backend.chooser, stacks)) and not hooked
         # Tokens that see those after them must go in one pass.
         self.chunk = CHUNK if all(spec.causal for spec in config.attention.values()) else sys.maxsize
 
