@@ -96,12 +96,12 @@ INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t task_row, const In
             for (const Q8Block *input = in->inputs; input < end; block += LANES * layout.bytes) {
                 Header headers[STREAMS];
                 EACH_STREAM headers[s] = header_of(type, block + s * band);
-                UNROLL for (int g = 0; g < groups; g++, input++) EACH_STREAM {
-                    Group group;
-                    prefetch(block + s * band + g * group_bytes + ahead, group_bytes);
+                UNROLL for (int g = 0; g < groups; g++, input++) {
+                    Group group[STREAMS];
+                    EACH_STREAM prefetch(block + s * band + g * group_bytes + ahead, group_bytes);
                     IN_ORDER();
-                    unpack(type, block + s * band, headers + s, g, &group);
-                    add_products(type, 1, 1, &group, input, sums + s);
+                    EACH_STREAM unpack(type, block + s * band, headers + s, g, group + s);
+                    add_products(type, STREAMS, 1, group, input, sums);
                 }
             }
         }
