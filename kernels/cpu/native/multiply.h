@@ -50,15 +50,21 @@ INLINE void add_products(Type type, int panels, int tokens, const Group *group, 
     UNROLL for (int h = 0; h < halves; h++) {
         i32v dots[TILE_TOKENS * TILE_PANELS] = {0};
         UNROLL for (int first = h * words; first < (h + 1) * words; first += run) {
-            i32v partial[TILE_TOKENS * TILE_PANELS] = {0};
+            Partial partial[TILE_TOKENS * TILE_PANELS] = {0};
+            if (run < 4) { /* one sum at a time, since there are no registers for both dots and partials */
+                EACH_SUM {
+                    UNROLL for (int j = first; j < first + run; j++)
+                        partial[i] = accumulate(partial[i], group[p].q[j], input[t].q[j], bits);
+                    dots[i] += widen(partial[i]);
+                    IN_REGISTER(dots[i]);
+                }
+                continue;
+            }
             UNROLL for (int j = first; j < first + run; j++) EACH_SUM {
                 partial[i] = accumulate(partial[i], group[p].q[j], input[t].q[j], bits);
                 IN_REGISTER(partial[i]);
             }
-            EACH_SUM {
-                dots[i] += widen(partial[i], bits);
-                IN_REGISTER(dots[i]);
-            }
+            EACH_SUM dots[i] += widen(partial[i]);
         }
         EACH_SUM {
             sums[i] += to_float(dots[i]) * (group[p].scale[h] * input[t].scale);
@@ -141,6 +147,7 @@ INLINE void pass_over(Type type, const Strip *strip, const Q8Block *inputs, ptrd
         for (int g = 0; g < strip->count; g++) {
             for (int p = tile; p < TILE_PANELS; p += count) /* the first tiles share the fetching of the next strip */
                 prefetch(strip->ahead[p] + g * strip->group_bytes, strip->group_bytes);
+            IN_ORDER(); /* or the compiler keeps a second copy of the tile, on the stack */
             add_products(type, TILE_PANELS, TILE_TOKENS, strip->groups[g], inputs + g * TILE_TOKENS, tiles[tile]);
         }
     }

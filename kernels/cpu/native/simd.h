@@ -96,32 +96,34 @@ INLINE f16v low_halves(u32v x) { return __builtin_convertvector(x, f16v); }
 #if defined(VNNI)
 
 enum { SIGNED_BIAS = 128 };
+typedef i32v Partial;
 INLINE int run_length(int bits) { return 8; }
-INLINE i32v widen(i32v sum, int bits) { return sum; }
-INLINE i32v accumulate(i32v sum, u32v weights, int32_t x, int bits) {
-    return (i32v)X86(dpbusd_epi32)((Native)sum, (Native)weights, X86(set1_epi32)(x));
+INLINE i32v widen(Partial sum) { return sum; }
+INLINE Partial accumulate(Partial sum, u32v weights, int32_t x, int bits) {
+    return (Partial)X86(dpbusd_epi32)((Native)sum, (Native)weights, X86(set1_epi32)(x));
 }
 
 #elif defined(X86)
 
 /* maddubs leaves sums of two products in int16, which has room for 32767 / (2 * 127 * largest weight) of them. */
 enum { SIGNED_BIAS = 0 };
-INLINE int run_length(int bits) { return bits == 5 ? 4 : bits == 6 ? 2 : bits == 7 ? 1 : 8; }
-INLINE i32v add_pairs(Native pairs) { return (i32v)X86(madd_epi16)(pairs, X86(set1_epi16)(1)); }
-INLINE i32v widen(i32v sum, int bits) { return bits == 8 ? sum : add_pairs((Native)sum); }
-INLINE i32v accumulate(i32v sum, u32v weights, int32_t x, int bits) {
+typedef i16v Partial;
+INLINE int run_length(int bits) { return bits >= 7 ? 1 : 128 >> bits; }
+INLINE i32v widen(Partial sum) { return (i32v)X86(madd_epi16)((Native)sum, X86(set1_epi16)(1)); }
+INLINE Partial accumulate(Partial sum, u32v weights, int32_t x, int bits) {
     Native w = (Native)weights, xs = X86(set1_epi32)(x);
-    if (bits == 8) return sum + add_pairs(X86(maddubs_epi16)(X86(abs_epi8)(w), with_sign_of(xs, w)));
-    return (i32v)((i16v)sum + (i16v)X86(maddubs_epi16)(w, xs));
+    if (bits == 8) xs = with_sign_of(xs, w), w = X86(abs_epi8)(w);
+    return sum + (Partial)X86(maddubs_epi16)(w, xs);
 }
 
 #else
 
 /* Even and odd bytes are multiplied as int16, which every vector unit can do. Two products just fit. */
 enum { SIGNED_BIAS = 0 };
+typedef i32v Partial;
 INLINE int run_length(int bits) { return 8; }
-INLINE i32v widen(i32v sum, int bits) { return sum; }
-INLINE i32v accumulate(i32v sum, u32v weights, int32_t x, int bits) {
+INLINE i32v widen(Partial sum) { return sum; }
+INLINE Partial accumulate(Partial sum, u32v weights, int32_t x, int bits) {
     u32v xs = (u32v){0} + (uint32_t)x;
     i16v even = ((i16v)(weights << 8 & 0xff00ff00) >> 8) * ((i16v)(xs << 8 & 0xff00ff00) >> 8);
     u32v pairs = (u32v)(even + ((i16v)weights >> 8) * ((i16v)xs >> 8));
