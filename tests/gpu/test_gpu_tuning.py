@@ -1,5 +1,6 @@
 """The parts of the search over tile sizes that need no GPU."""
 
+import json
 import math
 
 import pytest
@@ -25,6 +26,12 @@ def test_saved_tiles_serve_only_their_card():
         path.write_text(damaged)
         with pytest.raises(wb.WorkbenchError, match=r"HBM3\.json does not hold tile sizes"):
             tiles.load_tiles("NVIDIA H100 80GB/HBM3")
+
+
+def test_stored_tiles_open_whole():
+    stored = (ROOT / "tests/stored/tiles-1.json").read_text()
+    tiles.save_tiles("card", tiles.Tiles()).write_text(stored)
+    assert tiles.load_tiles("card")._asdict().items() >= json.loads(stored)["tiles"].items()
 
 
 def test_the_search_goes_downhill_and_around_what_does_not_fit():
