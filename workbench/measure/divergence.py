@@ -62,13 +62,14 @@ class Predictions:
 
     def against(self, model: Model) -> Divergence:
         self.states.seek(0)
-        found = []
-        for ids in progress(self.chunks, f"Scoring {model.name}"):
+        # In one piece: small arrays kept between the logits would stop the heap from being used again.
+        found = np.empty((len(Divergence._fields), len(self.chunks), len(self.chunks[0]) - self.first))
+        for index, ids in enumerate(progress(self.chunks, f"Scoring {model.name}")):
             ps = log_probs(self.reference, states := torch.from_numpy(np.load(self.states)))
             qs = log_probs(model, states if model is self.reference else scored_states(model, ids, self.first))
             targets = torch.tensor(ids[self.first :]).split(LOGIT_ROWS)
-            found.append(torch.cat(list(map(by_token, ps, qs, targets)), 1).cpu().numpy())
-        return Divergence(*np.stack(found, 1, dtype=np.float64))
+            found[:, index] = torch.cat(list(map(by_token, ps, qs, targets)), 1).cpu().numpy()
+        return Divergence(*found)
 
 
 @contextmanager

@@ -119,7 +119,7 @@ class Recipe(Result):
             Passage("To make it:", [Span(self.command)]),
             Table("Types", self._rows(), folded=True),
             f"Add --imatrix if {self.file} was made with one. The estimate is no measurement: score the new file "
-            "with `quants`, on other text.",
+            "with workbench quants, on other text.",
         ]
 
 
