@@ -11,7 +11,7 @@ from workbench.kernels.gpu.tiles import Tiles
 from workbench.kernels.quantized import FLOATS, Quant
 from workbench.kernels.reference import CosSin, Decay, Matrix, Scoring
 
-pytestmark = [needs_triton, pytest.mark.skipif(INTERPRETED, reason="TRITON_INTERPRET=1 cos_sin the compiler off")]
+pytestmark = [needs_triton, pytest.mark.skipif(INTERPRETED, reason="TRITON_INTERPRET=1 turns the compiler off")]
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that one program may have
 WIDTH, FFN_WIDTH = 2304, 9216  # as in gemma-2-2b
 

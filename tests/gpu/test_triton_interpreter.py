@@ -41,8 +41,8 @@ def test_gpu_check_says_when_there_is_no_gpu():
 @pytest.mark.slow
 def test_gpu_checks_benchmark_at_a_tiny_size(tmp_path):
     code = f"""
-import gpu_check, triton_samples as samples, workbench as wb
-path = samples.write_gemma2({str(tmp_path / "tiny.gguf")!r}, samples.TINY)
+import gpu_check, pathlib, triton_samples as samples, workbench as wb
+path = samples.write_gemma2(pathlib.Path({str(tmp_path)!r}, "tiny.gguf"), samples.TINY)
 assert gpu_check.is_right(model := wb.load(path, "triton"), wb.load(path, "reference"))
 gpu_check.print_speed(model, 6, 2)
 """
