@@ -66,6 +66,6 @@ def prefill_attention(q: Tensor, cache: KVCache, start: Tensor, scoring: Scoring
         SOFTCAP=scoring.softcap or None, HEADS=heads, GROUP=group, SIZE=size, PADDED=padded,
         QUERIES=queries, KEYS=keys, FEATURES=min(padded, 256 if narrow else 64),
         OPERAND=tl.bfloat16 if narrow else tl.float32, num_warps=tiles.prefill_warps if padded > 128 else 4,
-        num_stages=2,
+        num_stages=2, maxnreg=255,  # left to itself, the assembler spills to stay under a round number
     )  # fmt: skip
     return out
