@@ -75,6 +75,14 @@ def test_a_notebook_passes_under_papermill(tmp_path, name):
     assert not any("Error: " in data.get("text/html", "") for data in shown if "controls" in data.get("text/plain", ""))
 
 
+@pytest.mark.slow
+def test_the_demonstration_of_quants_has_losses_to_show():
+    shown = outputs(
+        *cells("quants", "code"), "bool(costs.table.kl.min() > 0 and costs.table.kl.is_monotonic_increasing)"
+    )
+    assert shown[-1] == "True" and "loses most in" in shown[4] and "A recipe of" in shown[6]
+
+
 @pytest.mark.parametrize(
     ("cell", "reads", "writes"),
     [
