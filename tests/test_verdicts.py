@@ -63,3 +63,25 @@ def test_nan_likelihoods_are_no_score(nan_file, tmp_path):
     evaluation = wb.evaluate(nan_file, "mmlu_anatomy", **options)
     assert not evaluation.ok and "not numbers" in evaluation.summary and "%" not in evaluation.summary
     assert validate("specimen:gemma2", [nan_file], tasks="mmlu_anatomy", **options).summary.startswith("Worse")
+
+
+def test_an_assert_on_any_verdict_can_fail(nan_file):
+    sound, text = "specimen:gemma2", probe("rights")
+    for make in wb.doctor, lambda file: wb.compare(sound, file), lambda file: wb.perplexity(file, text, 16):
+        assert (bool(make(sound)), bool(make(nan_file))) == (True, False)
+    assert wb.judge(text) and not wb.judge("the " * 60)
+    assert not Example(False, unchecked=[Gap("the roof", "No ladder.", essential=True)])
+
+
+def test_no_verdict_has_a_truth_value_of_its_own():
+    for name in wb.__all__:
+        getattr(wb, name)
+    kinds = Verdict.__subclasses__()
+    assert len(kinds) >= 10 and all(kind.__bool__ is Verdict.__bool__ for kind in kinds)
+
+
+def test_a_notebook_ends_undecided_with_an_undecided_verdict():
+    with pytest.raises(wb.notebook.CheckFailed, match="the roof") as raised:
+        verdict = Example(False, unchecked=[Gap("the roof", "No ladder.", essential=True)])
+        wb.notebook.conclude(verdict.summary, {"Nothing is found": True}, of=verdict)
+    assert raised.value.label == "Undecided"

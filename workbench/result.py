@@ -127,6 +127,10 @@ class Verdict(Result):
     def ok(self) -> bool:
         return not (self._found or self.undecided)
 
+    def __bool__(self) -> bool:
+        """So that an `assert` which forgets `.ok` can still fail."""
+        return self.ok
+
     @property
     def summary(self) -> str:
         if not self.unchecked:

@@ -24,7 +24,7 @@ Faults = Annotated[list[str] | None, Option("--fault", help="A fault to make, as
 
 def finish(result: Any, as_json: bool, markdown: bool = False, **more: Any) -> NoReturn:
     """Prints a result and any that came with it, and exits with 1 unless it is ok."""
-    more = {name: other for name, other in more.items() if other}
+    more = {name: other for name, other in more.items() if other is not None}
     if as_json:
         print(json.dumps(result.to_dict() | {name: other.to_dict() for name, other in more.items()}, indent=2))
     else:

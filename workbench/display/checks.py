@@ -31,7 +31,7 @@ def conclude(verdict: str, checks: Mapping[str, object], *, demonstration: bool 
     `checks` maps each pass mark to whether it holds, or to a pair of that and what was found. A demonstration is kept
     apart in a report. `of` is the result that the checks are about: if it is undecided, so is the notebook.
     """
-    undecided, unchecked = (of.undecided, [gap.check for gap in of.unchecked]) if of else (False, [])
+    undecided, unchecked = (of.undecided, [gap.check for gap in of.unchecked]) if of is not None else (False, [])
     pairs = {
         mark: given if isinstance(given, tuple) else (given, "") for mark, given in checks.items() if not undecided
     }
@@ -40,7 +40,7 @@ def conclude(verdict: str, checks: Mapping[str, object], *, demonstration: bool 
         for mark, (holds, found) in pairs.items()
     ]
     failed = {row["needed"]: row["found"] for row in rows if row["result"] == "FAIL"}
-    advice = of._advice() if of and failed else None
+    advice = of._advice() if of is not None and failed else None
     ending = {
         "verdict": verdict, "failed": failed, "demonstration": demonstration, "undecided": undecided,
         "checks": {row["needed"]: row["needed"] not in failed for row in rows}, "unchecked": unchecked,

@@ -45,10 +45,6 @@ class Check(Verdict):
     _curves: Sequence[tuple[str, Any, Any, Any]] = ()  # for each probe: its stage, positions, errors and floors
     _baseline: Baseline = field(kw_only=True)
 
-    def __bool__(self) -> bool:
-        """So that an `assert` which forgets `.ok` can still fail."""
-        return self.ok
-
     @property
     def _found(self) -> bool:
         return self.stage is not None

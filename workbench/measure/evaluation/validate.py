@@ -150,7 +150,7 @@ class Measured:
 
     def lines(self, baseline: "Measured", margin: float) -> Iterator[Line]:
         name = self.entrant.name
-        if self.perplexity and baseline.perplexity:
+        if self.perplexity is not None and baseline.perplexity is not None:
             if self is baseline or self.tokens != baseline.tokens:  # a loss per token depends on what the tokens are
                 line = pairing.perplexity_line(name, self.perplexity)
                 yield line if self is baseline else replace(line, verdict=UNPAIRED)
@@ -191,7 +191,7 @@ def distinct_name(model: Model, taken: Sequence[str]) -> str:
 
 def gaps(baseline: Measured, lines: Sequence[Line]) -> Iterator[Gap]:
     broken = [score.task for score in baseline.scores if not score.finite]
-    if baseline.perplexity and not baseline.perplexity.ok:
+    if baseline.perplexity is not None and not baseline.perplexity.ok:
         broken.append("perplexity")
     for task in broken:
         yield Gap(task, "The baseline gives NaN, so nothing can be measured against it.", essential=True)
@@ -211,8 +211,9 @@ def on_text(model: Model, expected: Predictions, text: str, context: int) -> tup
 
 
 def method_notes(measured: Sequence[Measured], margin: float, text_name: str, noise: BackendNoise | None) -> list[str]:
-    first = measured[0].perplexity
-    notes = [f"perplexity: llama-perplexity's method on {text_name}, in chunks of {first.context}."] if first else []
+    notes = list[str]()
+    if (first := measured[0].perplexity) is not None:
+        notes.append(f"perplexity: llama-perplexity's method on {text_name}, in chunks of {first.context}.")
     notes += [str(noise)] if noise else []
     notes += [score.note for each in measured for score in each.scores]
     notes += [published.note_for(each.entrant._file) for each in measured]
@@ -257,9 +258,9 @@ def validate(
     with predictions(base, chunks, first_scored(context)) if chunks else nullcontext() as expected:
         for model in map(loaded, [base, *candidates, *faulty]):
             scored, found = on_text(model, expected, passage, context) if expected else (None, None)
-            if scored and scored.ok and not (noise or model.faults or model.precision == "float32"):
+            if scored and not (noise or model.faults or model.precision == "float32"):
                 noise = backend_noise(model, chunks_of(model, passage, context), first_scored(context))
-            tokens = model.tokenizer.encode(passage, add_bos=False, special=False) if scored else []
+            tokens = model.tokenizer.encode(passage, add_bos=False, special=False) if scored is not None else []
             evaluation = run(model, benchmarks)
             speed = None if model.faults else benchmark(model, 1, 16).decode_tokens_per_second
             name = distinct_name(model, [each.entrant.name for each in measured])
