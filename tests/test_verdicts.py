@@ -85,3 +85,9 @@ def test_a_notebook_ends_undecided_with_an_undecided_verdict():
         verdict = Example(False, unchecked=[Gap("the roof", "No ladder.", essential=True)])
         wb.notebook.conclude(verdict.summary, {"Nothing is found": True}, of=verdict)
     assert raised.value.label == "Undecided"
+
+
+def test_the_back_end_is_in_every_rendering():
+    verdict = Example(False, backend="triton")
+    assert verdict.to_dict()["backend"] == "triton"
+    assert all("Back end: triton." in shown for shown in (repr(verdict), verdict.to_markdown(), verdict._repr_html_()))

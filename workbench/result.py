@@ -108,6 +108,7 @@ class Verdict(Result):
 
     checked: Sequence[str] = dataclasses.field(default=(), kw_only=True)
     unchecked: Sequence[Gap] = dataclasses.field(default=(), kw_only=True)
+    backend: str | None = dataclasses.field(default=None, kw_only=True)  # on which the workbench ran a model, if it did
 
     @property
     @abstractmethod
@@ -148,4 +149,5 @@ class Verdict(Result):
 
     def _document(self) -> Sequence[Part]:
         gaps = [f"Not checked: {gap.check}. {gap.reason}" for gap in self.unchecked]
-        return [*gaps, *self._parts(), f"Checked: {'; '.join(self.checked)}." if self.checked else ""]
+        scope = {"Checked": "; ".join(self.checked), "Back end": self.backend}
+        return [*gaps, *self._parts(), " ".join(f"{label}: {text}." for label, text in scope.items() if text)]

@@ -47,7 +47,9 @@ def run(model: Model, benchmarks: Sequence["Benchmark"]) -> Evaluation:
     sha256 = model.file.sha256()
     scores = [score for benchmark in benchmarks if (score := benchmark.run(model, sha256))]
     checked, gaps = [score.task for score in scores], [gap for score in scores for gap in score.gaps]
-    return Evaluation(model.name, sha256, model.faults, model.backend.name, scores, checked=checked, unchecked=gaps)
+    return Evaluation(
+        model.name, sha256, model.faults, scores, checked=checked, unchecked=gaps, backend=model.backend.name
+    )
 
 
 @public

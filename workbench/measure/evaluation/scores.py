@@ -123,7 +123,6 @@ class Evaluation(Verdict):
     model: str
     sha256: str
     faults: tuple[str, ...]
-    backend: str
     _scores: list[Score]
 
     def __getitem__(self, task: str) -> Score:
