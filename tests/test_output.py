@@ -8,14 +8,18 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from support import edited, run
 
 import workbench as wb
+from workbench.cli import app
 from workbench.diagnose.probes import probe
-from workbench.files.output import atomic, output_path
+from workbench.files.output import Kind, atomic, output_path
+
+ANYTHING = Kind("a file", lambda path: True)
 
 
 @pytest.mark.parametrize(
@@ -67,8 +71,8 @@ def test_an_input_is_known_under_any_name(tmp_path):
     (tmp_path / "hard").hardlink_to(text)
     for path, source in ("soft", text), ("hard", text), ("text", tmp_path), ("absent", tmp_path / "x/../absent"):
         with pytest.raises(wb.WorkbenchError, match="is an input"):
-            output_path(tmp_path / path, [None, source])
-    assert output_path(tmp_path / "new", [tmp_path]) == tmp_path / "new"
+            output_path(tmp_path / path, ANYTHING, [None, source])
+    assert output_path(tmp_path / "new", ANYTHING, [tmp_path]) == tmp_path / "new"
 
 
 @pytest.mark.parametrize(
@@ -90,8 +94,62 @@ def test_a_command_never_writes_over_its_input(tmp_path, words):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.fixture(scope="module")
+def writers(gemma2):
+    checked, trace = wb.check(gemma2, context=8), gemma2.trace("All human")
+    return {
+        "repaired.gguf": wb.doctor(probe=False).repair,
+        "trace.npz": trace.save,
+        "trace.safetensors": trace.save,
+        "baseline.npz": checked.save_baseline,
+        "probes.jsonl": checked.save_probes,
+        "verdict.md": lambda path: wb.notebook.write_text(path, wb.judge(probe("story") + str(path)).to_markdown()),
+    }
+
+
+def test_an_output_replaces_its_own_kind_and_no_other(tmp_path, writers):
+    for name, write in writers.items():
+        write(tmp_path / name)
+        write(tmp_path / name)
+    edited(tmp_path / "model.gguf")
+    np.savez(tmp_path / "mine.npz", ids=[1], logits=[[0.5]])
+    (tmp_path / "engine.py").write_text("def run(chunks): ...")
+    (tmp_path / "lists.jsonl").write_text('[[1, 2]]\n[["mine"]]\n')
+    (tmp_path / "notes.md").write_text((tmp_path / "verdict.md").read_text() + "\nAnd my own remarks.\n")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for name, write in writers.items():
+        for path in (path for path in before if path.stem != name.partition(".")[0]):
+            with pytest.raises(wb.WorkbenchError, match="would be lost"):
+                write(path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_check_never_replaces_the_baseline_that_it_read(tmp_path, writers):
+    writers["baseline.npz"](path := tmp_path / "baseline.npz")
+    with pytest.raises(wb.WorkbenchError, match="is an input"):
+        wb.check(path).save_baseline(path)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "doctor absent.gguf --repair",
+        "check absent.gguf --engine engine:run --save-probes",
+        "check absent.gguf --save-baseline",
+        "blame absent.gguf --endpoint http://127.0.0.1:0 --save-samples",
+        "sweep absent.gguf --csv",
+    ],
+)
+def test_a_command_checks_its_output_before_it_opens_the_model(tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "engine.py").write_text("def run(chunks): ...")
+    for output, cause in {"engine.py": "would be lost", ".": "is a folder", "no/folder": "Cannot write"}.items():
+        with pytest.raises(wb.WorkbenchError, match=cause):
+            app([*words.split(), output], standalone_mode=False)
+
+
 def test_a_trace_never_replaces_a_model(tmp_path):
-    with pytest.raises(wb.WorkbenchError, match="is a GGUF"):
+    with pytest.raises(wb.WorkbenchError, match="is not a trace"):
         wb.load(path := edited(tmp_path / "m.gguf")).trace("All").save(path)
 
 

@@ -10,10 +10,11 @@ from workbench.diagnose.symptoms import entropy, side_by_side
 from workbench.display.checks import CheckFailed, conclude
 from workbench.display.controls import explore
 from workbench.display.kernel import begin
+from workbench.display.markdown import WHOLE_VERDICT
 from workbench.display.norm_plots import histograms
 from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS, find_fault
-from workbench.files.output import atomic, output_path
+from workbench.files.output import Kind, atomic, output_path, starts_with
 from workbench.files.source import Source, packaged
 from workbench.files.source import read_passage as read_text
 from workbench.measure.depths import depth_curves
@@ -58,8 +59,11 @@ def example_log() -> Path:
 
 @public
 def write_text(path: PathLike, text: str, inputs: Iterable[PathLike] = ()) -> None:
-    """Writes the whole text or nothing, and never over a GGUF or one of `inputs`."""
-    with atomic(output_path(path, inputs)) as stream:
+    """Writes the whole text or nothing. It replaces only a verdict's Markdown or the same text, and no input."""
+    kind = Kind(
+        "a verdict in Markdown", lambda old: starts_with(WHOLE_VERDICT)(old) or old.read_bytes() == text.encode()
+    )
+    with atomic(output_path(path, kind, inputs)) as stream:
         stream.write(text.encode())
 
 

@@ -12,6 +12,7 @@ from typer import Argument, Option
 import workbench as wb
 from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load
 from workbench.errors import WorkbenchError, explained
+from workbench.files.output import atomic, output_path
 from workbench.files.source import DEFAULT_SOURCE, read_passage
 
 ServedModel = Annotated[str | None, Option("--model", help="The server's name for the model.")]
@@ -49,6 +50,9 @@ def doctor(
     markdown: Markdown = False,
 ) -> None:
     """Is my file right?"""
+    from workbench.diagnose.doctor.repair import REPAIRED
+
+    repair = repair and output_path(repair, REPAIRED, [source])
     diagnosis = wb.doctor(source, probe=probe)
     finish(diagnosis, as_json, markdown, repair=repair and diagnosis.repair(repair, text_only=text_only))
 
@@ -102,12 +106,11 @@ def blame(
     markdown: Markdown = False,
 ) -> None:
     """Is my engine right? A server's API key is read from OPENAI_API_KEY."""
-    from workbench.diagnose.interview import gather
-    from workbench.files.output import atomic, output_path
+    from workbench.diagnose.interview import SAMPLES, gather
 
     if (samples is None) == (endpoint is None):
         raise WorkbenchError("Give a file of samples or --endpoint URL, and not both.")
-    kept = save_samples and output_path(save_samples, [source, samples])
+    kept = save_samples and output_path(save_samples, SAMPLES, [source, samples])
     model = load(source, backend, threads)
     gathered, gaps = gather(model, endpoint, served_model=served_model, timeout=timeout) if endpoint else ([], [])
     if gathered and kept:
@@ -136,14 +139,15 @@ def check(
     markdown: Markdown = False,
 ) -> None:
     """Where is my engine's bug? A server's API key is read from OPENAI_API_KEY."""
-    from workbench.files.output import output_path
+    from workbench.diagnose.check.baseline import BASELINE
+    from workbench.diagnose.check.result import PROBES
     from workbench.peers.engines import imported
 
     given = [each for each in (engine, endpoint, answers) if each is not None]
     if given[1:] or not (given or save_probes or save_baseline):
         raise WorkbenchError("Give one of --engine, --endpoint and --answers, or --save-probes or --save-baseline.")
-    probes_to = save_probes and output_path(save_probes, [source, answers])
-    baseline_to = save_baseline and output_path(save_baseline, [source, answers, probes_to])
+    probes_to = save_probes and output_path(save_probes, PROBES, [source, answers])
+    baseline_to = save_baseline and output_path(save_baseline, BASELINE, [source, answers, probes_to])
     with redirect_stdout(sys.stderr):  # what an engine prints is no part of the result
         url = endpoint if endpoint is None or "://" in endpoint else f"http://{endpoint}"
         asked = answers or url if engine is None else imported(engine)

@@ -1,7 +1,6 @@
 """The commands that score models against each other."""
 
 import warnings
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -161,20 +160,21 @@ def sweep(
     markdown: Markdown = False,
 ) -> None:
     """Run jobs on many files and faults, here or on Dask."""
-    from workbench.files.output import atomic, output_path
+    from workbench.files.output import Kind, atomic, output_path, starts_with
     from workbench.measure.evaluation.settings import names
 
-    csv = csv and output_path(csv, [*sources, *names(jobs or ()), text, data, results])
-    with atomic(csv) if csv else nullcontext() as stream:  # opened first, so that a bad path costs no work
-        swept = wb.sweep(
-            sources, fault or (), jobs or ("doctor", "perplexity"), shards=shards, scheduler=scheduler,
-            text=passage(text), context=context, backend=backend, threads=threads, limit=limit,
-            data=data, results=results, allow_code=allow_code, chat=chat, shots=shots, max_tokens=max_tokens,
-            enable_thinking=thinking,
-        )  # fmt: skip
-        if stream:
-            table = swept.table
-            for column in table.select_dtypes(exclude="number"):
-                table[column] = table[column].map(as_text)
+    kind = Kind("a sweep's table", starts_with(b"file,faults,job,shard,"))
+    csv = csv and output_path(csv, kind, [*sources, *names(jobs or ()), text, data, results])
+    swept = wb.sweep(
+        sources, fault or (), jobs or ("doctor", "perplexity"), shards=shards, scheduler=scheduler,
+        text=passage(text), context=context, backend=backend, threads=threads, limit=limit,
+        data=data, results=results, allow_code=allow_code, chat=chat, shots=shots, max_tokens=max_tokens,
+        enable_thinking=thinking,
+    )  # fmt: skip
+    if csv:
+        table = swept.table
+        for column in table.select_dtypes(exclude="number"):
+            table[column] = table[column].map(as_text)
+        with atomic(csv) as stream:
             table.to_csv(stream, index=False, errors="backslashreplace")
     finish(swept, as_json, markdown)

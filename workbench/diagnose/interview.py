@@ -11,6 +11,7 @@ from workbench.diagnose.probes import opening, paragraphs, probe
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.files.output import Kind, starts_with
 from workbench.peers.completions import NO_PENALTIES, PLAIN, model_field
 from workbench.peers.server import Refused, Server
 from workbench.result import Gap
@@ -22,6 +23,9 @@ SETTINGS = PLAIN | NO_PENALTIES | {"max_tokens": NEW_TOKENS}
 GREEDY = {"temperature": 0, "frequency_penalty": 0, "presence_penalty": 0, "repeat_penalty": 1.0}  # ollama's options
 
 Record = dict[str, Any]  # a sample, as `blame` reads it
+SAMPLES = Kind(
+    "a file of samples that the workbench saved", starts_with(rb'\{"prompt": [^\n]*"output": [^\n]*"chat": ')
+)
 
 
 def probes(model: Model) -> Iterator[tuple[str, bool]]:

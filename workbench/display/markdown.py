@@ -11,6 +11,8 @@ from workbench.display.document import Part, Passage, Table, grid, one_line, pla
 MOST_BYTES = 4000  # a screen or two, folded parts included
 ALL = sys.maxsize
 REST = "`--json` and `to_dict()` give the rest."
+# How a verdict starts and ends. A file that was added to no longer matches.
+WHOLE_VERDICT = rb"\*\*[^\n]+\*\*\n.*(\n(Checked|Back end): [^\n]+|%s)\n\Z" % re.escape(REST.encode())
 
 
 class Room(NamedTuple):

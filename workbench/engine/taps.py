@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from workbench.arguments import PathLike, public
-from workbench.files.output import atomic, output_path
+from workbench.files.output import Kind, atomic, holds_array, output_path
 
 Hook = Callable[[Tensor], Tensor]
 LAYER_TAPS = ("attn_norm", "q", "k", "v", "attn_heads", "attn_out", "ffn_norm", "ffn_act", "ffn_out", "out")
 TRACE_FORMAT_KEY, TRACE_FORMAT = "format_version", 1
+TRACE = Kind("a trace that the workbench saved", holds_array(TRACE_FORMAT_KEY))
 PRECISION_KEY = "precision"
 # For hooks alone: the queries on their way into attention, and the heads on their way out, before any gate.
 UNTRACED = QUERIES, RESULTS = "attn_query", "attn_result"
@@ -79,7 +80,7 @@ class Trace(Mapping[str, Tensor]):
     @public
     def save(self, path: PathLike) -> None:
         """Writes the taps, `ids` and the format's version, for `compare`: as .safetensors if so named, or else .npz."""
-        target = output_path(path)
+        target = output_path(path, TRACE)
         arrays: dict[str, Any] = {tap: x.numpy() for tap, x in self.items()}
         arrays |= {"ids": np.array(self.ids), TRACE_FORMAT_KEY: np.array(TRACE_FORMAT)}
         if self.precision:  # as bytes, since safetensors holds no strings

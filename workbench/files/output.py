@@ -1,17 +1,49 @@
-"""Writing a file so that nothing is lost: not an input, and not the old contents if the writing fails."""
+"""Writing a file so that nothing is lost: no input, no file of another kind, and not the old one if writing fails."""
 
 import os
+import re
 import shutil
 import signal
 import threading
 import uuid
-from collections.abc import Iterable, Iterator
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from workbench.arguments import PathLike, as_path
 from workbench.errors import WorkbenchError, explained
+
+START = 1 << 20  # bytes: enough of a file to tell its kind by
+
+
+class Kind(NamedTuple):
+    """A kind of file that the workbench writes."""
+
+    name: str  # with its article: "a trace"
+    recognizes: Callable[[Path], bool]
+
+
+def starts_with(pattern: bytes) -> Callable[[Path], bool]:
+    def recognizes(path: Path) -> bool:
+        with path.open("rb") as stream:
+            return re.match(pattern, stream.read(START), re.DOTALL) is not None
+
+    return recognizes
+
+
+def holds_array(name: str) -> Callable[[Path], bool]:
+    """In an .npz, or among the keys that open a .safetensors."""
+
+    def recognizes(path: Path) -> bool:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return f"{name}.npy" in archive.namelist()
+        except zipfile.BadZipFile:
+            return starts_with(rb'.{8}\{[ -~]*"%s":\{' % name.encode())(path)
+
+    return recognizes
 
 
 def same_file(a: Path, b: Path) -> bool:
@@ -19,18 +51,23 @@ def same_file(a: Path, b: Path) -> bool:
     return a.samefile(b) if a.exists() and b.exists() else os.path.realpath(a) == os.path.realpath(b)
 
 
-def output_path(given: PathLike, inputs: Iterable[PathLike | None] = (), *, gguf: bool = False) -> Path:
-    """The path, unless it is an input or a file in a folder of inputs. Only a `gguf` may replace another GGUF."""
+def output_path(given: PathLike, kind: Kind, inputs: Iterable[PathLike | None] = ()) -> Path:
+    """The one rule for outputs, to apply before the work: replace only a file of the same kind that is no input."""
     path = as_path(given)
     with explained(f"write {path}"):
-        folders = Path(os.path.realpath(path)).parents if path.is_file() else ()
+        target, is_file = Path(os.path.realpath(path)), path.is_file()
         for source in (as_path(each) for each in inputs if each):
-            if same_file(path, source) or (source.is_dir() and source.resolve() in folders):
+            if same_file(path, source) or (is_file and source.is_dir() and source.resolve() in target.parents):
                 raise WorkbenchError(f"{path} is an input, and would be lost. Give another path for the output.")
-        if path.is_file() and not gguf:
-            with path.open("rb") as stream:
-                if stream.read(4) == b"GGUF":
-                    raise WorkbenchError(f"{path} is a GGUF, and would be lost. Give another path for the output.")
+        if is_file and path.stat().st_size and not kind.recognizes(path):
+            raise WorkbenchError(f"{path} is not {kind.name}, and would be lost. Give another path, or remove it.")
+        if path.is_dir():
+            raise WorkbenchError(f"Cannot write {path}: it is a folder.")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise WorkbenchError(f"Cannot write {path}: it is read-only.")
+        if is_file or not path.exists():
+            with draft_beside(target) as draft:
+                draft.touch()
     return path
 
 

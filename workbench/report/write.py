@@ -15,7 +15,7 @@ from workbench.diagnose.inspect import inspect
 from workbench.display.html_export import page_html
 from workbench.errors import Unsupported, WorkbenchError, explained, unknown
 from workbench.files.container import GGUFFile, open_gguf
-from workbench.files.output import atomic, output_path
+from workbench.files.output import Kind, atomic, output_path, starts_with
 from workbench.files.source import Source
 from workbench.report.notebooks import NOTEBOOKS, USUAL, share_out
 from workbench.report.page import Page, not_run, run_notebook
@@ -26,6 +26,9 @@ from workbench.result import Gap
 LIBRARIES = ("gguf-workbench", "torch", "gguf", "numpy")
 UNFINISHED = "The run that began this report has not finished."
 UNLOADED = "Not run, because the file does not load."
+PAGE = Kind(
+    "a page of a report", starts_with(rb"\s*<!doctype html>.{,400}default-src 'none'; img-src data:; style-src")
+)
 Given = Mapping[str, Mapping[str, Any]]  # each notebook's parameters
 
 
@@ -93,7 +96,7 @@ def write_report(
     with explained(f"create {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
     for name in [*names, "index"]:
-        output_path(folder / f"{name}.html", [path for path in paths if os.path.isfile(path)])  # noqa: PTH113
+        output_path(folder / f"{name}.html", PAGE, [path for path in paths if os.path.isfile(path)])  # noqa: PTH113
     report = blank_report(folder / "index.html", source)
 
     try:

@@ -23,9 +23,10 @@ from workbench.diagnose.check.probes import Probe, long_probes, short_probes
 from workbench.diagnose.noise import LEADERS, PRECISIONS, pooled
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError, explained
-from workbench.files.output import atomic
+from workbench.files.output import Kind, atomic, holds_array
 
 FORMAT_KEY, FORMAT = "baseline_version", 1
+BASELINE = Kind("a baseline", holds_array(FORMAT_KEY))
 BUCKETS = {"short": 64, "long": 16}  # the few short rows are what faults are fitted to
 SAVED_ROWS = 1100  # of the long text, which at 140 bytes each keeps a file under 200 KB
 SUMMED_ROWS = 16  # at once, which stay in the processor's cache

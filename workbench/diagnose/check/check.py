@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from typing import Annotated, Any
 
 import torch
@@ -42,10 +43,12 @@ def check(
     baseline = open_source(source, engine, context)
     if engine is None:
         gap = Gap("an engine", "None was given.", essential=True)
-        return Check(baseline.about.name, "no engine", None, [], None, [], unchecked=[gap], _baseline=baseline)
-    if isinstance(engine, str) and "://" in engine:
-        return check_server(with_serving(baseline), Server(engine, timeout), served_model, precision)
-    return check_logits(Ladder(baseline, open_engine(engine, baseline)), precision)
+        checked = Check(baseline.about.name, "no engine", None, [], None, [], unchecked=[gap], _baseline=baseline)
+    elif isinstance(engine, str) and "://" in engine:
+        checked = check_server(with_serving(baseline), Server(engine, timeout), served_model, precision)
+    else:
+        checked = check_logits(Ladder(baseline, open_engine(engine, baseline)), precision)
+    return replace(checked, _inputs=[each for each in (source, engine) if isinstance(each, str | os.PathLike)])
 
 
 def open_engine(given: Any, baseline: Baseline) -> Engine:

@@ -6,15 +6,16 @@ from dataclasses import field
 from typing import Any
 
 from workbench.arguments import PathLike, public
-from workbench.diagnose.check.baseline import Baseline
+from workbench.diagnose.check.baseline import BASELINE, Baseline
 from workbench.diagnose.check.probes import STAGES
 from workbench.diagnose.check.sources import with_serving
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.faults.catalogue import described, faults_named
-from workbench.files.output import atomic, output_path
+from workbench.files.output import Kind, atomic, output_path, starts_with
 from workbench.result import Advice, Verdict, result
 
 SHOWN_IDS, SHOWN_CHUNKS = 16, 8
+PROBES = Kind("a file of probes", starts_with(rb"(\[\[[][0-9, ]+\]\]\n)+[][0-9, ]*\Z"))
 
 
 def abridged(given: Any) -> str:
@@ -43,6 +44,7 @@ class Check(Verdict):
     notes: Sequence[str] = ()
     _tied: bool = False  # the faults are alternatives
     _curves: Sequence[tuple[str, Any, Any, Any]] = ()  # for each probe: its stage, positions, errors and floors
+    _inputs: Sequence[PathLike] = ()  # the source and the answers, if they were given as paths
     _baseline: Baseline = field(kw_only=True)
 
     @property
@@ -73,12 +75,13 @@ class Check(Verdict):
     @public
     def save_baseline(self, path: PathLike) -> None:
         """Writes what a correct engine answers, whatever this one did. It can be the source of a later check."""
-        with_serving(self._baseline).save(output_path(path))
+        target = output_path(path, BASELINE, self._inputs)
+        with_serving(self._baseline).save(target)
 
     @public
     def save_probes(self, path: PathLike) -> None:
         """Writes the probes for an engine in another language: on each line, a JSON list of chunks of ids."""
-        with atomic(output_path(path)) as stream:
+        with atomic(output_path(path, PROBES, self._inputs)) as stream:
             stream.writelines(f"{json.dumps(self._baseline.chunks(p))}\n".encode() for p in self._baseline.probes)
 
     def plot(self) -> Any:

@@ -11,7 +11,7 @@ from workbench.diagnose.doctor import packing, structure, suspects
 from workbench.diagnose.doctor.ablation import Ablation, perplexity
 from workbench.diagnose.doctor.finding import SEVERITIES, Finding
 from workbench.diagnose.doctor.layers import check_layers
-from workbench.diagnose.doctor.repair import Repair, write_repaired
+from workbench.diagnose.doctor.repair import REPAIRED, Repair, write_repaired
 from workbench.diagnose.doctor.scan import check_values, scan
 from workbench.diagnose.doctor.suspects import Suspect
 from workbench.diagnose.doctor.tokens import check_tokens
@@ -87,7 +87,7 @@ class Diagnosis(Verdict):
 
         `text_only` also leaves out an encoder for images or sound, with which llama.cpp refuses a file.
         """
-        return write_repaired(self._file, self.findings, output_path(out_path, self._file.paths, gguf=True), text_only)
+        return write_repaired(self._file, self.findings, output_path(out_path, REPAIRED, self._file.paths), text_only)
 
     def _rows(self) -> Sequence[Row]:
         return [

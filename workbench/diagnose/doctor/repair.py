@@ -6,15 +6,26 @@ from typing import Any
 
 from workbench.diagnose.doctor.finding import Edit, Finding
 from workbench.display.document import Part, Row, some
-from workbench.errors import Unsupported
-from workbench.files.container import GGUFFile
+from workbench.errors import Unsupported, WorkbenchError
+from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.header import alignment_of
+from workbench.files.output import Kind
 from workbench.files.tensors import OTHER_TOWERS
 from workbench.files.writer import write_gguf
 from workbench.result import Result, result
 
 FORMAT_KEY, FORMAT_VERSION = "workbench.repair.version", 1
 CHANGES_KEY = "workbench.repair.changes"
+
+
+def is_repaired(path: Path) -> bool:
+    try:
+        return FORMAT_KEY in open_gguf(path).metadata
+    except WorkbenchError:
+        return False
+
+
+REPAIRED = Kind("a file that the doctor repaired", is_repaired)
 
 
 @result
