@@ -3,14 +3,19 @@
 import importlib.util
 import os
 import warnings
+from collections.abc import Iterable
 
 import torch
 
 from workbench.errors import WorkbenchError, unknown
+from workbench.kernels.gpu.card import check_card, free_bytes
+from workbench.kernels.gpu.planes import packed_bytes
+from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import Backend
 
 Device = str | int | torch.device
 BACKENDS = ("reference", "cpu", "triton")
+VARIABLE = "WORKBENCH_BACKEND"
 NOT_BUILT = "The C kernels are not built. Install a C compiler, then install gguf-workbench again."
 
 
@@ -24,23 +29,51 @@ def why_unavailable(name: str) -> str | None:
     return None
 
 
+def meaning_of(name: str) -> str:
+    """The name, or for "auto" what the environment makes of it."""
+    chosen = (os.environ.get(VARIABLE) or name) if name == "auto" else name
+    if chosen not in ("auto", *BACKENDS):
+        raise unknown("back end" if chosen == name else f"back end in {VARIABLE},", chosen, ("auto", *BACKENDS))
+    return chosen
+
+
+def kind_of(device: Device | None) -> str | None:
+    """A number is a card's."""
+    return None if device is None else "cuda" if isinstance(device, int) else str(device).partition(":")[0]
+
+
+def offers_card(device: Device | None = None) -> bool:
+    """Whether there is a card to consider. Triton's interpreter would run far slower on it than the CPU's kernels."""
+    return kind_of(device) in (None, "cuda") and torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
+
+
 def usable_backends() -> list[str]:
-    """Those worth timing here, fastest first: Triton's interpreter is not."""
-    return [
-        name for name in BACKENDS[::-1] if not why_unavailable(name) and (name != "triton" or torch.cuda.is_available())
-    ]
+    """Those that need no card, fastest first. Only a self-test on a file shows whether a card is usable."""
+    return [name for name in ("cpu", "reference") if not why_unavailable(name)]
 
 
 def choose_device(name: str, device: Device | None) -> torch.device:
+    usual = "cuda" if name == "triton" and torch.cuda.is_available() else "cpu"
     try:
-        chosen = torch.device(device or ("cuda" if name == "triton" and torch.cuda.is_available() else "cpu"))
+        chosen = torch.device(f"cuda:{device}" if isinstance(device, int) else device or usual)
+        if name == "triton" and chosen.type == "cuda":
+            check_card(chosen)
         torch.empty(1, device=chosen)
     except (RuntimeError, AssertionError, ImportError, ValueError) as error:
-        raise WorkbenchError(f"The device {str(device)!r} cannot be used: {str(error).splitlines()[0]}") from None
-    needed = {"cpu": "cpu", "triton": "cuda" if torch.cuda.is_available() else "cpu"}.get(name, chosen.type)
-    if chosen.type != needed:
+        shown = str(usual if device is None else device)
+        raise WorkbenchError(f"The device {shown!r} cannot be used: {str(error).splitlines()[0]}") from None
+    if name != "reference" and chosen.type != usual:
         raise WorkbenchError(f"The {name} back end cannot run on the device {chosen}. Leave the device out.")
     return chosen
+
+
+def check_room_on_card(device: torch.device, tensors: Iterable[QuantizedTensor], copies: int) -> None:
+    if (size := sum(map(packed_bytes, tensors))) * copies > (free := free_bytes(device)):
+        raise WorkbenchError(
+            f"The card has {free / 1e9:.3g} GB of memory free, and the model needs {size * copies / 1e9:.3g} GB: "
+            f"{size / 1e9:.3g} GB, and room for the copies that faults make. The back end triton, asked for by name, "
+            "needs no such room."
+        )
 
 
 def backend_class(name: str) -> type[Backend]:
@@ -57,10 +90,9 @@ def backend_class(name: str) -> type[Backend]:
 
 
 def make_backend(name: str = "auto", device: Device | None = None, threads: int | None = None) -> Backend:
+    """With no file to test a card on, "auto" never takes one. engine/placement.py has the file."""
     if name == "auto":
-        kind = str(device).partition(":")[0] if device else None
-        fitting = {None: BACKENDS, "cpu": ("cpu",), "cuda": ("triton",)}.get(kind, ())
-        name = next((usable for usable in usable_backends() if usable in fitting), "reference")
-        if name == "reference" and "cpu" in fitting:
+        name = usable_backends()[0] if kind_of(device) in (None, "cpu") else "reference"
+        if "cpu" not in usable_backends():
             warnings.warn(f"Using the slow reference back end. {NOT_BUILT}", stacklevel=1)
     return backend_class(name)(choose_device(name, device), threads)

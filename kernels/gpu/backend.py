@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workbench.kernels.gpu import norm, recurrence
+from workbench.kernels.gpu.card import check_card
 from workbench.kernels.gpu.decode_attention import decode_attention
 from workbench.kernels.gpu.embed import embed
 from workbench.kernels.gpu.gate import gate as apply_gate
@@ -44,6 +45,8 @@ class TritonBackend(Backend):
     ) -> None:
         super().__init__(device or ("cuda" if torch.cuda.is_available() else "cpu"), threads)
         self.on_gpu = self.device.type == "cuda"
+        if self.on_gpu:
+            check_card(self.device)
         self.card = torch.cuda.get_device_name(self.device) if self.on_gpu else None
         self.tiles = tiles or (load_tiles(self.card) if self.card else INTERPRETER_TILES)
 

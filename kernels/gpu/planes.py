@@ -90,6 +90,13 @@ def lay_out(quant: Quant, rows: int, columns: int) -> Layout:
     )  # fmt: skip
 
 
+def packed_bytes(tensor: QuantizedTensor) -> int:
+    """What it takes on a card. A type with no kernel stays on the host."""
+    if tensor.quant not in PACKABLE:
+        return 0
+    return tensor.rows * lay_out(tensor.quant, tensor.rows, tensor.columns).panel_bytes // PANEL_ROWS
+
+
 def words(values: Tensor, bits: int) -> Tensor:
     """uint8 rows to the int32 items of a plane. Values under 8 bits come a byte each; wider ones as their bytes."""
     if bits >= 8:

@@ -22,10 +22,14 @@ def activation_bytes(config: Config) -> int:
     return 4 * features
 
 
+def room() -> float:
+    """The bytes that a piece of work may take."""
+    return USABLE * psutil.virtual_memory().available
+
+
 def check_room(what: str, tokens: int, bytes_per_token: int) -> None:
-    room = USABLE * psutil.virtual_memory().available
-    if tokens * bytes_per_token > room:
+    if tokens * bytes_per_token > (most := room()):
         raise WorkbenchError(
             f"{what} of {tokens:,} tokens would take {tokens * bytes_per_token / 1e9:.3g} GB of memory, and "
-            f"{room / 1e9:.3g} GB can be had. Shorten the text to {int(room / bytes_per_token):,} tokens or fewer."
+            f"{most / 1e9:.3g} GB can be had. Shorten the text to {int(most / bytes_per_token):,} tokens or fewer."
         )

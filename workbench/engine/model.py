@@ -20,14 +20,15 @@ from workbench.engine.generation import Continuation, Generation, decode_many, d
 from workbench.engine.load_report import LoadReport
 from workbench.engine.memory import activation_bytes, check_room
 from workbench.engine.parts import Parts
+from workbench.engine.placement import place
 from workbench.engine.sampling import Sampler
+from workbench.engine.self_test import SelfTest
 from workbench.engine.taps import Taps, Trace
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
 from workbench.files.specs import Config
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import Backend
-from workbench.kernels.select import make_backend
 from workbench.text.chat import template_variables
 from workbench.text.reasoning import Piece, ReasoningSplitter
 from workbench.text.tokenizer import Messages, Tokenizer
@@ -44,6 +45,7 @@ class Model:
     parts: Parts
     backend: Backend
     load_report: LoadReport
+    self_test: SelfTest  # of the file as it is, whatever the faults
     faults: tuple[str, ...] = ()
     decoder: Decoder = field(init=False)
 
@@ -88,7 +90,7 @@ class Model:
         """Returns the same model on another back end."""
         if backend == self.backend.name:
             return self
-        return replace(self, backend=make_backend(backend, threads=self.backend.threads))
+        return replace(self, backend=place(self.self_test, backend, threads=self.backend.threads))
 
     def precise(self) -> Model:
         """Returns the same model, with as little rounding as its back end can manage."""

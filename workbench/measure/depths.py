@@ -8,7 +8,7 @@ from typing import Any
 from workbench.arguments import Count, public
 from workbench.display.document import Part, Row, Table
 from workbench.engine.model import Model
-from workbench.kernels.select import make_backend, usable_backends
+from workbench.kernels.select import make_backend, offers_card, usable_backends
 from workbench.measure.benchmark import Throughput, time_rounds
 from workbench.result import Result, result
 
@@ -58,11 +58,14 @@ def depth_curves(
     most_new = start.new_tokens if start else min(NEW_TOKENS, prompt_tokens)
     room = model.config.context_length - max(prompt_tokens, most_new)
     runs, skipped = list[Throughput](), list[str]()
-    for name in dict.fromkeys([model.backend.name, *usable_backends()]):
+    twins = {model.backend.name: model}
+    if offers_card() and "triton" not in twins and (chosen := model.on("auto")).backend.name == "triton":
+        twins["triton"] = chosen
+    for name in dict.fromkeys([*twins, *usable_backends()]):
         if name == "reference" and runs and model.file.size > REFERENCE_BYTES:
             skipped.append(name)
             continue
-        deadline, twin, last = time.perf_counter() + seconds, model.on(name), None
+        deadline, twin, last = time.perf_counter() + seconds, twins.get(name) or model.on(name), None
         new_tokens = min(REFERENCE_TOKENS, most_new) if name == "reference" else most_new
         for depth in sorted({min(depth, room) for depth in depths} or {0}):
             if last and time.perf_counter() + expected_seconds(last, depth) > deadline:
@@ -72,7 +75,7 @@ def depth_curves(
             last = start if start and timed else time_rounds(twin, prompt_tokens, new_tokens, depth, repeats)
             runs.append(last)
     bandwidths = {
-        name: (model.backend if name == model.backend.name else make_backend(name)).bandwidth()
+        name: (twins[name].backend if name in twins else make_backend(name)).bandwidth()
         for name in {run.backend for run in runs}
     }
     return DepthCurves(
