@@ -1,4 +1,4 @@
-"""What the first release promised. That release wrote every file in released/: never write one again."""
+"""What releases promised. They wrote every file in released/: never write one again."""
 
 import importlib
 import json

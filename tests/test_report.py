@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -14,6 +15,7 @@ from workbench.report.paths import redactor, spellings
 from workbench.result import Advice
 
 NASTY = '"]\nraise SystemExit <script>alert(1)</script> {x}'
+RELEASED_PAGE = ROOT / "tests/released/page.html"
 QUICK = {"depths": "[0, 64]", "seconds": "1"}
 
 
@@ -120,8 +122,8 @@ def test_a_run_that_is_interrupted_leaves_no_earlier_verdict(tmp_path, monkeypat
         raise KeyboardInterrupt
 
     monkeypatch.setattr("workbench.report.write.run_notebook", interrupted)
-    for name in "index", "doctor":
-        (tmp_path / f"{name}.html").write_text("passes every check")
+    for name in "index", "doctor", "norms":
+        shutil.copy(RELEASED_PAGE, tmp_path / f"{name}.html")
     with pytest.raises(KeyboardInterrupt):
         write_report("specimen:gemma2", tmp_path, ["doctor"])
     assert all("has not finished" in page.read_text() for page in tmp_path.iterdir())
@@ -129,11 +131,11 @@ def test_a_run_that_is_interrupted_leaves_no_earlier_verdict(tmp_path, monkeypat
 
 @pytest.mark.parametrize("name", ["typo.gguf", "<b> & 'folder'/typo.gguf"])
 def test_a_mistyped_path_replaces_the_index(tmp_path, name):
-    (tmp_path / "index.html").write_text("passes every check")
+    shutil.copy(RELEASED_PAGE, tmp_path / "index.html")
     with pytest.raises(wb.WorkbenchError, match="No such file"):
         write_report(tmp_path / name, tmp_path)
     index = (tmp_path / "index.html").read_text()
-    assert "typo.gguf does not load" in index and "passes" not in index and tmp_path.name not in index
+    assert "typo.gguf does not load" in index and "absent" not in index and tmp_path.name not in index
 
 
 @pytest.mark.parametrize("folder", ["plain", 'it\'s <b> & $x \\ "q"', "модели"])

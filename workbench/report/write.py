@@ -13,10 +13,10 @@ from typing import Any
 
 from workbench.diagnose.inspect import inspect
 from workbench.display.html_export import page_html
-from workbench.errors import Unsupported, WorkbenchError, explained, unknown
+from workbench.errors import Unsupported, WorkbenchError, unknown
 from workbench.files.container import GGUFFile, open_gguf
-from workbench.files.output import Kind, atomic, output_path, starts_with
 from workbench.files.source import Source
+from workbench.report.folder import Folder, held
 from workbench.report.notebooks import NOTEBOOKS, USUAL, share_out
 from workbench.report.page import Page, not_run, run_notebook
 from workbench.report.paths import PATH_PARAMETERS, redactor
@@ -26,9 +26,6 @@ from workbench.result import Gap
 LIBRARIES = ("gguf-workbench", "torch", "gguf", "numpy")
 UNFINISHED = "The run that began this report has not finished."
 UNLOADED = "Not run, because the file does not load."
-PAGE = Kind(
-    "a page of a report", starts_with(rb"\s*<!doctype html>.{,400}default-src 'none'; img-src data:; style-src")
-)
 Given = Mapping[str, Mapping[str, Any]]  # each notebook's parameters
 
 
@@ -68,12 +65,10 @@ def gaps(pages: Sequence[Page], given: Given) -> Iterator[Gap]:
     yield from (Gap(f"part of {page.name}", page.verdict) for page in pages if page.outcome == "Partial")
 
 
-def publish(report: Report, pages: list[Page], given: Given) -> Report:
+def publish(folder: Folder, report: Report, pages: list[Page], given: Given) -> Report:
     checked = [page.name for page in pages if not (page.undecided or page.demonstration)]
     report = replace(report, pages=pages, checked=checked, unchecked=list(gaps(pages, given)))
-    for page in [None, *pages]:
-        with atomic(report.index.with_stem(page.name) if page else report.index) as stream:
-            stream.write(page_html(report, page))
+    folder.replace({"index": page_html(report)} | {page.name: page_html(report, page) for page in pages})
     return report
 
 
@@ -83,7 +78,7 @@ def write_report(
 ) -> Report:  # fmt: skip
     """Writes index.html and a page for each notebook, whether or not their checks hold.
 
-    Whatever goes wrong once the request has been understood, no page of an earlier run is left in their place.
+    Whatever goes wrong once the request has been understood, no page of an earlier report is left.
     """
     names = list(dict.fromkeys(Path(name).stem for name in only)) or list(USUAL)
     for name in names:
@@ -93,31 +88,34 @@ def write_report(
     given = share_out(names, {**parameters, "source": source})
     values = [value for own in given.values() for key, value in own.items() if key in PATH_PARAMETERS]
     paths = [str(each) for value in values for each in (value if isinstance(value, list) else [value])]
-    with explained(f"create {folder}"):
-        folder.mkdir(parents=True, exist_ok=True)
-    for name in [*names, "index"]:
-        output_path(folder / f"{name}.html", PAGE, [path for path in paths if os.path.isfile(path)])  # noqa: PTH113
-    report = blank_report(folder / "index.html", source)
+    with held(folder, [path for path in paths if os.path.isfile(path)], announce) as own:  # noqa: PTH113
+        own.replaceable(["index", *names])
+        return run_and_publish(own, source, given, paths, announce)
 
+
+def run_and_publish(
+    folder: Folder, source: str, given: Given, paths: list[str], announce: Callable[[str], object]
+) -> Report:
+    def blank_pages(reason: str) -> list[Page]:
+        return [not_run(name, parameters, reason) for name, parameters in given.items()]
+
+    report = blank_report(folder.page("index"), source)
     try:
         file = open_gguf(source)
     except WorkbenchError as error:
         message, report = redactor(paths)(str(error)), about_bytes(report, source)
         reason, problem = (message, "") if isinstance(error, Unsupported) else (UNLOADED, message)
-        publish(replace(report, problem=problem), [not_run(name, given[name], reason) for name in names], given)
+        publish(folder, replace(report, problem=problem), blank_pages(reason), given)
         raise
     report, redact = about_model(report, file, source), redactor([*paths, *map(str, file.paths)])
-    publish(
-        report := replace(report, problem=redact(report.problem)),
-        [not_run(n, given[n], UNFINISHED) for n in names],
-        given,
-    )
+    report = replace(report, problem=redact(report.problem))
+    publish(folder, report, blank_pages(UNFINISHED), given)
 
     pages = []
-    for number, name in enumerate(names, 1):
-        announce(f"Running {name} ({number} of {len(names)})")
+    for number, name in enumerate(given, 1):
+        announce(f"Running {name} ({number} of {len(given)})")
         page = run_notebook(name, {**given[name], "source": os.fspath(file.paths[0])}, redact)
         pages.append(replace(page, verdict=UNLOADED) if page.stopped and report.problem else page)
     if not all(mapping.still_at_path for mapping in file.mappings):  # each notebook opened it anew
         raise WorkbenchError(f"{file.paths[0]} changed while the notebooks ran, so the report is blank. Run it again.")
-    return publish(report, pages, given)
+    return publish(folder, report, pages, given)
