@@ -1,13 +1,16 @@
 """The notebooks in real JupyterLab, as a researcher uses them."""
 
 import json
+from urllib.request import Request, urlopen
 
 import pytest
 from browser import PATIENCE, WORST_CONTRAST, Notebook, chromium, in_chromium, jupyterlab
+from nbformat.v4 import new_code_cell, new_notebook, new_output
 from playwright.sync_api import expect
 from support import edited, norm_names, peer, run
 
 import workbench as wb
+from workbench.display.controls import HINT, WIDGET_TYPE
 
 pytestmark = in_chromium
 expect.set_options(timeout=PATIENCE // 2)
@@ -199,6 +202,19 @@ def test_a_saved_notebook_reopens_with_its_last_picture(lab, root, url, tmp_path
     else:
         with jupyterlab(["jupyterlab", f"--ServerApp.root_dir={root}"], tmp_path) as plain:
             save_and_reopen(plain)
+
+
+def test_the_users_own_save_hook_runs_beside_ours(tmp_path):
+    (tmp_path / "_CONFIG").mkdir()
+    (tmp_path / "_CONFIG/jupyter_server_config.py").write_text(
+        "c.ContentsManager.pre_save_hook = lambda model, **_: model['content']['metadata'].update(mine=True)"
+    )
+    outputs = [new_output("display_data", data) for data in ({WIDGET_TYPE: {}}, {"text/plain": HINT})]
+    model = {"type": "notebook", "content": new_notebook(cells=[new_code_cell(outputs=outputs)])}
+    with jupyterlab(["workbench", "lab", tmp_path / "lab"], tmp_path) as url:
+        urlopen(Request(f"{url}/api/contents/n.ipynb?token=t", json.dumps(model).encode(), method="PUT")).close()
+    saved = json.loads((tmp_path / "lab/n.ipynb").read_text())
+    assert saved["metadata"] == {"mine": True} and len(saved["cells"][0]["outputs"]) == 1
 
 
 def test_text_can_be_read_in_the_dark_theme(lab):

@@ -32,14 +32,10 @@ def lab(
     if kept := copy_notebooks(folder, source):
         unpointed = " Their `source` is as it was: for this model, give a new folder." if source else ""
         say(f"Kept your copies of {', '.join(kept)} in {folder}.{unpointed}")
-    settings = {
-        "--ServerApp.root_dir": folder.absolute(),
-        "--LabApp.default_url": "/lab/tree/start.ipynb",
-        "--ContentsManager.pre_save_hook": "workbench.display.controls.drop_widgets",
-    }
+    settings = {"--ServerApp.root_dir": folder.absolute(), "--LabApp.default_url": "/lab/tree/start.ipynb"}
     own = {word.partition("=")[0] for word in context.args}
     options = [f"{name}={value}" for name, value in settings.items() if name not in own]
-    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *options, *context.args])
+    os.execv(sys.executable, [sys.executable, "-m", "workbench.display.lab", *options, *context.args])
 
 
 @app.command()
