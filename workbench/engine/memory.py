@@ -2,6 +2,7 @@
 
 import psutil
 
+from workbench.engine.cgroups import left_by_limits
 from workbench.errors import WorkbenchError
 from workbench.files.specs import AttentionSpec, Config
 
@@ -24,7 +25,7 @@ def activation_bytes(config: Config) -> int:
 
 def room() -> float:
     """The bytes that a piece of work may take."""
-    return USABLE * psutil.virtual_memory().available
+    return USABLE * min(psutil.virtual_memory().available, left_by_limits())
 
 
 def check_room(what: str, tokens: int, bytes_per_token: int) -> None:

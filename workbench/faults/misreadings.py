@@ -1,11 +1,10 @@
 """The faults that garble matrices as they are loaded."""
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
-from workbench.engine.memory import USABLE
+from workbench.engine.memory import room
 from workbench.engine.parts import Parts
 from workbench.errors import Unsupported
 from workbench.faults.scopes import NotApplicable
@@ -35,7 +34,7 @@ def weights_transposed(parts: Parts) -> Parts:
         return QuantizedTensor(Quant.F16, tensor.shape, data)
 
     weights = sum(t.rows * t.columns for name, t in parts.matching("blk.*").items() if name not in parts.spared)
-    if (needed := TRANSPOSED_BYTES * weights) > USABLE * psutil.virtual_memory().available:
+    if (needed := TRANSPOSED_BYTES * weights) > room():
         raise Unsupported(f"The transposed weights would take {needed / 1e9:.3g} GB, more memory than can be had.")
     for kind in PROJECTIONS:
         parts = parts.map_matrices(transposed, f"blk.*.{kind}.weight")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.engine.memory import room
 from workbench.errors import WorkbenchError
 from workbench.files.conventions import VALUE_COLUMNS, VALUE_HEAD_KINDS, interleaved_rows, value_head_order
 from workbench.files.families import TABLE
@@ -34,6 +35,14 @@ SPACED = b"\x1a\x04\x18\x01\x20\x00"
 WEIGHT_NAME = re.compile(r"(?:layers\.(?P<layer>\d+)\.)?(?P<module>.+?)(?P<suffix>\.weight|\.bias)?")
 
 
+def check_room_in_float32(name: str, model: torch.nn.Module) -> None:
+    if (needed := 4 * sum(weight.numel() for weight in model.parameters())) > (most := room()):
+        raise WorkbenchError(
+            f"In float32 the checkpoint {name} would take {needed / 1e9:.3g} GB of memory, and {most / 1e9:.3g} GB can "
+            "be had. Use a GGUF in its place, or load it yourself in bfloat16 and give that model."
+        )
+
+
 def open_checkpoint(name: str) -> Any:
     """Returns transformers' model, from a folder or a repository on the Hub."""
     if importlib.util.find_spec("transformers") is None:
@@ -42,11 +51,16 @@ def open_checkpoint(name: str) -> Any:
     has_bar = hf.logging.is_progress_bar_enabled()
     hf.logging.disable_progress_bar()  # which would be left in a report
     try:
-        causal = type(hf.AutoConfig.from_pretrained(name, trust_remote_code=False)) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
+        config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        causal = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
         loader = hf.AutoModelForCausalLM if causal else hf.AutoModelForImageTextToText
+        with torch.device("meta"):  # shapes alone, so that nothing is downloaded in vain
+            check_room_in_float32(name, loader.from_config(config, trust_remote_code=False))
         model, notes = loader.from_pretrained(
             name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
+    except WorkbenchError:
+        raise
     except Exception as error:  # it raises OSError, ValueError, RuntimeError and its libraries' own kinds
         lacking = re.search("does not recognize this architecture|custom code|Unrecognized", str(error))
         hint = f" {OWN_CODE}" if lacking else ""
