@@ -13,6 +13,7 @@ from workbench.cli import diagnosing, notebooks, running, validating  # noqa: F4
 from workbench.cli.common import app
 from workbench.display.document import one_line
 from workbench.errors import WorkbenchError
+from workbench.full_card import explaining_a_full_card
 
 
 def main() -> None:
@@ -21,7 +22,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     words = notebooks.paired(sys.argv[1:]) if sys.argv[1:2] == ["report"] else sys.argv[1:]
     try:
-        sys.exit(app(words or ["--help"], prog_name="workbench", standalone_mode=False) or 0)
+        with explaining_a_full_card():
+            sys.exit(app(words or ["--help"], prog_name="workbench", standalone_mode=False) or 0)
     except (WorkbenchError, typer.TyperException) as error:
         message = f"{error.format_message()} See --help." if isinstance(error, typer.TyperException) else str(error)
         print(f"Error: {one_line(message)}", file=sys.stderr)

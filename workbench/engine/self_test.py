@@ -17,6 +17,7 @@ from workbench.engine.decoder import Decoder
 from workbench.engine.memory import room
 from workbench.engine.parts import Parts
 from workbench.errors import WorkbenchError
+from workbench.full_card import is_full
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import BATCH, Activation, Backend, Matrix
 from workbench.kernels.select import make_backend
@@ -129,8 +130,8 @@ class SelfTest:
             self.compare(card)
         except WorkbenchError:
             raise
-        except torch.OutOfMemoryError:
-            raise WorkbenchError("The model does not fit in the card's free memory.") from None
         except Exception as error:  # of Triton, its C compiler, ptxas or the driver, each of which has its own kinds
+            if is_full(error):
+                raise WorkbenchError("The model does not fit in the card's free memory.") from None
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[-300:].rstrip('.')}"
             raise WorkbenchError(f"The kernels do not run on this card, so it fails its self-test. {cause}.") from error
