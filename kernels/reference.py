@@ -81,6 +81,8 @@ class Backend:
 
     name = "reference"  # a subclass that gives none takes its own name
     precision = "float32"  # its coarsest arithmetic, as `compare` names it
+    blocks_only = "int8"  # a precision that it takes up only for quantized weights
+    on_gpu = False  # whether it has kernels of its own on a card
     is_precise = False  # see `precise`
     tuned: frozenset[Quant] = frozenset()  # the types that `pack` takes
     forked = False  # OpenMP's threads do not survive a fork, and a child that asks for them waits for ever

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from workbench.kernels.gpu import norm, recurrence
 from workbench.kernels.gpu.card import check_card
@@ -23,6 +26,8 @@ from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import BATCH, KV, Activation, Backend, CosSin, Decay, KVCache, Matrix, Scoring
 
 MATVEC_TOKENS = 4  # up to this many tokens, each reads the weights for itself, in float32
+TOO_LARGE = OutOfResources, PTXASError  # for this card's shared memory or registers
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class CapturedGraph:
 
 
 class TritonBackend(Backend):
-    name, precision = "triton", "bfloat16"
+    name = "triton"
+    precision = blocks_only = "bfloat16"
     tuned = PACKABLE
 
     def __init__(
@@ -49,6 +55,18 @@ class TritonBackend(Backend):
             check_card(self.device)
         self.card = torch.cuda.get_device_name(self.device) if self.on_gpu else None
         self.tiles = tiles or (load_tiles(self.card) if self.card else INTERPRETER_TILES)
+        self._saved_tiles = self.on_gpu and tiles is None and self.tiles != Tiles()
+
+    def _tiled(self, launcher: Callable[..., T], *arguments: Any) -> T:
+        """Saved sizes were found on one model's types and shapes. With others, a kernel may not fit the card."""
+        try:
+            return launcher(*arguments, self.tiles)
+        except TOO_LARGE:
+            if not self._saved_tiles:
+                raise
+        warnings.warn("The saved tile sizes are too large for this model, so it takes the defaults.", stacklevel=1)
+        self.tiles, self._saved_tiles = Tiles(), False
+        return launcher(*arguments, self.tiles)
 
     def describe(self) -> str:
         return f"{self.name} ({self.card or 'interpreter'})"
@@ -78,7 +96,7 @@ class TritonBackend(Backend):
 
     def _multiply(self, x: Tensor, packed: list[Planes], activation: Activation | None = None) -> Sequence[Tensor]:
         one_by_one = len(x) <= MATVEC_TOKENS or self.is_precise or packed[0].chosen is not None
-        return (matvec if one_by_one else matmul)(x, packed, activation, self.tiles)
+        return self._tiled(matvec if one_by_one else matmul, x, packed, activation)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         packed = [matrix.packed for matrix in matrices if matrix.packed]
@@ -111,16 +129,16 @@ class TritonBackend(Backend):
         scoring: Scoring,
     ) -> Tensor:
         if len(q) == 1:
-            return decode_attention(q, kv, cos_sin, [cache], start, scoring, self.tiles)
+            return self._tiled(decode_attention, q, kv, cos_sin, [cache], start, scoring)
         q = rotate_and_store(q, kv, cos_sin, cache, start, self.tiles)
-        return prefill_attention(q, cache, start, scoring, self.tiles)
+        return self._tiled(prefill_attention, q, cache, start, scoring)
 
     def attend_many(
         self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, runs: Sequence[tuple[KVCache, slice]],
         positions: Tensor, scoring: Scoring,
     ) -> Tensor:  # fmt: skip
         if len(q) == len(runs) <= BATCH and not self._overrides("attend"):
-            return decode_attention(q, kv, cos_sin, [cache for cache, _ in runs], positions, scoring, self.tiles)
+            return self._tiled(decode_attention, q, kv, cos_sin, [cache for cache, _ in runs], positions, scoring)
         return super().attend_many(q, kv, cos_sin, runs, positions, scoring)
 
     def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor) -> Tensor:

@@ -60,6 +60,18 @@ class Cache:
         twin.states = {layer: RecurrentState(*(x.clone() for x in state)) for layer, state in self.states.items()}
         return twin
 
+    def restart(self, planned: int, stem: Cache | None = None) -> None:
+        """Becomes a new cache, or a copy of `stem`, in place: a captured step still finds everything where it was."""
+        self.reserve(stem.capacity if stem else 0)
+        self.planned, self.length = (stem.planned, stem.length) if stem else (planned, 0)
+        for x in self._tensors():
+            x.zero_()
+        for x, given in zip(self._tensors(), stem._tensors() if stem else (), strict=False):  # it may have no keys yet
+            x[:, : given.shape[1]] = given
+
+    def _tensors(self) -> list[Tensor]:
+        return [x for pair in [*self.states.values(), *((kv.keys, kv.values) for kv in self.kv.values())] for x in pair]
+
     def save(self) -> Snapshot:
         """Returns what `restore` needs to take back any number of later tokens."""
         return Snapshot(self.length, [x.clone() for x in self._overwritten()])

@@ -54,6 +54,11 @@ class Decoder:
         """What runs the tokens that follow a prompt, on the same cache."""
         return self._decoding or self
 
+    @property
+    def keeps_steps(self) -> bool:
+        """Whether a step is to outlive its sequences. Recording a graph costs two passes in Python and a wait."""
+        return self.ops.on_gpu and self.capturable and not (self._decoding or self.config.primed_by)
+
     def forward(self, ids: Tensor, runs: Sequence[Run], tap: Taps, last_only: bool = False) -> Tensor:
         """Returns [tokens, hidden_size] states after the final norm, or with `last_only` a row for each run."""
         ops, step = self.ops, Step(runs, self.ropes.values(), tap)
@@ -133,7 +138,8 @@ class Decoder:
         """Returns a function from each sequence's next token to [sequences, vocab_size] logits. It may be captured."""
         inputs = torch.zeros(2, len(caches), dtype=torch.int64, device=self.ops.device)  # the ids, and their positions
         runs = [Run(cache, slice(i, i + 1), inputs[1, i : i + 1]) for i, cache in enumerate(caches)]
-        captured: dict[int, Callable[[], Tensor]] = {}  # by capacity, since a cache moves when it grows
+        captured: dict[object, Callable[[], Tensor]] = {}  # by all that a captured step has built in
+        long_after = self.config.rope.long_after or 0
 
         def run() -> Tensor:
             with self.ops.own_threads():
@@ -143,12 +149,15 @@ class Decoder:
             inputs.copy_(torch.tensor([tokens, [cache.length for cache in caches]]), non_blocking=True)
             for cache in caches:
                 cache.reserve(cache.length + 1)
-            if (capacity := sum(cache.capacity for cache in caches)) not in captured:
+            # A cache moves when it grows, and LongRoPE's factors go by the length that is planned.
+            if (
+                built_in := tuple((cache.capacity, cache.planned > long_after > 0) for cache in caches)
+            ) not in captured:
                 captured.clear()
                 changing = [x for cache in caches for state in cache.states.values() for x in state]
-                captured[capacity] = self.ops.capture(run, changing) if self.capturable else run
+                captured[built_in] = self.ops.capture(run, changing) if self.capturable else run
             for cache in caches:
                 cache.length += 1
-            return captured[capacity]()
+            return captured[built_in]()
 
         return step

@@ -2,7 +2,8 @@
 
 import codecs
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -15,6 +16,9 @@ from workbench.result import Result, result
 from workbench.text.reasoning import Piece, ReasoningSplitter, undecided_tail
 from workbench.text.tokenizer import Tokenizer
 
+Seat = tuple[Cache, Callable[..., torch.Tensor]]  # a cache, and the step that was recorded on it
+KEPT_TOKENS = 4096  # a larger cache is not kept for the next sequence: its memory is worth more than a recording
+
 
 @result
 class Generation(Result):
@@ -24,11 +28,12 @@ class Generation(Result):
     prompt_ids: list[int]
     stop_reason: str  # "stop", "length" or "context"
     tokens_per_second: float  # while decoding, or of the prefill if that gave the only token
+    backend: str
 
     @property
     def summary(self) -> str:
         why = {"stop": "a stop", "length": "max_tokens", "context": "the end of the context"}[self.stop_reason]
-        return f"{len(self.ids)} tokens at {self.tokens_per_second:.1f} a second, up to {why}"
+        return f"{len(self.ids)} tokens at {self.tokens_per_second:.1f} a second on {self.backend}, up to {why}"
 
     def _rows(self) -> Sequence[Row]:
         return [{"position": position, "id": id} for position, id in enumerate(self.ids, len(self.prompt_ids))]
@@ -78,29 +83,37 @@ class Continuation:
         self.pieces.append(self.splitter.feed(text, last=self.stop_reason is not None))
         return self.pieces[-1]
 
-    def result(self) -> Generation:
+    def result(self, backend: str) -> Generation:
         times = self.times[1:] if len(self.times) > 2 else self.times
         rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
         text, reasoning = "".join(self.pieces), "".join(piece.reasoning for piece in self.pieces)
-        return Generation(text, reasoning, self.ids, self.prompt, self.stop_reason or "length", rate)
+        return Generation(text, reasoning, self.ids, self.prompt, self.stop_reason or "length", rate, backend)
 
 
-def start(decoder: Decoder, sequence: Continuation, stem: Cache | None = None) -> Cache:
+def start(decoder: Decoder, sequence: Continuation, stem: Cache | None = None, vacant: Cache | None = None) -> Cache:
     """Starts the sequence's clock, and returns its cache, with room to spare since growing it has a cost."""
     sequence.times.append(time.perf_counter())
-    cache = stem.fork() if stem else decoder.new_cache(sequence.planned)
+    if vacant:
+        vacant.restart(sequence.planned, stem)
+    cache = vacant or (stem.fork() if stem else decoder.new_cache(sequence.planned))
     cache.reserve(min(cache.length + min(sequence.planned, len(sequence.prompt) + CHUNK), sequence.context))
     return cache
 
 
-def decode_one(decoder: Decoder, sequence: Continuation) -> Iterator[Piece]:
+def decode_one(decoder: Decoder, sequence: Continuation, spare: list[Seat]) -> Iterator[Piece]:
+    """Takes the seat in `spare` if there is one, and leaves its own there if it comes to its end."""
     if sequence.stop_reason:
         return
-    cache = start(decoder, sequence)
+    vacant = step = None
+    with suppress(IndexError):
+        vacant, step = spare.pop()
+    cache = start(decoder, sequence, vacant=vacant)
     yield sequence.advance(decoder.logits(decoder.prefill([(cache, sequence.prompt)]))[0])
-    step = decoder.decoding.stepper(cache)
+    step = step or decoder.decoding.stepper(cache)
     while not sequence.stop_reason:
         yield sequence.advance(step(sequence.ids[-1])[0])
+    if decoder.keeps_steps and cache.capacity <= KEPT_TOKENS:
+        spare[:] = [(cache, step)]
 
 
 def decode_many(
@@ -108,26 +121,32 @@ def decode_many(
 ) -> Iterator[Continuation]:
     """Yields each sequence as it ends, and gives its place in the batch to one that is waiting.
 
-    With a `stem`, each prompt continues the tokens in that cache.
+    With a `stem`, each prompt continues the tokens in that cache. Where steps are kept, a newcomer takes over the cache
+    of one that has ended, and with no newcomer that cache idles along, until half of them do.
     """
     yield from (sequence for sequence in sequences if sequence.stop_reason)
     waiting = [sequence for sequence in reversed(sequences) if not sequence.stop_reason]
-    running: dict[Continuation, Cache] = {}
+    running: dict[Cache, Continuation] = {}
+    seats: list[Cache] = []
     while waiting or running:
+        vacant = [cache for cache in seats if cache not in running] if decoder.keeps_steps else []
         while waiting and len(running) < BATCH:
             sequence = waiting.pop()
-            running[sequence] = start(decoder, sequence, stem)
-        batches: dict[Decoder, list[Continuation]] = {}
-        for sequence in running:
-            batches.setdefault(decoder.decoding if sequence.ids else decoder, []).append(sequence)
+            running[start(decoder, sequence, stem, vacant.pop() if vacant else None)] = sequence
+        batches: dict[Decoder, dict[Cache, Continuation]] = {}
+        for cache, sequence in running.items():
+            batches.setdefault(decoder.decoding if sequence.ids else decoder, {})[cache] = sequence
         for phase, batch in batches.items():
-            states = phase.prefill([(running[sequence], sequence.ids[-1:] or sequence.prompt) for sequence in batch])
-            for sequence, logits in zip(batch, phase.logits(states), strict=True):
+            states = phase.prefill([(cache, sequence.ids[-1:] or sequence.prompt) for cache, sequence in batch.items()])
+            for sequence, logits in zip(batch.values(), phase.logits(states), strict=True):
                 sequence.advance(logits)
-        step = decoder.decoding.stepper(*running.values())  # for as long as the batch stays as it is
-        while not any(sequence.stop_reason for sequence in running):
-            for sequence, logits in zip(running, step(*(sequence.ids[-1] for sequence in running)), strict=True):
-                sequence.advance(logits)
-        for sequence in [sequence for sequence in running if sequence.stop_reason]:
-            del running[sequence]
-            yield sequence
+        if not (decoder.keeps_steps and len(vacant) < len(seats) / 2):
+            seats, vacant, step = list(running), [], decoder.decoding.stepper(*running)
+        while not any(sequence.stop_reason for sequence in running.values()):
+            for cache in vacant:
+                cache.length = 0
+            rows = step(*(running[cache].ids[-1] if cache in running else 0 for cache in seats))
+            for cache, logits in zip(seats, rows, strict=True):
+                if cache in running:
+                    running[cache].advance(logits)
+        yield from [running.pop(cache) for cache, sequence in list(running.items()) if sequence.stop_reason]

@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 from workbench.arguments import Count, Within, public
 from workbench.engine.cache import CHUNK, check_fits
 from workbench.engine.decoder import Decoder
-from workbench.engine.generation import Continuation, Generation, decode_many, decode_one
+from workbench.engine.generation import Continuation, Generation, Seat, decode_many, decode_one
 from workbench.engine.load_report import LoadReport
 from workbench.engine.memory import activation_bytes, check_room
 from workbench.engine.parts import Parts
@@ -39,7 +39,7 @@ LOGIT_ROWS = 64  # how many positions' logits to hold at once, where they are on
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Model:
-    """Made by `load`. It keeps no state between calls, so an interrupted call leaves it as it was."""
+    """Made by `load`. No call leaves anything that changes the next one's result, even if it is interrupted."""
 
     file: GGUFFile
     parts: Parts
@@ -48,6 +48,7 @@ class Model:
     self_test: SelfTest  # of the file as it is, whatever the faults
     faults: tuple[str, ...] = ()
     decoder: Decoder = field(init=False)
+    _spare: list[Seat] = field(init=False, default_factory=list)  # on a card, for the next `generate`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "decoder", Decoder(self.parts, self.backend))
@@ -72,8 +73,8 @@ class Model:
     @property
     def precision(self) -> str:
         """The coarsest arithmetic in a forward pass, as `compare` names it."""
-        no_integers = self.backend.precision == "int8" and self.decoder.unquantized
-        return "float32" if no_integers else self.backend.precision
+        unrounded = self.decoder.unquantized and self.backend.precision == self.backend.blocks_only
+        return "float32" if unrounded else self.backend.precision
 
     def __repr__(self) -> str:
         config = self.config
@@ -172,16 +173,16 @@ class Model:
         The options are top_k, top_p, seed, stop, reasoning_format, enable_thinking and chat_template_kwargs.
         """
         sequence = self.begin(prompt, max_tokens, temperature, chat, **options)
-        for _ in decode_one(self.decoder, sequence):
+        for _ in decode_one(self.decoder, sequence, self._spare):
             pass
-        return sequence.result()
+        return sequence.result(self.backend.name)
 
     def stream(
         self, prompt: Prompt, max_tokens: int = 64, temperature: float = 0.0, chat: bool = False, **options: Any
     ) -> Iterator[Piece]:
         """As `generate`, but yields strings of whole characters as they come, with any thinking in `.reasoning`."""
         sequence = self.begin(prompt, max_tokens, temperature, chat, streaming=True, **options)
-        return (piece for piece in decode_one(self.decoder, sequence) if piece or piece.reasoning)
+        return (piece for piece in decode_one(self.decoder, sequence, self._spare) if piece or piece.reasoning)
 
     @public
     def generate_many(
@@ -198,7 +199,7 @@ class Model:
         )
         for _ in decode_many(self.decoder, sequences):
             pass
-        return [sequence.result() for sequence in sequences]
+        return [sequence.result(self.backend.name) for sequence in sequences]
 
     @public
     def begin(

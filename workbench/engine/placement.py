@@ -38,7 +38,7 @@ def place(test: SelfTest, name: str, device: Device | None = None, threads: int 
 
 def needs_proof(backend: Backend) -> bool:
     """A subclass has its own name. It is its author's experiment, and runs as it is."""
-    return backend.name == "triton" and backend.device.type == "cuda"
+    return backend.name == "triton" and backend.on_gpu
 
 
 def proven(test: SelfTest, backend: Backend) -> Backend:

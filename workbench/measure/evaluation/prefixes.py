@@ -99,4 +99,4 @@ def generations(model: Model, prompts: Sequence[tuple[Ids, Mapping[str, Any]]]) 
         for sequence in indices:
             sequence.context -= stem.length
         for sequence in decode_many(model.decoder, list(indices), stem):
-            yield indices[sequence], sequence.result()
+            yield indices[sequence], sequence.result(model.backend.name)
