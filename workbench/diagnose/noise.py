@@ -1,9 +1,11 @@
 """What rounding alone does to a model. It is simulated, and never taken from the engine that is being judged."""
 
+import copy
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from workbench.engine.model import Model
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
-from workbench.kernels.reference import FLOAT_TYPES, Backend, Matrix
+from workbench.kernels.reference import FLOAT_TYPES, Activation, Backend, Matrix
 
 
 class Precision(NamedTuple):
@@ -32,6 +34,7 @@ PRECISIONS = {
 MARGIN = 3.0  # an error is a fault once it is so many times what rounding or luck would give
 LEFT = 0.5  # the most of an error that its explanation may leave, however high the noise is
 LEADERS = 8  # the likeliest tokens, whose logits decide what is printed
+INT8_BLOCK = 32  # activations that share a scale
 INT8_STEP = 1 / 127 / 12**0.5  # the error of rounding to 8 bits, as a share of the largest value in a block
 FLOAT_ERRORS = {Quant.F32: 1e-7, Quant.F16: 2.5e-4, Quant.BF16: 2e-3, Quant.MXFP4: 0.12, Quant.NVFP4: 0.1}
 
@@ -90,7 +93,8 @@ class Rounding(Backend):
 
 
 def exactly(model: Model) -> Model:
-    return model if model.precision == "float32" else model.on("reference")
+    """Never on a card, whose kernels may be the ones that are being judged."""
+    return model if model.precision == "float32" and model.backend.name != "triton" else model.on("reference")
 
 
 def with_rounding(model: Model, precision: str) -> Model:
@@ -99,9 +103,39 @@ def with_rounding(model: Model, precision: str) -> Model:
     return replace(model, backend=backend, parts=model.parts.at("*", backend.jitter))
 
 
+def in_eight_bits(x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+    """The input of a product as `cpu` and llama.cpp round it, which is only for quantized weights."""
+    if all(matrix.tensor.quant in FLOATS for matrix in matrices):
+        return x
+    blocks = x.reshape(-1, INT8_BLOCK)
+    step = blocks.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+    return ((blocks / step).round() * step).view_as(x)
+
+
+class EightBitInputs(Backend):
+    """Goes in front of a back end that has no int8 of its own. Rounding twice changes nothing."""
+
+    def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
+        return super().linear(in_eight_bits(x, matrices), *matrices)
+
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, activation: Activation) -> Tensor:
+        return super().gated_linear(in_eight_bits(x, [gate, up]), gate, up, activation)
+
+
+@cache
+def with_int8(kind: type[Backend]) -> type[Backend]:
+    return type(f"{kind.name} with int8", (EightBitInputs, kind), {"precision": "int8", "blocks_only": "int8"})
+
+
 def roughly(model: Model) -> Model:
-    """The same at full speed, for an engine of unknown precision: the back end's own int8, and bfloat16 at each tap."""
-    return replace(model, parts=model.parts.at("*", lambda x: x.bfloat16()))
+    """The same at full speed, for an engine of unknown precision: int8 in the products, and bfloat16 at each tap.
+
+    Limits were set with this much noise, so it must be the same on every back end.
+    """
+    if (backend := model.backend).precision != "int8":
+        backend = copy.copy(backend)  # which shares the packed weights
+        backend.__class__ = with_int8(type(backend))
+    return replace(model, backend=backend, parts=model.parts.at("*", lambda x: x.bfloat16()))
 
 
 def pooled(noise: np.ndarray, typical: float | np.ndarray) -> np.ndarray:

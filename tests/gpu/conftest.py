@@ -1,0 +1,1 @@
+from stand_in import card  # noqa: F401 (a fixture)
