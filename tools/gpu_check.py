@@ -1,12 +1,14 @@
 """Checks and tunes the `triton` back end on a CUDA GPU. It needs no network and no model file.
 
 In turn: parity; a search over tile sizes, saved for this card if the logits stay right; speed; a profile by kernel.
+It stops at the first step that fails.
 Exit status: 0 if the results are right, whatever the speed; 1 if they are not; 2 if the check cannot run here.
 """
 
 import argparse
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,10 +20,12 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ROOT / "tests" / "gpu"
+OUTSIDE_CASES = ROOT.parent / "shared" / "cases"  # more files of families that the tests also make for themselves
 sys.path[:0] = [str(ROOT), str(TESTS)]  # the checkout need not be installed
 
 H100_TARGETS = {"prefill": 15_000, "decode": 600}  # tokens a second
 MAX_KL = 0.01
+LONG = 300  # tokens: more than the largest tile, and than one pass
 
 
 def why_not_here() -> str | None:
@@ -29,8 +33,17 @@ def why_not_here() -> str | None:
         return "gpu-check needs a CUDA GPU, and PyTorch finds none."
     if os.environ.get("TRITON_INTERPRET") == "1":
         return "gpu-check runs compiled kernels. Unset TRITON_INTERPRET."
-    if missing := [name for name in ("gguf", "pytest", "triton") if not importlib.util.find_spec(name)]:
+    if missing := [name for name in ("gguf", "pytest", "transformers", "triton") if not importlib.util.find_spec(name)]:
         return f"gpu-check needs these packages: {', '.join(missing)}."
+    from workbench.errors import WorkbenchError
+    from workbench.kernels.gpu.card import check_card
+    from workbench.kernels.gpu.tiles import output_for
+
+    try:
+        check_card(torch.device("cuda"))
+        output_for(torch.cuda.get_device_name())
+    except WorkbenchError as error:
+        return str(error)
     return None
 
 
@@ -42,18 +55,17 @@ def parity() -> bool:
         [kernels, "-k", "attention and not product"],
         [kernels, "-k", "not attention and not product"],
         [models],
-        [TESTS / "test_triton_families.py"],
+        [TESTS / "test_triton_families.py", *([] if OUTSIDE_CASES.is_dir() else ["-k", "not converter"])],
     ]
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     runs = [subprocess.Popen([*pytest, *share], cwd=ROOT, stdout=subprocess.PIPE, text=True) for share in shares]
-    for run in runs:
-        print(run.communicate()[0], end="", flush=True)
-    return all(run.returncode == 0 for run in runs)
+    print(printed := "".join(run.communicate()[0] for run in runs), end="", flush=True)
+    return all(run.returncode == 0 for run in runs) and not re.search(r"\d+ skipped", printed)  # nor is a skip a pass
 
 
 def divergence(model: Any, reference: Any) -> float:
-    """The worst KL divergence from the reference, over a short prefill and the decoding steps after it."""
-    ids, cache = list(range(100, 124)), model.decoder.new_cache()
+    """The worst KL divergence from the reference, over a prefill of several tiles and the decoding steps after it."""
+    ids, cache = [100 + i % 200 for i in range(LONG if model.backend.on_gpu else 24)], model.decoder.new_cache()
     (states,) = model.decoder.extend([(cache, ids[:-2])])
     step = model.decoder.stepper(cache)
     found = torch.cat([model.decoder.logits(states), *map(step, ids[-2:])]).cpu().log_softmax(-1)
@@ -62,6 +74,14 @@ def divergence(model: Any, reference: Any) -> float:
 
 
 def is_right(model: Any, reference: Any) -> bool:
+    """The self-test runs each kernel for one token, for a batch and for a prefill, and so with every set of tiles."""
+    from workbench.errors import WorkbenchError
+
+    try:
+        model.self_test.run(model.backend)
+    except WorkbenchError as error:
+        print(error, flush=True)
+        return False
     kl = divergence(model, reference)
     print(f"Worst KL divergence from the reference back end: {kl:.1e} (limit {MAX_KL})", flush=True)
     return kl < MAX_KL
@@ -126,7 +146,7 @@ def main() -> int:
         return 2
     began = time.perf_counter()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
-    passed = parity() & check_at_full_size(against)
+    passed = parity() and check_at_full_size(against)
     print(f"gpu-check {'passed' if passed else 'FAILED'} in {time.perf_counter() - began:.0f} s")
     return 0 if passed else 1
 

@@ -12,16 +12,15 @@ from typing import NamedTuple
 
 import torch
 from gpu_workloads import WORKLOADS, forward_pass, microseconds
-from triton.runtime.errors import OutOfResources, PTXASError
 
 import workbench as wb
 from workbench.engine.decoder import Decoder
+from workbench.kernels.gpu.backend import TOO_LARGE, TritonBackend
 from workbench.kernels.gpu.tiles import Tiles
 
 ROUNDS = 4
 LEAST_GAIN = 0.005  # two timings of the same tiles differ by up to this much
 WORKER_BYTES = 4 << 30  # of GPU memory, for a process that compiles: the model, its caches and a CUDA context
-TOO_LARGE = OutOfResources, PTXASError  # for this card's shared memory or registers
 
 
 class Group(NamedTuple):
@@ -71,7 +70,7 @@ def descend(tiles: Tiles, time_all: Callable[[list[Trial]], dict[Trial, float]])
 
 @cache
 def loaded(path: Path) -> Decoder:
-    return wb.load(path, "triton", threads=1).decoder
+    return wb.load(path, TritonBackend(threads=1, tiles=Tiles())).decoder
 
 
 def with_tiles(path: Path, tiles: Tiles) -> Decoder:

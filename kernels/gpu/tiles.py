@@ -7,8 +7,10 @@ from typing import NamedTuple
 import platformdirs
 
 from workbench.errors import WorkbenchError, explained
+from workbench.files.output import Kind, atomic, output_path, starts_with
 
 VERSION = 1
+KIND = Kind("a file of tile sizes", starts_with(rb'\{\s*"version": \d+,\s*"tiles":'))
 
 
 class Tiles(NamedTuple):
@@ -50,10 +52,16 @@ def path_of(card: str) -> Path:
     return platformdirs.user_cache_path("gguf-workbench") / "tiles" / f"{card.replace('/', ' ')}.json"
 
 
+def output_for(card: str) -> Path:
+    """Where its sizes will be saved. Ask before the search, which takes minutes."""
+    with explained(f"write {(path := path_of(card))}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    return output_path(path, KIND)
+
+
 def save_tiles(card: str, tiles: Tiles) -> Path:
-    path = path_of(card)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"version": VERSION, "tiles": tiles._asdict()}, indent=2))
+    with atomic(path := output_for(card)) as stream:
+        stream.write(json.dumps({"version": VERSION, "tiles": tiles._asdict()}, indent=2).encode())
     return path
 
 
@@ -69,4 +77,4 @@ def load_tiles(card: str) -> Tiles:
             return Tiles(**saved["tiles"])
     except (ValueError, KeyError, TypeError):
         pass
-    raise WorkbenchError(f"{path} does not hold tile sizes of version {VERSION}. Delete it, or run `make gpu-check`.")
+    raise WorkbenchError(f"{path} does not hold tile sizes of version {VERSION}. Delete it.")

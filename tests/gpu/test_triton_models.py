@@ -118,8 +118,11 @@ def test_a_batch_in_a_graph_picks_the_references_tokens(specimen):
 @needs_gpu
 @pytest.mark.parametrize("sequences", [1, 3])
 @pytest.mark.parametrize("case", ["gemma4-experts", "gpt-oss", "qwen35moe"])
-def test_graph_equals_eager_with_experts(shared, monkeypatch, case, sequences):
-    decoder = wb.load(shared / f"cases/parity/{case}.gguf", "triton").decoder
+def test_graph_equals_eager_with_experts(tmp_path, monkeypatch, case, sequences):
+    pytest.importorskip("transformers", "5", reason="needs the compare extra")
+    import checkpoints
+
+    decoder = wb.load(checkpoints.write(tmp_path / "m.gguf", case, checkpoints.random_model(case)), "triton").decoder
 
     def decode():
         step = decoder.stepper(*(decoder.new_cache() for _ in range(sequences)))
@@ -129,6 +132,12 @@ def test_graph_equals_eager_with_experts(shared, monkeypatch, case, sequences):
     replayed = decode()
     monkeypatch.setattr(decoder, "capturable", False)
     assert torch.equal(replayed, decode())
+
+
+@needs_gpu
+def test_a_graph_that_is_kept_gives_what_a_new_one_does(specimen):
+    model, prompts = specimen[0], ["Everyone has the right to", PROMPT]
+    assert [model.generate(p, 20).ids for p in prompts] == [replace(model).generate(p, 20).ids for p in prompts]
 
 
 @needs_gpu
