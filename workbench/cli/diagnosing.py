@@ -13,7 +13,7 @@ import workbench as wb
 from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load
 from workbench.errors import WorkbenchError, explained
 from workbench.files.output import atomic, output_path
-from workbench.files.source import DEFAULT_SOURCE, read_passage
+from workbench.files.source import DEFAULT_SOURCE, decode_text, read_passage
 
 ServedModel = Annotated[str | None, Option("--model", help="The server's name for the model.")]
 Timeout = Annotated[float, Option(help="Seconds to wait for each reply, in all.")]
@@ -37,7 +37,7 @@ def judge(
     with explained(f"read {file}"):
         data = sys.stdin.buffer.read() if file == Path("-") else file.read_bytes()
     # A broken engine prints broken bytes, and they are evidence.
-    finish(wb.judge(data.decode("utf-8-sig", "replace"), prompt, model), as_json, markdown)
+    finish(wb.judge(decode_text(data, "replace"), prompt, model), as_json, markdown)
 
 
 @app.command()

@@ -1,5 +1,7 @@
 """From what a user types for a model or a text to what is on disk."""
 
+import io
+import json
 import os
 import re
 from importlib.resources import files
@@ -25,9 +27,14 @@ def packaged(name: str) -> Path:
     return Path(str(files("workbench"))) / name
 
 
-def read_text(path: PathLike) -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """As UTF-8, or as the UTF-16 or UTF-32 that its first bytes announce, and with any line ending as a newline."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+
+
+def read_text(path: PathLike, errors: str = "strict") -> str:
     with explained(f"read {path}"):
-        return as_path(path).read_text("utf-8-sig")
+        return decode_text(as_path(path).read_bytes(), errors)
 
 
 def read_passage(path: PathLike) -> str:

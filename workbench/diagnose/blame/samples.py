@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from workbench.arguments import PathLike, as_path, unwrapped
+from workbench.arguments import PathLike, unwrapped
 from workbench.display.document import some
-from workbench.errors import WorkbenchError, explained
+from workbench.errors import WorkbenchError
+from workbench.files.source import read_text
 from workbench.text.tokenizer import Tokenizer
 from workbench.text.vocabulary import utf8
 
@@ -118,9 +119,7 @@ def read_sample(record: Any) -> Sample:
 
 def read_records(path: PathLike) -> dict[str, Any]:
     """From JSON Lines, or from one JSON array or object, however it is indented."""
-    with explained(f"read {path}"):
-        text = as_path(path).read_text("utf-8-sig")
-    decoder, values, at = json.JSONDecoder(), list[tuple[int, Any]](), 0
+    text, decoder, values, at = read_text(path), json.JSONDecoder(), list[tuple[int, Any]](), 0
     while start := NOT_SPACE.search(text, at):
         line = text.count("\n", 0, start.start()) + 1
         try:

@@ -25,6 +25,7 @@ from workbench.diagnose.compare.sides import (
 from workbench.engine.load import load
 from workbench.engine.model import Model
 from workbench.errors import Unsupported, WorkbenchError, explained
+from workbench.files.source import decode_text, read_text
 from workbench.peers.checkpoint import FAMILY_OF_TYPE, open_checkpoint
 from workbench.peers.llama_cpp.build import tail
 from workbench.peers.llama_cpp.llama_cpp import LlamaCpp
@@ -62,12 +63,14 @@ def written_by_llama_cpp(path: Path) -> Side | None:
             start = stream.read(LOG_START)
         if start.startswith(BASE_MAGIC):
             return BaseSide(path)
-        if not start.startswith(b"GGUF") and HEADING.search(start.decode(errors="replace")):
-            return LogSide(path.name, path.read_text("utf-8", "replace"))
-    if path.suffix.lower() in (".log", ".txt") and not start.startswith(b"GGUF"):
+    if start.startswith(b"GGUF"):
+        return None
+    if HEADING.search(text := decode_text(start, "replace")):
+        return LogSide(path.name, read_text(path, "replace"))
+    if path.suffix.lower() in (".log", ".txt"):
         raise WorkbenchError(
-            f"{path} shows no node of a graph. Save all that llama-eval-callback prints, as UTF-8: > run.log 2>&1. "
-            f"The file ends: {tail(start.decode(errors='replace'))[-300:]}"
+            f"{path} shows no node of a graph. Save all that llama-eval-callback prints: > run.log 2>&1. "
+            f"The file ends: {tail(text)[-300:]}"
         )
     return None
 
