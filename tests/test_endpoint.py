@@ -144,7 +144,7 @@ def test_what_a_server_says_of_its_prompts_is_used(gemma3, ids, faults):
             lambda request: (500, f"bad {request.headers['Authorization']}".encode(), {}),
             r"HTTP 500: bad Bearer \[key\]",
         ),
-        (lambda _: (401, b"", {}), "OPENAI_API_KEY"),
+        (lambda _: (401, b"", {}), "WORKBENCH_API_KEY"),
         (lambda _: (200, b"<html>", {}), "did not answer in JSON"),
         (lambda _: (200, b'{"choices": []}', {}), "no completion"),
         (lambda _: time.sleep(2) or (200, b"{}", {}), "timed out"),
@@ -155,10 +155,21 @@ def test_what_a_server_says_of_its_prompts_is_used(gemma3, ids, faults):
     ],
 )
 def test_failures_are_explained_and_the_key_stays_secret(gemma2, monkeypatch, answer, cause):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("WORKBENCH_API_KEY", "sk-secret")
     with serve(answer) as url, pytest.raises(wb.WorkbenchError, match=cause) as refusal:
         gather(gemma2, url, timeout=1)
     assert "sk-secret" not in str(refusal.value)
+
+
+def test_another_services_key_is_never_sent(gemma2, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.delenv("WORKBENCH_API_KEY", raising=False)
+    seen = []
+    with serve(lambda request: seen.append(str(request.headers)) or (401, b"", {})) as url:
+        for ask in lambda: gather(gemma2, url), lambda: wb.check(gemma2, url, context=8):
+            with pytest.raises(wb.WorkbenchError, match="WORKBENCH_API_KEY"):
+                ask()
+    assert seen and not any("sk-secret" in headers or "Authorization" in headers for headers in seen)
 
 
 @pytest.mark.slow

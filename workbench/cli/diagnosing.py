@@ -105,7 +105,7 @@ def blame(
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
-    """Is my engine right? A server's API key is read from OPENAI_API_KEY."""
+    """Is my engine right? A server's API key is read from WORKBENCH_API_KEY."""
     from workbench.diagnose.interview import SAMPLES, gather
 
     if (samples is None) == (endpoint is None):
@@ -138,7 +138,7 @@ def check(
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
-    """Where is my engine's bug? A server's API key is read from OPENAI_API_KEY."""
+    """Where is my engine's bug? A server's API key is read from WORKBENCH_API_KEY."""
     from workbench.diagnose.check.baseline import BASELINE
     from workbench.diagnose.check.result import PROBES
     from workbench.peers.engines import imported

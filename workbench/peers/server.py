@@ -13,7 +13,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+KEY_VARIABLE = "WORKBENCH_API_KEY"  # never OPENAI_API_KEY: that holds a key to a paid account, for one server only
 LONGEST_REPLY = 16 << 20  # bytes. With log-probabilities, 48 tokens take about 20 KB.
 BUSY = (429, 503)
 FIRST_PAUSE = 0.5  # seconds, doubled for each retry, unless the server names a time
