@@ -141,7 +141,7 @@ def check(
     """Where is my engine's bug? A server's API key is read from WORKBENCH_API_KEY."""
     from workbench.diagnose.check.baseline import BASELINE
     from workbench.diagnose.check.result import PROBES
-    from workbench.peers.engines import imported
+    from workbench.peers.importing import imported
 
     given = [each for each in (engine, endpoint, answers) if each is not None]
     if given[1:] or not (given or save_probes or save_baseline):

@@ -17,7 +17,8 @@ from workbench.diagnose.check.sources import open_source, with_serving
 from workbench.diagnose.noise import PRECISIONS
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError, unknown
-from workbench.peers.engines import Engine, answered, imported, own_engine, transformers_engine
+from workbench.peers.engines import Engine, answered, own_engine, transformers_engine
+from workbench.peers.importing import imported
 from workbench.peers.server import Server
 from workbench.result import Gap
 

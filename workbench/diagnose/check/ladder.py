@@ -13,7 +13,9 @@ from workbench.diagnose.check.probes import Probe
 from workbench.diagnose.noise import LEADERS, MARGIN, held_in
 from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
+from workbench.full_card import is_full
 from workbench.peers.engines import Engine
+from workbench.peers.importing import described
 from workbench.peers.server import Refused
 
 LOGIT_STAGES = ("single_token", "mask", "attention", "cache", "long_context")
@@ -84,8 +86,10 @@ class Ladder:
             given = self.engine.run(baseline.chunks(probe))
         except WorkbenchError:
             raise
-        except Exception as error:  # the engine is the user's, and a crash on a later probe is a finding
-            crash = f"{type(error).__name__}: {error}"
+        except (Exception, SystemExit) as error:  # the engine is the user's, and a crash on a later probe is a finding
+            if is_full(error):
+                raise
+            crash = described(error)
             if not self.answers:
                 raise WorkbenchError(
                     f"On its first probe, {baseline.chunks(probe)}, the engine raised {crash}"
