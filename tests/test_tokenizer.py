@@ -1,5 +1,7 @@
 """Special tokens and chat templates."""
 
+import signal
+import threading
 import time
 from dataclasses import replace
 
@@ -12,6 +14,7 @@ from support import edited
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import workbench as wb
+from workbench.text import chat
 
 KEY = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
@@ -61,6 +64,16 @@ def test_a_bad_template_is_stopped(tmp_path, gemma2, template, cause):
         tokenizer.render_chat("Hi")
     assert time.monotonic() - began < 30
     assert "Hi" in gemma2.tokenizer.render_chat("Hi")
+
+
+@pytest.mark.slow
+def test_time_that_a_template_spends_waiting_for_the_processor_does_not_count(gemma2):
+    slow = "{% for a in range(500) %}{% for b in range(20000) %}{% endfor %}{% endfor %}Done"
+    gemma2.tokenizer.render_chat("Hi")  # starts the sandbox
+    for delay, sent in (0.05, signal.SIGSTOP), (chat.SECONDS + 0.5, signal.SIGCONT):
+        threading.Timer(delay, chat._sandbox.process.send_signal, [sent]).start()
+    began = time.monotonic()
+    assert chat.render_template(slow, {}) == "Done" and time.monotonic() - began > chat.SECONDS
 
 
 def with_template(gemma2, template):

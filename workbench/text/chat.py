@@ -14,7 +14,11 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 
-SECONDS = 2
+SECONDS = 2  # of processor time; the largest published templates take 0.5 to compile
+
+
+class MalformedTemplate(WorkbenchError):
+    """It is not Jinja, so it fails on any messages and in any engine."""
 
 
 class Sandbox:
@@ -64,7 +68,8 @@ def render_template(template: str, variables: dict[str, Any]) -> str:
     line = _sandbox.ask(request)
     reply = json.loads(line) if line else {"error": f"it ran past the time limit of {SECONDS} s"}
     if "error" in reply:
-        raise WorkbenchError(f"The file's chat template failed: {reply['error']}. Try a raw prompt, without chat.")
+        kind = MalformedTemplate if reply["error"].startswith("TemplateSyntaxError") else WorkbenchError
+        raise kind(f"The file's chat template failed: {reply['error']}. Try a raw prompt, without chat.")
     return reply["text"]
 
 
