@@ -16,6 +16,7 @@ from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.config import read_config
 from workbench.files.container import open_gguf
 from workbench.files.families import FAMILIES
+from workbench.files.publishers import adapted
 from workbench.files.settings import Setting
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.files.tensors import select_tensors
@@ -90,11 +91,12 @@ class Inspection(Result):
 def inspect(source: Source = DEFAULT_SOURCE) -> Inspection:
     """Returns metadata, settings, tensors and norm statistics."""
     file, problem = open_gguf(source), None
-    family, settings = FAMILIES.get(file.architecture), list[Setting]()
+    loaded = adapted(file)
+    family, settings = FAMILIES.get(loaded.architecture), list[Setting]()
     try:
-        config, settings = read_config(file)
-        select_tensors(file, config)
-        settings += read_tokenizer(file)[1]
+        config, settings = read_config(loaded)
+        select_tensors(loaded, config)
+        settings += read_tokenizer(loaded)[1]
     except WorkbenchError as error:
         problem = error
     return Inspection(
@@ -113,5 +115,5 @@ def inspect(source: Source = DEFAULT_SOURCE) -> Inspection:
             for name, tensor in file.tensors.items()
         ]
         + [{"name": name, "type": t.kind, "shape": list(t.shape), "bytes": None} for name, t in file.opaque.items()],
-        norms=NormWeights(float(family.norm_offset if family else 0), find_norms(file.tensors), family),
+        norms=NormWeights(float(family.norm_offset if family else 0), find_norms(loaded.tensors), family),
     )

@@ -14,6 +14,7 @@ from workbench.engine.self_test import SelfTest
 from workbench.errors import WorkbenchError
 from workbench.files.config import read_config
 from workbench.files.container import GGUFFile, naming, open_gguf
+from workbench.files.publishers import adapted
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.files.tensors import select_tensors
 from workbench.kernels.reference import Backend
@@ -24,6 +25,7 @@ from workbench.text.load_tokenizer import read_tokenizer
 def build(
     file: GGUFFile, backend: str | Backend = "auto", device: Device | None = None, threads: int | None = None
 ) -> Model:
+    file = adapted(file)
     with naming(file.paths[0]):
         config, settings = read_config(file)
         used, unused = select_tensors(file, config)

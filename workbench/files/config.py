@@ -9,13 +9,16 @@ from workbench.files.container import GGUFFile
 from workbench.files.families import FAMILIES
 from workbench.files.family import Family, Has
 from workbench.files.mixers import read_mixers
-from workbench.files.publishers import allow_for_publishers
 from workbench.files.settings import Setting, Settings
 from workbench.files.specs import Config, ExpertsSpec, LayerSpec
 from workbench.files.unread import check_unread
 
 DENSE_SIZE, EXPERT_SIZE = "feed_forward_length", "expert_feed_forward_length"
 SHARED_EXPERT_SIZE = "expert_shared_feed_forward_length"
+OTHER_WAYS = (
+    "`workbench compare CHECKPOINT FILE --llama-cpp DIR` runs any other in your own llama.cpp, and `workbench check "
+    "CHECKPOINT` tests an engine with no GGUF. `inspect` and `doctor` read any file without running it."
+)
 
 
 def why_not_runnable(file: GGUFFile) -> str | None:
@@ -27,7 +30,7 @@ def why_not_runnable(file: GGUFFile) -> str | None:
         found = (
             f"The architecture {file.architecture!r} cannot be run" if file.architecture else "No architecture is named"
         )
-        return f"{found}; these can: {', '.join(FAMILIES)}. `inspect` and `doctor` work on any."
+        return f"{found}; these can: {', '.join(FAMILIES)}. {OTHER_WAYS}"
     if not (file.tensors or file.opaque):
         return "The file holds a vocabulary and no tensors. Open it with load_tokenizer."
     return None
@@ -78,7 +81,7 @@ def neutral_values(config: Config) -> dict[str, float | str]:
 
 
 def read_config(file: GGUFFile) -> tuple[Config, list[Setting]]:
-    """Returns the config, and a record of each setting as read or assumed."""
+    """Returns the config, and a record of each setting as read, assumed or adapted."""
     if reason := why_not_runnable(file):
         raise Unsupported(reason)
     if file.opaque:
@@ -91,7 +94,8 @@ def read_config(file: GGUFFile) -> tuple[Config, list[Setting]]:
         raise WorkbenchError("The tensor token_embd.weight is missing. Convert the model again.")
     family = FAMILIES[file.architecture]
     keys = Settings.of_family(file.metadata, family)
-    allow_for_publishers(keys, family)
+    for quirk, change in file.adaptations:
+        keys.repair(change.subject, change.value, quirk.why)
     blocks, hidden_size = keys.size("block_count", most=512), keys.size("embedding_length")
     context, drafts = keys.size("context_length", most=1 << 32), keys.optional_size(key.DRAFT_LAYERS)
     if drafts >= blocks:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from workbench.files.header import AGAIN, OpaqueTensor, parse_header
 from workbench.files.source import Source, resolve
 from workbench.kernels.mapping import MappedFile
 from workbench.kernels.quantized import QuantizedTensor, row_bytes
+
+if TYPE_CHECKING:
+    from workbench.files.quirks import Adaptation
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-\d{5}(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
 HASHED_AT_ONCE = 16 << 20  # bytes
@@ -32,6 +35,8 @@ class GGUFFile:
     encoded: dict[str, memoryview]
     tensors: dict[str, QuantizedTensor]
     opaque: dict[str, OpaqueTensor]  # the rest of the tensors
+    original: "GGUFFile | None" = None  # the file as it is stored, if this is the view that `adapted` gives
+    adaptations: "tuple[Adaptation, ...]" = ()
 
     @property
     def name(self) -> str:
@@ -60,7 +65,8 @@ class GGUFFile:
         return digest.hexdigest()
 
     def overlaps(self) -> list[tuple[str, str]]:
-        placed = sorted((id(t.mapping), t.offset, t.data.size, name) for name, t in self.tensors.items() if t.data.size)
+        stored = (self.original or self).tensors
+        placed = sorted((id(t.mapping), t.offset, t.data.size, name) for name, t in stored.items() if t.data.size)
         return [
             (first, second)
             for (part, start, size, first), (next_part, next_start, _, second) in itertools.pairwise(placed)

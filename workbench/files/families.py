@@ -13,6 +13,25 @@ GEMMA_TEMPLATE = (
     "{{ system if loop.first }}{{ turn.content | trim }}<end_of_turn>\n{% endfor %}"
     "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
 )
+# These cover a conversation in text, with no tools.
+GEMMA4_TEMPLATE = (
+    "{{ bos_token }}{% set system = messages[0].role in ('system', 'developer') %}"
+    "{% if system or enable_thinking %}<|turn>system\n{{ '<|think|>\n' if enable_thinking }}"
+    "{{ messages[0].content | trim if system }}<turn|>\n{% endif %}"
+    "{% for turn in messages[system | int :] %}<|turn>{{ 'model' if turn.role == 'assistant' else turn.role }}\n"
+    "{{ turn.content | trim }}<turn|>\n{% endfor %}{% if add_generation_prompt %}<|turn>model\n{% endif %}"
+)
+GEMMA4_LARGE_TEMPLATE = (
+    GEMMA4_TEMPLATE + "{{ '<|channel>thought\n<channel|>' if add_generation_prompt and not enable_thinking }}"
+)
+HARMONY_TEMPLATE = (
+    "<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}\n\n"
+    "# Valid channels: analysis, commentary, final.<|end|>{% for turn in messages %}"
+    "{% if turn.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ turn.content }}"
+    "{{ '<|return|>' if loop.last and not add_generation_prompt else '<|end|>' }}{% else %}"
+    "<|start|>{{ 'developer' if turn.role == 'system' else turn.role }}<|message|>{{ turn.content }}<|end|>{% endif %}"
+    "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
 
 # fmt: off
 PLAIN_TOKENIZER = TokenizerDefaults(
@@ -23,8 +42,12 @@ GEMMA_TOKENIZER = TokenizerDefaults(
     bos_id=2, eos_id=1, unknown_id=3, space_prefix=False, fragile=True, whole_tags=True, strips_after_specials=False,
     turn_markers=("<start_of_turn>", "<end_of_turn>"), chat_template=GEMMA_TEMPLATE, pre_tokenizer=None,
 )
-GEMMA4_TOKENIZER = replace(GEMMA_TOKENIZER, whole_tags=False, turn_markers=("<|turn>", "<turn|>"), chat_template=None)
-HARMONY_TOKENIZER = replace(PLAIN_TOKENIZER, turn_markers=("<|start|>", "<|return|>"), pre_tokenizer="gpt-4o")
+GEMMA4_TOKENIZER = replace(
+    GEMMA_TOKENIZER, whole_tags=False, turn_markers=("<|turn>", "<turn|>"), chat_template=GEMMA4_TEMPLATE,
+)
+HARMONY_TOKENIZER = replace(
+    PLAIN_TOKENIZER, turn_markers=("<|start|>", "<|return|>"), chat_template=HARMONY_TEMPLATE, pre_tokenizer="gpt-4o",
+)
 PHI3_TOKENIZER = replace(PLAIN_TOKENIZER, strips_after_specials=True, turn_markers=("<|end|>",))
 QWEN_TOKENIZER = replace(PLAIN_TOKENIZER, pre_tokenizer="qwen2")
 QWEN35_TOKENIZER = replace(PLAIN_TOKENIZER, pre_tokenizer="qwen35")

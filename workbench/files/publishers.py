@@ -1,18 +1,46 @@
 """Notes on published files and models, where they differ from what their family's record would suggest."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from workbench.files import keys as key
 from workbench.files.container import GGUFFile
+from workbench.files.families import GEMMA4_LARGE_TEMPLATE, architectures_where, tokenizer_defaults
 from workbench.files.family import Family
-from workbench.files.settings import Settings
+from workbench.files.quirks import (
+    Adaptation,
+    Quirk,
+    computed,
+    dealt,
+    dropped,
+    given,
+    has,
+    has_token,
+    holds,
+    lacks,
+    moved,
+    reaches,
+    renamed,
+    respelt,
+    value_of,
+)  # fmt: skip
 from workbench.files.specs import Config
 
 LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 GEMMA2_FINAL_SOFTCAP = 30.0
 LONG_CONTEXT = 131072  # of Gemma 3 from 4B up and Llama from 3.1 on, which both scale RoPE to reach it
-GPT_OSS_YARN = {"rope.scaling.factor": 32, "rope.scaling.original_context_length": 4096}
+
+MODEL, PRE, ADD_BOS = (f"tokenizer.ggml.{name}" for name in ("model", "pre", "add_bos_token"))
+TEMPLATE, KV_HEADS, EXPERT_SIZE = "tokenizer.chat_template", "attention.head_count_kv", "expert_feed_forward_length"
+SCALING, FACTOR, ORIGINAL = (f"rope.scaling.{name}" for name in ("type", "factor", "original_context_length"))
+GEMMA3, GEMMA4, GPT_OSS, MISTRAL3 = ("gemma3",), ("gemma4",), ("gpt-oss",), ("mistral3",)
+QWEN35 = ("qwen35", "qwen35moe")
+NO_PRE = (holds(MODEL, "gpt2"), holds(PRE, None, "", "default"))
+WRONG_SPLIT = "No pre-tokenizer is named, and the default pattern splits text, and digits most of all, wrongly"
+OWN_NAME = "ollama has its own name for it"
 
 
 def scales_by_hidden_size(family: Family, layers: int) -> bool:
@@ -20,17 +48,92 @@ def scales_by_hidden_size(family: Family, layers: int) -> bool:
     return LAYERS_OF_27B.get(family.architecture) == layers
 
 
-def allow_for_publishers(keys: Settings, family: Family) -> None:
-    """Overrules the keys that are known to be wrong, and supplies those that are known to be left out."""
-    if family.architecture == "gemma3":
-        keys.overrule(key.ATTENTION_SOFTCAP, "Gemma 3 has no such cap, and llama.cpp does not read it")
-        if key.ROPE_BASE not in keys:  # ollama's files give the bases other names, or have no RoPE key at all
-            keys.overrule(key.FINAL_SOFTCAP, "ollama wrote this key in error: Gemma 3 has no soft cap")
-            if keys.size("context_length", most=1 << 32) >= LONG_CONTEXT:
-                keys.assumed["rope.scaling.factor"] = 8.0
-    # The first gpt-oss files are older than the key.
-    if family.architecture == "gpt-oss" and all(k in keys and keys.number(k) == v for k, v in GPT_OSS_YARN.items()):
-        keys.assumed["rope.scaling.yarn_truncate"] = False
+def own_pre_tokenizer(file: GGUFFile) -> str | None:
+    return tokenizer_defaults(file.architecture).pre_tokenizer
+
+
+def size_of_experts(file: GGUFFile) -> int | None:
+    down = file.tensors.get("blk.0.ffn_down_exps.weight")
+    return down.columns if down else None
+
+
+def four_sections(file: GGUFFile) -> np.ndarray | None:
+    sections = value_of(file, key.MROPE_SECTIONS)
+    return np.pad(sections, (0, 1)) if isinstance(sections, np.ndarray) and len(sections) == 3 else None
+
+
+def one_head_count(file: GGUFFile) -> int | None:
+    counts = value_of(file, KV_HEADS)
+    by_layer = isinstance(counts, np.ndarray) and counts.min(initial=1) == 0 and len(np.unique(counts)) == 2
+    return int(counts.max()) if by_layer and counts.max() < 1 << 32 else None
+
+
+# Each row sees the file as the rows above it have left it.
+# fmt: off
+QUIRKS = (
+    Quirk(GEMMA3, dropped(key.ATTENTION_SOFTCAP), "misleads", "Gemma 3 has no soft cap",
+          (has(key.ATTENTION_SOFTCAP),)),
+    Quirk(GEMMA3, dropped(key.FINAL_SOFTCAP), "misreads", "ollama wrote it in error: Gemma 3 has no soft cap",
+          (has(key.FINAL_SOFTCAP), lacks(key.ROPE_BASE))),
+    Quirk(GEMMA3, given(FACTOR, 8.0), "misreads", "ollama left out the scaling of RoPE that Gemma 3 has from 4B up",
+          (lacks(key.ROPE_BASE, FACTOR, "rope.scale_linear"), reaches("context_length", LONG_CONTEXT))),
+
+    Quirk(GEMMA4, given(MODEL, "gemma4"), "misreads", "ollama calls Gemma 4's BPE SentencePiece, with ids for scores",
+          (holds(MODEL, "llama"), has("tokenizer.ggml.merges"))),
+    Quirk(GEMMA4, given(ADD_BOS, True), "misleads", "It is false, and Gemma 4 prints junk without a BOS",
+          (holds(ADD_BOS, False),)),
+    Quirk(GEMMA4, renamed("ffn_gate_inp.per_expert_scale", "ffn_down_exps.scale"), "refuses", OWN_NAME),
+    Quirk(GEMMA4, given(TEMPLATE, GEMMA4_LARGE_TEMPLATE), None, "The larger models answer after an empty thought",
+          (lacks(TEMPLATE), holds(key.PER_LAYER_SIZE, None, 0), has_token("<|turn>"), has_token("<|channel>"))),
+
+    Quirk(("gptoss",), respelt("gpt-oss"), "refuses", "ollama spells gpt-oss with no hyphen"),
+    Quirk(GPT_OSS, dealt("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps"), "refuses",
+          "ollama kept gate and up in alternate rows, as the checkpoint has them",
+          (lambda file: "blk.0.attn_sinks" in file.tensors,)),
+    Quirk(GPT_OSS, renamed("attn_out", "attn_output"), "refuses", OWN_NAME),
+    Quirk(GPT_OSS, renamed("attn_sinks", "attn_sinks.weight"), "refuses", OWN_NAME),
+    Quirk(GPT_OSS, renamed("ffn_norm", "post_attention_norm"), "refuses", OWN_NAME),
+    Quirk(GPT_OSS, computed(EXPERT_SIZE, size_of_experts), "refuses", "ollama left it out", (lacks(EXPERT_SIZE),)),
+    Quirk(GPT_OSS, given(SCALING, "yarn"), "misreads", "ollama left it out, and the scaling is not linear",
+          (lacks(SCALING), has(FACTOR))),
+    Quirk(GPT_OSS, given("rope.scaling.yarn_truncate", False), None, "The first gpt-oss files are older than the key",
+          (lacks("rope.scaling.yarn_truncate"), holds(FACTOR, 32), holds(ORIGINAL, 4096))),
+
+    Quirk(MISTRAL3, moved("rope.scaling_beta", key.TEMPERATURE_SCALE), "misreads", OWN_NAME),
+    Quirk(MISTRAL3, moved("rope.scaling.mscale_all_dim", key.YARN_LOG_MULTIPLIER), "misreads", OWN_NAME),
+    Quirk(MISTRAL3, moved("rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast"), "misreads", OWN_NAME),
+    Quirk(MISTRAL3, moved("rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow"), "misreads", OWN_NAME),
+    Quirk(MISTRAL3, dropped("rope.scaling_beta", "rope.scaling.mscale_all_dim"), None, "It is 0, or has both names"),
+    Quirk(MISTRAL3, dropped("rope.scaling.mscale"), None, "It is 1, as in YaRN", (holds("rope.scaling.mscale", 1),)),
+    Quirk(MISTRAL3, dropped(SCALING), "refuses", "ollama's word for no scaling", (holds(SCALING, "", "default"),)),
+    Quirk(MISTRAL3, dropped("spatial_merge_size", "image_token_index"), None, "It is for images"),
+
+    Quirk(QWEN35, computed(key.MROPE_SECTIONS, four_sections), "refuses", "ollama wrote three sections, for four"),
+    Quirk(QWEN35, computed(KV_HEADS, one_head_count), "refuses", "ollama lists it by layer, with 0 for a delta-net"),
+    Quirk(QWEN35, renamed("ssm_dt", "ssm_dt.bias"), "refuses", OWN_NAME),
+    Quirk(QWEN35, dropped("ssm.v_head_reordered"), None, "The value heads are in llama.cpp's order",
+          (holds("ssm.v_head_reordered", True),)),
+    Quirk(QWEN35, dropped("mrope_sections", "rope.mrope_section", "rope.mrope_interleaved", "image_token_id",
+                          "vision_start_token_id", "vision_end_token_id"), None, "It is for images"),
+
+    Quirk(architectures_where(lambda family: family.tokenizer.pre_tokenizer), computed(PRE, own_pre_tokenizer),
+          "misreads", WRONG_SPLIT, NO_PRE),
+    Quirk(("llama",), given(PRE, "llama-bpe"), "misreads", WRONG_SPLIT, (*NO_PRE, has_token("<|begin_of_text|>"))),
+)
+# fmt: on
+
+
+def adapted(stored: GGUFFile) -> GGUFFile:
+    """Returns the file as llama.cpp's converter would have written it, with a record of what that took."""
+    if stored.original:
+        return stored
+    file, made = stored, []
+    for quirk in QUIRKS:
+        applies = file.architecture in quirk.architectures and all(test(file) for test in quirk.where)
+        if applies and (change := quirk.remedy(file)):
+            file = change.edit.apply(file)
+            made.append(Adaptation(quirk, change))
+    return replace(file, original=stored, adaptations=tuple(made))
 
 
 class Oddity(NamedTuple):
@@ -49,21 +152,15 @@ def missing(file: GGUFFile, name: str, effect: str, value: float | None = None) 
 def gemma3_oddities(file: GGUFFile, config: Config) -> Iterator[Oddity]:
     if config.final_softcap is None:  # Rnj-1 is a gemma3 with a cap and no window
         yield from missing(file, key.WINDOW, "every layer is taken to be global. Copy it from config.json")
-    if config.rope.factor != 1 and "gemma3.rope.scale_linear" not in file.metadata:
-        yield from missing(file, "rope.scaling.factor", "llama.cpp does not scale RoPE", config.rope.factor)
     if config.sliding_window and config.local_rope.base != 10000:
         yield from missing(file, "rope.freq_base_swa", "llama.cpp uses a local base of 10000", config.local_rope.base)
     # Google's has no soft caps, and converters have carried Gemma 2's over. Others' models may have a final one.
-    googles = config.sliding_window and "tokenizer.ggml.scores" in file.metadata
-    for cap in key.ATTENTION_SOFTCAP, key.FINAL_SOFTCAP:
-        if str(file.metadata.get(name := f"gemma3.{cap}", 0)) in ("0", "0.0"):
-            continue
-        carried_over = googles and config.final_softcap == GEMMA2_FINAL_SOFTCAP
-        if cap == key.FINAL_SOFTCAP and config.final_softcap and not carried_over:
-            yield Oddity("note", name, "Google's Gemma 3 has no soft cap. Other models of this architecture do.")
-        else:
-            message = "Gemma 3 has no soft cap, and an engine that obeys this key distorts the scores."
-            yield Oddity("warning", name, message, mendable=True)
+    googles, name = config.sliding_window and "tokenizer.ggml.scores" in file.metadata, f"gemma3.{key.FINAL_SOFTCAP}"
+    if googles and config.final_softcap == GEMMA2_FINAL_SOFTCAP:
+        message = "Gemma 3 has no soft cap, and an engine that obeys this key distorts the scores."
+        yield Oddity("warning", name, message, mendable=True)
+    elif config.final_softcap:
+        yield Oddity("note", name, "Google's Gemma 3 has no soft cap. Other models of this architecture do.")
 
 
 def gemma4_oddities(file: GGUFFile, config: Config) -> Iterator[Oddity]:

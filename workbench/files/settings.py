@@ -32,7 +32,7 @@ class Settings:
 
     @classmethod
     def of_family(cls, metadata: dict[str, Any], family: Family) -> Self:
-        return cls(dict(metadata), f"{family.architecture}.", family=family, assumed=dict(family.assumed_keys))
+        return cls(metadata, f"{family.architecture}.", family=family, assumed=dict(family.assumed_keys))
 
     @property
     def as_in_family(self) -> str:
@@ -51,12 +51,6 @@ class Settings:
     def repair(self, name: str, value: T, note: str) -> T:
         self.log.append(Setting(name, value, "repaired", note))
         return value
-
-    def overrule(self, key: str, note: str) -> None:
-        """Reads on as if the file did not have this key."""
-        if key in self:
-            del self.metadata[self.prefix + key]
-            self.repair(self.prefix + key, None, note)
 
     def ignore(self, name: str, note: str) -> None:
         self.log.append(Setting(name, f"{self.metadata[name]!r:.60}", "ignored", note))

@@ -13,7 +13,9 @@ from workbench.files.rope import LONG_FACTORS, SHORT_FACTORS
 from workbench.files.specs import AttentionSpec, Config, DeltaNetSpec, ExpertsSpec, LayerSpec
 from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 
-OTHER_TOWERS = ("v.", "mm.", "a.")
+OTHER_TOWERS = ("v.", "mm.", "a.", "model.vision_tower.", "model.audio_tower.")
+DRAFT_HEAD = "mtp."  # as ollama keeps it, outside the layers
+DRAFTING = "belongs to a head that drafts further tokens"
 # A "usual" tensor is one that the family's models have, and that llama.cpp can do without.
 Need = Literal["required", "usual", "optional"]
 
@@ -146,10 +148,18 @@ def tensor_problems(file: GGUFFile, config: Config) -> Iterator[tuple[str, str]]
             yield name, f"has the shape {list(found)}, but the settings call for {list(shape)}"
 
 
+def beside_the_model(file: GGUFFile) -> list[str]:
+    """The encoders and draft heads that ollama packs with a language model, and with which llama.cpp refuses it."""
+    packed = [name for name in file.tensors if name.startswith((*OTHER_TOWERS, DRAFT_HEAD))]
+    return packed if "token_embd.weight" in file.tensors else []
+
+
 def why_unused(name: str, config: Config) -> str | None:
     """Returns why leaving the tensor out changes no logit, or None if that is not known."""
     if name.startswith(OTHER_TOWERS):
         return "belongs to the vision or audio encoder"
+    if name.startswith(DRAFT_HEAD):
+        return DRAFTING
     if name.startswith("cls."):
         return "belongs to a head that classifies or ranks"
     if name.endswith((".input_scale", ".k_scale", ".v_scale")):
@@ -159,7 +169,7 @@ def why_unused(name: str, config: Config) -> str | None:
     if match := LAYER_TENSOR.fullmatch(name):
         layer, attention = int(match["layer"]), config.attention
         if config.num_layers <= layer < config.num_layers + config.draft_layers:
-            return "belongs to a head that drafts further tokens"
+            return DRAFTING
         source = attention[layer].kv_layer if layer in attention else None
         if source is not None and match["kind"] in ("attn_k", "attn_v", "attn_k_norm"):
             return f"the layer reads the keys and values of layer {source}"

@@ -41,7 +41,8 @@ def check_unread(keys: Settings, neutral: Mapping[str, Any]) -> None:
         shown = some([f"{name} = {keys.metadata[name]!r:.30}" for name in refused])
         raise Unsupported(
             f"These keys change the arithmetic in a way that the workbench cannot run: {shown}. "
-            "If your engine ignores one, remove it with `gguf-new-metadata --remove-metadata KEY`."
+            "Without them it would be another model. To run it in your own llama.cpp: "
+            "`workbench compare CHECKPOINT FILE --llama-cpp DIR`."
         )
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from workbench.arguments import public
 from workbench.files.container import GGUFFile, naming, open_gguf
 from workbench.files.families import tokenizer_defaults
+from workbench.files.publishers import adapted
 from workbench.files.settings import Setting, Settings
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS, PreTokenizer
@@ -72,4 +73,4 @@ def load_tokenizer(source: Source = DEFAULT_SOURCE) -> Tokenizer:
     """Returns the tokenizer of a GGUF, which need not hold a model."""
     file = open_gguf(source)
     with naming(file.paths[0]):
-        return read_tokenizer(file)[0]
+        return read_tokenizer(adapted(file))[0]
