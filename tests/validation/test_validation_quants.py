@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 import tracemalloc
 from types import SimpleNamespace
@@ -162,6 +163,7 @@ def test_a_recipe_followed_has_its_size_and_less_kl(made, costs, tmp_path):
     assert file.stat().st_size == recipe.size <= made.Q5_0.stat().st_size
     new, stock = wb.quants(made.F32, [file, made.Q5_0], default_text()[3000:], context=128, chunks=6).table.kl
     assert new < stock and recipe.kl_ratio < 1
+    assert shlex.split(recipe.command)[-3] == str(made.F32)  # so that it works in any folder
     with pytest.raises(wb.WorkbenchError, match="The least is"):
         losses.recipe(0.01)
 
@@ -198,7 +200,6 @@ def test_kl_and_a_recipe_by_llama_cpps_own_tools(tmp_path):
     reference, stock, text = peer("models/smol-f16.gguf"), peer("models/smol-Q4_0.gguf"), default_text()[:5600]
     ours = wb.quants(reference, stock, text).table.kl[0]
     recipe = wb.quants(reference, stock, default_text()[5600:]).map(tokens=48).recipe()
-    (tmp_path / reference.name).symlink_to(reference)
     subprocess.run(f"{peer('llama/bin')}/{recipe.command}", shell=True, cwd=tmp_path, check=True, capture_output=True)
     file = tmp_path / "smol-f16-recipe.gguf"
     assert {name: tensor.quant.name for name, tensor in matrices(file).items()} == recipe.types

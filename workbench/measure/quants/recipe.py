@@ -9,6 +9,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import gguf
@@ -80,6 +81,7 @@ class Recipe(Result):
     kl_ratio: float  # its predicted KL, over that file's
     types: dict[str, str]  # by tensor
     _options: list[list[str]]
+    _path: Path  # the reference's, absolute
     _derived = ("flags", "command")
 
     def groups(self) -> dict[tuple[str, str], list[int]]:
@@ -101,8 +103,8 @@ class Recipe(Result):
 
     @property
     def command(self) -> str:
-        """For a shell in the reference's folder."""
-        files = [f"./{self.reference}", f"./{self.reference.removesuffix('.gguf')}-recipe.gguf", BASE.name]
+        """For a shell in any folder, where it writes the new file."""
+        files = [str(self._path), f"./{self.reference.removesuffix('.gguf')}-recipe.gguf", BASE.name]
         pairs = zip(self.flags[::2], self.flags[1::2], strict=True)
         lines = ["llama-quantize", *map(shlex.join, [*pairs, *self._options, files])]
         return " \\\n  ".join(lines)
@@ -143,4 +145,5 @@ def suggest(reference: GGUFFile, file: GGUFFile, name: str, known: Sequence[Sens
     return Recipe(
         reference.name, name, fixed + sum(choice.size for choice in chosen.values()),
         sum(choice.kl for choice in chosen.values()) / kl, {key: quant.name for key, quant in types.items()}, options,
+        reference.paths[0].absolute(),
     )  # fmt: skip
