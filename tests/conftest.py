@@ -28,3 +28,11 @@ def gemma3():
 @pytest.fixture(scope="session", params=["gemma2", "gemma3"])
 def specimen(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def instruct(tmp_path_factory):
+    """The path of a model that predicts text only in its own turn. Training it takes 8 s."""
+    from instruct import write_instruct  # which imports transformers
+
+    return write_instruct(tmp_path_factory.mktemp("instruct") / "instruct.gguf")

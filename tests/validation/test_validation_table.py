@@ -59,7 +59,7 @@ def test_four_of_ten_against_five_is_too_few_to_tell(model, data, monkeypatch):
 
     script(monkeypatch, reply)
     validation = validate(model, faults="norm_plus_one", tasks="mmlu_anatomy", data=data)
-    assert validation.ok and "too few items to tell" in validation.summary
+    assert validation.undecided and "too few items to tell" in validation.summary
     assert "| 40.0% | 4/10 | 16.8% to 68.7% | too few items to tell |" in validation.to_markdown()
     flips = dict(zip(validation.flips["item"], validation.flips.flip, strict=True))
     assert flips == {"mmlu_anatomy/0": "gained", "mmlu_anatomy/4": "lost", "mmlu_anatomy/5": "lost"}
@@ -78,7 +78,7 @@ def test_noise_that_obeys_the_instructions_is_still_worse(model, data, monkeypat
     validation = validate(model, faults="norm_plus_one", tasks="ifeval", data=data)
     assert list(validation.table.correct) == [6, 6] and list(validation.table.verdict) == ["baseline", "worse"]
     assert "worse (gibberish)" in repr(validation)
-    assert validate(model, faults="norm_plus_one", tasks="ifeval", data=data, limit=5).ok
+    assert validate(model, faults="norm_plus_one", tasks="ifeval", data=data, limit=5).undecided
 
 
 @pytest.mark.parametrize(

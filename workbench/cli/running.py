@@ -24,6 +24,11 @@ from workbench.display.document import printable
 from workbench.errors import WorkbenchError
 from workbench.files.source import DEFAULT_SOURCE, read_passage
 
+InTurn = Annotated[
+    bool | None,
+    Option("--chat/--no-chat", help="Frame the text as the model's own turn. By default, if it cannot predict it raw."),
+]
+
 
 @app.command()
 def generate(
@@ -86,6 +91,7 @@ def perplexity(
     text_file: Path,
     context: Annotated[int, Option(help="Tokens in a chunk.")] = 512,
     chunks: Annotated[int | None, Option(help="Score no more chunks than this.")] = None,
+    chat: InTurn = None,
     fault: Faults = None,
     backend: Backend = "auto",
     threads: Threads = None,
@@ -93,4 +99,4 @@ def perplexity(
 ) -> None:
     """Score a text file by llama-perplexity's method."""
     text = read_passage(text_file)
-    finish(wb.perplexity(load(source, backend, threads, fault), text, context, chunks=chunks), as_json)
+    finish(wb.perplexity(load(source, backend, threads, fault), text, context, chunks=chunks, chat=chat), as_json)

@@ -19,6 +19,7 @@ from workbench.cli.common import (
     finish,
     load,
 )
+from workbench.cli.running import InTurn
 from workbench.files.source import DEFAULT_SOURCE, read_passage
 
 RESULTS = Path("workbench-results.jsonl")
@@ -117,6 +118,7 @@ def quants(
     text: Annotated[Path | None, Option(metavar="FILE", help="To score on. By default, a short built-in text.")] = None,
     context: Annotated[int | None, Option(help="Tokens in a chunk. By default, 512.")] = None,
     chunks: Annotated[int | None, Option(help="Stop after this many chunks.")] = None,
+    chat: InTurn = None,
     map: Annotated[bool, Option("--map", help="Find where the smallest file loses, and suggest a recipe.")] = False,
     size: Annotated[float | None, Option(metavar="MB", min=0, help="Of the recipe. Implies --map.")] = None,
     backend: Backend = "auto",
@@ -125,7 +127,9 @@ def quants(
     markdown: Markdown = False,
 ) -> None:
     """What does each quantization cost, and where?"""
-    costs = wb.quants(reference, files, passage(text), context=context, chunks=chunks, backend=backend, threads=threads)
+    costs = wb.quants(
+        reference, files, passage(text), context=context, chunks=chunks, chat=chat, backend=backend, threads=threads
+    )
     losses, recipe = costs.map() if map or size is not None else None, None
     try:
         recipe = losses and losses.recipe(size)

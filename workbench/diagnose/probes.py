@@ -2,8 +2,13 @@
 
 import math
 
+import numpy as np
+
 from workbench.engine.model import Model
 from workbench.files.source import packaged
+from workbench.text.turn import has_turn, only_in_turn, turn_opening
+
+SAMPLE_TOKENS = 47  # of a passage, to tell how well a model knows it
 
 
 def paragraphs(language: str, longer_than: int = 150) -> list[str]:
@@ -24,12 +29,43 @@ def opening(text: str) -> str:
     return text[:44].rpartition(" ")[0] or text[:12]
 
 
+def known_texts() -> list[str]:
+    return [probe("rights"), probe("story"), probe("facts"), paragraphs("rus")[0], paragraphs("jpn")[0]]
+
+
+def framed(model: Model, text: str, frame: str, tokens: int) -> tuple[list[int], int]:
+    """The ids of a frame and of so many tokens of the text after it, and the index of the first to score."""
+    first = max(1, len(model.tokenizer.encode(frame)))
+    return model.tokenizer.encode(frame + text)[: min(first + tokens, model.config.context_length)], first
+
+
+def sample_losses(model: Model, text: str, frame: str) -> np.ndarray:
+    ids, first = framed(model, text, frame, SAMPLE_TOKENS)
+    return model.losses(ids, first) if ids[first:] else np.array([math.inf])
+
+
+def frame_for(model: Model) -> str:
+    """The opening of the model's own turn, if it predicts some text only there. Otherwise it needs no frame."""
+    if not has_turn(model.tokenizer):
+        return ""
+    turn = turn_opening(model.tokenizer)
+    for text in known_texts()[:3]:
+        raw, in_turn = (float(sample_losses(model, text, frame).mean()) for frame in ("", turn))
+        if only_in_turn(raw, in_turn, model.config.vocab_size):
+            return turn
+    return ""
+
+
 def familiar(model: Model) -> list[str]:
     """Up to three passages that the model predicts about as well as any, by its loss for each character."""
-    passages = [probe("rights"), probe("story"), probe("facts"), paragraphs("rus")[0], paragraphs("jpn")[0]]
-    costs = {}
-    for text in passages:
-        ids = model.tokenizer.encode(text)[: min(48, model.config.context_length)]
-        cost = float(model.losses(ids).sum()) / max(1, len(model.tokenizer.decode(ids))) if ids[1:] else math.inf
+    costs, frame = {}, frame_for(model)
+    for text in known_texts():
+        ids, first = framed(model, text, frame, SAMPLE_TOKENS)
+        cost = float(sample_losses(model, text, frame).sum()) / max(1, len(model.tokenizer.decode(ids[first:])))
         costs[text] = cost if math.isfinite(cost) else math.inf
-    return [text for text in passages if costs[text] <= min(costs.values()) + 0.35][:3]
+    return [text for text, cost in costs.items() if cost <= min(costs.values()) + 0.35][:3]
+
+
+def familiar_ids(model: Model, tokens: int) -> tuple[list[int], int]:
+    """The start of a familiar passage, in the frame that the model needs, and the index of its first id to score."""
+    return framed(model, familiar(model)[0], frame_for(model), tokens - 1)

@@ -13,7 +13,7 @@ from torch import Tensor
 from workbench.display.progress import progress
 from workbench.engine.model import LOGIT_ROWS, Model
 from workbench.errors import explained
-from workbench.measure.perplexity import exp
+from workbench.measure.perplexity import Chunks, exp
 
 LEAST_LOG_PROB = -16  # llama-perplexity leaves the reference's less likely tokens out of the sum
 NOISE_CHUNKS = 4  # a precise twin is slow, and these give the size of the noise to about a tenth
@@ -101,7 +101,7 @@ class BackendNoise:
         )
 
 
-def backend_noise(model: Model, chunks: Sequence[Sequence[int]], first: int) -> BackendNoise:
-    with predictions(model.precise(), chunks[:NOISE_CHUNKS], first) as precise:
+def backend_noise(model: Model, chunks: Chunks) -> BackendNoise:
+    with predictions(model.precise(), chunks.ids[:NOISE_CHUNKS], chunks.first) as precise:
         found = precise.against(model)
     return BackendNoise(model.name, model.backend.name, found.kl.size, found.mean_kl, found.perplexity_ratio)

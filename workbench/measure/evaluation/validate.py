@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.arguments import PathLike, Threads, public
 from workbench.display.document import Part, Row, Table
-from workbench.engine.load import load
+from workbench.engine.load import as_model
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.fault import Fault
@@ -22,8 +22,9 @@ from workbench.measure.evaluation.pairing import BASELINE, UNPAIRED, Line
 from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
-from workbench.measure.perplexity import Context, Perplexity, chunks_of, first_scored, perplexity
+from workbench.measure.perplexity import Chunks, Context, Perplexity, chunks_of, cut, score_chunks
 from workbench.result import Advice, Gap, Verdict, result
+from workbench.text.turn import has_turn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -147,11 +148,13 @@ class Measured:
     divergence: Divergence | None  # from the baseline, where both are given the very same tokens
     tokens: list[int]  # of perplexity's text
     scores: list[Score]
+    backend: str
 
     def lines(self, baseline: "Measured", margin: float) -> Iterator[Line]:
         name = self.entrant.name
         if self.perplexity is not None and baseline.perplexity is not None:
-            if self is baseline or self.tokens != baseline.tokens:  # a loss per token depends on what the tokens are
+            # A loss per token depends on what the tokens are, and on what frames them.
+            if self is baseline or (self.tokens, self.perplexity.chat) != (baseline.tokens, baseline.perplexity.chat):
                 line = pairing.perplexity_line(name, self.perplexity)
                 yield line if self is baseline else replace(line, verdict=UNPAIRED)
             else:
@@ -195,25 +198,30 @@ def gaps(baseline: Measured, lines: Sequence[Line]) -> Iterator[Gap]:
         broken.append("perplexity")
     for task in broken:
         yield Gap(task, "The baseline gives NaN, so nothing can be measured against it.", essential=True)
-    for line in lines:
+    decided = {line.model for line in lines if line.verdict not in (UNPAIRED, TOO_FEW)}
+    for line in lines:  # a candidate of which nothing was shown has not passed
+        check, essential = f"{line.model} on {line.benchmark}", line.model not in decided
         if line.verdict == UNPAIRED and line.benchmark not in broken:
-            reason = "Its tokens differ from the baseline's, or the metric is no mean over items."
-            yield Gap(f"{line.model} on {line.benchmark}", reason)
+            reason = "Its tokens or their framing differ from the baseline's, or the metric is no mean over items."
+            yield Gap(check, reason, essential)
+        elif line.verdict == TOO_FEW and essential:
+            yield Gap(check, "There are too few items to tell. Give more, or a longer text.", essential)
     yield from (gap for score in baseline.scores for gap in score.gaps)
 
 
-def on_text(model: Model, expected: Predictions, text: str, context: int) -> tuple[Perplexity, Divergence | None]:
+def on_text(model: Model, expected: Predictions, chunks: Chunks) -> tuple[Perplexity, Divergence | None]:
     same_vocabulary = model.config.vocab_size == expected.reference.config.vocab_size
-    if not same_vocabulary or chunks_of(model, text, context) != expected.chunks:
-        return perplexity(model, text, context), None
+    if not same_vocabulary or chunks.ids != expected.chunks:
+        return score_chunks(model, chunks), None
     found = expected.against(model)
-    return Perplexity.of(model, context, found.losses), found
+    return Perplexity.of(model, chunks, found.losses), found
 
 
 def method_notes(measured: Sequence[Measured], margin: float, text_name: str, noise: BackendNoise | None) -> list[str]:
     notes = list[str]()
     if (first := measured[0].perplexity) is not None:
         notes.append(f"perplexity: llama-perplexity's method on {text_name}, in chunks of {first.context}.")
+        notes.append(first._note)
     notes += [str(noise)] if noise else []
     notes += [score.note for each in measured for score in each.scores]
     notes += [published.note_for(each.entrant._file) for each in measured]
@@ -243,7 +251,7 @@ def validate(
         raise WorkbenchError(f"The margin is a share between 0 and 1, such as 0.05 for 5 points, not {margin}.")
 
     def loaded(model: Model | Source) -> Model:
-        return model if isinstance(model, Model) else load(model, backend, threads=threads)
+        return as_model(model, backend, threads)
 
     # Mistakes in the request come to light before the first long run.
     base = loaded(baseline)
@@ -254,18 +262,25 @@ def validate(
     benchmarks = prepare([task for task in tasks if task != "perplexity"], settings)
     passage, measured = default_text() if text is None else text, list[Measured]()
 
-    chunks, noise = chunks_of(base, passage, context) if "perplexity" in tasks else [], None
-    with predictions(base, chunks, first_scored(context)) if chunks else nullcontext() as expected:
+    # The baseline decides for all whether the text is framed as a turn. `chat` asks that only of the harness's tasks.
+    chat = False if settings.chat is False else None
+    chunks = chunks_of(base, passage, context, chat) if "perplexity" in tasks else None
+    noise = None
+    with predictions(base, chunks.ids, chunks.first) if chunks else nullcontext() as expected:
         for model in map(loaded, [base, *candidates, *faulty]):
-            scored, found = on_text(model, expected, passage, context) if expected else (None, None)
-            if scored and not (noise or model.faults or model.precision == "float32"):
-                noise = backend_noise(model, chunks_of(model, passage, context), first_scored(context))
+            scored, found = None, None
+            if chunks and expected:
+                alike = chunks.chat and has_turn(model.tokenizer)
+                own = chunks if model is base else cut(model, passage, context, alike)
+                scored, found = on_text(model, expected, own)
+                if scored.ok and not (noise or model.faults or model.precision == "float32"):
+                    noise = backend_noise(model, own)
             tokens = model.tokenizer.encode(passage, add_bos=False, special=False) if scored is not None else []
             evaluation = run(model, benchmarks)
             speed = None if model.faults else benchmark(model, 1, 16).decode_tokens_per_second
             name = distinct_name(model, [each.entrant.name for each in measured])
             entrant = Entrant(name, evaluation.sha256, model.file.size, model.faults, speed, model.file)
-            measured.append(Measured(entrant, scored, found, tokens, evaluation.scores))
+            measured.append(Measured(entrant, scored, found, tokens, evaluation.scores, model.backend.name))
 
     by_model = [list(each.lines(measured[0], margin)) for each in measured]
     lines = [line for on_benchmark in zip(*by_model, strict=True) for line in on_benchmark]
@@ -275,4 +290,5 @@ def validate(
         lines,
         checked=list(dict.fromkeys(line.benchmark for line in lines if line.verdict != UNPAIRED)),
         unchecked=list(gaps(measured[0], lines)),
+        backend=", ".join(dict.fromkeys(each.backend for each in measured)),
     )

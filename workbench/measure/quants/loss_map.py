@@ -17,6 +17,7 @@ from workbench.faults.fault import Fault
 from workbench.files.fused import LAYER_TENSOR, parts_of
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.measure.divergence import predictions
+from workbench.measure.perplexity import Chunks
 from workbench.measure.quants.recipe import Recipe, Sensitivity, suggest
 from workbench.result import Result, result
 
@@ -53,6 +54,7 @@ class LossMap(Result):
     tokens: int
     kl: float  # of the whole file, on the same tokens
     cells: list[Cell]  # worst first
+    chat: bool  # whether the text was framed as the reference's own turn
     _reference: Model
     _file: Model
 
@@ -112,6 +114,7 @@ class LossMap(Result):
         method = (
             f"Each matrix of {self.file} was put alone into {self.reference}, and scored on {self.tokens:,} tokens in "
             f"precise arithmetic. Their KLs add up to {self.total:.3g}, and the whole file has {self.kl:.3g} there."
+            f"{' The text was framed as its own turn in a chat.' if self.chat else ''}"
         )
         by_layer, by_tensor = Table("By layer", shares("layer"), True), Table("By tensor", self._rows(), True)
         return [Table("By kind", shares("kind")), by_layer, by_tensor, method]
@@ -143,21 +146,19 @@ def relative_error(exact: Tensors, rounded: Tensors) -> float:
     return math.sqrt(moments[4] / moments[2]) if isinstance(moments, np.ndarray) and moments[2] else 0.0
 
 
-def passages(chunks: Sequence[Sequence[int]], bos: list[int], tokens: int) -> list[list[int]]:
-    """Spread evenly over the text."""
-    length, count = min(PASSAGE_TOKENS, tokens, len(chunks[0]) - len(bos)), math.ceil(tokens / PASSAGE_TOKENS)
-    starts = range(len(bos), len(chunks[0]) - length + 1, length)
-    places = [(chunk, start) for chunk in chunks for start in starts]
+def passages(chunks: Chunks, tokens: int) -> list[list[int]]:
+    """Spread evenly over the text, each with the chunks' opening."""
+    given, size = len(chunks.opening), len(chunks.ids[0])
+    length, count = min(PASSAGE_TOKENS, tokens, size - given), math.ceil(tokens / PASSAGE_TOKENS)
+    places = [(chunk, start) for chunk in chunks.ids for start in range(given, size - length + 1, length)]
     chosen = sorted({len(places) * (2 * i + 1) // (2 * count) for i in range(count)})
-    return [[*bos, *chunk[start : start + length]] for chunk, start in (places[i] for i in chosen)]
+    return [[*chunks.opening, *chunk[start : start + length]] for chunk, start in (places[i] for i in chosen)]
 
 
-def loss_map(
-    reference: Model, model: Model, name: str, size: int, chunks: Sequence[Sequence[int]], tokens: int
-) -> LossMap:
+def loss_map(reference: Model, model: Model, name: str, size: int, chunks: Chunks, tokens: int) -> LossMap:
     """In precise arithmetic, since a back end's own noise is more than most single matrices cause."""
     precise, exact, cells = reference.precise(), with_scales(reference.tensors), []
-    with predictions(precise, passages(chunks, reference.tokenizer.encode(""), tokens), first=1) as expected:
+    with predictions(precise, passages(chunks, tokens), first=max(1, len(chunks.opening))) as expected:
         whole = expected.against(model.precise())
         for tensor, taken in progress(list(swaps(reference, model)), "Swapping"):
             if not (taken := {part: t for part, t in taken.items() if not same(reference.tensors.get(part), t)}):
@@ -168,4 +169,4 @@ def loss_map(
             stored = sum(each.data.size for each in taken.values())
             cells.append(Cell(tensor, layer, kind, first.quant.name, stored, kl, relative_error(exact, taken)))
     cells.sort(key=lambda cell: worst_first(cell.kl))
-    return LossMap(name, reference.name, size, whole.kl.size, whole.mean_kl, cells, reference, model)
+    return LossMap(name, reference.name, size, whole.kl.size, whole.mean_kl, cells, chunks.chat, reference, model)

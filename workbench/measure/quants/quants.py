@@ -10,7 +10,7 @@ import numpy as np
 from workbench.arguments import Positive, Threads, Within, public
 from workbench.diagnose.compare.settings import compare_settings, settings_of
 from workbench.display.document import Part, Row, Table, some
-from workbench.engine.load import load
+from workbench.engine.load import as_model
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError, unknown
 from workbench.files.source import Source
@@ -18,7 +18,7 @@ from workbench.measure.benchmark import time_rounds
 from workbench.measure.divergence import BackendNoise, Divergence, backend_noise, predictions
 from workbench.measure.evaluation import statistics
 from workbench.measure.evaluation.validate import default_text, distinct_name, listed, name_of_text
-from workbench.measure.perplexity import Context, chunks_of, first_scored
+from workbench.measure.perplexity import Chunks, Context, chunks_of
 from workbench.measure.quants.kinship import check_kinship
 from workbench.measure.quants.loss_map import LossMap, loss_map
 from workbench.result import Advice, Verdict, result
@@ -76,8 +76,9 @@ class Quants(Verdict):
     tokens: int
     noise: BackendNoise | None
     notes: list[str]
+    chat: bool  # whether each chunk was framed as the reference's own turn
     _reference: Model
-    _chunks: list[list[int]]
+    _chunks: Chunks
     _open: Callable[[int], Model]  # only one file is in memory at a time
 
     @property
@@ -94,7 +95,8 @@ class Quants(Verdict):
             return f"NaN or infinity in the predictions of {some(self._broken)}"
         ranked = sorted(self.files, key=lambda cost: cost.kl)
         ends = [f"{c.kl:.3g} for {c.file} ({c.size / 1e6:,.4g} MB)" for c in (ranked[0], ranked[-1])]
-        return f"Mean KL from {self.reference}: " + (f"from {ends[0]} to {ends[1]}" if ranked[1:] else ends[0])
+        where = ", in its own chat turn" if self.chat else ""
+        return f"Mean KL from {self.reference}{where}: " + (f"from {ends[0]} to {ends[1]}" if ranked[1:] else ends[0])
 
     def _advice(self) -> Advice | None:
         if not (broken := self._broken):
@@ -134,42 +136,48 @@ def other_settings(reference: Model, model: Model, name: str) -> Iterator[str]:
 @public
 def quants(
     reference: Model | Source, files: Model | Source | Iterable[Model | Source], text: str | None = None, *,
-    context: Context | None = None, chunks: Positive | None = None, backend: str = "auto",
+    context: Context | None = None, chunks: Positive | None = None, chat: bool | None = None, backend: str = "auto",
     threads: Threads | None = None,
 ) -> Quants:  # fmt: skip
-    """Scores each file against the reference, such as the F16 that it was made from, by llama-perplexity's method."""
+    """Scores each file against the reference, such as the F16 that it was made from, by llama-perplexity's method.
+
+    `chat` frames the text as the reference's own turn. By default that is done only if it cannot predict raw text.
+    """
 
     def loaded(model: Model | Source, on: str = backend) -> Model:
-        return model if isinstance(model, Model) else load(model, on, threads=threads)
+        return as_model(model, on, threads)
 
     if not (sources := listed(files)):
         raise WorkbenchError("Give at least one file to set against the reference.")
     base, passage = loaded(reference), default_text() if text is None else text
     context = context or min(CONTEXT, base.config.context_length)
-    cut, first = chunks_of(base, passage, context)[:chunks], first_scored(context)
+    cut = chunks_of(base, passage, context, chat).only(chunks)
     names, notes = list[str](), list[str]()
     for source in sources:  # strangers come to light before the first long run, and this back end packs nothing
         names.append(distinct_name(model := loaded(source, "reference"), names))
         check_kinship(base, model, names[-1], passage)
         notes += other_settings(base, model, names[-1])
 
-    costs, rounded = list[Cost](), []
-    with predictions(base, cut, first) as expected:
+    costs, rounded, backends = list[Cost](), [], [base.backend.name]
+    with predictions(base, cut.ids, cut.first) as expected:
         for index, name in enumerate(names):
             found = expected.against(model := loaded(sources[index]))
             if not np.isfinite(found.reference_losses).all():
                 raise WorkbenchError(f"The reference {base.name} gives NaN or infinity. `doctor` may say why.")
             costs.append(Cost.of(name, model, found))
             rounded += [index] if model.precision != "float32" and math.isfinite(found.mean_kl) else []
+            backends.append(model.backend.name)
             del model
     closest = min(rounded, key=lambda index: costs[index].kl, default=None)  # where noise matters most
-    noise = None if closest is None else backend_noise(loaded(sources[closest]), cut, first)
-    notes += [str(noise)] if noise else []
+    noise = None if closest is None else backend_noise(loaded(sources[closest]), cut)
+    notes += [str(note) for note in (noise, cut.note) if note]
     notes.append(
         f"llama-perplexity's method on {name_of_text(text)}: {found.kl.size:,} tokens, the second halves of "
-        f"{len(cut)} chunks of {context}. KL is in nats. A file is beaten by one that is no larger and clearly closer."
+        f"{len(cut.ids)} chunks of {context}. KL is in nats. "
+        "A file is beaten by one that is no larger and clearly closer."
     )
     return Quants(
-        base.name, costs, found.kl.size, noise, notes, base, cut, lambda index: loaded(sources[index]),
+        base.name, costs, found.kl.size, noise, notes, cut.chat, base, cut, lambda index: loaded(sources[index]),
         checked=["that the files are of one model and tokenizer", "that every prediction is finite"],
+        backend=", ".join(dict.fromkeys(backends)),
     )  # fmt: skip
