@@ -5,7 +5,7 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
-from support import edited, norm_names, peer
+from support import edited, norm_names, peer, run
 
 import workbench as wb
 from workbench.diagnose.probes import probe
@@ -138,8 +138,23 @@ def test_a_model_need_not_know_english(monkeypatch):
     assert wb.doctor().ok
 
 
-def test_a_diagnosis_without_a_run_says_so():
-    assert wb.doctor(probe=False).summary == "No damage found in gemma2.gguf. Not checked: a run of the model"
+def test_a_diagnosis_without_a_run_is_no_pass(tmp_path):
+    path = edited(tmp_path / "m.gguf", tensors=dict.fromkeys(norm_names(), lambda w: w + 1))
+    diagnosis = wb.doctor(path, probe=False)
+    assert diagnosis.undecided and diagnosis.summary.startswith("Undecided. Not checked: a run of the model")
+    assert diagnosis.backend is None and wb.doctor(backend="reference").backend == "reference"
+
+
+def test_an_architecture_that_cannot_be_run_is_undecided_and_the_ways_to_run_it_are_named(tmp_path):
+    keys = {key.replace("gemma2.", "granite."): value for key, value in open_gguf("specimen:gemma2").encoded.items()}
+    shifted = dict.fromkeys(norm_names(), lambda w: w + 1)
+    done = run("doctor", edited(tmp_path / "m.gguf", keys=keys | {"general.architecture": "granite"}, tensors=shifted))
+    assert done.returncode == 1 and done.stdout.startswith("Undecided") and "No damage" not in done.stdout
+    assert "--llama-cpp DIR" in done.stdout and "check CHECKPOINT" in done.stdout
+
+
+def test_a_missing_offset_that_no_run_confirms_leads_the_advice(shared):
+    assert "+1 is probably missing" in wb.doctor(shared / "cases/odd/norms-without-one.gguf")._advice().cause
 
 
 @pytest.mark.parametrize(
@@ -153,20 +168,23 @@ def test_a_diagnosis_without_a_run_says_so():
         ({"gemma3.rope.scaling.type": "longrope"}, {}, "the settings, the list of tensors, a run of the model"),
         ({"prism.hadamard.version": 1}, {}, "the settings, the list of tensors, a run of the model"),
         ({KEY + "model": "t5"}, {}, "the tokenizer; a run of the model"),
+        ({"gemma3.context_length": 8}, {}, "a run of the model"),
         ({"gemma3.mood": 7}, {}, "gemma3.mood"),
     ],
 )
 def test_what_is_unusual_or_unsupported_is_no_damage_and_is_kept(tmp_path, keys, tensors, words):
     diagnosis = wb.doctor(path := edited(tmp_path / "m.gguf", "specimen:gemma3", keys, tensors))
-    assert diagnosis.ok and diagnosis.summary.partition(". Not checked: ")[2] == words
-    before, after = open_gguf(path), open_gguf(diagnosis.repair(tmp_path / "out.gguf"))
+    assert "; ".join(gap.check for gap in diagnosis.unchecked) == words
+    assert diagnosis.undecided == ("a run" in words) != diagnosis.ok
+    assert diagnosis.ok or "--llama-cpp" in repr(diagnosis)
+    before, after = open_gguf(path), open_gguf(diagnosis.repair(tmp_path / "out.gguf", text_only=False))
     assert after.encoded.items() >= before.encoded.items() and list(after.tensors) == list(before.tensors)
 
 
 def test_a_gemma3_with_a_cap_and_no_window_is_sound(tmp_path):
     keys = {"gemma3.final_logit_softcapping": 30.0, "gemma3.attention.sliding_window": None}
     diagnosis = wb.doctor(edited(tmp_path / "m.gguf", "specimen:gemma3", keys), probe=False)
-    assert diagnosis.ok and diagnosis.repair(tmp_path / "out.gguf").changes == []
+    assert not diagnosis._found and diagnosis.repair(tmp_path / "out.gguf").changes == []
 
 
 def test_a_missing_pre_tokenizer_is_ours_to_answer_for(tmp_path):
@@ -209,6 +227,45 @@ def test_lost_values_are_named_and_not_repaired(tmp_path, start, data, words):
     repair = diagnosis.repair(tmp_path / "out.gguf")
     assert [(f.severity, f.subject) for f in repair.unrepaired] == [("error", name)] and not repair.changes
     assert words in repair.unrepaired[0].message
+
+
+def with_dead_rows(name, rows, value, quant):
+    values = open_gguf("specimen:gemma2").tensors[name].values().copy()
+    values[rows] = value
+    return {name: QuantizedTensor.of(values, quant)}
+
+
+@pytest.mark.parametrize(("value", "quant"), [(0, Quant.F32), (1e-30, Quant.Q8_0), (0, Quant.Q4_0)])
+def test_rows_that_training_left_dead_are_a_note(tmp_path, value, quant):
+    name = "blk.1.ffn_up.weight"
+    diagnosis = wb.doctor(edited(tmp_path / "m.gguf", tensors=with_dead_rows(name, slice(8, 16), value, quant)))
+    assert diagnosis.ok and "8 whole rows" in next(f.message for f in diagnosis.findings if f.subject == name)
+
+
+def test_half_a_matrix_of_empty_bytes_is_a_hole_though_it_starts_at_a_row(tmp_path):
+    tensors = with_dead_rows("blk.1.ffn_down.weight", slice(80, None), 0, Quant.F32)
+    assert "unfinished download" in faults(edited(tmp_path / "m.gguf", tensors=tensors), probe=False)[0].message
+
+
+@pytest.mark.slow
+def test_dead_rows_are_named_where_the_model_predicts_nothing(tmp_path):
+    tensors = with_dead_rows("token_embd.weight", slice(270, 1800), 0, Quant.F32)
+    assert {f.subject for f in faults(edited(tmp_path / "m.gguf", tensors=tensors))} == {"token_embd.weight", "probe"}
+
+
+def test_an_encoders_values_count_only_as_signs_of_an_unfinished_download(tmp_path):
+    clamps = {f"v.blk.0.attn_q.{name}": np.full(1, value) for name, value in [("input_min", 0), ("input_max", np.inf)]}
+    for tensors, expected in (clamps, []), ({"v.blk.9.ffn_up.weight": np.zeros((512, 512))}, ["error"]):
+        path = edited(tmp_path / "m.gguf", tensors={name: QuantizedTensor.of(v) for name, v in tensors.items()})
+        assert [finding.severity for finding in faults(path, probe=False)] == expected
+
+
+def test_a_template_may_raise_but_must_be_jinja(tmp_path):
+    path = edited(tmp_path / "m.gguf", keys={"tokenizer.chat_template": "{{ raise_exception('Give it parts') }}"})
+    diagnosis = wb.doctor(path)
+    assert diagnosis.ok and diagnosis.summary.endswith("Not checked: the chat template")
+    path = edited(tmp_path / "cut.gguf", keys={"tokenizer.chat_template": "{% for turn in mess"})
+    assert [finding.subject for finding in faults(path, probe=False)] == ["tokenizer.chat_template"]
 
 
 def test_nan_in_one_expert(shared, tmp_path):
@@ -295,7 +352,7 @@ def test_llama_cpp_runs_the_specimens_and_a_repaired_file(tmp_path):
         "v.x.weight": QuantizedTensor.of(np.ones(8))
     }
     diagnosis = wb.doctor(edited(tmp_path / "m.gguf", "specimen:gemma3", keys, tensors))
-    repaired = diagnosis.repair(tmp_path / "out.gguf", text_only=True)
+    repaired = diagnosis.repair(tmp_path / "out.gguf")
     for path in repaired.path, *(open_gguf(f"specimen:gemma{n}").paths[0] for n in (2, 3)):
         command = [peer("llama/bin/llama-completion"), "-m", path, "-p", "All human beings are born", "-n", "8"]
         done = subprocess.run(

@@ -70,4 +70,4 @@ def test_the_manuals_record_is_all_that_a_family_needs(tmp_path, monkeypatch):
     monkeypatch.setitem(families.FAMILIES, "new", new)
     model = wb.load(edited(tmp_path / "new.gguf", path, keys))
     assert (model.logits(ids) - source(torch.tensor([ids])).logits[0]).abs().max() < 1e-3
-    assert wb.compare(source, model, ids).ok and wb.doctor(model, probe=False).ok
+    assert wb.compare(source, model, ids).ok and not wb.doctor(model, probe=False)._found

@@ -59,7 +59,7 @@ def test_a_repaired_file_opens_whole_and_keeps_its_history(tmp_path):
     logits = wb.load(path, "reference").logits([2, 270, 280])[-1, :3]
     assert logits.tolist() == pytest.approx([1.8626, 0.4024, -0.1939], abs=1e-4)
     diagnosis = wb.doctor(path, probe=False)
-    assert diagnosis.ok
+    assert diagnosis.undecided  # nothing is found in it, and it was not run
     again = wb.load(diagnosis.repair(tmp_path / "again.gguf"))
     assert len(again.file.metadata["workbench.repair.changes"]) == 3
 

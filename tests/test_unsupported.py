@@ -106,7 +106,7 @@ def test_what_cannot_be_run_is_refused_by_name(tmp_path, name):
         wb.load(path)
     assert name in wb.inspect(path).problem
     diagnosis = wb.doctor(path)
-    assert diagnosis.ok and "a run of the model" in diagnosis.summary and name in repr(diagnosis)
+    assert diagnosis.undecided and "a run of the model" in diagnosis.summary and name in repr(diagnosis)
 
 
 @pytest.mark.filterwarnings("error")
@@ -136,7 +136,7 @@ def test_a_newer_type_is_listed_and_not_run(tmp_path, kind, name):
     with pytest.raises(Unsupported, match=name):
         wb.load(path)
     diagnosis = wb.doctor(path)
-    assert diagnosis.ok and "the values of 1 of the tensors" in diagnosis.summary
+    assert diagnosis.undecided and "the values of 1 of the tensors" in diagnosis.summary
     with pytest.raises(Unsupported, match="cannot be copied"):
         diagnosis.repair(tmp_path / "out.gguf")
 

@@ -2,20 +2,25 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from workbench.diagnose.probes import paragraphs, probe
+from workbench.diagnose.probes import framed, paragraphs, probe
 from workbench.engine.model import Model
-from workbench.errors import WorkbenchError
+from workbench.text.turn import REQUEST, turn_opening
 from workbench.text.vocabulary import utf8
 
 # In bits a byte, on the passage that a model predicts best. Sound ones as small as stories260K and SmolLM2-135M take
 # 0.5 to 0.7, and with Q or K in the wrong order they take 1.5 or more. Counting letter triples takes about 3.
 FLUENT, BEYOND_DOUBT = 1.25, 0.9
 PASSAGE_TOKENS = 96
+FEWEST_TOKENS = 16  # the first few have no context, so on fewer even a sound model seems to predict nothing
+REQUESTS = {
+    "facts": "Explain the water cycle.",
+    "story": "Tell me a short story.",
+    "rights": "Recite the Universal Declaration of Human Rights.",
+}
 OTHER_LANGUAGES = ("spa", "rus", "cmn_hans", "jpn", "kor", "arb", "hin")
 
 
@@ -36,23 +41,22 @@ class Passage(NamedTuple):
         return self._replace(ids=self.ids[: self.first + tokens])
 
 
-def passage(model: Model, text: str, prompt: str = "", weight: float = 1.0) -> Iterator[Passage]:
-    """Nothing, if the context has no room for it."""
-    first = max(1, len(model.tokenizer.encode(prompt)))
-    ids = model.tokenizer.encode(prompt + text)[: min(first + PASSAGE_TOKENS, model.config.context_length)]
-    if len(ids) > first + 1:
+def passage(model: Model, text: str, request: str | None, weight: float = 1.0) -> Iterator[Passage]:
+    """The text as the answer to a request, or raw without one. Nothing, if the context has no room for it."""
+    ids, first = framed(model, text, turn_opening(model.tokenizer, request) if request else "", PASSAGE_TOKENS)
+    if len(ids) >= first + FEWEST_TOKENS:
         yield Passage(ids, first, weight)
 
 
-def english(model: Model) -> list[Passage]:
-    return [each for name in ("facts", "story", "rights") for each in passage(model, probe(name))]
+def english(model: Model, chat: bool = False) -> list[Passage]:
+    asked = REQUESTS if chat else dict.fromkeys(REQUESTS)
+    return [each for name, request in asked.items() for each in passage(model, probe(name), request)]
 
 
-def others(model: Model) -> Iterator[Passage]:
-    """For a model that knows only chat, code or another language."""
-    with suppress(WorkbenchError):  # it has no template that works
-        yield from passage(model, probe("story"), model.tokenizer.render_chat("Tell me a short story."))
-    yield from passage(model, probe("code"))
+def others(model: Model, chat: bool = False) -> Iterator[Passage]:
+    """For a model that knows only code or another language."""
+    request = REQUEST if chat else None
+    yield from passage(model, probe("code"), request)
     size = {language: len("".join(paragraphs(language, 0)).encode()) for language in ("eng", *OTHER_LANGUAGES)}
     for language in OTHER_LANGUAGES:  # the translations all say the same, in more bytes or fewer
-        yield from passage(model, "\n".join(paragraphs(language)[:2]), weight=size["eng"] / size[language])
+        yield from passage(model, "\n".join(paragraphs(language)[:2]), request, size["eng"] / size[language])

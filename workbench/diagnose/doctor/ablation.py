@@ -3,15 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
-from workbench.diagnose.doctor.finding import Edit, Finding
+from workbench.diagnose.doctor.finding import Finding
 from workbench.diagnose.doctor.suspects import Change, Suspect
 from workbench.diagnose.passages import BEYOND_DOUBT, FLUENT, Passage, english, others
+from workbench.display.document import cell
 from workbench.display.progress import progress
 from workbench.engine.model import Model
+from workbench.files.edit import Edit
 from workbench.files.fused import as_stored
+from workbench.text.turn import has_turn
 
 BUDGET = 4e9  # weights times suspects: all are tried on a tiny model, and the likeliest on a large one
 OPENING_TOKENS = 32
@@ -32,11 +36,17 @@ def clearly_better(before: np.ndarray, after: np.ndarray, least: float) -> bool:
 class Ablation:
     """A model is scored only on text that it knows. On other text, damage that makes it less sure would look good."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.confirmed, self.passages = model, list[Suspect](), english(model)
-        if self.best([]) >= FLUENT:
-            self.passages += [each for each in others(model) if each.bits_per_byte(model) < FLUENT][:1]
+    def __init__(self, model: Model, chat: bool) -> None:
+        """With `chat`, each passage is the model's own answer to a request."""
+        self.model, self.confirmed, self.passages = model, list[Suspect](), english(model, chat)
+        self.chat, self.as_it_is = chat, self.best([])
         self.affordable = int(BUDGET / sum(math.prod(tensor.shape) for tensor in model.parts.tensors.values()))
+
+    def look_further(self) -> None:
+        """Adds a passage of code or of another language, if the model knows one."""
+        known = (each for each in others(self.model, self.chat) if each.bits_per_byte(self.model) < FLUENT)
+        self.passages += islice(known, 1)
+        self.as_it_is = self.best([])
 
     def changed(self, changes: Sequence[Change]) -> Model:
         parts = self.model.parts
@@ -114,8 +124,17 @@ class Ablation:
         mended, after = self.changed(self.undone).parts.tensors, perplexity(self.score(self.undone, passages))
         for suspect in self.confirmed:
             before = perplexity(self.score([other.undo for other in self.confirmed if other is not suspect], passages))
-            evidence = f"With that undone, the probe's perplexity falls from {before:.4g} to {after:.4g}."
+            evidence = f"With that undone, the probe's perplexity falls from {cell(before)} to {cell(after)}."
             touched = suspect.undo(mended).keys()
             stored = as_stored(touched, mended, self.model.file.tensors, self.model.config)
             edit = Edit(suspect.repair, tensors=stored) if suspect.repair else None
             yield Finding("error", suspect.subject, f"{suspect.damage} {evidence}", edit, before, after)
+
+
+def framings(model: Model) -> list[Ablation]:
+    """A test on raw text, and one in the model's own turn if it has one. First is the one that it predicts better."""
+    tests = [Ablation(model, chat) for chat in (False, True) if not chat or has_turn(model.tokenizer)]
+    for test in tests:
+        if all(each.as_it_is >= FLUENT for each in tests):
+            test.look_further()
+    return sorted((test for test in tests if test.passages), key=lambda test: min(test.as_it_is, FLUENT))

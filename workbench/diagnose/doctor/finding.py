@@ -1,26 +1,12 @@
 """Something wrong with a file, and the edit that would mend it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from workbench.kernels.quantized import QuantizedTensor
+from workbench.files.edit import Edit
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES = ("error", "warning", "note")
-
-
-@dataclass(frozen=True)
-class Edit:
-    """New values for keys and tensors. None removes one."""
-
-    description: str
-    keys: Mapping[str, Any] = field(default_factory=dict)
-    tensors: Mapping[str, QuantizedTensor | None] = field(default_factory=dict)
-
-
-def set_key(key: str, value: Any) -> Edit:
-    return Edit(f"Set {key} to {value}.", {key: value})
 
 
 @dataclass(frozen=True)

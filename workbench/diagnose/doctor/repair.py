@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from workbench.diagnose.doctor.finding import Edit, Finding
+from workbench.diagnose.doctor.finding import Finding
 from workbench.display.document import Part, Row, some
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.container import GGUFFile, open_gguf
+from workbench.files.edit import Edit
 from workbench.files.header import alignment_of
 from workbench.files.output import Kind
-from workbench.files.tensors import OTHER_TOWERS
+from workbench.files.tensors import beside_the_model
 from workbench.files.writer import write_gguf
 from workbench.result import Result, result
 
@@ -53,24 +53,20 @@ def write_repaired(file: GGUFFile, findings: Sequence[Finding], path: Path, text
     if file.opaque:
         raise Unsupported(f"{some(list(file.opaque))} is of an unknown type and size, so the file cannot be copied.")
     file.check_unchanged()
-    edits = [finding._edit for finding in findings if finding._edit]
-    if text_only and (tower := [name for name in file.tensors if name.startswith(OTHER_TOWERS)]):
-        edits.append(Edit(f"Left out {len(tower)} tensors of an encoder: {some(tower)}.", tensors=dict.fromkeys(tower)))
-    keys: dict[str, Any] = {key: value for key, value in file.encoded.items() if not key.startswith("split.")}
-    tensors: dict[str, Any] = dict(file.tensors)
+    # The other edits are in terms of the adapted file, so these come first.
+    adapting = [change.edit for quirk, change in file.adaptations if quirk.harm]
+    edits = list(dict.fromkeys([*adapting, *(finding._edit for finding in findings if finding._edit)]))
+    if text_only and (others := beside_the_model(file)):
+        description = f"Left out {len(others)} tensors of an encoder or a draft head: {some(others)}."
+        edits.append(Edit(description, tensors=dict.fromkeys(others)))
+    mended = file.original or file
     for edit in edits:
-        keys |= edit.keys
-        tensors |= edit.tensors
-    changes = [edit.description for edit in edits]
-    earlier = file.metadata.get(CHANGES_KEY)
-    keys |= {
+        mended = edit.apply(mended)
+    changes, earlier = [edit.description for edit in edits], file.metadata.get(CHANGES_KEY)
+    record = {
         FORMAT_KEY: FORMAT_VERSION,
         CHANGES_KEY: [*map(str, earlier if isinstance(earlier, list) else []), *changes],
     }
-    write_gguf(
-        path,
-        {key: value for key, value in keys.items() if value is not None},
-        {name: tensor for name, tensor in tensors.items() if tensor is not None},
-        alignment_of(file.metadata),
-    )
+    keys = {key: value for key, value in mended.encoded.items() if not key.startswith("split.")}
+    write_gguf(path, {**keys, **record}, mended.tensors, alignment_of(file.metadata))
     return Repair(path, changes, [finding for finding in findings if finding.severity != "note" and not finding._edit])

@@ -14,6 +14,11 @@ TOKEN_TABLES = ("token_embd.weight", "per_layer_token_embd.weight", "output.weig
 # How many times the typical peak a value must be to count as wild with no run of the model. Norms and biases range
 # far more widely than matrices do.
 WILD_IN_MATRIX, WILD_IN_VECTOR = 2e3, 1e5
+HOLE_IN_FLOATS, HOLE_IN_BLOCKS = 128, 512  # values in a row that are zero, beyond what rounding would leave
+FEW_ROWS = 4  # fewer dead ones together are not worth a note
+MOST_DEAD = 0.5  # of a matrix or an expert; a longer stretch of empty bytes is a hole, wherever it starts
+DEAD_ROWS = "Training leaves such rows."
+DOWNLOAD_PIECE = 1 << 18  # values; an encoder has constants of any value, but no empty tensor as large as this
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,22 +55,28 @@ def scan(name: str, tensor: QuantizedTensor) -> Scan:
 
 
 def check_zeros(found: Scan, spare_rows: np.ndarray) -> Iterator[Finding]:
-    """A stretch of zeros longer than rounding or a few dead rows would leave."""
-    zero = found.peaks == 0
-    if zero.all():
-        if not found.name.endswith(".bias"):
-            yield Finding("error", found.name, "Every value is zero.")
+    """Training leaves whole rows dead. A download breaks off anywhere, and leaves bytes that are zero."""
+    if found.name.endswith(".bias"):
+        return
+    if (zero := found.peaks == 0).all():
+        yield Finding("error", found.name, "Every value is zero.")
         return
     if found.name in TOKEN_TABLES:
         zero[spare_rows[spare_rows < len(zero)]] = False
     starts, stops = np.flatnonzero(np.diff(zero.ravel(), prepend=False, append=False)).reshape(-1, 2).T
-    per_row, lengths = zero.shape[1], (stops - starts) * found.group
-    dead_rows = (starts % per_row == 0) & (stops % per_row == 0) & (stops - starts < 4 * per_row)
-    holes = np.flatnonzero((lengths >= (128 if found.tensor.quant in FLOATS else 512)) & ~dead_rows)
-    if len(holes) and not found.name.endswith(".bias"):
-        where = found.where(np.r_[starts[holes], stops[holes] - 1] // per_row)
+    tensor, per_row, lengths = found.tensor, zero.shape[1], (stops - starts) * found.group
+    first, end = starts // per_row, -(-stops // per_row)
+    dead = (starts % per_row == 0) & (stops % per_row == 0)
+    for vast in np.flatnonzero(dead & (end - first >= max(FEW_ROWS, MOST_DEAD * math.prod(tensor.shape[-2:-1])))):
+        dead[vast] = tensor.read()[first[vast] : end[vast]].any()
+    long = lengths >= (HOLE_IN_FLOATS if tensor.quant in FLOATS else HOLE_IN_BLOCKS)
+    if (holes := long & ~dead).any():
+        where = found.where(np.r_[first[holes], end[holes] - 1])
         message = f"A stretch of {lengths[holes].sum():,} values{where} is zero, as an unfinished download leaves it."
         yield Finding("error", found.name, message)
+    elif (runs := long & (end - first >= FEW_ROWS)).any():
+        where = found.where(np.r_[first[runs], end[runs] - 1])
+        yield Finding("note", found.name, f"{(end - first)[runs].sum():,} whole rows{where} are zero. {DEAD_ROWS}")
 
 
 def check_values(found: Scan, spare_rows: np.ndarray) -> Iterator[Finding]:
@@ -79,6 +90,15 @@ def check_values(found: Scan, spare_rows: np.ndarray) -> Iterator[Finding]:
     limit = found.typical_peak * (WILD_IN_MATRIX if len(found.tensor.shape) > 1 else WILD_IN_VECTOR)
     if found.peaks.max() > limit and not (found.name.startswith("rope_") or found.name.endswith(".ssm_a")):
         yield Finding("error", found.name, describe_wild(found, limit))
+
+
+def check_unused(found: Scan) -> Iterator[Finding]:
+    """What the model does not use cannot harm it, though it may still show that the download is unfinished."""
+    unfinished = (found.peaks == 0).sum() * found.group >= DOWNLOAD_PIECE
+    holes = [each for each in check_zeros(found, np.empty(0, int)) if unfinished and each.severity == "error"]
+    yield from holes
+    if not holes and not np.isfinite(found.peaks).all():
+        yield Finding("note", found.name, "It holds NaN or infinity, but the language model does not use it.")
 
 
 def describe_wild(found: Scan, limit: float) -> str:

@@ -6,14 +6,21 @@ from collections.abc import Iterator
 import numpy as np
 from gguf import GGUFValueType as Value
 
-from workbench.diagnose.doctor.finding import Edit, Finding, set_key
+from workbench.diagnose.doctor.finding import Finding
 from workbench.display.document import some
 from workbench.files import keys as key
 from workbench.files.container import GGUFFile
+from workbench.files.edit import Edit, set_key
 from workbench.files.fused import split_fused
 from workbench.files.publishers import Oddity, missing, oddities
 from workbench.files.specs import Config
-from workbench.files.tensors import OTHER_TOWERS, expected_tensors, past_the_last_layer, tensor_problems, unused_tensors
+from workbench.files.tensors import (
+    beside_the_model,
+    expected_tensors,
+    past_the_last_layer,
+    tensor_problems,
+    unused_tensors,
+)
 
 SIZE_KEYS = ("_length", "_count", "_count_kv", "_token_id", ".sliding_window", ".vocab_size")
 YARN_TUNING = re.compile(r"\.rope\.scaling\.(?:yarn_|beta_)")
@@ -25,6 +32,17 @@ EFFECTS = {
     key.WINDOW: "an engine may use no window",
     key.ROPE_BASE: "llama.cpp uses a RoPE base of 10000, and not the rope_theta of config.json",
 }
+HARMS = {
+    "refuses": "llama.cpp refuses the file",
+    "misreads": "llama.cpp misreads the file",
+    "misleads": "An engine that obeys the key goes wrong",
+}
+
+
+def check_adaptations(file: GGUFFile) -> Iterator[Finding]:
+    for quirk, change in file.adaptations:
+        if quirk.harm:
+            yield Finding("warning", change.subject, f"{quirk.why}. {HARMS[quirk.harm]}.", change.edit)
 
 
 def check_overlaps(file: GGUFFile) -> Iterator[Finding]:
@@ -39,9 +57,9 @@ def check_tensor_list(file: GGUFFile, config: Config) -> Iterator[Finding]:
     if beyond := [name for name in unused if past_the_last_layer(name, config)]:
         message = "It lies past the layers of block_count, so llama.cpp refuses the file."
         yield Finding("warning", some(beyond), message)
-    if tower := [name for name in unused if name.startswith(OTHER_TOWERS)]:
-        message = "An encoder for images or sound, which ollama runs and llama.cpp refuses. `text_only` leaves it out."
-        yield Finding("note", some(tower), message)
+    if others := beside_the_model(file):
+        message = "An encoder or a draft head, with which llama.cpp refuses the file. A repair leaves it out."
+        yield Finding("note", some(others), message)
     if "output.weight" in unused:
         twin = np.array_equal(file.tensors["output.weight"].data, file.tensors["token_embd.weight"].data)
         edit = Edit("Left out output.weight, a copy of the embedding.", tensors={"output.weight": None})
@@ -85,7 +103,6 @@ def check_settings(file: GGUFFile, config: Config) -> Iterator[Finding]:
             value = config.rope.base
         found += missing(file, name, EFFECTS.get(name, "llama.cpp refuses the file"), value)
     for severity, subject, message, mend, value in [*found, *oddities(file, config)]:
-        edit = Edit(f"Removed {subject}.", {subject: None}) if value is None else set_key(subject, value)
-        yield Finding(severity, subject, message, edit if mend else None)
+        yield Finding(severity, subject, message, set_key(subject, value) if mend else None)
     if config.rope.yarn_context and (tuning := [name for name in file.metadata if YARN_TUNING.search(name)]):
         yield Finding("note", some(tuning), "transformers and the workbench obey this. llama.cpp may not.")

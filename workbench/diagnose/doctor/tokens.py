@@ -7,12 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 from gguf import TokenType
 
-from workbench.diagnose.doctor.finding import Edit, Finding, set_key
+from workbench.diagnose.doctor.finding import Finding
 from workbench.display.document import some
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
-from workbench.files.families import tokenizer_defaults
-from workbench.text.pre_tokenizers import LLAMA_BPE
+from workbench.files.edit import Edit, set_key
+from workbench.files.families import FAMILIES, tokenizer_defaults
+from workbench.text.chat import MalformedTemplate
 from workbench.text.tokenizer import Tokenizer
 
 KEY = "tokenizer.ggml."
@@ -55,9 +56,8 @@ def check_types(file: GGUFFile, tokenizer: Tokenizer, used: set[int]) -> Iterato
 def check_keys(file: GGUFFile, tokenizer: Tokenizer) -> Iterator[Finding]:
     defaults = tokenizer_defaults(file.architecture)
     if tokenizer.vocabulary.bpe and KEY + "pre" not in file.metadata:
-        known = defaults.pre_tokenizer or (LLAMA_BPE if "<|begin_of_text|>" in tokenizer.vocabulary.ids else None)
         message = "No pre-tokenizer is named, so the default pattern splits the text, and digits most of all, wrongly."
-        yield Finding("warning", KEY + "pre", message, set_key(KEY + "pre", known) if known else None)
+        yield Finding("warning", KEY + "pre", message)
     if defaults.fragile and not tokenizer.vocabulary.bpe:
         by_default = KEY + "add_space_prefix" not in file.metadata and not tokenizer.vocabulary.merges
         if tokenizer.space_prefix or by_default:
@@ -75,7 +75,8 @@ def check_stop(file: GGUFFile, tokenizer: Tokenizer, conversation: str) -> Itera
     if not marker or id in [tokenizer.eos_id, *(value for value in declared if isinstance(value, int))]:
         return
     # Some publishers leave eos at the end of a document, so every engine knows their families' markers by name.
-    usual = marker in tokenizer_defaults(file.architecture).turn_markers and id in tokenizer.stop_ids
+    family = FAMILIES.get(file.architecture)
+    usual = id in tokenizer.stop_ids and (family is None or marker in family.tokenizer.turn_markers)
     message = "The template ends a turn with this token, but no key makes it a stop token. " + (
         "That is usual in this family." if usual else "An engine that does not know it by name will never stop."
     )
@@ -90,8 +91,8 @@ def check_tokens(file: GGUFFile, tokenizer: Tokenizer) -> Iterator[Finding]:
         turns = [{"role": "user", "content": "How are you?"}, {"role": "assistant", "content": ANSWER}]
         try:
             conversation = tokenizer.render_chat(turns, add_generation_prompt=False)
-        except WorkbenchError as error:
-            yield Finding("warning", TEMPLATE, str(error))
+        except WorkbenchError as error:  # one that can be read may want other messages, as TranslateGemma's does
+            yield Finding("warning" if isinstance(error, MalformedTemplate) else "note", TEMPLATE, str(error))
     markers = dict.fromkeys(MARKER.findall(conversation))
     yield from check_types(file, tokenizer, {ids[marker] for marker in markers if marker in ids})
     yield from check_stop(file, tokenizer, conversation)
