@@ -169,6 +169,40 @@ def test_the_example_of_answers_in_the_docs(gemma2, tmp_path, monkeypatch, fault
     assert (result.ok, result.stage) == (not fault, stage)
 
 
+@pytest.fixture(scope="module")
+def answers(gemma2):
+    baseline, engine = wb.check(SAVED)._baseline, last_only(bare(gemma2))
+    return np.concatenate([engine(baseline.chunks(probe)) for probe in baseline.probes])
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda stream, x: np.savez(stream, x), "npz"),
+        (lambda stream, x: np.save(stream, x[:, :0]), r"no logits.*, 0\]"),
+        (lambda stream, x: np.save(stream, x.astype(int)), "int64"),
+        (lambda stream, x: x.astype(np.float16).tofile(stream), "float16"),
+        (lambda stream, x: x.astype(np.float64).tofile(stream), "float64"),
+        (lambda stream, x: stream.write(x.tobytes()[:-1]), "cut off"),
+        (lambda stream, x: x[1:].tofile(stream), "The probes need"),
+        (lambda stream, x: None, "empty"),
+    ],
+)
+@pytest.mark.parametrize("name", ["answers.npy", "answers.bin"])
+def test_answers_that_cannot_be_read_name_the_cause(tmp_path, answers, name, write, cause):
+    with (tmp_path / name).open("wb") as stream:
+        write(stream, answers)
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.check(SAVED, tmp_path / name)
+
+
+@pytest.mark.parametrize("kind", ["<f4", ">f4", "<f8"])
+def test_an_array_of_answers_is_known_under_any_name(tmp_path, answers, kind):
+    with (tmp_path / "answers.f32").open("wb") as stream:
+        np.save(stream, answers.astype(kind))
+    assert wb.check(SAVED, tmp_path / "answers.f32").ok
+
+
 def test_the_example_of_an_engine_in_the_docs(llama):
     names = {"model": llama[0]}
     exec(re.search(r"```python\n(import torch.*?)```", (ROOT / "docs/check.md").read_text(), re.S)[1], names)
