@@ -32,6 +32,10 @@ def novel():
     return perturbed(hf.GPT2Config(vocab_size=51, n_embd=32, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=1))
 
 
+def stamped(prefix):
+    return lambda text: "".join(prefix.format(n // 20 % 60) + line for n, line in enumerate(text.splitlines(True)))
+
+
 def saved(tmp_path, text):
     (tmp_path / "run.log").write_bytes(text.encode())
     return tmp_path / "run.log"
@@ -53,6 +57,13 @@ def test_a_log_names_the_layer_and_the_tensor(way):
         lambda text: text.replace("\n", "  \n").rstrip(),
         lambda text: re.sub(r"(?m)^[\d.]+ I ", "\x1b[32m\\g<0>\x1b[0m", text),
         lambda text: text[text.index("common_debug") :] + text,  # after a warm-up
+        stamped("2026-03-04T05:06:{:02}.1234567Z "),
+        stamped("build\tRun the tests\t2026-03-04T05:06:{:02}.1234567Z "),
+        stamped("2026-03-04T05:06:{:02}.123456Z 01O "),
+        stamped("[2026-03-04T05:06:{:02}.123Z] "),
+        stamped("Mar {:2} 05:06:07 "),
+        stamped("[{:5}.25] "),
+        stamped("llama-1  | "),
     ],
 )
 def test_a_log_passes_against_its_own_file(tmp_path, shifted, as_saved):
@@ -78,6 +89,11 @@ def test_a_log_without_its_ids_needs_the_text(tmp_path, shifted):
     with pytest.raises(wb.WorkbenchError, match=r"is of \d+ tokens, and the prompt has"):
         wb.compare(shifted, path, "All")
     assert wb.compare(shifted, path, "All human beings are").ok
+
+
+def test_a_log_without_its_values_says_so(tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="values are missing"):
+        wb.compare("specimen:gemma2", saved(tmp_path, "\n".join(re.findall(".*cb_eval.*", LOG))))
 
 
 def test_a_log_with_no_node_shows_its_end(tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ SOURCE = re.compile(r"(?:^|, )([^{}]*)\{\d[\d, ]*\}")
 NUMBER = r"-?(?:\d+\.\d+|nan|inf)"
 PRINTED = re.compile(r"(?P<values>.*)sum = (?P<sum>-?(?:\d+\.\d{6}|nan|inf))", re.S)
 COLOUR, STAMP = re.compile(r"\x1b\[[\d;]*m"), re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} [IWED] ?")
+PREFIX = re.compile(r"^(.*?)\w*(?:cb_eval|ggml_debug): ", re.MULTILINE)  # whatever stands before a heading
 IDS = re.compile(r"number of input tokens = (\d+)\n((?: *\d+\n)*)|Token ids \((\d+)\):\n(.*)")
 
 
@@ -71,10 +73,27 @@ def whole_layers(nodes: list[PrintedNode]) -> list[PrintedNode]:
     return nodes[: next(place for place, node in enumerate(nodes) if node.layer == max(layers))]
 
 
+def shape_of(prefix: str) -> str:
+    """A pattern for it and for others like it, with other digits, words and padding."""
+    runs = re.findall(r"\w+|\s+|.", prefix)
+    return "".join(r"\s+" if run.isspace() else r"\w+" if re.match(r"\w", run) else re.escape(run) for run in runs)
+
+
+def as_printed(text: str) -> str:
+    """Without colours, llama.cpp's own timestamps, and whatever a CI or a container puts before each line."""
+    text = STAMP.sub("", COLOUR.sub("", text))
+    shapes = Counter(shape_of(prefix.strip()) for prefix in PREFIX.findall(text))
+    prefix = re.compile(rf"^\s*{max(shapes, key=shapes.__getitem__, default='')}")
+    return "".join(f"{prefix.sub('', line).strip()}\n" for line in text.splitlines())
+
+
 def read_log(name: str, text: str) -> tuple[Graph, list[int] | None, int]:
     """Returns the graph, the prompt's ids if they were printed, and how many tokens it has."""
-    text = "".join(f"{line.rstrip()}\n" for line in STAMP.sub("", COLOUR.sub("", text)).splitlines())
-    nodes = last_pass(text)
+    nodes = last_pass(text := as_printed(text))
+    if nodes[1:] and not any(len(node.corners) for node in nodes):
+        raise WorkbenchError(
+            f"{name} names its nodes, but their values are missing or altered. Save it as it is printed."
+        )
     tokens, ids = next((size for size in nodes[0].shape[:-1] if size > 1), 1), None
     if found := IDS.search(text):
         ids = [int(id) for id in (found[2].split() if found[1] else re.findall(r"\((\d+)\) ", found[4] + " "))]
