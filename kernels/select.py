@@ -90,9 +90,10 @@ def backend_class(name: str) -> type[Backend]:
 
 
 def make_backend(name: str = "auto", device: Device | None = None, threads: int | None = None) -> Backend:
-    """With no file to test a card on, "auto" never takes one. engine/placement.py has the file."""
+    """Untested, so "auto" takes a card here only if `device` names one. engine/placement.py tests it on a file."""
     if name == "auto":
-        name = usable_backends()[0] if kind_of(device) in (None, "cpu") else "reference"
-        if "cpu" not in usable_backends():
+        fitting = {None: "cpu", "cpu": "cpu", "cuda": "triton"}.get(kind_of(device), "reference")
+        name = "reference" if why_unavailable(fitting) else fitting
+        if (fitting, name) == ("cpu", "reference"):
             warnings.warn(f"Using the slow reference back end. {NOT_BUILT}", stacklevel=1)
     return backend_class(name)(choose_device(name, device), threads)

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -115,16 +114,13 @@ def in_eight_bits(x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
 class EightBitInputs(Backend):
     """Goes in front of a back end that has no int8 of its own. Rounding twice changes nothing."""
 
+    precision = blocks_only = "int8"
+
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         return super().linear(in_eight_bits(x, matrices), *matrices)
 
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, activation: Activation) -> Tensor:
         return super().gated_linear(in_eight_bits(x, [gate, up]), gate, up, activation)
-
-
-@cache
-def with_int8(kind: type[Backend]) -> type[Backend]:
-    return type(f"{kind.name} with int8", (EightBitInputs, kind), {"precision": "int8", "blocks_only": "int8"})
 
 
 def roughly(model: Model) -> Model:
@@ -134,7 +130,7 @@ def roughly(model: Model) -> Model:
     """
     if (backend := model.backend).precision != "int8":
         backend = copy.copy(backend)  # which shares the packed weights
-        backend.__class__ = with_int8(type(backend))
+        backend.__class__ = type(f"{backend.name} with int8", (EightBitInputs, type(backend)), {})
     return replace(model, backend=backend, parts=model.parts.at("*", lambda x: x.bfloat16()))
 
 

@@ -24,8 +24,9 @@ from workbench.kernels.select import make_backend
 
 TEXT = "The ferry left the harbour at six, and by noon the passengers could see the white cliffs of the island ahead. "
 PROMPT, STEPS = BATCH + 4, 4  # tokens: too many for a batch's tiles, and then enough to replay a graph
-# Limits on a relative error. In one product bfloat16 gives 0.003 or 0.004, and 8 columns lost of 32,768 give 0.016.
-PRODUCT_LIMIT = 0.01
+# Limits on a relative error.
+PRODUCT_LIMIT = 0.01  # bfloat16 gives about 0.003, and 8 columns lost of 32,768 give 0.016
+GATED_LIMIT = 0.02  # two products and an activation, in which bfloat16 gives up to 0.007
 EXACT_LIMIT = 0.01  # of logits in float32. The CPU's own 15 bits give 0.0004 on SmolLM2.
 ROUNDED_LIMIT = 0.1  # of logits in bfloat16, which gives up to 0.03 there
 
@@ -117,7 +118,7 @@ class SelfTest:
         for product, expected in products.items():
             for tokens in 1, BATCH, PROMPT:  # each has its own kernel or tiles
                 found, what = product.on(card, tokens), f"the product by {product}, for {tokens} of the tokens,"
-                require_close(what, found, expected[:tokens], PRODUCT_LIMIT)
+                require_close(what, found, expected[:tokens], GATED_LIMIT if product.activation else PRODUCT_LIMIT)
         for mode, decoder in decoders.items():
             exact = decoder.ops.is_precise or decoder.unquantized
             limit, typical = EXACT_LIMIT if exact else ROUNDED_LIMIT, not exact or bool(decoder.config.mixture)
