@@ -29,6 +29,11 @@ def test_time_is_limited(monkeypatch, limit, program):
     assert time.monotonic() - began < 12
 
 
+def test_a_program_that_works_or_waits_for_a_processor_is_not_timed_by_the_clock(monkeypatch):
+    monkeypatch.setattr(programs, "WALL_SECONDS", 0.3)
+    assert passes("import time\nend = time.monotonic() + 1.2\nwhile time.monotonic() < end: pass")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits the address space")
 def test_memory_is_limited():
     assert passes("bytes(100 << 20)") and not passes("bytes(2 << 30)")

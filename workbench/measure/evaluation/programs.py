@@ -9,8 +9,13 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 
+import psutil
+
 CPU_SECONDS = 3  # the harness allows 3 s on the clock, which makes a score depend on the machine's load
-WALL_SECONDS = 15
+WALL_SECONDS = 15  # asleep or blocked. Waiting for a processor does not count, or load would decide after all.
+ORPHAN_SECONDS = 3600  # on the clock, in case the parent is killed first
+TICK = 0.05  # seconds between two looks at a program
+IDLE = psutil.STATUS_SLEEPING, psutil.STATUS_STOPPED
 MEMORY_BYTES = 1 << 30
 FILE_BYTES = 16 << 20
 PASSED = 86  # not 0, which a program gives by exiting before its tests
@@ -18,7 +23,7 @@ ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1",
 CHILD = """
 import contextlib, os, random, resource, signal, sys
 seconds, passed, *limits = map(int, sys.argv[1:])
-signal.alarm(seconds)  # in case the parent is killed first
+signal.alarm(seconds)
 for name, most in zip(("CPU", "AS", "FSIZE", "CORE"), limits):
     with contextlib.suppress(ValueError):  # macOS has no limit on the address space
         resource.setrlimit(getattr(resource, "RLIMIT_" + name), (most, most))
@@ -28,22 +33,32 @@ os._exit(passed)
 """
 
 
+def wait_for(child: subprocess.Popen) -> None:
+    """Until it ends, or has been idle for too long."""
+    idle = 0.0
+    while child.returncode is None and idle < WALL_SECONDS:
+        try:
+            child.wait(TICK)
+        except subprocess.TimeoutExpired:
+            with suppress(psutil.NoSuchProcess):
+                idle += TICK * (psutil.Process(child.pid).status() in IDLE)
+
+
 def passes(program: str) -> bool:
     """Whether the program runs to its end, in a child process and an empty folder of its own."""
-    numbers = map(str, [WALL_SECONDS, PASSED, CPU_SECONDS, MEMORY_BYTES, FILE_BYTES, 0])
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        subprocess.Popen(
+    numbers = map(str, [ORPHAN_SECONDS, PASSED, CPU_SECONDS, MEMORY_BYTES, FILE_BYTES, 0])
+    with tempfile.TemporaryFile() as source, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        source.write(program.encode(errors="replace"))
+        source.seek(0)
+        with subprocess.Popen(
             [sys.executable, "-c", CHILD, *numbers], cwd=folder, env=ENVIRONMENT, start_new_session=True,
-            stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
-        ) as child,
-    ):  # fmt: skip
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                child.communicate(program.encode(errors="replace"), WALL_SECONDS)
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)  # and whatever it started
+            stdin=source, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+        ) as child:  # fmt: skip
+            try:
+                wait_for(child)
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.pid, signal.SIGKILL)  # and whatever it started
     return child.returncode == PASSED
 
 
