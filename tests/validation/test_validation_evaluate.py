@@ -6,6 +6,7 @@ import sys
 import tarfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -175,6 +176,37 @@ def test_files_as_users_save_them_give_the_same_items(model, data, tmp_path, tas
     saved = write_data(tmp_path / "saved", "utf-8-sig", "\r\n", gap="\n")
     clean, messy = (wb.evaluate(model, task, 3, data=d, allow_code=True, max_tokens=2)[task] for d in (data, saved))
     assert clean.items == messy.items
+
+
+@pytest.mark.parametrize("task", ["mmlu_anatomy", "ifeval"])
+def test_data_in_utf_16_gives_the_same_items(model, data, tmp_path, task):
+    folders = data, write_data(tmp_path / "wide", "utf-16", "\r\n")
+    plain, wide = (wb.evaluate(model, task, 3, data=folder, max_tokens=2)[task].items for folder in folders)
+    assert wide == plain
+
+
+def test_a_task_in_utf_16_is_the_same_task(model, tmp_path):
+    path = Path(own_task(tmp_path))
+    (plain,) = wb.evaluate(model, path, 1).scores
+    path.write_text(path.read_text(), "utf-16")
+    assert wb.evaluate(model, path, 1).scores[0].items == plain.items
+
+
+@pytest.mark.parametrize("content", [b"my notes", bytes(4096)])
+def test_a_wrong_results_file_is_refused_before_any_work(model, data, tmp_path, monkeypatch, content):
+    monkeypatch.setattr("workbench.engine.decoder.Decoder.forward", None)
+    (path := tmp_path / "model.gguf").write_bytes(content)
+    for work in partial(wb.evaluate, model), partial(wb.sweep, "specimen:gemma2", ()):
+        with pytest.raises(wb.WorkbenchError, match="is not a results file"):
+            work("mmlu_anatomy", data=data, results=path)
+    assert path.read_bytes() == content
+
+
+def test_a_task_with_nothing_to_score_is_undecided(model, data, monkeypatch):
+    monkeypatch.setattr(ifeval, "has_sentence_data", lambda: False)
+    (data / "input_data.jsonl").write_text(json.dumps(INSTRUCTIONS[2]))
+    assert wb.evaluate(model, "ifeval", data=data).undecided
+    assert wb.sweep("specimen:gemma2", jobs="ifeval", data=data).undecided
 
 
 def test_mmlu_is_read_from_its_archive(model, data, tmp_path):

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from workbench import WorkbenchError
-from workbench.measure.evaluation.journal import Item, Journal
+from workbench.measure.evaluation.journal import Item, Journal, holds_results
 
 KEY = {"sha256": "ab", "faults": (), "task": "mmlu", "settings": {"shots": None}}
 
@@ -37,6 +37,14 @@ def test_a_file_saved_by_an_editor_reads_the_same(journal):
     before = journal.read()
     journal.path.write_bytes(b"\xef\xbb\xbf" + journal.path.read_bytes().replace(b"\n", b"\r\n \r\n"))
     assert journal.read() == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_file_saved_with_a_byte_order_mark_goes_on_in_its_encoding(journal, encoding):
+    journal.path.write_bytes(f"\ufeff{journal.path.read_text().strip()}".encode(encoding))
+    journal.append(item(2))
+    assert holds_results(journal.path) and list(journal.read().values()) == [item(0), item(1), item(2)]
+    assert journal.path.read_text(encoding).count("gguf-workbench-results") == 3
 
 
 @pytest.mark.parametrize("change", [{"sha256": "cd"}, {"faults": ["x"]}, {"task": "y"}, {"settings": {"shots": 5}}])

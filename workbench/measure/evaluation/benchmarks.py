@@ -60,9 +60,12 @@ class Benchmark:
         key = {"sha256": sha256, "faults": model.faults, "task": self.stored_as, "settings": settings}
         return Journal(as_path(self.settings.results), key)
 
+    def chosen(self) -> list[tuple[str, int]]:
+        return spread({name: subject.indices() for name, subject in self.subjects.items()}, self.settings.limit)
+
     def run(self, model: Model, sha256: str, shard: int = 0, shards: int = 1) -> Score | None:
         """Scores one of `shards` consecutive parts of the chosen items. None if that part is empty."""
-        chosen = spread({name: subject.indices() for name, subject in self.subjects.items()}, self.settings.limit)
+        chosen = self.chosen()
         chosen = chosen[len(chosen) * shard // shards : len(chosen) * (shard + 1) // shards]
         journal = self.journal(model, sha256)
         known, items, resumed = journal.read() if journal else {}, {}, 0

@@ -8,12 +8,17 @@ from workbench.arguments import PathLike, Positive, public
 from workbench.engine.load import as_model
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.files.output import output_path
 from workbench.files.source import Source
+from workbench.measure.evaluation.journal import RESULTS
 from workbench.measure.evaluation.scores import Evaluation
 from workbench.measure.evaluation.settings import EvalSettings, names
+from workbench.result import Gap
 
 if TYPE_CHECKING:
     from workbench.measure.evaluation.benchmarks import Benchmark
+
+NO_ITEMS = "None of its items can be scored here. Check its data, and for IFEval NLTK's punkt_tab."
 
 
 @contextmanager
@@ -27,7 +32,9 @@ def needing(extra: str) -> Iterator[None]:
 
 
 def check_tasks(tasks: Sequence[str], settings: EvalSettings) -> None:
-    """Fails on a misspelt name or a missing permission before any data is read or any model is run."""
+    """Fails on a misspelt name, a missing permission or a wrong results file before any data or model is used."""
+    if tasks and settings.results is not None:
+        output_path(settings.results, RESULTS)
     for task in tasks:
         with needing("eval"):
             from workbench.measure.evaluation.harness import find
@@ -47,6 +54,7 @@ def run(model: Model, benchmarks: Sequence["Benchmark"]) -> Evaluation:
     sha256 = model.file.sha256()
     scores = [score for benchmark in benchmarks if (score := benchmark.run(model, sha256))]
     checked, gaps = [score.task for score in scores], [gap for score in scores for gap in score.gaps]
+    gaps += [Gap(benchmark.name, NO_ITEMS, essential=True) for benchmark in benchmarks if not benchmark.chosen()]
     return Evaluation(
         model.name, sha256, model.faults, scores, checked=checked, unchecked=gaps, backend=model.backend.name
     )

@@ -22,6 +22,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from workbench.arguments import as_path
 from workbench.errors import WorkbenchError
+from workbench.files.source import read_text
 from workbench.measure.evaluation.adapter import Adapter
 from workbench.measure.evaluation.journal import Item
 from workbench.measure.evaluation.local_data import Folder
@@ -81,7 +82,7 @@ def find(name: str, settings: EvalSettings) -> TaskManager:
         if name.endswith(".yaml"):
             if not Path(name).is_file():
                 raise WorkbenchError(f"No such file: {name}. A task is a name in the harness, or its own YAML file.")
-            return index_of("") if "group:" in Path(name).read_text("utf-8") else TaskManager(include_defaults=False)
+            return index_of("") if "group:" in read_text(name) else TaskManager(include_defaults=False)
         if (family := name.partition("_")[0]) in SELF_CONTAINED and name in index_of(family).all_tasks:
             return index_of(family)
         if name in index_of("").all_tasks:

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from workbench.errors import WorkbenchError, explained
+from workbench.files.output import START, Kind
+from workbench.files.source import decode_text
 from workbench.result import plain
 
 FORMAT, VERSION = "gguf-workbench-results", 1
 OPENING = json.dumps({"format": FORMAT})[:-1].encode()  # of every line
+WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # the first one's mark begins with the third's
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,25 @@ def is_torn(line: bytes) -> bool:
     return parse(line) is None and (text.startswith(OPENING) or OPENING.startswith(text))
 
 
+def wide_encoding(data: bytes) -> str | None:
+    """That of a file which an editor or PowerShell has saved again."""
+    return next((name for name in WIDE if data.startswith("\ufeff".encode(name))), None)
+
+
+def lines_of(data: bytes) -> list[bytes]:
+    return (decode_text(data, "replace").encode() if wide_encoding(data) else data).split(b"\n")
+
+
+def holds_results(path: Path) -> bool:
+    """Zeros alone do not count: that is how a download starts, too."""
+    with path.open("rb") as stream:
+        first = next((line for line in lines_of(stream.read(START)) if line.strip()), b"")
+    return FORMAT.encode() in first or (is_torn(first) and not first.startswith(b"\0"))
+
+
+RESULTS = Kind("a results file", holds_results)
+
+
 class Journal:
     """The items under one key: file hash, faults, task and settings."""
 
@@ -55,7 +77,7 @@ class Journal:
         """By id and digest."""
         with self.locked() as stream:
             stream.seek(0)
-            lines = stream.readlines()
+            lines = lines_of(stream.read())
         items = {}
         for number, line in enumerate(lines, 1):
             record = parse(line)
@@ -76,8 +98,12 @@ class Journal:
     def append(self, item: Item) -> None:
         record = {"format": FORMAT, "version": VERSION, **self.key, **plain(item)}
         with self.locked() as stream:
-            end_last_line(stream)
-            stream.write(f"{json.dumps(record)}\n".encode())
+            stream.seek(0)
+            if wide := wide_encoding(stream.read(4)):
+                stream.write(f"\n{json.dumps(record)}\n".encode(wide))
+            else:
+                end_last_line(stream)
+                stream.write(f"{json.dumps(record)}\n".encode())
 
 
 def end_last_line(stream: BinaryIO) -> None:

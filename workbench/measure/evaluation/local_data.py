@@ -15,6 +15,7 @@ from typing import Any
 from datasets import Dataset, DatasetDict
 
 from workbench.errors import WorkbenchError, explained
+from workbench.files.source import decode_text
 
 LETTERS = ("A", "B", "C", "D")
 # By the Hub's name: the split, the names that the file goes by, and the fields of each line.
@@ -41,7 +42,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def as_text(data: bytes) -> io.StringIO:
-    return io.StringIO(data.decode("utf-8-sig"), newline=None)
+    return io.StringIO(decode_text(data))
 
 
 def read_json_lines(path: Path, fields: set[str]) -> list[dict[str, Any]]:

@@ -145,7 +145,7 @@ class Evaluation(Verdict):
             str(score) if score.finite else f"{score.task} has likelihoods that are not numbers"
             for score in self._scores
         )
-        return f"{self.model}: {', '.join(scores)}"
+        return f"{self.model}: {', '.join(scores) or 'no score'}"
 
     def to_dict(self) -> dict[str, Any]:
         details = ("metrics", "available", "method", "unchecked", "resumed")
