@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import pandas as pd
 import psutil
 import pytest
+from support import edited
 from typer.testing import CliRunner
 from validation_samples import write_data
 
@@ -45,6 +46,21 @@ def test_each_file_is_loaded_once_and_a_bad_one_is_a_row(cut_off, monkeypatch):
     faulty = wb.load("specimen:gemma2").with_fault("norm_plus_one")
     assert good.value[6] == wb.perplexity(faulty, **SHORT).value
     assert loads["specimen:gemma2"] == 1 and swept.summary == "4 of 8 jobs failed"
+
+
+def test_a_file_that_the_doctor_cannot_run_is_neither_passed_nor_accused(gemma2, tmp_path):
+    own = {key: value for key, value in gemma2.file.metadata.items() if key.startswith("gemma2.")}
+    keys = dict.fromkeys([*own, "tokenizer.chat_template"])
+    keys |= {key.replace("gemma2", "granite"): value for key, value in own.items()}
+    unknown = edited(tmp_path / "m.gguf", keys=keys | {"general.architecture": "granite"})
+    swept = wb.sweep([unknown, "specimen:gemma2"], jobs="doctor")
+    assert swept.undecided and "damage" not in swept.summary and list(swept.table.undecided) == [True, False]
+
+
+def test_a_sweep_names_the_back_end_that_the_variable_chose(monkeypatch):
+    monkeypatch.setenv("WORKBENCH_BACKEND", "reference")
+    swept = wb.sweep("specimen:gemma2", jobs="perplexity", **SHORT)
+    assert swept.to_dict()["backend"] == swept.table.backend[0] == "reference" and "reference" in repr(swept)
 
 
 def test_a_later_sweep_sees_a_changed_file(tmp_path):

@@ -10,13 +10,14 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.diagnose.doctor.doctor import doctor
-from workbench.engine.load import load
+from workbench.engine.load import as_model, load
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
-from workbench.measure.evaluation.evaluate import prepare
+from workbench.full_card import FULL, is_full
+from workbench.measure.evaluation.evaluate import NO_ITEMS, prepare
 from workbench.measure.evaluation.settings import EvalSettings
 from workbench.measure.perplexity import perplexity
-from workbench.result import Gap
+from workbench.result import Gap, Verdict
 
 if TYPE_CHECKING:
     from workbench.measure.evaluation.benchmarks import Benchmark
@@ -46,7 +47,8 @@ class Job(NamedTuple):
     shard: int | None = None
 
     def row(self, **values: Any) -> dict[str, Any]:
-        return {"file": self.file, "faults": ",".join(self.faults), "job": self.name, "shard": self.shard} | values
+        which = {"file": self.file, "faults": ",".join(self.faults), "job": self.name, "shard": self.shard}
+        return which | {"undecided": False} | values
 
 
 class Outcome(NamedTuple):
@@ -65,7 +67,7 @@ class Opened:
 
     @cached_property
     def model(self) -> Model:
-        return load(self.source, self.plan.backend, threads=self.plan.threads)
+        return as_model(load(self.source, self.plan.backend, threads=self.plan.threads))
 
     @cached_property
     def sha256(self) -> str:
@@ -94,19 +96,18 @@ def left_out(gaps: Iterable[Gap]) -> str | None:
     return "; ".join(gap.check for gap in gaps) or None
 
 
+def outcome_of(verdict: Verdict) -> dict[str, Any]:
+    columns = {name: getattr(verdict, name) for name in ("ok", "undecided", "backend", "summary")}
+    return columns | {"unchecked": left_out(verdict.unchecked)}
+
+
 def examine(job: Job, file: Opened) -> dict[str, Any]:
     try:
         diagnosis = doctor(file.model)
     except WorkbenchError:  # the doctor can often say why a file does not load
         diagnosis = doctor(job.source)
     damage = sum(finding.severity != "note" for finding in diagnosis.findings)
-    return job.row(
-        metric="findings",
-        value=damage,
-        ok=diagnosis.ok,
-        summary=diagnosis.summary,
-        unchecked=left_out(diagnosis.unchecked),
-    )
+    return job.row(metric="findings", value=damage, **outcome_of(diagnosis))
 
 
 def measure(plan: Plan, job: Job, file: Opened) -> list[dict[str, Any]]:
@@ -114,15 +115,18 @@ def measure(plan: Plan, job: Job, file: Opened) -> list[dict[str, Any]]:
         return [examine(job, file)]
     model = file.model.with_fault(*job.faults) if job.faults else file.model
     if job.name == "perplexity":
-        found = perplexity(model, plan.text, plan.context)
-        return [job.row(metric="perplexity", value=found.value, total=found.tokens, ok=found.ok, summary=found.summary)]
+        found = perplexity(model, plan.text, plan.context, chat=False if plan.settings.chat is False else None)
+        metric = "perplexity in a turn" if found.chat else "perplexity"  # the two do not compare
+        return [job.row(metric=metric, value=found.value, total=found.tokens, **outcome_of(found))]
     rows = []
     for benchmark in benchmarks(plan, job.name):
         row = job.row(job=benchmark.name, total=0, ok=True, summary="There are more shards than items")
         if score := benchmark.run(model, file.sha256, job.shard or 0, plan.shards):
             row |= {"metric": score.metric, "value": score.value, "correct": score.correct, "total": len(score.items)}
-            row["ok"] = score.finite
+            row |= {"ok": score.finite, "backend": model.backend.name}
             row |= {"gibberish": score.gibberish, "summary": str(score), "unchecked": left_out(score.gaps)}
+        elif not benchmark.chosen():
+            row |= {"ok": False, "undecided": True, "summary": NO_ITEMS, "unchecked": "any item"}
         rows.append(row)
     return rows
 
@@ -136,7 +140,7 @@ def perform(plan: Plan, job: Job) -> Outcome:
             rows = measure(plan, job, file)
         except Exception as error:
             cause = str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"
-            rows = [job.row(ok=False, error=cause)]
+            rows = [job.row(ok=False, error=FULL if is_full(error) else cause)]
         worker = f"{socket.gethostname()}:{os.getpid()}"
         threads = file.model.backend.threads if file.loaded else None
         return Outcome(rows, worker, time.perf_counter() - began, file.loaded and not was_loaded, threads)

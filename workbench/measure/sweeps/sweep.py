@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from workbench.arguments import PathLike, Positive, Threads, as_path, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
-from workbench.errors import WorkbenchError, unknown
+from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import find_fault
 from workbench.files.source import Source
-from workbench.kernels.select import BACKENDS
+from workbench.kernels.select import meaning_of
 from workbench.measure.evaluation.evaluate import check_tasks, needing
 from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.evaluation.validate import default_text, listed
@@ -24,25 +24,25 @@ if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS = (
-    "file", "faults", "job", "shard", "metric", "value", "correct", "total", "gibberish", "ok",
-    "summary", "unchecked", "error",
+    "file", "faults", "job", "shard", "metric", "value", "correct", "total", "gibberish", "ok", "undecided",
+    "backend", "summary", "unchecked", "error",
 )  # fmt: skip
 COUNTS = ("shard", "correct", "total", "gibberish")
 
 
 @result
 class Sweep(Verdict):
-    rows: list[Row]  # the same wherever the jobs ran
+    rows: list[Row]  # the same wherever the jobs ran, given the same back end
     runs: list[Row]  # for each row: its worker, its seconds and threads, and whether it loaded the model
 
     @property
     def _found(self) -> bool:
-        return not all(row["ok"] for row in self.rows)
+        return not all(row["ok"] or row["undecided"] for row in self.rows)
 
     @property
     def _headline(self) -> str:
         errors, count = sum(row["error"] is not None for row in self.rows), len(self.rows)
-        findings = [row["job"] for row in self.rows if not row["ok"] and row["error"] is None]
+        findings = [row["job"] for row in self.rows if not (row["ok"] or row["undecided"] or row["error"])]
         clauses = [f"{errors} of {count} jobs failed" if errors else f"{count} of {count} jobs ran"]
         if damaged := findings.count("doctor"):
             clauses.append(f"the doctor found damage in {damaged} of the files")
@@ -59,6 +59,8 @@ class Sweep(Verdict):
 
     def _parts(self) -> Sequence[Part]:
         used = [name for name in COLUMNS[:-3] if any(row[name] not in (None, "") for row in self.rows)]
+        if not any(row["undecided"] for row in self.rows):
+            used.remove("undecided")
         troubles = [row["error"] or row["summary"] for row in self.rows if not row["ok"]]
         return [Table("Jobs", [{name: row[name] for name in used} for row in self.rows]), *dict.fromkeys(troubles)]
 
@@ -104,8 +106,7 @@ def sweep(
     files, faults, jobs, settings = listed(files), listed(faults), names(jobs), EvalSettings(**options)
     if not files or not jobs:
         raise WorkbenchError("A sweep needs at least one file and one job.")
-    if backend not in ("auto", *BACKENDS):
-        raise unknown("back end", backend, ("auto", *BACKENDS))
+    backend = meaning_of(backend)  # here, since workers have their own environment
     mistakes = list(dict.fromkeys([(), *(tuple(names(fault or "")) for fault in faults)]))
     for fault in (fault for together in mistakes for fault in together):
         find_fault(fault)
@@ -124,7 +125,11 @@ def sweep(
             from workbench.measure.sweeps.cluster import perform_on
     outcomes = perform_on(scheduler, plan, work) if scheduler else perform_here(plan, work)
     rows: list[Row] = [{name: row.get(name) for name in COLUMNS} for outcome in outcomes for row in outcome.rows]
-    gaps = [Gap(f"part of {row['job']}", f"In {row['file']}: {row['unchecked']}.") for row in rows if row["unchecked"]]
+    gaps = [
+        Gap(f"part of {row['job']}", f"In {row['file']}: {row['unchecked']}.", essential=row["undecided"])
+        for row in rows
+        if row["unchecked"]
+    ]
     return Sweep(
         rows,
         [
@@ -134,4 +139,5 @@ def sweep(
         ],
         checked=list(dict.fromkeys(row["job"] for row in rows if row["error"] is None)),
         unchecked=list(dict.fromkeys(gaps)),
+        backend=" and ".join(dict.fromkeys(row["backend"] for row in rows if row["backend"])) or None,
     )
