@@ -11,7 +11,7 @@ import pytest
 from servers import serve
 
 import workbench as wb
-from workbench.files.hub import choose
+from workbench.files.hub import cached_files, choose
 from workbench.files.source import resolve
 
 DATA = resolve("specimen:gemma2").read_bytes()
@@ -65,6 +65,19 @@ def test_download_errors_token_and_offline(tmp_path):
         sources = ["o/open:Q4_K_M", f"o/open@{COMMIT}:Q4_K_M", "o/open:Q4_K_S", "o/open@old:Q4_K_M"]
         cached, pinned, uncached, other = attempt(url, tmp_path, *sources, HF_HUB_OFFLINE="1")
         assert cached == pinned == "m-Q4_K_M.gguf" and "HF_HUB_OFFLINE" in uncached and other == uncached
+
+
+def test_offline_another_branch_is_not_taken_for_the_main_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for age, branch, commit, names in (2, "main", COMMIT, "a"), (1, "draft", "b" * 40, "ab"):
+        (snapshot := tmp_path / "models--o--r/snapshots" / commit).mkdir(parents=True)
+        (refs := tmp_path / "models--o--r/refs").mkdir(exist_ok=True)
+        (refs / branch).write_text(commit)
+        for name in names:
+            (snapshot / name).write_text(branch)
+            os.utime(snapshot / name, (1e9 - age,) * 2)
+    assert {name: path.read_text() for name, path in cached_files("o/r", None).items()} == {"a": "main"}
+    assert cached_files("o/r", "draft")["a"].read_text() == "draft"
 
 
 def test_an_unreachable_hub(tmp_path):

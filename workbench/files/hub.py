@@ -86,14 +86,15 @@ def unreachable(repo: str) -> WorkbenchError:
 
 
 def cached_files(repo: str, revision: str | None) -> dict[str, Path]:
-    """Of that revision; or of any, the newest first."""
+    """Of that revision; or of the main branch, and failing that the newest that is no other branch's or tag's."""
     cache = Path(hub.constants.HF_HUB_CACHE)
     repos = hub.scan_cache_dir(cache).repos if cache.is_dir() else ()
     snapshots = [snapshot for each in repos if each.repo_id == repo for snapshot in each.revisions]
+    wanted = revision or hub.constants.DEFAULT_REVISION
     return {
         file.file_path.relative_to(snapshot.snapshot_path).as_posix(): file.file_path
-        for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.last_modified)
-        if revision is None or revision in snapshot.refs or snapshot.commit_hash.startswith(revision)
+        for snapshot in sorted(snapshots, key=lambda snapshot: (wanted in snapshot.refs, snapshot.last_modified))
+        if wanted in snapshot.refs or (snapshot.commit_hash.startswith(revision) if revision else not snapshot.refs)
         for file in snapshot.files
     }
 
