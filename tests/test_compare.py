@@ -246,6 +246,18 @@ def test_two_different_models(gemma2, gemma3):
         wb.compare(gemma2, gemma3)
 
 
+@pytest.mark.parametrize("way", [1, -1])
+def test_two_models_with_other_vocabularies_are_called_different(tmp_path, gemma2, way):
+    other = checkpoints.write(tmp_path / "m.gguf", "llama3", checkpoints.random_model("llama3"))
+    for side in gemma2, gemma2.trace("All human beings"):
+        with pytest.raises(wb.WorkbenchError, match="same model"):
+            wb.compare(*[side, other][::way])
+
+
+def test_a_comparison_names_its_back_ends(gemma2):
+    assert wb.compare("specimen:gemma2", gemma2, "All").backend == "reference and cpu"
+
+
 @pytest.mark.slow
 def test_smollm_against_its_checkpoint():
     assert wb.compare(peer("models/smol"), peer("models/smol-Q4_K_M.gguf")).ok

@@ -23,6 +23,7 @@ from workbench.diagnose.compare.sides import (
     SavedSide,
     Side,
     TransformersSide,
+    backends_of,
 )
 from workbench.diagnose.compare.weights import WeightDifference, compare_weights
 from workbench.diagnose.graph.compare import compare_graphs
@@ -81,6 +82,16 @@ def open_sides(a: Any, b: Any, precision: str | None) -> tuple[Side, Side]:
     return sides
 
 
+def check_same_model(a: Side, b: Side) -> None:
+    """Any other setting may be a conversion's mistake, which is for the comparison to find."""
+    ours, theirs = (side.settings().get(("hidden_size", None)) for side in (a, b))
+    if ours and theirs and ours != theirs:
+        raise WorkbenchError(
+            f"{a.name} and {b.name} are different models: their hidden sizes are {ours:,} and {theirs:,}. Both sides "
+            "must be the same model. `validate` scores any two."
+        )
+
+
 def has_only_logits(side: Side) -> bool:
     return isinstance(side, SavedSide) and list(side.taps) == ["logits"]
 
@@ -101,6 +112,7 @@ def compare(a: Any, b: Any, text: Prompt | None = None, *, precision: str | None
             return compare_graphs(a, b, text)
         if type(side) is TransformersSide and other.model:
             raise Unsupported(f"The workbench does not run {side.module.config.model_type}. {RUN_IT_YOURSELF}")
+    check_same_model(a, b)
     ids, tokenized = choose_ids(a, b, text)
     control = CONTROL_RUNS * (a if a.model else b).bytes_per_token if a.model or b.model else 0
     check_room("A comparison", len(ids), a.bytes_per_token + b.bytes_per_token + control)
@@ -137,7 +149,7 @@ def compare_sides(
     notes, settings = list(remarks(pairing, precisions)), compare_settings(a.settings(), b.settings())
     comparison = Comparison(
         a.name, b.name, errors, pairing.logits, weights, tokenizers, notes, settings,
-        checked=checked, unchecked=unchecked,
+        checked=checked, unchecked=unchecked, backend=backends_of(a, b),
     )  # fmt: skip
     first = next((each for each in errors if each.mismatch), None)
     return with_cause(comparison, pairing, first, precisions) if first else comparison

@@ -96,6 +96,7 @@ class ModelSide(Side):
         return self.model.encode(text)
 
     def trace(self, ids: list[int]) -> Taps:
+        check_ids(ids, self.model.config.vocab_size, self.name)
         return run(self.model, ids)
 
     def exactly(self) -> Side:
@@ -198,9 +199,16 @@ class LogSide(Side):
         self.graph, self.ids, self.tokens = read_log(name, text)
 
 
+def backends_of(*sides: Side) -> str | None:
+    return " and ".join(dict.fromkeys(side.model.backend.name for side in sides if side.model)) or None
+
+
 def check_ids(ids: list[int], count: int, name: str) -> None:
     if beyond := [id for id in ids if not 0 <= id < count]:
-        raise WorkbenchError(f"{name} has {count:,} tokens, and so no id {beyond[0]}. Are both sides the same model?")
+        raise WorkbenchError(
+            f"{name} has {count:,} tokens, and so no id {beyond[0]}. Are the sides different models? "
+            "Both must be the same model."
+        )
 
 
 def as_word(array: Any) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from workbench.diagnose.compare.inside import Layout, look_inside
-from workbench.diagnose.compare.sides import LlamaCppSide, LogSide, Side, TransformersSide, check_ids
+from workbench.diagnose.compare.sides import LlamaCppSide, LogSide, Side, TransformersSide, backends_of, check_ids
 from workbench.diagnose.graph.match import Match, rms
 from workbench.diagnose.graph.parting import Agreement, Parting
 from workbench.diagnose.graph.references import rounding_between, walk_along
@@ -186,4 +186,4 @@ def compare_graphs(a: Side, b: Side, text: Prompt | None) -> GraphComparison:
     difference, gap = compare_tokenizers(a, b, text)
     checked = exam.checked + ([] if gap else ["the token ids"])
     gaps = list(dict.fromkeys([*exam.gaps, *([gap] if gap else [])]))
-    return replace(comparison, tokenizers=difference, checked=checked, unchecked=gaps)
+    return replace(comparison, tokenizers=difference, checked=checked, unchecked=gaps, backend=backends_of(a, b))
