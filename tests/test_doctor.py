@@ -242,14 +242,17 @@ def test_rows_that_training_left_dead_are_a_note(tmp_path, value, quant):
     assert diagnosis.ok and "8 whole rows" in next(f.message for f in diagnosis.findings if f.subject == name)
 
 
-def test_half_a_matrix_of_empty_bytes_is_a_hole_though_it_starts_at_a_row(tmp_path):
-    tensors = with_dead_rows("blk.1.ffn_down.weight", slice(80, None), 0, Quant.F32)
-    assert "unfinished download" in faults(edited(tmp_path / "m.gguf", tensors=tensors), probe=False)[0].message
+@pytest.mark.parametrize(
+    ("name", "rows"), [("blk.1.ffn_down.weight", slice(80, None)), ("token_embd.weight", slice(270, 1800))]
+)
+def test_a_vast_stretch_of_empty_bytes_is_a_hole_though_it_starts_at_a_row(tmp_path, name, rows):
+    path = edited(tmp_path / "m.gguf", tensors=with_dead_rows(name, rows, 0, Quant.F32))
+    assert "unfinished download" in faults(path, probe=False)[0].message
 
 
 @pytest.mark.slow
 def test_dead_rows_are_named_where_the_model_predicts_nothing(tmp_path):
-    tensors = with_dead_rows("token_embd.weight", slice(270, 1800), 0, Quant.F32)
+    tensors = with_dead_rows("token_embd.weight", slice(270, 4000), 1e-30, Quant.Q8_0)
     assert {f.subject for f in faults(edited(tmp_path / "m.gguf", tensors=tensors))} == {"token_embd.weight", "probe"}
 
 

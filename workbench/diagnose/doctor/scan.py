@@ -16,7 +16,9 @@ TOKEN_TABLES = ("token_embd.weight", "per_layer_token_embd.weight", "output.weig
 WILD_IN_MATRIX, WILD_IN_VECTOR = 2e3, 1e5
 HOLE_IN_FLOATS, HOLE_IN_BLOCKS = 128, 512  # values in a row that are zero, beyond what rounding would leave
 FEW_ROWS = 4  # fewer dead ones together are not worth a note
-MOST_DEAD = 0.5  # of a matrix or an expert; a longer stretch of empty bytes is a hole, wherever it starts
+# Shares of a matrix or an expert. A longer stretch of empty bytes is a hole, wherever it starts. A run uses few of the
+# tokens, so it would not show the harm of a hole among them.
+MOST_DEAD, MOST_DEAD_TOKENS = 0.5, 0.05
 DEAD_ROWS = "Training leaves such rows."
 DOWNLOAD_PIECE = 1 << 18  # values; an encoder has constants of any value, but no empty tensor as large as this
 
@@ -67,7 +69,8 @@ def check_zeros(found: Scan, spare_rows: np.ndarray) -> Iterator[Finding]:
     tensor, per_row, lengths = found.tensor, zero.shape[1], (stops - starts) * found.group
     first, end = starts // per_row, -(-stops // per_row)
     dead = (starts % per_row == 0) & (stops % per_row == 0)
-    for vast in np.flatnonzero(dead & (end - first >= max(FEW_ROWS, MOST_DEAD * math.prod(tensor.shape[-2:-1])))):
+    most = (MOST_DEAD_TOKENS if found.name in TOKEN_TABLES else MOST_DEAD) * math.prod(tensor.shape[-2:-1])
+    for vast in np.flatnonzero(dead & (end - first >= max(FEW_ROWS, most))):
         dead[vast] = tensor.read()[first[vast] : end[vast]].any()
     long = lengths >= (HOLE_IN_FLOATS if tensor.quant in FLOATS else HOLE_IN_BLOCKS)
     if (holes := long & ~dead).any():
