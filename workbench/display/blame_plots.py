@@ -6,7 +6,7 @@ from matplotlib.ticker import NullLocator
 
 from workbench.display.colours import FAINT, GOOD
 from workbench.display.document import Row
-from workbench.display.figure import Figure, label, plot, row_label
+from workbench.display.figure import Figure, label, plot, row_labels
 
 SHOWN = 10
 
@@ -28,7 +28,7 @@ def ranking_and_curves(
     axes.plot(
         list(floors.values()), [index - 0.38 for index in floors], "v", color="black", markersize=5, label="noise floor"
     )
-    axes.set_yticks(range(len(rows)), [row_label(figure, row["hypothesis"]) for row in rows])
+    axes.set_yticks(range(len(rows)), row_labels(figure, [row["hypothesis"] for row in rows]))
     axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
     axes.set(
         xlabel="mean logit gap, logits",

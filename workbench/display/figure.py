@@ -4,7 +4,8 @@ import base64
 import functools
 import io
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec
 
 import matplotlib.figure
@@ -13,6 +14,7 @@ from workbench.display.document import one_line
 
 WIDE, NARROW = 10, 3.6  # inches, shown at 100 pixels each: a notebook's page, and a phone's less its margins
 NARROW_TYPE = "application/vnd.gguf-workbench.narrow-figure+json"
+NARROW_LINE = 20  # characters of a label beside narrow axes
 P = ParamSpec("P")
 
 
@@ -73,16 +75,50 @@ def plot(description: str) -> Callable[[Callable[Concatenate[Figure, P], None]],
     return decorate
 
 
+def drawable(text: str) -> str:
+    """Matplotlib's font has boxes for most scripts past Cyrillic."""
+    return "".join(c if c < "\u0500" else c.encode("unicode_escape").decode() for c in one_line(text))
+
+
+def shortened(text: str, most: int) -> str:
+    """Without its middle, since a file's name ends with its quantization."""
+    return text if len(text) <= most else f"{text[: (most - 1) // 2]}…{text[-(most // 2) :]}"
+
+
+def told_apart(names: Iterable[str], most: int) -> list[str]:
+    """Shortens each name. Those that would then look alike keep the place where they part, or else get a number."""
+    whole = list(map(drawable, names))
+    short, head = [shortened(name, most) for name in whole], most // 4
+    for index, twins in look_alikes(whole, short):
+        shared = max(len(os.path.commonprefix([whole[index], twin])) for twin in twins)  # noqa: RUF071 (no paths)
+        start = shared - head // 2
+        short[index] = f"{whole[index][:head]}…{shortened(whole[index][start:], most - head - 1)}"
+    for index, _ in look_alikes(whole, short):
+        short[index] = f"{shortened(whole[index], most - 4)} #{index + 1}"
+    return short
+
+
+def look_alikes(whole: list[str], short: list[str]) -> list[tuple[int, set[str]]]:
+    """Each name that shares its short form with others, and those others."""
+    twins = [{name for name, its in zip(whole, short, strict=True) if its == cut} for cut in short]
+    return [(index, names - {whole[index]}) for index, names in enumerate(twins) if len(names) > 1]
+
+
+def labels(names: Iterable[str], most: int = 48) -> list[str]:
+    return [name.replace("$", r"\$") for name in told_apart(names, most)]  # a dollar would start a formula
+
+
 def label(text: str, most: int = 48) -> str:
-    """A dollar would start a formula, and Matplotlib's font has boxes for most scripts past Cyrillic."""
-    text = "".join(c if c < "\u0500" else c.encode("unicode_escape").decode() for c in one_line(text))
-    return (text if len(text) <= most else text[: most - 1] + "…").replace("$", r"\$")
+    return labels([text], most)[0]
 
 
-def row_label(figure: Figure, text: str) -> str:
+def row_labels(figure: Figure, names: Iterable[str]) -> list[str]:
     """Beside narrow axes, a long name is broken over two lines."""
-    if not figure.narrow or len(text) <= 15:
-        return label(text)
-    middle = len(text) // 2
-    at = min((i + 1 for i, c in enumerate(text) if c in " _-"), key=lambda i: abs(i - middle), default=middle)
-    return f"{label(text[:at].strip(), 20)}\n{label(text[at:], 20)}"
+
+    def broken(text: str) -> str:
+        middle = len(text) // 2
+        breaks = [i + 1 for i, c in enumerate(text) if c in " _-…" and max(i + 1, len(text) - i - 1) <= NARROW_LINE]
+        at = min(breaks, key=lambda i: abs(i - middle), default=middle)
+        return f"{label(text[:at].strip())}\n{label(text[at:])}" if len(text) > 15 else label(text)
+
+    return list(map(broken, told_apart(names, 2 * NARROW_LINE - 4))) if figure.narrow else labels(names)

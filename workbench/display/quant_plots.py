@@ -8,7 +8,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from workbench.display.colours import BAD, FAINT, GOOD, SERIES
-from workbench.display.figure import Figure, label, plot, row_label
+from workbench.display.figure import Figure, labels, plot, row_labels
 from workbench.display.validation_plots import MARKERS
 
 LEAST_KL = 1e-6  # a logarithmic axis has no 0
@@ -25,11 +25,11 @@ def kl_against_size(figure: Figure, files: Mapping[str, tuple[int, float, float,
         decimal = {"major_formatter": StrMethodFormatter("{x:g}"), "minor_formatter": NullFormatter()}
         axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), **decimal)
     handles, names = [], []
-    for index, (name, (size, *estimate)) in enumerate(files.items()):
+    for index, (name, (size, *estimate)) in enumerate(zip(labels(files, 40), files.values(), strict=True)):
         kl, low, high = np.maximum(estimate, LEAST_KL)
         style = {"color": SERIES[index % len(SERIES)], "fmt": MARKERS[index % len(MARKERS)], "capsize": 3}
         handles.append(axes.errorbar(size / 1e6, kl, yerr=np.nan_to_num([[kl - low], [high - kl]]).clip(0), **style))
-        names.append(label(name, 40) + ("" if math.isfinite(kl) else " (NaN)"))
+        names.append(name + ("" if math.isfinite(kl) else " (NaN)"))
     if noise:
         handles.append(axes.axhline(noise, color=FAINT, linestyle=":"))
         names.append("the back end's own noise")
@@ -61,4 +61,4 @@ def kl_map(figure: Figure, cells: Mapping[tuple[str, int | None], float], layers
     bars.set(xlabel="KL of each kind, nats", ylim=(max(1, len(kinds)) - 0.5, -0.5))
     bars.xaxis.set_major_locator(MaxNLocator(3))
     for axes in grid, bars:
-        axes.set_yticks(range(len(kinds)), [row_label(figure, kind) for kind in kinds])
+        axes.set_yticks(range(len(kinds)), row_labels(figure, kinds))

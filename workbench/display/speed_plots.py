@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from workbench.display.colours import FAINT, GOOD, SERIES
-from workbench.display.figure import Figure, label, plot
+from workbench.display.document import cell
+from workbench.display.figure import Figure, labels, plot
 
 Rates = Sequence[float]
 PHASES = ("prefill", "decode")
@@ -30,10 +31,8 @@ def medians_and_ranges(rounds: Sequence[Rates]) -> tuple[np.ndarray, np.ndarray]
 def speed_bars(figure: Figure, programs: Mapping[str, tuple[Rates, Rates]]) -> None:
     for index, axes in enumerate(figure.grid(0.9 + 0.5 * len(programs), 1, 2, sharey=True)):
         medians, ranges = medians_and_ranges([phases[index] for phases in programs.values()])
-        bars = axes.barh(
-            list(map(label, programs)), medians, 0.6, xerr=ranges, color=[GOOD, FAINT][: len(programs)], capsize=3
-        )
-        axes.bar_label(bars, fmt="{:,.1f}", padding=5, fontsize=9)
+        bars = axes.barh(labels(programs), medians, 0.6, xerr=ranges, color=[GOOD, FAINT][: len(programs)], capsize=3)
+        axes.bar_label(bars, fmt=lambda rate: cell(float(rate)), padding=5, fontsize=9)
         axes.margins(x=0.45 if figure.narrow else 0.18)
         axes.locator_params(axis="x", nbins=4)
         axes.set(xlabel=f"{PHASES[index]}, tokens a second", ylim=(len(programs) - 0.5, -0.5))

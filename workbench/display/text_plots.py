@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from workbench.display.colours import BAD, FAINT, GOOD, script_colour
-from workbench.display.figure import Figure, plot, row_label
+from workbench.display.figure import Figure, plot, row_labels
 
 Shares = Mapping[str, float]
 
@@ -22,7 +22,7 @@ def draw_scripts(figure: Figure, axes: Any, texts: Mapping[str, Shares]) -> None
         )
         if not shares:
             axes.text(0.01, row, "no letters", color=FAINT, verticalalignment="center")
-    axes.set_yticks(range(len(texts)), [row_label(figure, name) for name in texts])
+    axes.set_yticks(range(len(texts)), row_labels(figure, texts))
     axes.set(xlim=(0, 1), ylim=(len(texts) - 0.5, -0.5), xlabel="share of the letters")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     keys = [Patch(color=script_colour(script)) for script in scripts]

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from workbench.display.colours import BAD, FAINT, GOOD, OTHER, SERIES
-from workbench.display.figure import Figure, label, plot, row_label
+from workbench.display.figure import Figure, label, labels, plot, row_labels
 
 VERDICT_COLOURS = {"baseline": "black", "matches": GOOD, "worse": BAD, "better": OTHER}
 MARKERS = "osD^vP*X"
@@ -43,14 +43,14 @@ def score_intervals(figure: Figure, panels: Mapping[str, Sequence[Dot]], credit:
         for row, dot in enumerate(dots):
             colour = VERDICT_COLOURS.get(dot.verdict, FAINT)
             axes.errorbar(dot.score[0], row, xerr=dot.whiskers(), color=colour, marker="o", capsize=3)
-            verdict = row_label(figure, dot.verdict)
+            (verdict,) = row_labels(figure, [dot.verdict])
             axes.text(1.02, row, verdict, color=colour, va="center", size=9, transform=axes.get_yaxis_transform())
             for value in dot.published:
                 (mark,) = axes.plot(value, row, "D", color="#e07b00", fillstyle="none", zorder=3)
                 if not figure.legends:
                     figure.key([mark], [credit], columns=1)
         axes.axvline(dots[0].score[0], color=FAINT, linewidth=0.8, linestyle=":")
-        axes.set_yticks(range(len(dots)), [row_label(figure, dot.model) for dot in dots])
+        axes.set_yticks(range(len(dots)), row_labels(figure, [dot.model for dot in dots]))
         axes.set_ylim(len(dots) - 0.5, -0.5)
         axes.set_title(f"{label(benchmark)}, 95% intervals", loc="center" if figure.narrow else "left", fontsize=10)
         scale(axes, "x", dots)
@@ -74,5 +74,5 @@ def quality_against_cost(
         scale(by_size, "y", dots)
     for axes, name, column in (grid[-2], "file size, MB", 0), (grid[-1], "decode, tokens/s", 1):
         axes.set(xlabel=name, xlim=(0, 1.1 * max(cost[column] for cost in costs.values()) / (1e6, 1)[column]))
-    names = [label(dot.model, 40) for dot in next(iter(panels.values()))]
+    names = labels([dot.model for dot in next(iter(panels.values()))], 40)
     figure.key(grid[0].containers, names, columns=3)

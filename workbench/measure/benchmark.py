@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from workbench.arguments import Count, PathLike, Positive, as_path, public
-from workbench.display.document import Part, Row, Table
+from workbench.display.document import Part, Row, Table, cell
 from workbench.display.progress import progress
 from workbench.engine.cache import Cache, check_fits
 from workbench.engine.load import as_model
@@ -98,7 +98,7 @@ class Throughput(Result):
     def summary(self) -> str:
         against = f"; {self.prefill_ratio:.2f} and {self.decode_ratio:.2f} times {self.peer_name}" if self.peer else ""
         return (
-            f"Prefill {self.prefill_tokens_per_second:,.1f} and decode {self.decode_tokens_per_second:,.1f} tokens a "
+            f"Prefill {cell(self.prefill_tokens_per_second)} and decode {cell(self.decode_tokens_per_second)} tokens a "
             f"second for {self.model} on {self.device}{against}"
         )
 
