@@ -1,18 +1,25 @@
 """`wb.notebook`: what notebooks need beyond the library's results."""
 
+import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated
 
-from workbench.arguments import PathLike, public
-from workbench.diagnose.probes import familiar, opening
-from workbench.diagnose.symptoms import entropy, side_by_side
+from workbench.arguments import PathLike, Within, public
+from workbench.diagnose.check.baseline import BASELINE
+from workbench.diagnose.doctor.repair import REPAIRED
+from workbench.diagnose.norm_check import check_norms
+from workbench.diagnose.probes import familiar, familiar_ids, frame_for, opening
+from workbench.diagnose.symptoms import entropy, side_by_side, symptoms
 from workbench.display.checks import CheckFailed, conclude
 from workbench.display.controls import explore
+from workbench.display.document import cell as rounded
 from workbench.display.kernel import begin
 from workbench.display.markdown import WHOLE_VERDICT
 from workbench.display.norm_plots import histograms
 from workbench.engine.model import Model
+from workbench.errors import unknown
 from workbench.faults.catalogue import FAULTS, find_fault
 from workbench.files.output import Kind, atomic, output_path, starts_with
 from workbench.files.source import Source, packaged
@@ -20,9 +27,12 @@ from workbench.files.source import read_passage as read_text
 from workbench.measure.depths import depth_curves
 
 __all__ = [
-    "CheckFailed", "applicable", "begin", "conclude", "copy", "depth_curves", "entropy", "example_log", "explore",
-    "histograms", "openings", "passages", "read_text", "side_by_side", "write_text",
+    "CheckFailed", "applicable", "begin", "check_norms", "check_output", "conclude", "copy", "depth_curves", "entropy",
+    "example_log", "explore", "histograms", "openings", "passage_ids", "passages", "read_text", "rounded",
+    "side_by_side", "symptoms", "write_text",
 ]  # fmt: skip
+MARKDOWN = Kind("a verdict in Markdown", starts_with(WHOLE_VERDICT))
+KINDS = {"baseline": BASELINE, "repair": REPAIRED, "markdown": MARKDOWN}
 
 
 @public
@@ -32,9 +42,22 @@ def passages(model: Model) -> list[str]:
 
 
 @public
-def openings(model: Model) -> list[str]:
-    """Returns the first few words of each of `passages`, as prompts."""
-    return [opening(passage) for passage in familiar(model)]
+def passage_ids(model: Model, tokens: Annotated[int, Within(2)] = 64) -> tuple[list[int], int]:
+    """Returns the ids of the first of `passages`, and the index of the first to score, as `model.losses` takes them.
+
+    For a model that predicts text only in its own turn, the opening of that turn comes first.
+    """
+    return familiar_ids(model, tokens)
+
+
+@public
+def openings(model: Model, chat: bool = False) -> list[str]:
+    """Returns the first few words of each of `passages`, as prompts for `generate` with this `chat`.
+
+    For a model that predicts text only in its own turn, a raw prompt begins with the opening of that turn.
+    """
+    frame = "" if chat else frame_for(model)
+    return [frame + opening(passage) for passage in familiar(model)]
 
 
 @public
@@ -58,11 +81,18 @@ def example_log() -> Path:
 
 
 @public
+def check_output(path: PathLike, kind: str, inputs: Iterable[object] = ()) -> None:
+    """Refuses, before the work, a path to which a "baseline", a "repair" or "markdown" could not be written."""
+    if kind not in KINDS:
+        raise unknown("kind of output", kind, KINDS)
+    if path:
+        output_path(path, KINDS[kind], [each for each in inputs if isinstance(each, str | os.PathLike)])
+
+
+@public
 def write_text(path: PathLike, text: str, inputs: Iterable[PathLike] = ()) -> None:
     """Writes the whole text or nothing. It replaces only a verdict's Markdown or the same text, and no input."""
-    kind = Kind(
-        "a verdict in Markdown", lambda old: starts_with(WHOLE_VERDICT)(old) or old.read_bytes() == text.encode()
-    )
+    kind = Kind(MARKDOWN.name, lambda old: MARKDOWN.recognizes(old) or old.read_bytes() == text.encode())
     with atomic(output_path(path, kind, inputs)) as stream:
         stream.write(text.encode())
 

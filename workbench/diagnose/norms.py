@@ -72,14 +72,17 @@ class NormWeights(Result):
     def convention(self) -> str:
         if self._family is None:
             return "what this architecture's converter adds to them is not known"
-        stores = f"a {self._family.title} GGUF stores the checkpoint's weights"
+        stores = f"a sound {self._family.title} GGUF stores the checkpoint's weights"
         if not self.checkpoint_offset:
             return f"{stores} unchanged, and neither holds a +1"
         apart = ", ".join(self._family.unshifted_norms)
         return f"{stores} plus 1, except {apart}" if apart else f"{stores} plus 1"
 
-    def plot(self, layer: int | None = None) -> Any:
-        """Every layer's histograms as stored, or one layer's under the three conventions."""
+    def plot(self, layer: int | None = None, *, sound: bool = False) -> Any:
+        """Every layer's histograms as stored, or one layer's with and without 1 added.
+
+        Only if the weights are known to be `sound` do the checkpoint's follow from them, and are drawn too.
+        """
         from workbench.display import norm_plots
 
         if not self._norms:
@@ -92,7 +95,7 @@ class NormWeights(Result):
         if layer not in self.layers:
             raise unknown("layer", layer, map(str, self.layers))
         chosen = {norm.name.removesuffix(".weight"): norm.values for norm in self._norms if norm.layer in (layer, None)}
-        offsets = {name: self._family.offset_of(name) if self._family else 0 for name in chosen}
+        offsets = {name: self._family.offset_of(name) if sound and self._family else 0 for name in chosen}
         return norm_plots.conventions(chosen, offsets)
 
     def _rows(self) -> Sequence[Row]:

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.arguments import public
 from workbench.diagnose.judge.judge import Judgement, judge
 from workbench.diagnose.scripts import script_shares
 from workbench.display.colours import FAINT
 from workbench.display.document import Columns, Part, Passage, Row, Span, Table
 from workbench.engine.generation import Generation
 from workbench.engine.model import Model
+from workbench.faults.catalogue import faults_named
 from workbench.faults.scopes import NotApplicable
 from workbench.result import Result, result
 
@@ -68,7 +70,7 @@ class Symptoms(Result):
     def _rows(self) -> Sequence[Row]:
         return [
             {"engine": name, "gibberish": f"{outputs.gibberish} of {len(self.prompts)}",
-             "scripts": len(outputs.scripts), "mean entropy": float(outputs.entropy.mean())}
+             "scripts in all its texts": len(outputs.scripts), "mean entropy": float(outputs.entropy.mean())}
             for name, outputs in self.outputs.items()
         ]  # fmt: skip
 
@@ -80,12 +82,12 @@ class Symptoms(Result):
         )
 
     def _parts(self) -> Sequence[Part]:
-        pairs = [
-            Columns([self._passage(name, index) for name in dict.fromkeys([CORRECT, fault])])
-            for fault in list(self.outputs)[1:] or [CORRECT]
-            for index in range(len(self.prompts))
-        ]
-        return [*pairs, Table("Verdicts", self._rows() if len(self.outputs) > 2 else []), *self.inapplicable]
+        parts = list[Part]()
+        for name in list(self.outputs)[1:] or [CORRECT]:
+            parts += [f"The fault {name}: {fault.mistake}" for fault in faults_named([name])]
+            for index in range(len(self.prompts)):
+                parts.append(Columns([self._passage(each, index) for each in dict.fromkeys([CORRECT, name])]))
+        return [*parts, Table("Verdicts", self._rows() if len(self.outputs) > 2 else []), *self.inapplicable]
 
 
 def entropy(model: Model, output: Generation) -> np.ndarray:
@@ -113,10 +115,11 @@ def side_by_side(rows: Iterable[Mapping[str, Any]], vocab_size: int) -> Symptoms
     return Symptoms([row["prompt"] for row in next(iter(engines.values()))], outputs, [], vocab_size)
 
 
+@public
 def symptoms(
     model: Model, prompts: Sequence[str], faults: Sequence[str], max_tokens: int = 64, chat: bool = False
 ) -> Symptoms:
-    """The whole experiment in one call, as the first release's gibberish notebook makes it."""
+    """Continues each prompt with the correct engine and with each fault, and shows the texts side by side."""
     engines, inapplicable, rows = {CORRECT: model}, [], []
     for fault in faults:
         try:

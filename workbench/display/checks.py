@@ -32,6 +32,8 @@ def conclude(verdict: str, checks: Mapping[str, object], *, demonstration: bool 
     apart in a report. `of` is the result that the checks are about: if it is undecided, so is the notebook.
     """
     undecided, unchecked = (of.undecided, [gap.check for gap in of.unchecked]) if of is not None else (False, [])
+    if undecided and (unsaid := [gap.reason for gap in of.unchecked if gap.essential and gap.reason not in verdict]):
+        verdict = " ".join([f"{verdict.removesuffix('.')}.", *dict.fromkeys(unsaid)])  # they say what to run next
     pairs = {
         mark: given if isinstance(given, tuple) else (given, "") for mark, given in checks.items() if not undecided
     }

@@ -3,7 +3,7 @@
 import zlib
 
 GOOD, BAD, OTHER, FAINT = "#1f6fb4", "#d1342f", "#2e8b57", "#8a8a8a"
-SERIES = (GOOD, OTHER, "#8e44ad", "#a69500", "#0e9aa7", "#5f6b7a")  # for things of which none is wrong
+SERIES = (GOOD, "#b08800", OTHER, "#8e44ad", "#0e9aa7", "#5f6b7a")  # for things of which none is wrong
 SCRIPT_COLOURS = {
     "Latin": "#1f6fb4", "Cyrillic": "#8e44ad", "Greek": "#0e9aa7", "Han": "#2e8b57", "Hiragana": "#6b9e1f",
     "Katakana": "#1d6b3f", "Hangul": "#9a86e8", "Arabic": "#b08800", "Hebrew": "#7a6a3a", "Devanagari": "#c05fd6",

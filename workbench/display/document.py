@@ -3,6 +3,7 @@
 import html
 import itertools
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,11 @@ def spans(numbers: Sequence[int], most: int = 6) -> str:
     """Rising whole numbers, with each run as its ends: "0 to 3, 7"."""
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     return some([f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs], most)
+
+
+def command_line(words: Iterable[str]) -> str:
+    """Safe to paste: a file's name is neither expanded nor taken for an option."""
+    return shlex.join(f"./{word}" if word.startswith("-") and word != "--repair" else word for word in words)
 
 
 def cell(value: object) -> str:

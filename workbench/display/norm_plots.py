@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from workbench.display.colours import BAD, FAINT, GOOD, OTHER, SERIES
-from workbench.display.figure import Figure, label, plot
+from workbench.display.colours import BAD, FAINT, SERIES
+from workbench.display.figure import Figure, label, labels, plot
 
 BINS, MOST_KINDS = 60, 10
+# As `histograms` colours its first arrays. None is red, since in a file that lacks its +1 the second is the right one.
+STORED, PLUS_ONE, CHECKPOINT = SERIES[:3]
+FILLED: dict[str, Any] = {"fill": True, "alpha": 0.6}
 
 
 def value_range(values: np.ndarray, *shown: float) -> tuple[float, float]:
@@ -40,7 +43,7 @@ def ridges(figure: Figure, kinds: Mapping[str, Mapping[int | None, np.ndarray]])
         edges = np.linspace(*value_range(np.concatenate(list(norms.values())), 0, 1), BINS + 1)
         for layer, values in norms.items():
             base = (layer or 0) + 0.4
-            axes.stairs(base - 0.85 * heights(values, edges), edges, baseline=base, fill=True, color=GOOD, alpha=0.8)
+            axes.stairs(base - 0.85 * heights(values, edges), edges, baseline=base, color=STORED, **FILLED)
             if np.isfinite(values).all():
                 axes.plot([np.clip(values.mean(), edges[0], edges[-1])], [base], "^", color="black", markersize=3)
             else:
@@ -54,20 +57,19 @@ def ridges(figure: Figure, kinds: Mapping[str, Mapping[int | None, np.ndarray]])
     figure.supxlabel("weight as stored (▲ mean; dotted: 0 and 1)", fontsize=10)
 
 
-@plot("One layer's norm weights in the checkpoint, as stored, and with 1 added again")
+@plot("One layer's norm weights under each convention")
 def conventions(figure: Figure, norms: Mapping[str, np.ndarray], offsets: Mapping[str, float]) -> None:
-    """Each norm's histogram as the checkpoint has it, as the GGUF stores it, and with 1 added again."""
-    stored = "as stored" if any(offsets.values()) else "as stored, and in the checkpoint"
+    """Each norm's histogram as the GGUF stores it, with 1 added, and in the checkpoint where `offsets` has its own."""
     columns = min(len(norms), 3 if len(norms) in (5, 6, 9) else 4)
     rows = math.ceil(len(norms) / columns)
     grid = figure.grid(0.4 + (1.2 if figure.narrow else 2) * rows, rows, columns)
     for axes, (name, values) in zip(grid, norms.items(), strict=False):
         low, high = value_range(values)
         edges = np.linspace(low, high, BINS // 2 + 1)
-        shifts = {"in the checkpoint": (-offsets[name], OTHER)} if offsets[name] else {}
-        shifts |= {stored: (0, GOOD), "as an engine that adds 1 applies it": (1, BAD)}
+        shifts = {"in the checkpoint": (-offsets[name], CHECKPOINT)} if offsets[name] else {}
+        shifts |= {"as stored": (0, STORED), "as an engine that adds 1 applies it": (1, PLUS_ONE)}
         for convention, (shift, colour) in shifts.items():
-            axes.stairs(heights(values, edges), edges + shift, fill=True, color=colour, alpha=0.55, label=convention)
+            axes.stairs(heights(values, edges), edges + shift, color=colour, label=convention, **FILLED)
         axes.set_title(label(name, 32) + ("" if offsets[name] == max(offsets.values()) else " (no +1)"), fontsize=10)
         axes.set_yticks([])
         axes.spines["left"].set_visible(False)
@@ -83,10 +85,13 @@ def histograms(figure: Figure, arrays: Mapping[str, Any], xlabel: str = "value")
     flat = {name: np.ravel(np.asarray(array, np.float32)) for name, array in arrays.items()}
     (axes,), edges = figure.grid(2.4), np.linspace(*value_range(np.concatenate(list(flat.values()))), BINS + 1)
     shapes = [
-        axes.stairs(heights(values, edges), edges, fill=True, color=colour, alpha=0.5)
+        axes.stairs(heights(values, edges), edges, color=colour, **FILLED)
         for values, colour in zip(flat.values(), itertools.cycle(SERIES))
     ]
     axes.set(xlabel=label(xlabel), yticks=[])
     axes.spines["left"].set_visible(False)
-    names = [label(name, 40) + ("" if np.isfinite(x).all() else " (not all finite)") for name, x in flat.items()]
+    names = [
+        name + ("" if np.isfinite(values).all() else " (not all finite)")
+        for name, values in zip(labels(flat, 40), flat.values(), strict=True)
+    ]
     figure.key(shapes, names, columns=3)
