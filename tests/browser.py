@@ -114,6 +114,10 @@ class Notebook:
         errors = self.page.locator('.jp-Notebook:visible [data-mime-type="application/vnd.jupyter.stderr"]')
         return [text.strip() for text in errors.all_inner_texts()]
 
+    def restart_kernel(self):
+        self.page.evaluate(f"{NOTEBOOK}.sessionContext.restartKernel()")
+        self.wait_until_idle()
+
     def end_kernel(self):
         self.page.evaluate(f"{NOTEBOOK}.sessionContext.shutdown()")
 

@@ -3,13 +3,16 @@
 import base64
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import ipywidgets
 from IPython.display import DisplayHandle, display
+from traitlets import TraitError
 
 from workbench.display.document import escape_html, to_html
 from workbench.display.progress import StatusLine, status_line
+from workbench.display.settings import SETTINGS_TYPE, of_this_cell
 from workbench.errors import WorkbenchError
 
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
@@ -51,7 +54,9 @@ def make_control(name: str, choice: Any) -> Any:
     if isinstance(choice, ipywidgets.Widget):
         control = choice
     elif isinstance(choice, str):
-        control = ipywidgets.Text(choice, continuous_update=False)
+        control = (
+            ipywidgets.Textarea(choice, rows=4) if "\n" in choice else ipywidgets.Text(choice, continuous_update=False)
+        )
     else:
         control = ipywidgets.Dropdown(options=list(choice))
     control.description = control.description or name
@@ -67,20 +72,39 @@ class Explorer(ipywidgets.VBox):
         self.show, self.controls, self.name = show, controls, f"controls-{uuid.uuid4().hex}"
         self.output, self.saved = ipywidgets.HTML(), DisplayHandle()
         self.output.add_class("jp-RenderedHTMLCommon")  # so that tables look as they do under other cells
+        self.kept, cell = of_this_cell()
+        self.key, self.defaults = " ".join([cell, *controls]), self.values()
+        self.was_run = self.restore(**self.kept.get(self.key, {}))  # by the button, with the values as they are
         buttons = []
         if any(isinstance(control, ipywidgets.Textarea) for control in controls.values()):
             buttons = [ipywidgets.Button(description="Run", button_style="primary")]
-            buttons[0].on_click(self.refresh)
+            buttons[0].on_click(self.run)
         for control in controls.values():
             control.observe(self.clear if buttons else self.refresh, "value")
         super().__init__(
             [*controls.values(), *buttons, ipywidgets.HTML(WHILE_LIVE.format(name=self.name)), self.output]
         )
         self.add_class(self.name)
-        self.output.value = self.result() if not buttons else ""
+        # A restored result is worked out once the controls show, so that the reader can interrupt it and change them.
+        self.due = self.was_run if buttons else self.values() != self.defaults
+        self.output.value = "" if buttons or self.due else self.result()
 
     def values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
+
+    def settings(self) -> dict[str, Any]:
+        """Each value that the reader has changed, with the one that its control opened at."""
+        pairs = {name: [self.defaults[name], value] for name, value in self.values().items()}
+        plain = {name: pair for name, pair in pairs.items() if all(isinstance(x, str | int | float) for x in pair)}
+        return {"changed": {name: pair for name, pair in plain.items() if pair[0] != pair[1]}, "was_run": self.was_run}
+
+    def restore(self, changed: Mapping[str, Any] = {}, was_run: bool = False) -> bool:
+        """A menu that now opens elsewhere, as at another first mismatch, is left there."""
+        for name, (default, value) in changed.items():
+            if not hasattr(self.controls[name], "options") or default == self.defaults[name]:
+                with suppress(TraitError):  # it is no longer among the choices
+                    self.controls[name].value = value
+        return was_run
 
     def result(self) -> str:
         try:
@@ -95,9 +119,16 @@ class Explorer(ipywidgets.VBox):
         self.output.value = f'<p role="status">{escape_html(text)}</p>'
 
     def clear(self, _: object = None) -> None:
-        self.output.value = ""
+        self.was_run, self.output.value = False, ""
+        self.kept.keep(self.key, self.settings())
+        self.saved.update(self.copy(), raw=True)
+
+    def run(self, _: object = None) -> None:
+        self.was_run = True
+        self.refresh()
 
     def refresh(self, _: object = None) -> None:
+        self.kept.keep(self.key, self.settings())
         self.say("Working…")
         before = status_line.set(StatusLine(lambda text: self.say(f"Working… {text}"), delay=0))
         try:
@@ -110,21 +141,23 @@ class Explorer(ipywidgets.VBox):
             status_line.reset(before)
         self.saved.update(self.copy(), raw=True)
 
-    def copy(self) -> dict[str, str]:
+    def copy(self) -> dict[str, Any]:
         settings = ", ".join(f"{name} {value!r}" for name, value in self.values().items())
         page = SAVED.format(name=self.name, settings=escape_html(settings), body=self.output.value)
-        return {"text/html": page, "text/plain": HINT}
+        return {"text/html": page, "text/plain": HINT, SETTINGS_TYPE: {self.key: self.settings()}}
 
     def _ipython_display_(self) -> None:
         display(self._repr_mimebundle_() | {"text/plain": ""}, raw=True)
         self.saved.display(self.copy(), raw=True)
+        if self.due:
+            self.refresh()
 
 
 def explore(show: Callable[..., Any], **choices: Any) -> Any:
     """A control for each argument of `show`: a text box for a string, a menu for a list, or a widget of your own.
 
     What `show` returns is drawn below them: a result with its plot, or each item of a tuple. With a Textarea among the
-    controls, it waits for a button.
+    controls, it waits for a button. Running the cell again keeps what the reader has set.
     """
     return Explorer(show, {name: make_control(name, choice) for name, choice in choices.items()})
 
