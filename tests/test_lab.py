@@ -1,6 +1,8 @@
 """The notebooks in real JupyterLab, as a researcher uses them."""
 
 import json
+import re
+import shutil
 from urllib.request import Request, urlopen
 
 import pytest
@@ -15,6 +17,15 @@ from workbench.display.controls import HINT, WIDGET_TYPE
 pytestmark = in_chromium
 expect.set_options(timeout=PATIENCE // 2)
 PROMPT = "All human beings are born"
+ENGINE = """
+import workbench as wb
+
+model = wb.load("specimen:gemma2", "reference")
+
+
+def run(chunks):
+    return {scale} * model.logits(sum(chunks, []))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -91,8 +102,14 @@ def test_lab_opens_start_and_its_links_lead_to_the_notebooks(lab):
 def test_a_notebook_runs_and_its_control_draws(lab, name, label):
     notebook = lab(name).run_all()
     assert notebook.errors() == [] and "pass" in notebook.output("conclude(").inner_text()
+    if name == "tutorial":
+        expect(notebook.output("explore(").locator("select")).to_have_value("1")
     if label:
         choose(notebook.output("explore("), label)
+    if name == "gibberish":
+        mistake, mine = wb.FAULTS[label].mistake, notebook.output("explore(")
+        assert mistake in notebook.output("usual symptom").inner_text() and mistake in mine.inner_text()
+        expect(mine.locator("small:visible")).to_have_text([re.compile("^correct"), re.compile(f"^{label}")])
     notebook.screenshot(name)
 
 
@@ -114,11 +131,28 @@ def test_compare_gives_the_commands_verdict_and_only_the_users_maps(lab, tmp_pat
     notebook.edit('other = ""', f"other = {str(tmp_path / 'mine.npz')!r}")
     (error,) = notebook.run_all().errors()
     assert "First mismatch at blk.3.attn_out" in verdict and error == f"Failed: {verdict}"
-    choose(notebook.output("look_into"), "3")
+    expect(notebook.output("look_into").locator("select")).to_have_value("3")
     expect(notebook.output("look_into").locator("tr:visible", has_text="blk.3.attn_out")).to_contain_text("True")
     pictures = {each.get_attribute("src") for each in notebook.page.locator(".jp-OutputArea img:visible").all()}
     assert len(demonstration) >= 3 and not pictures & demonstration and "activation_swapped" not in notebook.shown()
+    choose(notebook.output("look_into"), "1")
     notebook.screenshot(f"compare-{model}")
+
+
+def test_check_has_a_menu_of_faults_and_then_runs_the_engine_as_it_was_last_edited(lab, root, tmp_path):
+    notebook = lab("check").run_all()
+    choose(menu := notebook.output("try_fault"), "rope_pairing")
+    expect(menu.locator("strong:visible")).to_contain_text("rope_pairing")
+    notebook.screenshot("check")
+    notebook.edit("position_offset:1", "bos_missing")
+    error = notebook.run_all().errors()[0]  # it is so quick that later cells may be sent, and refused
+    assert "bos_missing is in the tokenizer" in error and "blame" in error
+    (engine := root / tmp_path.name / "myengine.py").write_text(ENGINE.format(scale=1))
+    notebook.edit('engine = ""', 'engine = "myengine:run"')
+    assert notebook.run_all().errors() == [] and "Passes" in notebook.output("conclude(").inner_text()
+    engine.write_text(ENGINE.format(scale=2))
+    (error,) = notebook.run_all().errors()
+    assert error.startswith("Failed: Fails at single_token") and "Passes" not in notebook.shown()
 
 
 def test_blame_takes_pasted_text_as_text(lab, gemma2):
@@ -130,6 +164,30 @@ def test_blame_takes_pasted_text_as_text(lab, gemma2):
     paste(notebook, PROMPT, "<b>$x$</b>")
     expect(output.locator("strong:visible")).to_contain_text("Unknown")
     assert "<b>$x$</b>" in output.inner_text() and output.locator("b").count() == 0
+
+
+def test_running_a_controls_cell_again_keeps_the_text_and_its_verdict(lab, root, url, gemma2):
+    def kept(notebook, *cells):
+        for cell in *cells, "def blame_pasted":
+            notebook.run(cell)
+        output = notebook.output("def blame_pasted")
+        expect(output.get_by_label("prompt")).to_have_value(PROMPT)
+        expect(output.get_by_label("output")).to_have_value(text)
+        expect(output.locator(".widget-html strong")).to_contain_text("Fault: norm_plus_one")
+
+    notebook, text = lab("blame"), gemma2.with_fault("norm_plus_one").generate(PROMPT, 32).text
+    for cell in "source =", "wb.load(", "def blame_pasted":
+        notebook.run(cell)
+    expect(paste(notebook, PROMPT, text).locator("strong:visible")).to_contain_text("Fault: norm_plus_one")
+    kept(notebook)
+    notebook.restart_kernel()  # with nothing saved
+    kept(notebook, "source =", "wb.load(")
+    notebook.command("docmanager:save")
+    notebook.end_kernel()
+    shutil.copy(root / notebook.path, root / "mailed.ipynb")
+    notebook.path = "mailed.ipynb"
+    notebook.open()
+    kept(notebook, "source =", "wb.load(")
 
 
 @pytest.mark.parametrize("model", ["specimen", "SmolLM2"])

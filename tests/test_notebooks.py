@@ -4,15 +4,17 @@ import ast
 import re
 import sys
 
+import ipywidgets
 import nbformat
 import papermill
 import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
-from support import ROOT, edited
+from support import ROOT, edited, norm_names
 
 import workbench as wb
 from workbench.display.checks import VERDICT_TYPE
+from workbench.display.settings import Settings
 from workbench.display.stale import variables
 from workbench.report import NOTEBOOKS, defaults, notebook_path
 
@@ -129,6 +131,40 @@ for _ in progress(range(3), "Waiting"): time.sleep(0.7)
 """
     shown = outputs("import workbench as wb; wb.notebook.begin()", code, "seen[0]")
     assert shown[1] == "" and re.fullmatch(r"'Waiting: \d of 3 \(\d+ s\)'", shown[2])
+
+
+@pytest.mark.slow
+def test_norms_names_a_missing_one_and_how_to_mend_it(tmp_path):
+    path = edited(tmp_path / "m.gguf", tensors=dict.fromkeys(norm_names(), lambda w: w - 1))
+    parameters, *rest = cells("norms", "code")
+    last = outputs(f"{parameters}\nsource = {str(path)!r}", *rest)[-1].splitlines()[-1]
+    assert last.startswith("Failed: ") and "+1 is missing" in last and "doctor m.gguf --repair" in last
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter"), [("validation", "markdown_file"), ("doctor", "repair_to"), ("check", "baseline_to")]
+)
+def test_a_notebook_refuses_an_output_before_its_work(tmp_path, name, parameter):
+    (mine := tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(wb.WorkbenchError, match="would be lost"):
+        exec(cells(name, "code")[1], defaults(name) | {"source": "absent.gguf", parameter: str(mine)})
+
+
+def test_an_undecided_notebook_says_what_would_decide(gemma2):
+    diagnosis = wb.doctor(gemma2, probe=False)
+    with pytest.raises(wb.notebook.CheckFailed, match="shifted norms") as raised:
+        wb.notebook.conclude(diagnosis.summary, {"0 errors": True}, of=diagnosis)
+    assert raised.value.label == "Undecided"
+
+
+def test_a_choice_is_kept_unless_its_menu_now_opens_elsewhere(monkeypatch):
+    def layers(first):
+        return wb.notebook.explore(lambda layer: layer, layer=ipywidgets.Dropdown(options=range(4), value=first))
+
+    kept = Settings(None)
+    monkeypatch.setattr("workbench.display.controls.of_this_cell", lambda: (kept, "cell"))
+    layers(1).controls["layer"].value = 3
+    assert (layers(1).values(), layers(2).values()) == ({"layer": 3}, {"layer": 2})
 
 
 def test_a_failed_check_says_what_was_found():
