@@ -1,17 +1,21 @@
 """The report's pages in Chromium, as a reviewer gets them: wide and narrow, light and dark."""
 
 import hashlib
+import io
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import matplotlib.image
+import numpy as np
 import pytest
 from browser import WORST_CONTRAST, chromium, in_chromium, screenshot
 from support import ROOT, edited, norm_names, peer, run
 
+import workbench as wb
 from workbench.files.source import resolve
-from workbench.report import USUAL
+from workbench.report import USUAL, defaults
 
 pytestmark = in_chromium
 FIGURES = {"index": 1, "gibberish": 1, "norms": 4, "doctor": 0, "compare": 3, "blame": 1, "throughput": 2}
@@ -28,6 +32,13 @@ SMALLEST_LABEL = """() => Math.min(99, ...[...document.images].map(image => {
   const source = [...image.parentElement.children].find(each => (each.srcset || each.src) == image.currentSrc);
   return 12.5 * image.clientWidth / source.getAttribute("width");
 }))"""
+
+# With every fold open, the elements that hold more than they show.
+CLIPPED = """() => {
+  document.querySelectorAll("details").forEach(each => each.open = true);
+  const clipped = each => each.clientWidth && each.scrollWidth > each.clientWidth + 1;
+  return [...document.querySelectorAll("body *")].filter(clipped).map(each => each.outerHTML.slice(0, 200));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +122,34 @@ def test_every_page_can_be_read(visit, case, screen, theme):
         assert (page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)") == (
             theme == "light"
         )
+        assert page.evaluate(CLIPPED) == [], name
+
+
+def test_a_phone_names_each_figure_of_a_wide_table(visit):
+    cells = visit("healthy", "throughput", "narrow").locator("tbody tr").first.locator("td")
+    names = cells.evaluate_all("cells => cells.map(cell => getComputedStyle(cell, '::before').content)")
+    assert names[:3] == ['"program"', '"depth"', '"prefill tok/s"']
+
+
+@pytest.mark.parametrize(("theme", "lightness"), [("light", 1), ("dark", 0.1)])
+def test_a_figure_has_the_pages_background(visit, theme, lightness):
+    for image in visit("healthy", "throughput", theme=theme).locator("img").all():
+        pixels = matplotlib.image.imread(io.BytesIO(image.screenshot()))[..., :3]
+        assert np.median(pixels) == pytest.approx(lightness, abs=0.05) and np.ptp(pixels) > 0.7
+
+
+def test_every_failing_page_gives_the_cause_and_the_remedy(visit):
+    for name in "gibberish", "norms", "doctor", "throughput":
+        box = visit("damaged", name).locator(".verdict.fail").inner_text()
+        assert "+1 was added twice" in box and "--repair 'my model-mended.gguf'" in box, name
+
+
+def test_gibberish_says_what_its_faults_are_and_what_its_columns_count(visit):
+    page = visit("healthy", "gibberish")
+    assert all(wb.FAULTS[name].mistake in page.inner_text("body") for name in defaults("gibberish")["faults"])
+    columns = [name for name in page.locator("thead th").all_inner_texts() if "scripts" in name]
+    assert len(columns) == len(set(columns)) == 2
+    assert wb.FAULTS["norm_plus_one"].mistake in visit("healthy").inner_text("#demonstrations")
 
 
 def test_the_report_needs_no_network(visit):

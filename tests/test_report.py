@@ -67,6 +67,52 @@ def test_a_broken_model_gets_a_report(tmp_path, change, words):
     assert not report.ok and words in report.index.read_text()
 
 
+@pytest.mark.slow
+def test_a_file_that_predicts_nothing_leaves_norms_undecided_and_the_doctors_lead_on_the_index(tmp_path, shared):
+    report = write_report(shared / "cases/odd/norms-without-one.gguf", tmp_path, ["norms", "doctor"])
+    assert [page.outcome for page in report.pages] == ["Undecided", "Fail"]
+    assert "+1 is probably missing" in report.cause and "+1 is probably missing" in report.pages[0].said
+    assert "99,456 weights" in report.index.read_text()
+
+
+@pytest.mark.slow
+def test_no_page_accuses_an_instruct_model_that_cannot_predict_raw_text(tmp_path, instruct):
+    report = write_report(instruct, tmp_path, ["gibberish", "norms", "doctor", "throughput"], QUICK)
+    assert [page.outcome for page in report.pages] == ["Pass"] * 4, report
+
+
+@pytest.mark.parametrize(
+    ("names", "title", "scope"),
+    [
+        (["doctor"], "gemma2.gguf passes the checks of doctor", "Not run: gibberish, norms, throughput."),
+        (["gibberish", "norms", "doctor", "throughput"], "gemma2.gguf passes every check", ""),
+    ],
+)
+def test_a_pass_claims_only_the_notebooks_that_ran(tmp_path, monkeypatch, names, title, scope):
+    monkeypatch.setattr("workbench.report.write.run_notebook", lambda name, *_: Page(name, "?", "", False, ok=True))
+    report = write_report("specimen:gemma2", tmp_path, names)
+    assert (report.title, report.scope) == (title, scope) and scope in report.index.read_text()
+
+
+def test_a_page_about_the_file_is_not_given_an_engines_fault_as_its_cause(tmp_path, monkeypatch):
+    def failed(name, *_):
+        advice = Advice("Wrong engine", "rope_pairing", "Pair them.") if name == "blame" else None
+        return Page(name, "?", "", False, failed=["mark"], found=["Junk"], _advice=advice)
+
+    monkeypatch.setattr("workbench.report.write.run_notebook", failed)
+    write_report("specimen:gemma2", tmp_path, ["gibberish", "blame"])
+    gibberish, blame = ((tmp_path / f"{name}.html").read_text() for name in ("gibberish", "blame"))
+    assert "workbench doctor" in gibberish and "rope_pairing" not in gibberish and "Pair them." in blame
+
+
+@pytest.mark.parametrize(
+    ("count", "words"),
+    [(99_456, "99,456"), (1_640_000, "1.64 million"), (999_885_952, "1 billion"), (1_026 * 10**9, "1.03 trillion")],
+)
+def test_weights_are_counted_as_people_would(tmp_path, count, words):
+    assert Report(tmp_path, "m.gguf", None, "", {}, "", [], parameters=count).facts == [f"{words} weights"]
+
+
 def test_parameters_take_the_type_of_their_default():
     given = share_out(["gibberish"], {"prompts": "12", "chat": "True", "max_tokens": "3", "source": "1"})
     assert given["gibberish"] == {"prompts": ["12"], "chat": True, "max_tokens": 3, "source": "1"}
@@ -84,8 +130,8 @@ def test_the_notebooks_run_in_this_python(tmp_path, monkeypatch):
 def test_a_model_that_cannot_be_run_here_neither_passes_nor_fails(tmp_path):
     path = edited(tmp_path / "m.gguf", keys={"gemma2.rope.scaling.type": "longrope"})
     report = write_report(path, tmp_path, ["doctor", "norms"])
-    assert report.undecided and [page.outcome for page in report.pages] == ["Partial", "Undecided"]
-    assert "Not checked: norms; part of doctor" in report.summary
+    assert report.undecided and [page.outcome for page in report.pages] == ["Undecided", "Undecided"]
+    assert "Not checked: doctor; norms" in report.summary and "--llama-cpp" in report.pages[0].said
     assert "longrope" in report.index.read_text() and "Fail" not in report.index.read_text()
 
 

@@ -13,7 +13,7 @@ from workbench.display.colours import BAD, FAINT, GOOD
 from workbench.display.figure import Figure, plot
 
 SHADES = LinearSegmentedColormap.from_list(
-    "mismatch", [(0, "#eef4fa"), (0.5, "#9cc3e4"), (0.5, "#fbd5a5"), (0.75, "#e8684a"), (1, "#7a0f14")]
+    "mismatch", [(0, "#cfe2f3"), (0.5, "#8ab8df"), (0.5, "#fbd5a5"), (0.75, "#e8684a"), (1, "#7a0f14")]
 )
 DECADES = 6
 

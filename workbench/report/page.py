@@ -21,6 +21,7 @@ from workbench.report.paths import everywhere
 from workbench.result import Advice
 
 DIED = "Its kernel died, perhaps for lack of memory."
+PATIENCE = 900  # seconds for a kernel to start, and for a cell's outputs to arrive: a busy machine must stop no page
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Page:
     @property
     def said(self) -> str:
         """The verdict, or if a check failed, what was found."""
+        if self.undecided:
+            return self.verdict.removeprefix("Undecided. ")  # which its label says
         if self.failed and self.demonstration:
             return f"It did not work on this model. {self.verdict}"
         return "; ".join(dict.fromkeys(self.found)) if self.failed and not self._advice else self.verdict
@@ -71,8 +74,8 @@ def execute(notebook: Any, parameters: Mapping[str, Any]) -> list[Any]:
         with suppress(papermill.PapermillExecutionError, DeadKernelError):
             papermill.execute_notebook(
                 copy, executed, dict(parameters), progress_bar=False, request_save_on_cell_execute=False,
-                shutdown_kernel="immediate", kernel_manager_class=OwnPython,
-                extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
+                shutdown_kernel="immediate", kernel_manager_class=OwnPython, start_timeout=PATIENCE,
+                iopub_timeout=PATIENCE, extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
             )  # fmt: skip
         cells = nbformat.read(executed, 4).cells
     cells = [cell for cell in cells if not tagged([cell], "papermill-error-cell-tag")]

@@ -1,11 +1,10 @@
 """What a report concludes: the model, one verdict, its cause, and what to do."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench.display.document import Part, Passage, Row, Span, Table, one_line
-from workbench.report.notebooks import EVIDENCE
+from workbench.display.document import Part, Passage, Row, Span, Table, command_line, one_line
+from workbench.report.notebooks import EVIDENCE, USUAL
 from workbench.report.page import Page
 from workbench.result import Advice, Verdict, result
 
@@ -22,6 +21,16 @@ LEFT_OUT = {
     "validation": "other files' scores",
     "quants": "its quantizations",
 }
+COUNTS = {"trillion": 1e12, "billion": 1e9, "million": 1e6}
+
+
+def distance(page: Page) -> int:
+    return NEAREST_THE_CAUSE.index("a suspicion" if page._advice and not page._advice.certain else page.name)
+
+
+def in_words(count: int) -> str:
+    rounded = float(f"{count:.3g}")  # first, since 999.9 million is 1 billion
+    return next((f"{rounded / size:g} {word}" for word, size in COUNTS.items() if rounded >= size), f"{count:,}")
 
 
 @result
@@ -51,9 +60,6 @@ class Report(Verdict):
 
     @property
     def evidence(self) -> Page | None:
-        def distance(page: Page) -> int:
-            return NEAREST_THE_CAUSE.index("a suspicion" if page._advice and not page._advice.certain else page.name)
-
         return min((page for page in self.pages if page.outcome == "Fail"), key=distance, default=None)
 
     @property
@@ -67,10 +73,15 @@ class Report(Verdict):
         return "Demo" if not self.checked else "Partial" if self.unchecked else "Pass"
 
     def _advice(self) -> Advice | None:
+        return self.advice_for(self.evidence)
+
+    def advice_for(self, page: Page | None) -> Advice | None:
+        """A failing page that knows no cause takes one that was found in the file, never one found in an engine."""
         examine = "To look for the cause in the file:", ["workbench", "doctor", self.file]
         examined = any(page.name == "doctor" for page in self.pages)
-        if (page := self.evidence) and page._advice:
-            return page._advice
+        of_the_file = sorted((each for each in self.pages if each.name in ("doctor", "norms")), key=distance)
+        if page and (advised := [each._advice for each in (page, *of_the_file) if each._advice]):
+            return advised[0]
         if self.problem:
             return Advice(f"{self.file} does not load", self.problem, *(() if examined else examine))
         if page:
@@ -78,6 +89,10 @@ class Report(Verdict):
             cause = f"Not known. {'. '.join(page.found)}."
             return Advice(f"{self.file} fails the checks of {page.name}", cause, *(compare if examined else examine))
         return None
+
+    def command_for(self, advice: Advice) -> str:
+        """For a shell in the file's folder."""
+        return command_line(self._source if word == self.file and self._source else word for word in advice.command)
 
     @property
     def cause(self) -> str:
@@ -89,10 +104,12 @@ class Report(Verdict):
 
     @property
     def command(self) -> str:
-        """For a shell in the file's folder."""
-        words = advice.command if (advice := self._advice()) else ()
-        words = [self._source if word == self.file and self._source else word for word in words]
-        return shlex.join(f"./{word}" if word.startswith("-") and word != "--repair" else word for word in words)
+        return self.command_for(advice) if (advice := self._advice()) else ""
+
+    @property
+    def not_run(self) -> list[str]:
+        """The notebooks that a whole report would have checked the file with."""
+        return [name for name in USUAL if name not in EVIDENCE and all(page.name != name for page in self.pages)]
 
     @property
     def _headline(self) -> str:
@@ -100,6 +117,8 @@ class Report(Verdict):
             return advice.headline
         if not self.checked:
             return f"Nothing about {self.file} was checked"
+        if self.not_run:
+            return f"{self.file} passes the checks of {', '.join(self.checked)}{' that ran' if self.unchecked else ''}"
         return f"{self.file} passes every check{' that ran' if self.unchecked else ''}"
 
     @property
@@ -111,15 +130,14 @@ class Report(Verdict):
     def scope(self) -> str:
         """What a pass does not cover, and the parameter that would."""
         left = [f"{LEFT_OUT[p.name]} (give -p {EVIDENCE[p.name]})" for p in self.demonstrations if p.name in EVIDENCE]
-        return f"The file was not tried against {' or '.join(left)}." if left else ""
+        untried = f"The file was not tried against {' or '.join(left)}." if left else ""
+        return f"Not run: {', '.join(self.not_run)}. {untried}".strip() if self.not_run else untried
 
     @property
     def facts(self) -> list[str]:
-        weights = self.parameters and (
-            f"{self.parameters / 1e9:.3g} billion" if self.parameters >= 1e9 else f"{self.parameters / 1e6:.3g} million"
-        )
+        weights = self.parameters and f"{in_words(self.parameters)} weights"
         size = self.size is not None and (f"{self.size / 1e6:,.1f} MB" if self.size >= 1e5 else f"{self.size:,} bytes")
-        return [each for each in (self.architecture, weights and f"{weights} weights", self.quantization, size) if each]
+        return [each for each in (self.architecture, weights, self.quantization, size) if each]
 
     def _rows(self) -> Sequence[Row]:
         return [{"notebook": page.name, "result": page.outcome, "verdict": page.said} for page in self.pages]
