@@ -150,6 +150,11 @@ class Search(ABC):
             return self.plain(fault, scope)
         return [Guess(fault.name, values[index], scope) for index in (len(values) // 4, 3 * len(values) // 4)]
 
+    def pairs(self, base: Hypothesis) -> Iterator[Hypothesis]:
+        others = [fault for fault in self.faults if not fault.misreads and fault.name != base[0].fault]
+        others.sort(key=lambda fault: not fault.stage)
+        return ((*base, guess) for fault in others for guess in [*self.plain(fault), *self.few_forms(fault)])
+
     def rounds(self) -> Iterator[tuple[str, Iterable[Hypothesis]]]:
         text = [fault for fault in self.faults if fault.stage]
         quick = [fault for fault in self.faults if not (fault.stage or fault.misreads)]
@@ -164,8 +169,7 @@ class Search(ABC):
         yield "scopes", ((guess,) for f, at in scoped for guess in [*self.plain(f, at), *self.few_forms(f, at)])
 
         for base in [h for h in self.ranked if len(h) == 1 and self.worth_a_second(h)][:PAIRED]:
-            others = [fault for fault in text + quick if fault.name != base[0].fault]
-            yield "pairs", ((*base, guess) for f in others for guess in [*self.plain(f), *self.few_forms(f)])
+            yield "pairs", self.pairs(base)
 
         layered = [g for f in quick + slow if f.first_visible_at in LAYER_TAPS for g in self.few_forms(f)]
         layered = [g for g in layered if self.attempt(lambda h: self.worth_a_layer(h[0]), (g,)) is True]

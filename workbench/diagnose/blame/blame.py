@@ -28,6 +28,10 @@ QUOTED_PROMPT = 80  # characters
 VOUCHING = 0.5  # the share of tokens with a log-probability, at which those vouch for a text that was sampled
 UNSTATED = "whether the text was sampled (state the temperature)"
 OPTIONAL_BOS = "The chat template writes no BOS. llama.cpp adds one; transformers and vLLM do not, and mean not to."
+CHAOS = (
+    "This fault magnifies rounding, so that two engines which have it print different junk within a few tokens. It is "
+    "named because it foretells many of the very tokens. A quieter fault could hide behind it: mend it, and run again."
+)
 
 
 @public
@@ -80,6 +84,7 @@ def conclude(trials: Trials, samples: Mapping[str, Sample], decision: Decision) 
     verdict, faults = joined(replayed, list(map(str, named)), conflicts, audited)
     if "bos_missing" in faults and all(s.chat for s in samples.values()) and not model.tokenizer.template_has_bos:
         notes.append(OPTIONAL_BOS)
+    notes += [CHAOS] if decision.chaotic else []
     gaps += [*unaudited, *unread(list(samples), trials.replayer.samples, routes, model.config.context_length)]
     gaps += broken_reference(model, routes) if verdict == "healthy" else ()
 

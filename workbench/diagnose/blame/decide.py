@@ -18,6 +18,7 @@ Answer = Literal["healthy", "fault", "ambiguous", "unknown"]
 WEIGHED = 3  # of the leaders, since measuring a hypothesis's noise takes two more runs
 DECISIVE = 5.0  # nats of lead, beyond luck, that a further fault must earn: odds of 150 to 1
 OVER_NOISE = 2.0  # nats by which it must also beat the plea that the engine is merely noisier
+BEYOND_CHAOS = 3.0  # times less that a pair must cost than a chaotic fault alone, whose cost is largely luck
 LEAST_TEMPERATURE = 0.25  # nobody samples below this, and a quiet fault of greedy text looks like it
 FEWEST_UNIFORM = 48  # tokens, in which a broken model has always repeated itself more than chance does
 RESPELT = 0.1  # the share of random tokens that may come back from the tokenizer as common, shorter ones
@@ -27,6 +28,7 @@ class Decision(NamedTuple):
     verdict: Answer
     accused: Sequence[Hypothesis] = ()  # the simplest that nothing beats decisively, best first
     hidden: Sequence[str] = ()  # the faults that could be there too, since they would print the same
+    chaotic: bool = False  # the accused was named by the tokens that it hit, though it missed many
 
 
 def simplest_that_fit(trials: Trials, finalists: Sequence[Hypothesis]) -> list[Hypothesis]:
@@ -60,6 +62,10 @@ def riders(trials: Trials, base: Hypothesis) -> list[str]:
 
 def decide(trials: Trials) -> Decision:
     trials.run()
+    if trials.foretells(leader := trials.ranked[0]) and trials.evidence(leader).unexplained.any():
+        trials.race("pairs", trials.pairs(leader))
+        if BEYOND_CHAOS * trials.costs[trials.ranked[0]] > trials.costs[leader]:
+            return Decision("fault", [leader], chaotic=True)
     if trials.evidence(trials.ranked[0]).fits:  # as a rough engine, where with a quiet fault it may fit as an exact one
         riders(trials, trials.ranked[0])
     if (leader := trials.ranked[0]) and trials.evidence(leader).fits:
@@ -68,8 +74,10 @@ def decide(trials: Trials) -> Decision:
     accused = simplest_that_fit(trials, finalists)
     if accused and accused[0]:
         accused = simplest_that_fit(trials, list(dict.fromkeys([*finalists, *trials.ties(rivals(trials, accused[0]))])))
+    if not accused and drawn_uniformly(trials):
+        return Decision("fault", [(Guess("flat_logits"),)])
     if not accused:
-        return Decision("fault", [(Guess("flat_logits"),)]) if drawn_uniformly(trials) else Decision("unknown")
+        return Decision("fault", [chaotic], chaotic=True) if (chaotic := trials.chaotic()) else Decision("unknown")
 
     first, evidence = accused[0], trials.evidence(accused[0])
     if not first:

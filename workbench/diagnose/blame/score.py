@@ -71,6 +71,11 @@ class Evidence:
         return float(self.nll.sum(1).min())
 
     @property
+    def entropy(self) -> float:
+        """Of a choice of the roughest engine, on average."""
+        return float(self.expected[ROUGHEST].mean())
+
+    @property
     def excess(self) -> np.ndarray:
         return (self.nll - self.expected)[ROUGHEST]
 
@@ -191,6 +196,10 @@ def logprob_terms(ours: np.ndarray, theirs: np.ndarray, noise: np.ndarray) -> np
     return np.where(np.isfinite(theirs) & (theirs < SURE), terms, 0)
 
 
+def place(sample: int, character: int) -> int:
+    return sample << 32 | character
+
+
 def weigh(readings: Sequence[Reading], temperatures: Sequence[float]) -> Evidence:
     overall = np.median(np.concatenate([reading.noise for reading in readings]))
     terms, places, errors = [], [], []
@@ -203,7 +212,7 @@ def weigh(readings: Sequence[Reading], temperatures: Sequence[float]) -> Evidenc
         term += logprob_terms(reading.logprobs, route.reported, ODDS_NOISE * noise)
         term[0] += MISSED_STOP * route.missed_stops
         terms.append(term)
-        places += [number << 32 | end for end in route.ends]
+        places += [place(number, end) for end in route.ends]
     nll, expected, variance, floors = np.concatenate(terms, axis=-1)
     favourites = [token for reading in readings for token in reading.favourites]
     return Evidence(nll, expected, variance, floors[ROUGHEST], favourites, np.array(places), errors)

@@ -8,7 +8,8 @@ import numpy as np
 
 from workbench.diagnose.blame.replay import Opening, Replayer, Routes, cost_as_far_as, total_cost
 from workbench.diagnose.blame.samples import Sample
-from workbench.diagnose.blame.score import Evidence, Reading, choices, read, route_logits, weigh
+from workbench.diagnose.blame.score import Evidence, Reading, choices, place, read, route_logits, weigh
+from workbench.diagnose.blame.signs import QUIET
 from workbench.diagnose.noise import roughly
 from workbench.diagnose.search import HEALTHY, Hypothesis, Search, rounded
 from workbench.display.progress import progress
@@ -27,6 +28,8 @@ LONGEST_FOR_LAYERS = 128  # tokens in a glance, above which hundreds of glances 
 JUNK = 0.6  # the mean cost of a token, above which a walk no longer knows how the text was spelt
 FELT = 0.5  # logits, by which a fault must move some gap when it is in every layer, to be looked for in one
 FELT_SHARE = 0.5  # the same, as a share of the largest gap to be explained. One layer can do as much harm as all.
+CHAOTIC = 0.75  # nats of entropy that rounding gives a greedy choice. SmolLM2 has 0.3, and about 3 with norm_plus_one.
+FORETOLD, FORETOLD_SHARE = 5, 0.01  # distinct tokens. The wrong chaotic fault hits one or two, such as a comma.
 CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
 
 
@@ -101,7 +104,37 @@ class Trials(Search):
         return self.routes[hypothesis]
 
     def explained(self) -> bool:
-        return self.evidence(self.ranked[0]).clean
+        return self.evidence(self.ranked[0]).clean or self.foretells(self.ranked[0])
+
+    def foretold(self, routes: Routes) -> int:
+        """How many distinct tokens a walk has hit, among those that the correct model does not explain."""
+        healthy = self.evidence(HEALTHY)
+        junk = set(healthy.places[healthy.unexplained].tolist())
+        steps = ((i, *step) for i, r in routes.items() for step in zip(r.tokens, r.ends, r.logit_gaps, strict=True))
+        return len({token for index, token, end, logit_gap in steps if not logit_gap and place(index, end) in junk})
+
+    def foretells(self, hypothesis: Hypothesis) -> bool:
+        """Whether a fault makes the model chaotic, and still hits more of the junk's tokens than chance could.
+
+        Then no run follows another's text for long: one token that is rounded or spelt otherwise spoils all after it.
+        """
+        if len(hypothesis) != 1 or hypothesis[0].scope or any(self.temperatures):
+            return False
+        enough = max(FORETOLD, FORETOLD_SHARE * len(self.evidence(HEALTHY).floors))
+        return self.foretold(self.routes[hypothesis]) >= enough and self.evidence(hypothesis).entropy > CHAOTIC
+
+    def chaotic(self) -> Hypothesis | None:
+        """The fault that foretells the most. It may have lost the race by a bad start, so each gets a longer one."""
+
+        def lost(routes: Routes) -> bool:
+            walked = sum(len(route.tokens) for route in routes.values())
+            return walked >= OPENING * len(routes) and 2 * self.foretold(routes) < FORETOLD
+
+        if self.evidence(HEALTHY).unexplained.mean() > QUIET and not any(self.temperatures):
+            plain = [(guess,) for f in self.faults if not (f.stage or f.misreads) for guess in self.plain(f)]
+            for hypothesis in progress([h for h in plain if h not in self.routes], "Trying chaos"):
+                self.attempt(lambda h: self.keep(h, *self.replayer.replay(self.build(h), lost)), hypothesis)
+        return max(filter(self.foretells, self.ranked), key=lambda h: self.foretold(self.routes[h]), default=None)
 
     def hopeless(self, hypothesis: Hypothesis) -> bool:
         by_luck = bool(hypothesis[-1].scope) and not self.worth_a_second(hypothesis)
