@@ -284,8 +284,51 @@ def test_the_quantization_that_the_engine_ran_is_found(gemma2, tmp_path):
 
 def test_a_loop_does_not_make_a_loud_fault_look_quiet():
     def share(tokens):
-        route, sample = SimpleNamespace(prompt=[0], tokens=tokens), SimpleNamespace(chat=False)
+        route, sample = SimpleNamespace(prompt=[0], tokens=tokens), SimpleNamespace(prompt="", chat=False)
         return list(signs([sample], [route], np.arange(40) < 4))[-1]
 
     assert share(list(range(40))).startswith("90% of the tokens are right")
     assert share([1, 2] * 20).startswith("80% of the tokens outside its loops are wrong")
+
+
+PASTES = {
+    "echo": lambda prompt, output: (prompt, prompt + output),
+    "echo with BOS": lambda prompt, output: (prompt, f"<bos>{prompt}{output}"),
+    "newline": lambda prompt, output: (prompt + "\n", output),
+    "CRLF": lambda prompt, output: (prompt + "\r\n", output + "\r\n"),
+    "all of llama.cpp's": lambda prompt, output: (prompt + "\n", f" {prompt}{output}\n\n"),
+}
+
+
+def pasted(samples, paste):
+    return [dict(zip(("prompt", "output"), paste(s["prompt"], s["output"]), strict=True)) for s in samples]
+
+
+@pytest.mark.parametrize("paste", PASTES)
+def test_what_pasting_adds_is_no_fault(gemma2, paste):
+    samples = printed(gemma2, tokens=16)
+    result = wb.blame(gemma2, pasted(samples, PASTES[paste]))
+    assert (result.verdict, result.unexplained) == ("healthy", 0) and result.tokens >= 45
+    assert "Sample 1" in result.notes[0]
+
+
+def test_a_fault_is_named_behind_an_echo(gemma2):
+    samples = pasted(printed(gemma2, "rope_pairing", tokens=16), PASTES["all of llama.cpp's"])
+    assert wb.blame(gemma2, samples).faults == ["rope_pairing"]
+
+
+def test_llama_cpps_mark_for_the_end_is_a_stop(gemma3):
+    made = gemma3.on("reference").generate("No one shall be subjected to arbitrary arrest", 200, chat=True)
+    sample = {"prompt": "No one shall be subjected to arbitrary arrest", "chat": True}
+    result = wb.blame(gemma3, sample | {"output": f"{made.text} [end of text]\n\n\n"})
+    assert made.stop_reason == "stop" and (result.verdict, result.unexplained) == ("healthy", 0)
+    early = made.text[: made.text.index(" ", 12)]
+    assert [wb.blame(gemma3, sample | {"output": early + end}).unexplained for end in ("", " [end of text]")] == [0, 1]
+
+
+def test_a_real_newline_and_a_real_repetition_are_kept(gemma3):
+    samples = printed(gemma3, prompts=["Article 3\n", "Everyone has the right to life.\n"], tokens=16)
+    samples += printed(gemma3, prompts=["Everyone has the right"], tokens=16, chat=True)
+    result = wb.blame(gemma3, samples)
+    assert samples[-1]["output"].startswith(samples[-1]["prompt"])
+    assert (result.verdict, result.unexplained, result.notes) == ("healthy", 0, [])

@@ -8,6 +8,7 @@ from torch import Tensor
 from workbench.arguments import public
 from workbench.diagnose.blame.audit import audit, broken_reference, unread
 from workbench.diagnose.blame.decide import Answer, Decision, as_if_sampled, decide
+from workbench.diagnose.blame.pasted import unpasted
 from workbench.diagnose.blame.replay import mean_logit_gap, total_cost
 from workbench.diagnose.blame.result import Blame
 from workbench.diagnose.blame.samples import Sample, Samples, read_samples
@@ -42,8 +43,10 @@ def blame(model: Model | Source, samples: Samples, *, quantizations: Sequence[Mo
     is a list of them, or the path of a file of JSON or JSON Lines. Every fault in FAULTS is considered, in each of its
     scopes. `quantizations` are other files of the same model, which the engine may have run instead.
     """
-    parsed = read_samples(samples)
-    files = {Trials(without_suppressed(as_model(each)), parsed): each for each in [model, *quantizations]}
+    parsed, sources = read_samples(samples), [model, *quantizations]
+    models = [without_suppressed(as_model(each)) for each in sources]
+    parsed, tidied = unpasted(models[0], parsed)
+    files = {Trials(each, parsed): source for each, source in zip(models, sources, strict=True)}
     given, *others = files
     for other in others:
         if other.model.tokenizer.vocabulary.tokens != given.model.tokenizer.vocabulary.tokens:
@@ -52,7 +55,7 @@ def blame(model: Model | Source, samples: Samples, *, quantizations: Sequence[Mo
     for trials in sorted(files, key=lambda trials: (trials.measure(HEALTHY), trials is not given)):
         source = files[trials]
         results[trials] = found = replace(
-            conclude(trials, parsed, decide(trials)),
+            conclude(trials, parsed, decide(trials), tidied),
             _source=str(source.file.paths[0]) if isinstance(source, Model) else str(source),
         )
         if found.verdict != "unknown":
@@ -74,9 +77,9 @@ def without_suppressed(model: Model) -> Model:
     return replace(model, parts=model.parts.at("logits", suppress))
 
 
-def conclude(trials: Trials, samples: Mapping[str, Sample], decision: Decision) -> Blame:
+def conclude(trials: Trials, samples: Mapping[str, Sample], decision: Decision, tidied: Sequence[str]) -> Blame:
     model, healthy, routes = trials.model, trials.evidence(HEALTHY), list(trials.routes[HEALTHY].values())
-    replayed, temperature, notes, gaps = decision.verdict, None, list[str](), list(trials.gaps.values())
+    replayed, temperature, notes, gaps = decision.verdict, None, list(tidied), list(trials.gaps.values())
     if replayed == "unknown":
         replayed, temperature = allow_for_sampling(trials, notes, gaps)
     named = [guess for hypothesis in decision.accused for guess in hypothesis]

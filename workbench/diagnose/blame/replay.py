@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.diagnose.blame.samples import Sample
+from workbench.diagnose.blame.samples import Sample, at_fault
 from workbench.diagnose.blame.walk import Place, Spelling, Walk
 from workbench.engine.model import Model
-from workbench.errors import WorkbenchError
 from workbench.text.vocabulary import utf8
 
 # How many guessed tokens of one sample go in one forward pass. Twice as many are tried as were last accepted.
@@ -187,11 +186,9 @@ class Replayer:
     def __init__(self, model: Model, samples: Mapping[str, Sample]) -> None:
         self.samples, lengths = list[Sample](), list[int]()
         for place, sample in samples.items():
-            try:
+            with at_fault(place):
                 self.samples.append(completed(sample, model))
                 lengths.append(len(prompt_ids(model, self.samples[-1])))
-            except WorkbenchError as error:
-                raise WorkbenchError(f"{place}: {error}") from None
         self.spelling = cache(lambda misprint: Spelling(replace(model.tokenizer, misprint=misprint)))
         self.known = [dict[Place, int]() for _ in samples]
         self.groups: list[list[int]] = []  # short prompts first, so that most hypotheses have lost before the long ones

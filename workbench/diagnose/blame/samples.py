@@ -4,7 +4,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -137,6 +138,15 @@ def read_records(path: PathLike) -> dict[str, Any]:
     return {f"{path}, line {line}": record for line, record in values}
 
 
+@contextmanager
+def at_fault(place: str) -> Iterator[None]:
+    """Names the sample in an error."""
+    try:
+        yield
+    except WorkbenchError as error:
+        raise WorkbenchError(f"{place}: {str(error).removesuffix('.')}.") from None
+
+
 def read_samples(samples: Samples) -> dict[str, Sample]:
     """By the name that an error should call them: a line of a file, or a place in a list."""
     if isinstance(samples, str | os.PathLike):
@@ -147,8 +157,6 @@ def read_samples(samples: Samples) -> dict[str, Sample]:
         raise WorkbenchError('There are no samples. Each is an object such as {"prompt": "...", "output": "..."}.')
     parsed = {}
     for place, record in records.items():
-        try:
+        with at_fault(place):
             parsed[place] = read_sample(record)
-        except WorkbenchError as error:
-            raise WorkbenchError(f"{place}: {error}.") from None
     return parsed

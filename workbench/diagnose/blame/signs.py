@@ -33,6 +33,8 @@ def signs(samples: Sequence[Sample], routes: Sequence[Route], unexplained: np.nd
         yield f"All is right up to position {start}, which points to a window, the cache's size or RoPE's scaling."
     elif first.mean() > 1 / 2:
         yield "The very first token is wrong, so the fault is already there in prefill, or in the prompt's tokens."
+    if first.any() and any(isinstance(s.prompt, str) and s.prompt.endswith("\n") and not s.chat for s in samples):
+        yield "A prompt ends in a newline. If the engine was not given that, take it off."
     for kind, among in ("chats", chats), ("raw prompts", ~chats):
         if not unexplained[~among].any() and (~among).sum() * unexplained[among].mean() >= TELLING_RUN * QUIET:
             yield f"Only the {kind} go wrong, which points to the template or to special tokens."

@@ -1,0 +1,68 @@
+"""Takes out of a sample what a terminal or a clipboard added, and no engine chose."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from workbench.diagnose.blame.audit import output_conflict
+from workbench.diagnose.blame.replay import Replayer, prompt_ids, total_cost
+from workbench.diagnose.blame.samples import Sample, at_fault
+from workbench.display.document import some
+from workbench.engine.model import Model
+
+END_OF_TEXT = re.compile(r" ?\[end of text\]\s*\Z")  # what llama.cpp prints for a stop token
+LAST_NEWLINES = re.compile(r"(?<=[^\r\n])(\r?\n){1,3}\Z")  # it prints two, and a shell may add one. More are evidence.
+CLEARLY = 2.0  # times less that greedy text must cost. Junk costs about the same however it is read.
+ECHO = "the output repeats the prompt, and was read from where that ends"
+NEWLINE = "the output follows the prompt without its last newline, so that was left out"
+
+
+def without_ending(sample: Sample) -> Sample:
+    output, marks = END_OF_TEXT.subn("", sample.output)
+    exact = sample.ids or sample.entries
+    return replace(
+        sample, output=output if exact else LAST_NEWLINES.sub("", output), stopped=sample.stopped or marks > 0
+    )
+
+
+def without_newline(sample: Sample) -> Iterator[Sample]:
+    if isinstance(sample.prompt, str) and not sample.prompt_ids:
+        for prompt in dict.fromkeys([re.sub(r"\r?\n\Z", "", sample.prompt), sample.prompt.rstrip("\r\n")]):
+            yield from [replace(sample, prompt=prompt)] if prompt.strip() and prompt != sample.prompt else []
+
+
+def without_echo(model: Model, sample: Sample) -> Iterator[Sample]:
+    """The prompt may be echoed as it was typed, or as its ids decode, with or without the special tokens."""
+    tokenizer, ids, output = model.tokenizer, prompt_ids(model, sample), sample.output.lstrip()
+    echoes = [tokenizer.decode(ids, special=True), tokenizer.decode(ids), sample.prompt]
+    for echo in (each.lstrip() for each in echoes if isinstance(each, str) and each.strip()):
+        if output.startswith(echo) and not sample.entries:
+            own = sample.ids[len(ids) :] if sample.ids and sample.ids[: len(ids)] == ids else sample.ids
+            cut = replace(sample, output=output.removeprefix(echo), ids=own or None)
+            yield from [] if output_conflict(cut, tokenizer) else [cut]
+
+
+def fits_better(model: Model, other: Sample, usual: Sample) -> bool:
+    ours, theirs = (total_cost(Replayer(model, {"": each}).replay(model)[0]) for each in (other, usual))
+    return ours * (1 if usual.temperature else CLEARLY) < theirs
+
+
+def as_printed(model: Model, sample: Sample) -> tuple[Sample, list[str]]:
+    """Returns the sample, and what was changed. A model may really repeat its prompt, so the correct one is asked."""
+    sample = without_ending(sample)
+    for given in sample, *without_newline(sample):
+        if (cut := next(without_echo(model, given), None)) and not fits_better(model, sample, cut):
+            return cut, [ECHO] if given is sample else [ECHO, NEWLINE]
+    trimmed = next((each for each in without_newline(sample) if fits_better(model, each, sample)), None)
+    return (trimmed, [NEWLINE]) if trimmed else (sample, [])
+
+
+def unpasted(model: Model, samples: Mapping[str, Sample]) -> tuple[dict[str, Sample], list[str]]:
+    """Returns the samples as the engine had them, and notes on that."""
+    read = dict[str, tuple[Sample, list[str]]]()
+    for place, sample in samples.items():
+        with at_fault(place):
+            read[place] = as_printed(model, sample)
+    changed = {change: [place for place in read if change in read[place][1]] for change in (ECHO, NEWLINE)}
+    notes = [f"{some(places)}: {change}." for change, places in changed.items() if places]
+    return {place: sample for place, (sample, _) in read.items()}, notes
