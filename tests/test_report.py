@@ -2,14 +2,17 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
+from servers import serve
 from support import ROOT, edited, norm_names, run
 
 import workbench as wb
+from workbench.diagnose.probes import probe
 from workbench.report import USUAL, Page, Report, share_out, write_report
 from workbench.report.paths import redactor, spellings
 from workbench.result import Advice
@@ -77,7 +80,9 @@ def test_a_file_that_predicts_nothing_leaves_norms_undecided_and_the_doctors_lea
 
 @pytest.mark.slow
 def test_no_page_accuses_an_instruct_model_that_cannot_predict_raw_text(tmp_path, instruct):
-    report = write_report(instruct, tmp_path, ["gibberish", "norms", "doctor", "throughput"], QUICK)
+    report = write_report(
+        instruct, tmp_path, ["gibberish", "norms", "doctor", "throughput"], QUICK | {"prompts": probe("story")[:40]}
+    )
     assert [page.outcome for page in report.pages] == ["Pass"] * 4, report
 
 
@@ -190,6 +195,20 @@ def test_a_path_is_cut_to_its_name_however_it_is_spelt(tmp_path, folder):
     for name in "m.gguf", "beside.gguf":
         assert {redact(text) for text in spellings(str(tmp_path / folder / name))} == {name}
     assert redact("owner/repo:Q4_0 and/or") == "owner/repo:Q4_0 and/or"
+
+
+def test_a_command_in_a_page_names_no_folder(tmp_path):
+    path = str(tmp_path / "it's" / "m.gguf")
+    assert redactor([path])(shlex.join(["llama-quantize", path])) == "llama-quantize 'm.gguf'"
+
+
+@pytest.mark.slow
+def test_a_key_in_an_engines_url_reaches_no_page(tmp_path):
+    with serve(lambda request: (404, b"", {})) as url:
+        engine = url.replace("://", "://me:secret-1@") + "/v1?key=secret-2"
+        write_report("specimen:gemma2", tmp_path, ["check"], {"engine": engine})
+    page = (tmp_path / "check.html").read_text()
+    assert f"{url}/v1" in page and "secret-" not in page
 
 
 def test_the_command_is_safe_to_paste(tmp_path):

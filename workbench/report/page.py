@@ -64,6 +64,7 @@ class OwnPython(AsyncKernelManager):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
+        self.transport_encryption = "auto"  # or any user of the machine could read the outputs from its ports
 
 
 def execute(notebook: Any, parameters: Mapping[str, Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Takes local paths out of a report, which gets mailed. Each file is left with its name."""
+"""Takes local paths out of a report, which gets mailed. Each file is left with its name, and a URL with no key."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from workbench.display.figure import NARROW_TYPE
 from workbench.display.markdown import escape_markdown
 
 IMAGES = ("image/png", NARROW_TYPE)  # whose base64 may spell a path by chance
+SECRETS = re.compile(r"(?<=://).*@|\?.*")  # where a URL may hold a password or a key
 PATH_PARAMETERS = (
     "source", "other", "samples", "repair_to", "against", "candidates", "tasks", "data", "results", "text_file",
     "markdown_file", "copy_to", "engine", "baseline_to", "checkpoint", "build", "log", "files",
@@ -21,13 +22,18 @@ PATH_PARAMETERS = (
 def spellings(text: str) -> list[str]:
     """Returns the text as an output, a page or the code of a parameter may hold it."""
     in_code = json.dumps(text)[1:-1], repr(text)[1:-1]
-    return [text, one_line(text), escape_html(text), escape_html(one_line(text)), escape_markdown(text), *in_code]
+    in_a_command = text.replace("'", "'\"'\"'")
+    shown = text, one_line(text), in_a_command
+    return [*shown, *map(escape_html, shown), escape_markdown(text), *in_code]
 
 
 def redactor(given: Iterable[str]) -> Callable[[str], str]:
     """Returns a function that leaves only the name of each of these paths, and of the files beside them."""
     names: dict[str, str] = {}
     for text in given:
+        if "://" in text:
+            names |= dict(zip(spellings(text), spellings(SECRETS.sub("", text)), strict=True))
+            continue
         path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
         if not (path.is_absolute() or os.path.isdir(path.parent)):  # noqa: PTH112 (a repository on the Hub)
             continue
