@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -51,13 +51,13 @@ def passage_ids(model: Model, tokens: Annotated[int, Within(2)] = 64) -> tuple[l
 
 
 @public
-def openings(model: Model, chat: bool = False) -> list[str]:
-    """Returns the first few words of each of `passages`, as prompts for `generate` with this `chat`.
+def openings(model: Model, chat: bool = False, given: Sequence[str] = ()) -> list[str]:
+    """Returns those `given`, or the first few words of each of `passages`, as prompts for `generate` with this `chat`.
 
     For a model that predicts text only in its own turn, a raw prompt begins with the opening of that turn.
     """
     frame = "" if chat else frame_for(model)
-    return [frame + opening(passage) for passage in familiar(model)]
+    return [frame + text for text in given or map(opening, familiar(model))]
 
 
 @public
