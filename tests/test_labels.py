@@ -28,4 +28,5 @@ def test_long_names_keep_what_tells_them_apart(names, telling):
     for texts in *ticks, *(figure.legends[0].texts for figure in keyed):
         labels = [text.get_text().replace("\n", "") for text in texts]
         assert len(set(labels)) == len(names) and max(map(len, labels)) <= 48
+        assert not any("u2026" in label for label in labels)
         assert all(part in label for part, label in zip(telling, labels, strict=True)), labels

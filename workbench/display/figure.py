@@ -77,7 +77,7 @@ def plot(description: str) -> Callable[[Callable[Concatenate[Figure, P], None]],
 
 def drawable(text: str) -> str:
     """Matplotlib's font has boxes for most scripts past Cyrillic."""
-    return "".join(c if c < "\u0500" else c.encode("unicode_escape").decode() for c in one_line(text))
+    return "".join(c if c < "\u0500" or c == "…" else c.encode("unicode_escape").decode() for c in one_line(text))
 
 
 def shortened(text: str, most: int) -> str:
