@@ -62,10 +62,19 @@ def riders(trials: Trials, base: Hypothesis) -> list[str]:
 
 def decide(trials: Trials) -> Decision:
     trials.run()
+    if trials.rounding_prints_it:
+        return Decision("healthy", [HEALTHY], riders(trials, HEALTHY))
     if trials.foretells(leader := trials.ranked[0]) and trials.evidence(leader).unexplained.any():
         trials.race("pairs", trials.pairs(leader))
         if BEYOND_CHAOS * trials.costs[trials.ranked[0]] > trials.costs[leader]:
             return Decision("fault", [leader], chaotic=True)
+    decision = by_likelihood(trials)
+    if decision.verdict == "unknown" and (chaotic := trials.chaotic()):
+        return Decision("fault", [chaotic], chaotic=True)
+    return decision
+
+
+def by_likelihood(trials: Trials) -> Decision:
     if trials.evidence(trials.ranked[0]).fits:  # as a rough engine, where with a quiet fault it may fit as an exact one
         riders(trials, trials.ranked[0])
     if (leader := trials.ranked[0]) and trials.evidence(leader).fits:
@@ -74,10 +83,8 @@ def decide(trials: Trials) -> Decision:
     accused = simplest_that_fit(trials, finalists)
     if accused and accused[0]:
         accused = simplest_that_fit(trials, list(dict.fromkeys([*finalists, *trials.ties(rivals(trials, accused[0]))])))
-    if not accused and drawn_uniformly(trials):
-        return Decision("fault", [(Guess("flat_logits"),)])
     if not accused:
-        return Decision("fault", [chaotic], chaotic=True) if (chaotic := trials.chaotic()) else Decision("unknown")
+        return Decision("fault", [(Guess("flat_logits"),)]) if drawn_uniformly(trials) else Decision("unknown")
 
     first, evidence = accused[0], trials.evidence(accused[0])
     if not first:

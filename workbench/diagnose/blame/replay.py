@@ -197,6 +197,10 @@ class Replayer:
                 self.groups.append([])
             self.groups[-1].append(index)
 
+    def forget(self) -> None:
+        """Drops the spellings of earlier walks, which a walk takes over wherever it misses."""
+        self.known = [{} for _ in self.samples]
+
     def prompts(self, model: Model) -> list[list[int]]:
         return [prompt_ids(model, sample) for sample in self.samples]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.diagnose.blame.replay import Opening, Replayer, Routes, cost_as_far_as, total_cost
+from workbench.diagnose.blame.replay import MOST_COST, Opening, Replayer, Routes, cost_as_far_as, total_cost
 from workbench.diagnose.blame.samples import Sample
 from workbench.diagnose.blame.score import Evidence, Reading, choices, place, read, route_logits, weigh
 from workbench.diagnose.blame.signs import QUIET
@@ -47,6 +47,7 @@ class Trials(Search):
         self.routes: dict[Hypothesis, Routes] = {}  # of those that were replayed to the end
         self.partial: dict[Hypothesis, Routes] = {}  # of those that lost, as far as they got
         self.evidences: dict[Hypothesis, Evidence] = {}
+        self.rounding_prints_it = False  # the correct model misses in exact arithmetic, and not in the back end's own
 
     def behind(self, leader: Hypothesis, pace: tuple[float, float]) -> Callable[[Routes], bool]:
         share, slack = pace
@@ -91,7 +92,15 @@ class Trials(Search):
         return total_cost(routes) - cost_as_far_as(self.routes[hypothesis[:-1]], routes)
 
     def cost(self, hypothesis: Hypothesis) -> float:
-        return self.keep(hypothesis, *self.replay(hypothesis, self.improving if hypothesis else None))
+        if hypothesis:
+            return self.keep(hypothesis, *self.replay(hypothesis, self.improving))
+        routes, _ = self.replay(HEALTHY)
+        if total_cost(routes):  # at a close choice between two spellings, an engine with int8 may have taken the other
+            rough, _ = self.replayer.replay(replace(self.model, backend=self.fast))
+            self.rounding_prints_it = not total_cost(rough)
+            misspelt = [i for i, r in rough.items() if 2 * r.costs.sum() + MOST_COST < routes[i].costs.sum()]
+            routes = {**routes, **{index: rough[index] for index in misspelt}}
+        return self.keep(HEALTHY, routes, False)
 
     def keep(self, hypothesis: Hypothesis, routes: Routes, lost: bool) -> float:
         (self.partial if lost else self.routes)[hypothesis] = routes
@@ -128,11 +137,12 @@ class Trials(Search):
 
         def lost(routes: Routes) -> bool:
             walked = sum(len(route.tokens) for route in routes.values())
-            return walked >= OPENING * len(routes) and 2 * self.foretold(routes) < FORETOLD
+            return walked >= 2 * OPENING * len(routes) and 2 * self.foretold(routes) < FORETOLD
 
         if self.evidence(HEALTHY).unexplained.mean() > QUIET and not any(self.temperatures):
             plain = [(guess,) for f in self.faults if not (f.stage or f.misreads) for guess in self.plain(f)]
             for hypothesis in progress([h for h in plain if h not in self.routes], "Trying chaos"):
+                self.replayer.forget()
                 self.attempt(lambda h: self.keep(h, *self.replayer.replay(self.build(h), lost)), hypothesis)
         return max(filter(self.foretells, self.ranked), key=lambda h: self.foretold(self.routes[h]), default=None)
 
