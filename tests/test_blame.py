@@ -1,5 +1,6 @@
 """The text comes from the reference back end or another program, and is judged on the cpu back end."""
 
+import ast
 import json
 from dataclasses import replace
 from types import SimpleNamespace
@@ -332,3 +333,44 @@ def test_a_real_newline_and_a_real_repetition_are_kept(gemma3):
     result = wb.blame(gemma3, samples)
     assert samples[-1]["output"].startswith(samples[-1]["prompt"])
     assert (result.verdict, result.unexplained, result.notes) == ("healthy", 0, [])
+
+
+QUIET_PROMPTS = ["Everyone", "In 1948 the General Assembly didn't meet until 10 December, when"]
+
+
+def test_a_fault_that_flips_only_close_choices_is_undecided_until_the_sample_that_decides(gemma2):
+    samples = printed(gemma2, "bos_doubled", prompts=QUIET_PROMPTS, tokens=40)
+    result = wb.blame(gemma2, samples)
+    assert result.undecided and "whether it has bos_doubled" in result.summary
+    asked = ast.literal_eval(result.unchecked[0].reason.partition(" after ")[2][:-1].replace("' and '", "', '"))
+    assert wb.blame(gemma2, samples + printed(gemma2, "bos_doubled", prompts=asked)).faults == ["bos_doubled"]
+    assert wb.blame(gemma2, printed(gemma2, prompts=[*QUIET_PROMPTS, *asked], tokens=40))
+
+
+def test_a_chat_that_is_cut_off_at_its_stop_token_is_undecided(gemma3):
+    made = gemma3.generate(prompt := "No one shall be subjected to arbitrary arrest", 200, chat=True)
+    sample = {"prompt": prompt, "chat": True, "output": f"{made.text}<end_of_turn>"}
+    assert "stop_token_missing" in wb.blame(gemma3, sample | {"finish_reason": "length"}).unchecked[0].check
+    assert wb.blame(gemma3, sample | {"output": made.text, "finish_reason": "stop"})
+
+
+@pytest.mark.parametrize("more", [{}, {"finish_reason": "length"}, {"finish_reason": "stop"}])
+def test_an_empty_output_clears_no_engine(gemma2, more):
+    empty = {"prompt": "All human beings are", "output": "", **more}
+    assert not wb.blame(gemma2, empty) and not wb.blame(gemma2, [*printed(gemma2, tokens=16), empty])
+
+
+def test_a_wrong_word_is_not_forgiven_in_a_short_text(gemma2):
+    sample = {"prompt": "All human beings are born", "temperature": 0}
+    assert wb.blame(gemma2, sample | {"output": " free and"})
+    assert not wb.blame(gemma2, sample | {"output": " free the"})
+
+
+def test_a_noisy_back_end_clears_no_engine(gemma2):
+    class Lossy(wb.kernels.CpuBackend):
+        def linear(self, x, *matrices):
+            return super().linear(x if self.is_precise else x * (torch.arange(x.shape[1]) % 4 > 0), *matrices)
+
+    samples = printed(gemma2, "attention_scale:0.5")
+    assert not wb.blame(gemma2, samples) and not wb.blame(wb.load("specimen:gemma2", Lossy()), samples)
+    assert wb.blame(gemma2, printed(gemma2, tokens=8)).backend == "cpu"

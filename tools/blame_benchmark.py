@@ -3,7 +3,7 @@
     python tools/blame_benchmark.py [MODEL ...]
 
 It prints Markdown: how many verdicts were right on each model, by default the specimens, and each one that was not.
-It exits with 1 unless every healthy engine passes, no wrong fault is named, and the pass mark is reached.
+It exits with 1 unless every healthy engine passes, no wrong fault is named, and both pass marks are reached.
 """
 
 import sys
@@ -22,8 +22,9 @@ from workbench.kernels.reference import Backend, Matrix
 
 SPECIMENS = ["specimen:gemma2", "specimen:gemma3", "specimen:gemma4"]
 RIGHT, WRONG, SAME_TEXT = "right", "a wrong fault", "same text"
-OUTCOMES = (RIGHT, "ambiguous", "unknown", "healthy", WRONG)
+OUTCOMES = (RIGHT, "ambiguous", "undecided", "unknown", "healthy", WRONG)
 PASS_MARK = 0.75  # of the faults that change the text: some print one token for ever, or change one close choice
+MOST_CALLED_HEALTHY = 2  # over all the models: each changes one close choice, just as rounding does
 NEW_TOKENS = 40
 PROMPTS = [
     ("Everyone", False),
@@ -61,6 +62,8 @@ def outcome(model: Model, samples: list[dict], truth: str | None) -> str:
     result = wb.blame(model, samples)
     if result.verdict == "fault":
         return RIGHT if [Guess.parse(name).fault for name in result.faults] == [truth] else WRONG
+    if result.undecided:
+        return "undecided"
     return RIGHT if result.verdict == "healthy" and truth is None else result.verdict
 
 
@@ -88,7 +91,8 @@ def main(sources: list[str]) -> bool:
         rows.append([source, passed, str(counts.total()), *(str(counts[kind]) for kind in OUTCOMES)])
         missed += [f"- {source}, `{truth or 'healthy'}`: {kind}" for truth, kind in found if kind != RIGHT]
     print(*(f"| {' | '.join(row)} |" for row in rows), "", *missed, sep="\n")
-    return cleared and not total[WRONG] and total[RIGHT] >= PASS_MARK * total.total()
+    honest = cleared and not total[WRONG] and total["healthy"] <= MOST_CALLED_HEALTHY
+    return honest and total[RIGHT] >= PASS_MARK * total.total()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from torch import Tensor
 from workbench.arguments import public
 from workbench.diagnose.blame.audit import audit, broken_reference, unread
 from workbench.diagnose.blame.decide import Answer, Decision, as_if_sampled, decide
+from workbench.diagnose.blame.doubts import doubts
 from workbench.diagnose.blame.pasted import unpasted
 from workbench.diagnose.blame.replay import mean_logit_gap, total_cost
 from workbench.diagnose.blame.result import Blame
@@ -90,6 +91,7 @@ def conclude(trials: Trials, samples: Mapping[str, Sample], decision: Decision, 
     notes += [CHAOS] if decision.chaotic else []
     gaps += [*unaudited, *unread(list(samples), trials.replayer.samples, routes, model.config.context_length)]
     gaps += broken_reference(model, routes) if verdict == "healthy" else ()
+    gaps += doubts(trials, list(samples)) if decision.verdict == "healthy" else ()
 
     fitted = [g for g in named if replayed == "fault" and g.value is not None and not FAULTS[g.fault].whole]
     shown = replayed == "unknown" or any(gap.check == UNSTATED for gap in gaps)
@@ -112,6 +114,7 @@ def conclude(trials: Trials, samples: Mapping[str, Sample], decision: Decision, 
         _passages=list(marked(trials)),
         _by_position=[(range(len(r.prompt), len(r.prompt) + len(r.tokens)), r.logit_gaps.tolist()) for r in routes],
         checked=[f"{len(healthy.floors)} tokens and {healthy.logprobs} log-probabilities, in {counted}"],
+        backend=model.backend.name,
     )._with_gaps(gaps)
 
 

@@ -46,6 +46,7 @@ class Sample:
     variables: Mapping[str, Any] | None = None  # for the chat template
     prompt_tokens: int | None = None  # by the engine's count
     unknown_fields: tuple[str, ...] = ()
+    cut_off: bool = False  # the engine says that it met its limit of tokens
     length: int = 1  # about how many tokens the output has, once a tokenizer has counted them
 
     def text(self, tokenizer: Tokenizer) -> str:
@@ -114,7 +115,7 @@ def read_sample(record: Any) -> Sample:
         raise WorkbenchError('"chat_template_kwargs" must name variables of the template')
     return Sample(
         prompt, output or "", chat, temperature, prompt_ids, ids, entries, record.get("finish_reason") == "stop",
-        variables, field(record, "prompt_tokens", (int,), "a count"), unknown,
+        variables, field(record, "prompt_tokens", (int,), "a count"), unknown, record.get("finish_reason") == "length",
     )  # fmt: skip
 
 

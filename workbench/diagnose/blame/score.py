@@ -56,6 +56,7 @@ class Evidence:
     favourites: list[int]  # the token that the hypothesis would have printed
     places: np.ndarray  # [tokens]: the sample and the character, as one number, for pairing with another hypothesis
     logprob_errors: list[np.ndarray]  # for each sample, [2, reported tokens]: each one's error, and the error to expect
+    noise: float  # what rounding does to the leading logits, at the median token
 
     @property
     def level(self) -> int:
@@ -215,7 +216,7 @@ def weigh(readings: Sequence[Reading], temperatures: Sequence[float]) -> Evidenc
         places += [place(number, end) for end in route.ends]
     nll, expected, variance, floors = np.concatenate(terms, axis=-1)
     favourites = [token for reading in readings for token in reading.favourites]
-    return Evidence(nll, expected, variance, floors[ROUGHEST], favourites, np.array(places), errors)
+    return Evidence(nll, expected, variance, floors[ROUGHEST], favourites, np.array(places), errors, float(overall))
 
 
 def likeliest_temperature(readings: Sequence[Reading]) -> float:

@@ -1,0 +1,99 @@
+"""Why text that the correct model fits may still not clear its engine."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from workbench.diagnose.blame.decide import DECISIVE
+from workbench.diagnose.blame.signs import QUIET, TELLING_RUN
+from workbench.diagnose.blame.trials import Trials
+from workbench.diagnose.probes import paragraphs, probe
+from workbench.diagnose.search import HEALTHY, Hypothesis, name_of
+from workbench.display.document import some
+from workbench.faults.catalogue import FAULTS
+from workbench.result import Gap
+
+SUSPICIOUS = DECISIVE / 2  # nats of lead, or odds of 12 to 1. By luck, a fault has that in few sound engines' text.
+ROUNDINGS = ("rope_low_precision", "kv_cache_4bit", "float16_activations")  # which mimic any engine's, by luck
+MOST_NOISE = 0.5  # logits, at the median token. SmolLM2 has 0.1, and a wrong kernel gave a specimen 1.5.
+OPENING_WORDS, NEW_TOKENS, DECIDING = (1, 4, 10), 32, 3  # the prompts that are tried, and how many are asked for
+
+
+def deciding_prompts(trials: Trials, hypothesis: Hypothesis) -> list[str]:
+    """Those after which the fault prints what is farthest from the correct model's choices."""
+    model, texts = trials.model, [*map(probe, ("story", "facts", "code")), *paragraphs("eng")[:3]]
+    prompts = list(dict.fromkeys(" ".join(text.split()[:words]) for text in texts for words in OPENING_WORDS))
+    prompts = [
+        prompt for prompt in prompts if len(model.tokenizer.encode(prompt)) + NEW_TOKENS < model.config.context_length
+    ]
+    gaps = {}
+    for prompt, made in zip(prompts, trials.build(hypothesis).generate_many(prompts, NEW_TOKENS), strict=True):
+        ids = model.encode(prompt)
+        logits = model.logits(ids + made.ids)[len(ids) - 1 : -1]
+        gaps[prompt] = float((logits.amax(1) - logits[torch.arange(len(logits)), made.ids]).sum())
+    return [prompt for prompt in sorted(gaps, key=lambda prompt: -gaps[prompt])[:DECIDING] if gaps[prompt]]
+
+
+def suspects(trials: Trials) -> Iterator[Gap]:
+    """A fault that prints every token, where the correct model needs luck, and that leads too little to be named."""
+
+    def misses(hypothesis: Hypothesis) -> int:
+        return sum(np.count_nonzero(route.logit_gaps) for route in trials.routes[hypothesis].values())
+
+    if trials.rounding_prints_it or not misses(HEALTHY):
+        return
+    plain = [(guess,) for fault in trials.faults if fault.name not in ROUNDINGS for guess in trials.plain(fault)]
+    exact = [hypothesis for hypothesis in plain if hypothesis in trials.routes and not misses(hypothesis)]
+    for hypothesis in (h for h in exact if trials.evidence(HEALTHY).total - trials.evidence(h).total > SUSPICIOUS):
+        prompts = " and ".join(map(repr, deciding_prompts(trials, hypothesis)))
+        sample = (
+            f"the engine's {NEW_TOKENS} greedy tokens after {prompts}"
+            if prompts
+            else FAULTS[hypothesis[0].fault].shown_by
+        )
+        reason = (
+            f"That fault prints exactly this text. The correct model misses {misses(HEALTHY)} of the tokens, narrowly "
+            f"enough for rounding to do it. To decide, add {sample}."
+        )
+        yield Gap(f"whether it has {name_of(hypothesis)}", reason, essential=True)
+
+
+def endings(trials: Trials, places: Sequence[str]) -> Iterator[Gap]:
+    routes, tokenizer = trials.routes[HEALTHY].values(), trials.model.tokenizer
+    for place, sample, route in zip(places, trials.replayer.samples, routes, strict=True):
+        if sample.cut_off and not (sample.output or sample.ids):
+            reason = (
+                f"{place} has no text, though it ran to its limit of tokens. Give all that was generated, thinking too."
+            )
+            yield Gap("an empty output", reason, essential=True)
+        elif sample.cut_off and sample.chat and route.tokens[-1] in tokenizer.stop_ids:
+            reason = f'{place} ends in a stop token, and yet its finish_reason is "length". Run it for more tokens.'
+            yield Gap("whether it has stop_token_missing", reason, essential=True)
+
+
+def too_short(trials: Trials, places: Sequence[str]) -> Iterator[Gap]:
+    """An unexplained token or two may be a misread spelling, but that is rare, so it excuses no short text."""
+    unexplained, samples = trials.evidence(HEALTHY).unexplained, trials.replayer.samples
+    each = np.split(unexplained, np.cumsum([len(route.tokens) for route in trials.routes[HEALTHY].values()])[:-1])
+    wrong = [place for place, missed in zip(places, each, strict=True) if missed.mean() > QUIET]
+    if not any(sample.output or sample.ids for sample in samples):
+        yield Gap("any text", "Every output is empty. Give prompts that the model goes on from.", essential=True)
+    elif wrong or unexplained.mean() > 1 / TELLING_RUN:
+        reason = f"The correct model would not print {some(wrong) or 'all of this'}. Give three outputs of 48 tokens."
+        yield Gap("a miss in too little text", reason, essential=True)
+
+
+def too_noisy(trials: Trials) -> Iterator[Gap]:
+    """With no bound on the noise, a damaged file or a wrong kernel of ours would excuse any engine."""
+    evidence, backend = trials.evidence(HEALTHY), trials.model.backend.name
+    if evidence.noise > MOST_NOISE and trials.costs[HEALTHY]:
+        reason = (
+            f"Rounding alone moves the correct model's logits by {evidence.noise:.2g} on the {backend} back end, which "
+            "would excuse a fault. Run `workbench doctor` on the file, or use another back end."
+        )
+        yield Gap("the engine, since the reference is too noisy", reason, essential=True)
+
+
+def doubts(trials: Trials, places: Sequence[str]) -> list[Gap]:
+    return [*too_noisy(trials), *endings(trials, places), *too_short(trials, places), *suspects(trials)]
