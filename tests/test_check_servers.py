@@ -52,6 +52,18 @@ def test_a_sound_server_passes_every_stage_that_it_can_show(gemma2):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    "fails_on", [lambda asked: "messages" in asked, lambda asked: len(asked.get("prompt", "")) == 100]
+)
+@pytest.mark.parametrize(("status", "undecided"), [(500, True), (400, False)])
+def test_a_server_that_breaks_on_a_probe_does_not_pass(gemma2, fails_on, status, undecided):
+    sound = server(gemma2)
+    with serve(lambda r: (status, b"{}", {}) if fails_on(json.loads(r.body or "{}")) else sound(r)) as url:
+        result = wb.check(gemma2, url, context=CONTEXT)
+    assert (result.ok, result.undecided) == (not undecided, undecided) and result.unchecked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     ("fault", "stage"),
     [
         ("bos_missing", "tokenizer"),

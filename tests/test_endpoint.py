@@ -13,7 +13,8 @@ from servers import free_port, program, running, serve
 from support import edited, peer, run
 
 import workbench as wb
-from workbench.diagnose.interview import gather, without_echo
+from workbench.cli import app
+from workbench.diagnose.interview import gather, probes, without_echo
 from workbench.files.source import resolve
 
 
@@ -79,6 +80,39 @@ def test_an_echo_of_the_prompts_end_is_cut_unless_it_was_generated(ending):
     record, prompt = {"output": f"{ending}Hm"}, f"<|user|>Hi<|assistant|>{ending}"
     assert without_echo(record, prompt) == "Hm"
     assert without_echo(record | {"logprobs": {"content": [{"token": ending}]}}, prompt) == record["output"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("status", "refused", "undecided"),
+    [(500, range(1, 6), True), (400, range(1, 6), True), (500, [2], True), (404, [5], False)],
+)
+def test_probes_that_fail_clear_no_server(gemma2, capsys, status, refused, undecided):
+    answer, prompts = engine(gemma2, "entries"), [prompt for prompt, _ in probes(gemma2)]
+
+    def failing(request):
+        asked = json.loads(request.body or "{}")
+        prompt = asked.get("prompt") or asked.get("messages", [{}])[0].get("content")
+        return (status, b"{}", {}) if prompt in [prompts[index] for index in refused] else answer(request)
+
+    with serve(failing) as url:
+        assert app(["blame", "specimen:gemma2", "--endpoint", url], standalone_mode=False) == undecided
+    assert capsys.readouterr().out.startswith("Undecided" if undecided else "Healthy")
+
+
+@pytest.mark.parametrize("obeys", [True, False])
+def test_ollamas_thinking_is_never_dropped_in_silence(gemma2, obeys):
+    def thinking(request):
+        status, reply, headers = ollama(gemma2)(request)
+        asked, made = json.loads(request.body or "{}"), json.loads(reply)
+        if "hello" in asked.get("prompt", "") and asked.get("raw") and not (obeys and asked.get("think") is False):
+            made |= {"response": "", "thinking": made["response"]}
+        return status, json.dumps(made).encode(), headers
+
+    with serve(thinking) as url:
+        samples, gaps = gather(gemma2, url)
+    assert [bool(sample["output"]) for sample in samples if sample["chat"]] == ([True] if obeys else [])
+    assert any("took the thinking out" in gap.reason for gap in gaps) != obeys
 
 
 def ollama(model):

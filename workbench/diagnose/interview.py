@@ -19,8 +19,11 @@ from workbench.text.chat import template_variables
 
 NEW_TOKENS = 48
 LONG_PROMPT = 400  # tokens; more if the sliding window is longer
+MOST_REFUSED = 2  # probes that a sound server may not take: the chat, and the long one
 SETTINGS = PLAIN | NO_PENALTIES | {"max_tokens": NEW_TOKENS}
 GREEDY = {"temperature": 0, "frequency_penalty": 0, "presence_penalty": 0, "repeat_penalty": 1.0}  # ollama's options
+RAW = {"raw": True, "stream": False, "think": False}  # even in raw mode, it would take the thinking out of the text
+NO_THINKING = "The server took the thinking out of its reply, so the text cannot be replayed."
 
 Record = dict[str, Any]  # a sample, as `blame` reads it
 SAMPLES = Kind(
@@ -87,7 +90,7 @@ class Interview:
                 return self.complete_raw(prompt, chat, details)
             choice = reply["choices"][0]
             if chat and (choice["message"].get("reasoning_content") or choice["message"].get("reasoning")):
-                raise Refused("The server took the thinking out of its reply, so the text cannot be replayed.")
+                raise Refused(NO_THINKING)
             record = {
                 "prompt": prompt, "output": (choice["message"]["content"] or "") if chat else choice["text"],
                 "chat": chat, "logprobs": choice.get("logprobs"), "finish_reason": choice.get("finish_reason"),
@@ -103,10 +106,12 @@ class Interview:
         text = self.model.tokenizer.render_chat(prompt) if chat else prompt
         longest = max(len(self.model.encode(*each)) for each in probes(self.model))
         options = GREEDY | {"num_predict": NEW_TOKENS, "num_ctx": longest + 2 * NEW_TOKENS, "stop": []}
-        body = self.named | {"prompt": text, "raw": True, "stream": False, "logprobs": details, "options": options}
+        body = self.named | RAW | {"prompt": text, "logprobs": details, "options": options}
         reply = self.server.ask("api/generate", body)
         if not isinstance(reply, dict) or "response" not in reply:
             raise Refused(f"The reply of {self.server.root} holds no completion: {self.server.hidden(reply)}")
+        if reply.get("thinking"):
+            raise Refused(NO_THINKING)
         if chat:
             self.gaps.append(Gap("ollama's chat template", "It has its own, so the chat was sent in the file's."))
         record = {"prompt": prompt, "output": reply["response"], "chat": chat, "logprobs": reply.get("logprobs")}
@@ -150,7 +155,7 @@ def gather(
             if (refusals := refusals + 1) == 2 and not samples:
                 raise WorkbenchError(str(error)) from None
             which = "the chat probe" if chat else f"the probe of {len(model.encode(prompt))} tokens"
-            interview.gaps.append(Gap(which, str(error)))
+            interview.gaps.append(Gap(which, str(error), essential=error.failed or refusals > MOST_REFUSED))
     if not any("logprobs" in sample for sample in samples):
         interview.gaps.append(Gap("log-probabilities", "The server gave none, so this rests on its text alone."))
     return samples, interview.gaps

@@ -9,6 +9,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from concurrent.futures import Future
+from http import HTTPStatus
 from typing import Any
 
 from workbench.errors import WorkbenchError
@@ -21,6 +22,14 @@ FIRST_PAUSE = 0.5  # seconds, doubled for each retry, unless the server names a 
 
 class Refused(WorkbenchError):
     """The server is there, and answered with an error or with something else than a completion."""
+
+    failed = False
+
+
+class Failed(Refused):
+    """It broke on the request, where a refusal only shows what it does not offer. That may be the very bug."""
+
+    failed = True
 
 
 class Server:
@@ -62,7 +71,8 @@ class Server:
         if len(reply) > LONGEST_REPLY:
             raise WorkbenchError(f"{url} sent over {LONGEST_REPLY >> 20} MB, which is no reply to a short probe.")
         if status >= 300:
-            raise Refused(f"{url} answered HTTP {status}: {self.hidden(reply.decode(errors='replace'))}")
+            kind = Failed if status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED else Refused
+            raise kind(f"{url} answered HTTP {status}: {self.hidden(reply.decode(errors='replace'))}")
         try:
             return json.loads(reply)
         except (ValueError, RecursionError):

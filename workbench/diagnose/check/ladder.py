@@ -73,7 +73,7 @@ class Ladder:
     def __init__(self, baseline: Baseline, engine: Engine) -> None:
         self.baseline, self.engine, self.precision = baseline, engine, "float32"
         self.answers: dict[Probe, Answer] = {}
-        self.refusal: tuple[int, str] | None = None  # the length that a server would not take, and what it said
+        self.refusal: tuple[int, Refused] | None = None  # the length that a server would not take, and what it said
 
     def ask(self, probe: Probe) -> Answer:
         if probe not in self.answers:
@@ -153,7 +153,7 @@ class Ladder:
                     if self.shows(probe):
                         return probe
                 except Refused as refusal:
-                    self.refusal = probe.length, str(refusal)
+                    self.refusal = probe.length, refusal
         return None
 
     def shows(self, probe: Probe) -> bool:

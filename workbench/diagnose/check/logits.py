@@ -90,7 +90,8 @@ def gaps(ladder: Ladder, failing: Probe | None, shown: bool) -> Iterator[Gap]:
         if stage != "mask" and ladder.asked(stage) and np.isnan(ladder.ratios(ladder.asked(stage))).all():
             yield Gap(f"the stage {stage}", "The engine gave no log-probabilities for it.", essential=True)
     if ladder.refusal:
-        yield Gap(f"prompts of {ladder.refusal[0]:,} tokens or more", ladder.refusal[1])
+        length, refusal = ladder.refusal
+        yield Gap(f"prompts of {length:,} tokens or more", str(refusal), essential=refusal.failed)
     elif about.beyond:
         yield Gap(f"what lies past {about.beyond} tokens", f"The longest probe has {len(about.texts['long']):,}.")
 

@@ -117,7 +117,7 @@ class Serving:
         try:
             made = [(prompt, self.server.complete(prompt, **NO_PENALTIES)) for prompt, _ in planned]
         except Refused as refusal:
-            self.gaps.append(Gap(f"the {stage}", str(refusal)))
+            self.gaps.append(Gap(f"the {stage}", str(refusal), essential=refusal.failed))
             return None
 
         def agrees(tokenizer: Tokenizer) -> bool:
@@ -201,7 +201,10 @@ class Serving:
             if ours and theirs and ours.logprob - dict(ours.top).get(theirs.id, -np.inf) > self.floor:
                 detail = f"Token {step + 1} changes when the penalties are turned off, so one is on by default."
                 return Finding("sampler", detail, ids, samples=samples)
-        self.passed += ["sampler"] if any(usual.choices for *_, usual in runs) else []
+        if any(usual.choices for *_, usual in runs):
+            self.passed.append("sampler")
+        else:
+            self.gaps.append(Gap("the sampler", "The server gave no completion with log-probabilities."))
         return None
 
     def detokenizer(self) -> Finding | None:
