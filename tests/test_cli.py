@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import edited, norm_names, peer, run
 
-from workbench.cli import main
+from workbench.cli import app, main
 
 
 @pytest.fixture
@@ -111,3 +111,14 @@ def test_bad_input_is_one_line_and_status_2(command, words, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     status, out, error = command(*words)
     assert (status, out, error.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.parametrize("words", ["doctor", "judge {text} --model", "check --context 8 --engine my_sound_engine:run"])
+def test_a_diagnosis_takes_a_back_end_and_names_it(tmp_path, monkeypatch, capsys, words):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my_sound_engine.py").write_text("import workbench as wb\nrun = wb.load('specimen:gemma2')")
+    (tmp_path / "t.txt").write_text("All human beings are born free and equal in dignity and rights.")
+    arguments = [*words.format(text="t.txt").split(), "specimen:gemma2", "--json", "--backend"]
+    assert app([*arguments, "reference"], standalone_mode=False) == 0
+    assert json.loads(capsys.readouterr().out)["backend"] == "reference"

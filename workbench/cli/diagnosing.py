@@ -30,6 +30,7 @@ def judge(
     file: Annotated[Path, Argument(help="The text. By default, standard input.")] = Path("-"),
     prompt: Annotated[str | None, Option(help="What the text was an answer to.")] = None,
     model: Annotated[str | None, Option(metavar="SOURCE", help="A sound model, to say how likely the text is.")] = None,
+    backend: Backend = "auto",
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
@@ -37,7 +38,7 @@ def judge(
     with explained(f"read {file}"):
         data = sys.stdin.buffer.read() if file == Path("-") else file.read_bytes()
     # A broken engine prints broken bytes, and they are evidence.
-    finish(wb.judge(decode_text(data, "replace"), prompt, model), as_json, markdown)
+    finish(wb.judge(decode_text(data, "replace"), prompt, model and load(model, backend, None)), as_json, markdown)
 
 
 @app.command()
@@ -45,7 +46,10 @@ def doctor(
     source: Source = DEFAULT_SOURCE,
     repair: Annotated[Path | None, Option(metavar="OUT", help="Write a repaired copy here.")] = None,
     probe: Annotated[bool, Option(help="Run the model, to confirm damage that leaves plausible values.")] = True,
-    text_only: Annotated[bool, Option("--text-only", help="Leave any vision encoder out of the copy.")] = False,
+    text_only: Annotated[
+        bool, Option(help="Leave any encoder or draft head, with which llama.cpp refuses a file, out of the copy.")
+    ] = True,
+    backend: Backend = "auto",
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
@@ -53,7 +57,7 @@ def doctor(
     from workbench.diagnose.doctor.repair import REPAIRED
 
     repair = repair and output_path(repair, REPAIRED, [source])
-    diagnosis = wb.doctor(source, probe=probe)
+    diagnosis = wb.doctor(source, probe=probe, backend=backend)
     finish(diagnosis, as_json, markdown, repair=repair and diagnosis.repair(repair, text_only=text_only))
 
 
@@ -135,6 +139,7 @@ def check(
     context: Annotated[int | None, Option(help="The length of the longest probe, in tokens.")] = None,
     served_model: ServedModel = None,
     timeout: Timeout = 120,
+    backend: Backend = "auto",
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
@@ -151,7 +156,9 @@ def check(
     with redirect_stdout(sys.stderr):  # what an engine prints is no part of the result
         url = endpoint if endpoint is None or "://" in endpoint else f"http://{endpoint}"
         asked = answers or url if engine is None else imported(engine)
-        checked = wb.check(source, asked, precision, context=context, served_model=served_model, timeout=timeout)
+        checked = wb.check(
+            source, asked, precision, context=context, served_model=served_model, timeout=timeout, backend=backend
+        )
     for path, save in (probes_to, checked.save_probes), (baseline_to, checked.save_baseline):
         if path:
             save(path)

@@ -29,19 +29,20 @@ IMPORT_PATH = re.compile(r"[^:]+:[^\W\d]\w*")  # MODULE:FUNCTION, where a server
 def check(
     source: Any, engine: Any = None, precision: str | None = None, *,
     context: Annotated[int, Within(1)] | None = None, served_model: str | None = None, timeout: float = 120,
+    backend: str = "auto",
 ) -> Check:  # fmt: skip
     """Questions an engine, and reports the first stage that fails, with the smallest input that shows it.
 
     `source` is a GGUF, a checkpoint or a saved baseline. `engine` is a transformers model, a server's URL, the path of
     a file of answers, or a function `engine(chunks) -> logits` that runs the lists of ids in `chunks` one after another
     on a fresh cache, or its name as "MODULE:FUNCTION". Without one, the result is only good for `save_baseline` and
-    `save_probes`. `context` is the length of the longest probe.
+    `save_probes`. `context` is the length of the longest probe. `backend` is where known faults are fitted.
     """
     if precision not in (None, *PRECISIONS):
         raise unknown("precision", precision, PRECISIONS)
     if isinstance(engine, str) and IMPORT_PATH.fullmatch(engine) and not as_path(engine).exists():
         engine = imported(engine)
-    baseline = open_source(source, engine, context)
+    baseline = open_source(source, engine, context, backend)
     if engine is None:
         gap = Gap("an engine", "None was given.", essential=True)
         checked = Check(baseline.about.name, "no engine", None, [], None, [], unchecked=[gap], _baseline=baseline)
@@ -49,7 +50,8 @@ def check(
         checked = check_server(with_serving(baseline), Server(engine, timeout), served_model, precision)
     else:
         checked = check_logits(Ladder(baseline, open_engine(engine, baseline)), precision)
-    return replace(checked, _inputs=[each for each in (source, engine) if isinstance(each, str | os.PathLike)])
+    inputs = [each for each in (source, engine) if isinstance(each, str | os.PathLike)]
+    return replace(checked, backend=baseline.model.backend.name if baseline.model else None, _inputs=inputs)
 
 
 def open_engine(given: Any, baseline: Baseline) -> Engine:

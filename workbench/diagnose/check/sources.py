@@ -26,6 +26,7 @@ from workbench.engine.cache import CHUNK
 from workbench.engine.load import as_model
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.kernels.select import make_backend, meaning_of
 from workbench.peers.checkpoint import checkpoint_ids, open_checkpoint
 
 LONG = 1024  # tokens, or as many as it takes to pass the window and the original context
@@ -119,7 +120,7 @@ def with_weights_of(model: Model, checkpoint: Any) -> Model:
     return model
 
 
-def open_source(source: Any, engine: Any, context: int | None) -> Baseline:
+def open_source(source: Any, engine: Any, context: int | None, backend: str) -> Baseline:
     if isinstance(source, torch.nn.Module):
         return of_checkpoint(source, context)
     if isinstance(source, str | os.PathLike):
@@ -134,7 +135,8 @@ def open_source(source: Any, engine: Any, context: int | None) -> Baseline:
         raise WorkbenchError(
             f"Cannot check against a {type(source).__name__}. Give a GGUF, a checkpoint or a baseline."
         )
-    model = as_model(source)
+    # The engine under test often holds most of the card, and a check that passes would run nothing there.
+    model = as_model(source, make_backend().name if meaning_of(backend) == "auto" else backend)
     if isinstance(engine, torch.nn.Module) and not model.decoder.unquantized:
         model = with_weights_of(model, engine)
     return of_model(model, context)
