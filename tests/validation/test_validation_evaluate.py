@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from support import edited
 from validation_samples import INSTRUCTIONS, QUESTIONS, SHARED, script, write_data
 
 import workbench as wb
@@ -280,6 +281,16 @@ def test_a_run_resumes_and_asks_only_for_what_is_missing(model, data, tmp_path, 
     asked.clear()
     again = wb.evaluate(model, "mmlu_anatomy", 4, **options).scores[0]
     assert (asked, again.resumed, again.items[:3]) == ({row[0] for row in QUESTIONS["anatomy"][2:4]}, 2, whole.items)
+
+
+def test_items_that_were_scored_with_other_tokens_are_not_resumed(data, tmp_path):
+    options = {"data": data, "results": tmp_path / "results.jsonl", "shots": 0}
+    source = edited(tmp_path / "m.gguf", "specimen:gemma4", {"tokenizer.ggml.add_bos_token": False})
+    assert [wb.evaluate(source, "mmlu_anatomy", 1, **options).scores[0].resumed for _ in range(2)] == [0, 1]
+    record = json.loads(options["results"].read_text())
+    del record["settings"]["adapted"]  # as a release that obeyed the key wrote it
+    options["results"].write_text(json.dumps(record))
+    assert wb.evaluate(source, "mmlu_anatomy", 1, **options).scores[0].resumed == 0
 
 
 def test_an_interrupted_run_keeps_its_finished_batches(model, data, tmp_path, monkeypatch):

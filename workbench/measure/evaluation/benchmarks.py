@@ -52,11 +52,14 @@ class Benchmark:
                 f"A results file cannot tell when the code of {own[0]} changes, and would mix old items with new. "
                 "Leave the results file out for a fault of your own."
             )
-        settings = {
+        settings: dict[str, object] = {
             "chat": self.chats_with(model), "shots": self.settings.shots, "max_tokens": self.settings.max_tokens,
             "backend": f"{'Precise' if model.backend.is_precise else ''}{type(model.backend).__name__}",
             "workbench": workbench.__version__, "lm_eval": version("lm_eval"),
         }  # fmt: skip
+        # Items that were scored with the file's own word for its tokenizer had other tokens.
+        if overruled := [c.subject for _, c in model.file.adaptations if c.subject.startswith("tokenizer.ggml.")]:
+            settings["adapted"] = overruled
         key = {"sha256": sha256, "faults": model.faults, "task": self.stored_as, "settings": settings}
         return Journal(as_path(self.settings.results), key)
 
