@@ -178,7 +178,7 @@ def test_a_text_in_a_file(tmp_path):
     (tmp_path / "notes.txt").write_text("All human beings are born free.\n")
     words = ["compare", "specimen:gemma2", "specimen:gemma2", "--json"]
     named, read = (run(*words, flag, "notes.txt", cwd=tmp_path) for flag in ("--text", "--text-file"))
-    assert "--text-file" in named.stderr and read.stderr == ""
+    assert named.returncode == 2 and "--text-file" in named.stderr and read.stderr == ""
     assert len(json.loads(read.stdout)["logits"]["kl"]) == len(wb.load().encode("All human beings are born free."))
 
 
@@ -242,7 +242,7 @@ def test_bad_activations(tmp_path, gemma2, arrays, cause):
 
 
 def test_two_different_models(gemma2, gemma3):
-    with pytest.raises(wb.WorkbenchError, match="same model"):
+    with pytest.raises(wb.WorkbenchError, match="are different models"):
         wb.compare(gemma2, gemma3)
 
 

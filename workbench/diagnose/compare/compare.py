@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -84,12 +83,14 @@ def open_sides(a: Any, b: Any, precision: str | None) -> tuple[Side, Side]:
 
 def check_same_model(a: Side, b: Side) -> None:
     """Any other setting may be a conversion's mistake, which is for the comparison to find."""
-    ours, theirs = (side.settings().get(("hidden_size", None)) for side in (a, b))
-    if ours and theirs and ours != theirs:
-        raise WorkbenchError(
-            f"{a.name} and {b.name} are different models: their hidden sizes are {ours:,} and {theirs:,}. Both sides "
-            "must be the same model. `validate` scores any two."
-        )
+    settings = a.settings(), b.settings()
+    for name, layer in ("hidden_size", None), ("intermediate_size", 0):
+        ours, theirs = (each.get((name, layer)) for each in settings)
+        if ours and theirs and ours != theirs:
+            raise WorkbenchError(
+                f"{a.name} and {b.name} are different models: {name} is {ours:,} in one and {theirs:,} in the other. "
+                "Both sides must be the same model. `validate` scores any two."
+            )
 
 
 def has_only_logits(side: Side) -> bool:
@@ -105,7 +106,7 @@ def compare(a: Any, b: Any, text: Prompt | None = None, *, precision: str | None
     logits that llama.cpp's tools wrote. `precision` says how whatever was saved had been computed.
     """
     if isinstance(text, str) and os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on a long name)
-        warnings.warn(f"The text is the name {text!r} itself. For that file's contents, use --text-file.", stacklevel=3)
+        raise WorkbenchError(f"The text {text!r} is the name of a file. Give its contents, or use --text-file.")
     a, b = open_sides(a, b, precision)
     for side, other in (a, b), (b, a):
         if isinstance(side, LogSide) or (isinstance(side, LlamaCppSide) and not has_only_logits(other)):
