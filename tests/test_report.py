@@ -62,7 +62,7 @@ def test_a_wrong_model_fails_its_checks_and_still_gets_a_report(tmp_path):
     assert "&lt;script&gt;" in pages and "<script" not in pages and "<b>{x}" not in pages and str(tmp_path) not in pages
 
 
-@pytest.mark.parametrize(("change", "words"), [(None, "is missing"), (lambda w: w * np.nan, "finite")])
+@pytest.mark.parametrize(("change", "words"), [(None, "is missing"), (lambda w: w * np.nan, "are NaN")])
 @pytest.mark.slow
 def test_a_broken_model_gets_a_report(tmp_path, change, words):
     path = edited(tmp_path / "m.gguf", tensors={"blk.1.ffn_norm.weight": change})

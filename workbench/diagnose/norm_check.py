@@ -81,7 +81,8 @@ def doubt(diagnosis: Diagnosis, rise: float) -> str:
 def check_norms(model: Model) -> NormCheck:
     """The doctor's verdict on the norm weights alone. A pass also needs a shift of 1 either way to harm the model."""
     ids, first = familiar_ids(model, TOKENS)
-    engines = model, model.with_fault("norm_plus_one"), model.with_fault("norm_minus_one")
+    precise = model.precise()
+    engines = precise, precise.with_fault("norm_plus_one"), precise.with_fault("norm_minus_one")
     stored, *shifted = (exp(float(engine.losses(ids, first).mean())) for engine in engines)
     best = min(math.inf if math.isnan(each) else each for each in shifted)
     diagnosis = doctor(model)

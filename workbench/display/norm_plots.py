@@ -14,7 +14,7 @@ from workbench.display.figure import Figure, label, labels, plot
 BINS, MOST_KINDS = 60, 10
 # As `histograms` colours its first arrays. None is red, since in a file that lacks its +1 the second is the right one.
 STORED, PLUS_ONE, CHECKPOINT = SERIES[:3]
-FILLED: dict[str, Any] = {"fill": True, "alpha": 0.6}
+FILLED: dict[str, Any] = {"fill": True, "alpha": 0.7}
 
 
 def value_range(values: np.ndarray, *shown: float) -> tuple[float, float]:
