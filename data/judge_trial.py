@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import regex
-from judge_texts import texts
+from judge_texts import texts  # type: ignore[import-not-found]
 
 import workbench as wb
 

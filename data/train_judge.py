@@ -1,20 +1,20 @@
-"""Fits data/salad.npy, the weights by which the judge tells writing from a salad of tokens.
+"""Fits data/salad.npy, the weights by which the judge tells writing from junk.
 
-    python data/train_judge.py FOLDER VOCABULARY...
+    python data/train_judge.py FOLDER OUTPUTS VOCABULARY...
 
-FOLDER holds real text: docs/judge.md lists what was used. A vocabulary is a GGUF or a SentencePiece model.
+FOLDER holds real text: docs/judge.md lists what was used. OUTPUTS is the training part from judge_outputs.py.
+A vocabulary is a GGUF or a SentencePiece model, and the first is that of the outputs.
 """
 
-import csv
-import gettext
-import gzip
-import html
+import base64
+import json
 import random
 import string
 import sys
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import islice
 from operator import methodcaller
 from pathlib import Path
 
@@ -22,62 +22,44 @@ import numpy as np
 import regex
 import sentencepiece
 import torch
+from judge_outputs import LOOPING, UNLIKELY  # type: ignore[import-not-found]
+from judge_texts import texts  # type: ignore[import-not-found]
+from torch.nn.functional import cross_entropy, embedding_bag, pad
 
 import workbench as wb
-from workbench.diagnose.judge.salad import BUCKETS, LIMIT, SHORTEST, STEP, WINDOW, features
+from workbench.diagnose.judge.salad import BUCKETS, KNOWN_SCRIPTS, SHORTEST, STEP, WIDTH, WINDOW, features
 
-EXAMPLES, HELD_BACK, EPOCHS, BATCH = 500_000, 20_000, 2, 256
-REAL_WEIGHT = 3.0  # a false accusation costs this many misses
-CODE = {"py", "go", "rs", "hpp", "h", "c", "js", "sql", "css", "json", "yml", "toml", "sh", "pl", "xml", "html", "s"}
+REAL, SALAD, CIRCLING = range(3)
+BATCHES, BATCH, HIDDEN = 8000, 256, 32
+DROPOUT = 0.15  # of the features, so that no verdict hangs on knowing the language
+LONG_ENOUGH = 12  # tokens of an output, and outputs of a fault, to be sure that it prints junk
 SHARES = {
-    "prose": 20, "questions": 24, "messages": 16, "code": 22, "formulas": 9, "notes": 5, "tables": 5, "lists": 4,
-    "translations": 3, "two languages": 8, "titles": 3,
+    "declarations": 22, "messages": 18, "ciphered": 14, "prose": 6, "English": 16, "questions": 22, "sound outputs": 5,
+    "code": 24, "formulas": 10, "notes": 10, "tables": 7, "lists": 6, "names": 5, "translations": 3, "two languages": 8,
+    "titles": 2, "keys": 1, "chat": 5,
 }  # fmt: skip
+SALADS = {"any": 22, "common": 10, "latin": 20, "words": 16, "fragments": 5, "symbols": 6, "mixed": 16, "one script": 5}
 FOREIGN = regex.compile(r"(?!\p{Latin})\p{L}")
 COMMONEST = "the of and a to in is for that on with as it by or"
 FILLERS = [*',,..-\n\n"():;1', *(f" {word}" for word in COMMONEST.split())]
+VOWELS, CONSONANTS = "aeiou", "bcdfghjklmnpqrstvwxyz"
+OTHER_VOWELS = [
+    "aa", "ee", "ii", "oo", "uu", "ai", "ä", "ö", "ü", "á", "é", "í", "ã", "õ", "ɨ", "ɛ", "ɔ", "ə", "ʉ", "ë", "y", "a'",
+    "i’",
+]  # fmt: skip
+OTHER_CONSONANTS = [
+    "ch", "ll", "ts", "tz", "kw", "ng", "ny", "sh", "hh", "q'", "k’", "'", "ʼ", "ñ", "ŋ", "š", "č", "ž", "ɗ", "ł", "x",
+    "-",
+]  # fmt: skip
+SIGNS = ["😀🙏", "🌀🏿", "🚀🛅", "✀➿", "←⇿", "∀⋿", "▁█"]  # ranges
 draw = random.Random(0)
-
-
-def read(path: Path) -> Iterator[tuple[str, str, str]]:
-    """A file's kind of text, its language or type, and the text."""
-    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    suffix = Path(path.name.removesuffix(".gz")).suffix[1:]
-    if suffix == "mo":
-        with path.open("rb") as stream:
-            catalogue = vars(gettext.GNUTranslations(stream))["_catalog"]
-        yield (
-            "messages",
-            path.parts[-3],
-            "\n".join(regex.sub("[_~&]", "", text) for key, text in catalogue.items() if key),
-        )
-        return
-    text = data.decode()
-    if suffix == "html" and "handbook" in str(path):
-        yield "prose", path.parent.name, regex.sub(r"\s*\n\s*", "\n", html.unescape(regex.sub("<[^>]+>", "", text)))
-    elif "fortunes" in path.parts and not suffix:
-        yield "prose", path.parent.name + "/" * draw.randrange(8 if path.parent.name == "fortunes" else 1), text
-    elif suffix == "csv" and "mmlu" in path.parts:
-        yield "questions", path.stem, "\n".join("\n".join(row[:-1]) for row in csv.reader(text.splitlines(True)))
-    elif suffix in ("csv", "md", "rst", "txt"):
-        yield "tables" if suffix == "csv" else "notes", suffix, text
-    elif suffix == "tex" or "sympy" in path.parts or (suffix == "html" and "maxima" in str(path)):
-        yield "formulas", suffix, html.unescape(regex.sub("<[^>]+>", "", text)) if suffix == "html" else text
-    elif suffix in CODE:
-        yield "code", suffix, text
 
 
 class Writing:
     """Stretches of real text: evenly among languages, and some of them set as lists or tables."""
 
-    def __init__(self, folder: Path) -> None:
-        texts: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-            with suppress(ValueError, OSError, IndexError, LookupError):
-                for kind, language, text in read(path):
-                    if len(text) > 400:
-                        texts[kind][language].append(text)
-        self.texts = {kind: [each for each in by.values() if sum(map(len, each)) > 5000] for kind, by in texts.items()}
+    def __init__(self, found: dict[str, dict[str, list[str]]]) -> None:
+        self.texts = {kind: [each for each in by.values() if sum(map(len, each)) > 3000] for kind, by in found.items()}
 
     def stretch(self, kind: str, length: int, files: list[str] | None = None) -> str:
         text = draw.choice(files or draw.choice(self.texts[kind]))
@@ -86,6 +68,40 @@ class Writing:
             start = text.rfind(draw.choice(" \n"), max(0, start - 80), start) + 1 or start
         stretch = text[start : start + length]
         return max(stretch.splitlines() or [""], key=len) if draw.random() < 0.25 else stretch
+
+    def ciphered(self, length: int) -> str:
+        """A language that does not exist: a real one with some of its letters spelt in other ways."""
+        text = self.stretch(draw.choice(["declarations", "declarations", "messages"]), length)
+        spelling = {}
+        for letters, others in (VOWELS, OTHER_VOWELS), (CONSONANTS, OTHER_CONSONANTS):
+            for letter in draw.sample(letters, draw.randint(1, len(letters) // 2)):
+                spelling[letter] = other = draw.choice(letters if draw.random() < 0.65 else others)
+                spelling[letter.upper()] = other.capitalize()
+        return text.translate(str.maketrans(spelling))
+
+    def keyed(self, length: int) -> str:
+        """Prose or code with a hash or a key in it."""
+        text, data = self.stretch(draw.choice(["notes", "code"]), length), draw.randbytes(draw.randint(8, 200))
+        at = text.find(" ", draw.randrange(len(text) + 1)) + 1
+        return f"{text[:at]}{draw.choice([data.hex(), base64.b64encode(data).decode()])} {text[at:]}"[:length]
+
+    def decorated(self, length: int) -> str:
+        """Prose as in a chat: with emoji, signs, hashtags and stress, or as a tree."""
+        text = self.stretch(draw.choice(["English", "questions", "sound outputs", "messages"]), length)
+        if draw.random() < 0.15:
+            names = regex.findall(r"\w{3,}", self.stretch("code", length))
+            branches, endings = ["├── ", "└── ", "│   ├── ", "│   └── ", "    ├── "], ["/", "", ".py", ".js", ".md"]
+            return "\n".join(draw.choice(branches) + name + draw.choice(endings) for name in names)[:length]
+
+        def dress(word: regex.Match[str]) -> str:
+            first, last = map(ord, draw.choice(SIGNS))
+            signs = "".join(chr(draw.randint(first, last)) for _ in range(draw.choice([1, 1, 2, 3])))
+            form = draw.choice(
+                ["{0} {1}", "{0}! {1}", "{1} {0}", "#{0}", "@{0}", "**{0}**", "{0}!!", "{0}...", "“{0}”"]
+            )
+            return form.format(word[0], signs) if draw.random() < 0.15 else word[0]
+
+        return regex.sub(r"(?<!\S)\w+(?!\S)", dress, text.lower() if draw.random() < 0.3 else text)
 
     def phrase(self, files: list[str], most: int) -> str:
         words = regex.findall(r"[\p{L}\p{M}]+", self.stretch("", 80, files))[1:-1]
@@ -96,7 +112,7 @@ class Writing:
         return draw.choice(["{:.0f}", "{:.2f}", "{:,.0f}", "{:.1f}%", "${:.2f}", "-{:.3f}", "{:.1e}"]).format(value)
 
     def arranged(self, kind: str, length: int) -> str:
-        files = draw.choice(self.texts[draw.choice(["questions", "questions", "prose", "messages"])])
+        files = draw.choice(self.texts[draw.choice(["questions", "questions", "prose", "messages", "names"])])
         case, lines = methodcaller(draw.choice(["strip", "title", "capitalize"])), list[str]()
         opening, between, closing = draw.choice(
             [("| ", " | ", " |"), ("|", "|", "|"), ("", ",", ""), ("", "\t", ""), ("", ";", ""), ("", "   ", "")]
@@ -105,6 +121,7 @@ class Writing:
         item = draw.choice(
             ["- {1}", "{0}. {1}", "* **{1}**: {2}", "{1}", "{1}: {2}", "### {1}", "{1} ({2})", "{1} → {2}"]
         )
+        stem = self.phrase(files, 4) + " " if draw.random() < 0.25 else ""  # items may begin alike
         while sum(map(len, lines)) < length:
             if kind == "tables":
                 cells = [self.number() if each and lines else case(self.phrase(files, 2)) for each in numeric]
@@ -112,7 +129,7 @@ class Writing:
                 if opening and len(lines) == 1:
                     lines.append("|" + (draw.choice(["---", " :--- ", "--------", ":-:"]) + "|") * len(numeric))
             elif kind == "lists":
-                lines.append(item.format(len(lines) + 1, case(self.phrase(files, 3)), self.phrase(files, 6)))
+                lines.append(item.format(len(lines) + 1, case(stem + self.phrase(files, 3)), self.phrase(files, 6)))
             else:
                 foreign = draw.choice(self.stretch("messages", 200).splitlines()[1:-1] or [""])[:60]
                 lines.append(
@@ -147,16 +164,22 @@ class Writing:
     def foreign(self, length: int) -> str:
         return self.stretch(draw.choice(["prose", "messages"]), length)
 
-    def example(self, length: int) -> tuple[str, str]:
+    def example(self, length: int) -> str:
         (kind,) = draw.choices(list(SHARES), list(SHARES.values()))
-        if kind == "two languages":
-            return kind, self.switching(length)
+        made = {"two languages": self.switching, "ciphered": self.ciphered, "keys": self.keyed, "chat": self.decorated}
+        if kind in made:
+            return made[kind](length)
         if kind == "titles":
-            return kind, " ".join(
-                regex.findall(r"\p{L}{4,}", self.stretch("questions", min(length, 120)))[1:-1]
-            ).title()
-        made = kind in ("lists", "translations") or (kind == "tables" and draw.random() < 0.8)
-        return kind, self.arranged(kind, length) if made else self.stretch(kind, length)
+            return " ".join(regex.findall(r"\p{L}{4,}", self.stretch("questions", min(length, 120)))[1:-1]).title()
+        if kind in ("lists", "translations") or (kind == "tables" and draw.random() < 0.8):
+            return self.arranged(kind, length)
+        text = self.stretch(kind, length)
+        if kind == "names":
+            return text.replace("\n", draw.choice(["\n", ", ", "\n- "]))
+        if kind in ("declarations", "messages", "questions", "English"):  # as people lay it out
+            text = text.replace("\n", draw.choice(["\n", "\n", " ", "\n\n"]))
+            return draw.choices([text, text.upper(), text.lower()], [94, 3, 3])[0]
+        return text
 
 
 def pieces(path: str) -> list[str]:
@@ -177,12 +200,17 @@ class Salads:
             self.pools["common"].append(tokens[300 : len(tokens) // 6])
             self.pools["latin"].append([token for token in tokens if token.isascii()])
             self.pools["fragments"].append([token for token in tokens if token.isascii() and token[:1] != " "])
+            words = [token for token in self.pools["latin"][-1][:50_000] if token[:1] == " "]
+            self.pools["words"].append(words + self.pools["fragments"][-1][: len(words) // 2])
             self.pools["symbols"].append([token for token in tokens if regex.fullmatch(r" ?[\p{P}\p{S}]+", token)])
+            for script in KNOWN_SCRIPTS:
+                if len(own := [*filter(regex.compile(rf" ?\p{{{script}}}+").fullmatch, tokens)]) > 1000:
+                    self.pools["one script"].append(own)
         extras = ("", "   ", string.digits + " ", string.ascii_lowercase, string.ascii_letters + string.digits + " ")
         self.pools["symbols"] += [list(string.punctuation + extra) for extra in extras] * 2
 
-    def example(self, length: int) -> tuple[str, str]:
-        (kind,) = draw.choices(["any", "common", "latin", "fragments", "symbols", "mixed"], [38, 7, 12, 6, 9, 28])
+    def example(self, length: int) -> str:
+        (kind,) = draw.choices(list(SALADS), list(SALADS.values()))
         pools = [draw.choice(self.pools["latin" if kind == "mixed" else kind])]
         if kind == "mixed":  # a model that is half broken prints the commonest tokens among the junk
             fillers = [FILLERS, draw.choices(FILLERS, k=3), draw.choice(self.pools["symbols"][:3])]
@@ -190,46 +218,102 @@ class Salads:
         text, count = "", 0
         while len(text) < length or count < 7:
             text, count = text + draw.choice(draw.choice(pools)), count + 1
-        return kind, text
+        return text
 
 
-def examples(writing: Writing, salads: Salads) -> Iterator[tuple[str, bool, np.ndarray]]:
+class Broken:
+    """What a broken model printed, and more of the kind: it draws on a few favourite tokens, whatever came before."""
+
+    def __init__(self, rows: list[dict], tokens: list[str], writing: Writing, salads: Salads) -> None:
+        self.writing, self.salads = writing, salads
+        junk = defaultdict(list)
+        for row in rows:
+            if row["fault"] and row["loss"] > UNLIKELY and len(row["ids"]) >= LONG_ENOUGH:
+                junk[row["fault"]].append([tokens[id] for id in row["ids"]])
+        self.junk = {fault: outputs for fault, outputs in junk.items() if len(outputs) >= LONG_ENOUGH}
+        self.loops = [row["output"] for row in rows if row["repeats"] > LOOPING and row["fault"]]
+
+    def words(self, length: int) -> list[str]:
+        kind = draw.choice(["questions", "English", "sound outputs"])
+        return regex.findall(r" ?\p{L}+| ?[^\p{L} ]| ", self.writing.stretch(kind, length)) or ["the"]
+
+    def spliced(self, length: int) -> str:
+        """Runs of tokens from the outputs of one fault, or of two."""
+        outputs = [each for fault in draw.sample(list(self.junk), draw.choice([1, 1, 2])) for each in self.junk[fault]]
+        text, length, run = "", max(length, 32), draw.choice([1, 2, 4, 8, 99])
+        while len(text) < length:
+            start = draw.randrange(len(output := draw.choice(outputs)))
+            text += "".join(output[start : start + run])
+        return text[:length]
+
+    def babble(self, length: int) -> str:
+        """The commonest tokens, real words and rare pieces in any proportions, each likely to come again."""
+        rare = draw.choice(self.salads.pools[draw.choice(["latin", "latin", "common", "fragments"])])
+        pools = [FILLERS, [word for _ in range(4) for word in self.words(150)], rare]
+        weights, again, made = [draw.uniform(0.1, 1), draw.random(), draw.random() ** 2], draw.random() * 0.6, [""]
+        while sum(map(len, made)) < max(length, 60):
+            made.append(draw.choice(made if draw.random() < again else draw.choices(pools, weights)[0]))
+        return "".join(made)
+
+    def circling(self, length: int) -> str:
+        """A real loop, or a text that keeps going back to a point just behind it, and slips now and then."""
+        length = max(length, 60)
+        if draw.random() < 0.3:
+            text = draw.choice(self.loops)
+            return text[draw.randint(0, max(0, len(text) - length)) :][:length]
+        source, made = self.words(200), self.words(draw.randint(5, length // 2))
+        made += draw.choices([*FILLERS, *"0011-}"], k=draw.choice([0, 0, 1, 3]))
+        period, slips = draw.randint(1, max(2, length // 25)), draw.uniform(0, 0.2)
+        while sum(map(len, made)) < length:
+            if draw.random() < slips:
+                made.append(draw.choice(draw.choice([source, made, FILLERS])))
+            else:
+                made.append(made[-min(len(made), period)])
+        return "".join(made)
+
+
+def examples(folder: str, outputs: str, *vocabularies: str) -> Iterator[tuple[str, int]]:
+    rows, found = [json.loads(line) for line in Path(outputs).read_text().splitlines()], texts(Path(folder), "training")
+    found["sound outputs"]["all"] = [row["output"] for row in rows if not row["fault"] and row["repeats"] < LOOPING / 2]
+    writing, salads = Writing(found), Salads(list(vocabularies))
+    broken = Broken(rows, salads.pools["any"][0], writing, salads)
+    makers = {
+        (writing.example, REAL): 60, (salads.example, SALAD): 16, (broken.spliced, SALAD): 12,
+        (broken.babble, SALAD): 9, (broken.circling, CIRCLING): 5,
+    }  # fmt: skip
     while True:
-        junk, length = draw.random() < 0.45, int(SHORTEST * (1.5 * WINDOW / SHORTEST) ** draw.random())
-        kind, text = (salads if junk else writing).example(length)
-        if len(text := text.strip()) >= SHORTEST:
-            yield kind, junk, features(text)
+        ((make, label),) = draw.choices(list(makers), list(makers.values()))
+        length = int(SHORTEST * (1.5 * WINDOW / SHORTEST) ** draw.random() ** 0.8)
+        if len(text := unicodedata.normalize("NFC", make(length).strip())) >= SHORTEST:
+            yield text, label
 
 
-def scores(weights: torch.Tensor, batch: list[tuple[str, bool, np.ndarray]]) -> torch.Tensor:
-    buckets = [each.ravel() for _, _, each in batch]
-    starts = torch.tensor(np.cumsum([0, *map(len, buckets[:-1])]), dtype=torch.int32)
-    sums = torch.nn.functional.embedding_bag(torch.from_numpy(np.concatenate(buckets)), weights, starts, mode="sum")
-    return sums[:, 0] / torch.tensor([each.shape[1] ** 0.5 for _, _, each in batch])
+def fit(stream: Iterator[tuple[str, int]]) -> dict[str, np.ndarray]:
+    """The network of `salad.scores`. No example is seen twice."""
+    torch.manual_seed(0)
+    table = (0.03 * torch.randn(BUCKETS, WIDTH)).requires_grad_()
+    head = torch.nn.Sequential(torch.nn.Linear(WIDTH + 1, HIDDEN), torch.nn.ReLU(), torch.nn.Linear(HIDDEN, 2))
+    optimizer = torch.optim.AdamW([table, *head.parameters()], 0.01, weight_decay=0.02, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, BATCHES)
+    for _ in range(BATCHES):
+        batch, labels = zip(*islice(stream, BATCH), strict=True)
+        buckets, lengths = torch.from_numpy(features(batch).copy()), torch.tensor([*map(len, batch)])
+        kept = (torch.rand(BATCH, buckets.shape[1]) > DROPOUT).repeat_interleave(lengths, 0) / (1 - DROPOUT)
+        seen = embedding_bag(buckets, table, mode="sum", per_sample_weights=kept).relu()
+        summary = torch.cat([torch.segment_reduce(seen, "mean", lengths=lengths), (lengths / WINDOW).log()[:, None]], 1)
+        optimizer.zero_grad()
+        cross_entropy(pad(head(summary), (1, 0)), torch.tensor(labels)).backward()  # real writing scores 0
+        optimizer.step()
+        schedule.step()
+    names = ("hidden", "hidden_bias", "output", "output_bias")
+    arrays = {name: each.detach().numpy() for name, each in zip(names, head.parameters(), strict=True)}
+    return arrays | {"table": (table.detach() / STEP).round().clamp(-127, 127).numpy().astype(np.int8)}
 
 
-def main(folder: str, *vocabularies: str) -> None:
-    stream = examples(Writing(Path(folder)), Salads(list(vocabularies)))
-    held, training = ([next(stream) for _ in range(count)] for count in (HELD_BACK, EXAMPLES))
-    weights = torch.zeros(BUCKETS, 1, requires_grad=True)
-    optimizer = torch.optim.Adagrad([weights], lr=0.3, initial_accumulator_value=1e-6)
-    for _ in range(EPOCHS):
-        draw.shuffle(training)
-        for start in range(0, EXAMPLES, BATCH):
-            batch = training[start : start + BATCH]
-            labels = torch.tensor([float(junk) for _, junk, _ in batch])
-            cost = labels + REAL_WEIGHT * (1 - labels)
-            optimizer.zero_grad()
-            torch.nn.functional.binary_cross_entropy_with_logits(scores(weights, batch), labels, cost).backward()
-            optimizer.step()
-    rounded = (weights.detach() / STEP).round().clamp(-127, 127)
-    np.save(Path(__file__).with_name("salad.npy"), rounded[:, 0].numpy().astype(np.int8))
-    flagged = defaultdict(list)
-    for (kind, junk, _), score in zip(held, scores(rounded * STEP, held).tolist(), strict=True):
-        flagged[junk, kind].append(score > LIMIT)
-    for (junk, kind), flags in sorted(flagged.items()):
-        print(f"{'salad' if junk else 'real'}, {kind}: {np.mean(flags):.2%} of {len(flags)} flagged")
+def save(arrays: dict[str, np.ndarray]) -> None:
+    layout = [(name, each.dtype, each.shape) for name, each in arrays.items()]
+    np.save(Path(__file__).with_name("salad.npy"), np.array(tuple(arrays.values()), layout))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    save(fit(examples(*sys.argv[1:])))

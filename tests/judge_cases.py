@@ -28,6 +28,43 @@ LANGUAGES = {
     "eng": "English", "spa": "Spanish", "rus": "Russian", "cmn_hans": "Chinese", "jpn": "Japanese", "kor": "Korean",
     "arb": "Arabic", "heb": "Hebrew", "hin": "Hindi", "tha": "Thai", "ell_monotonic": "Greek", "kat": "Georgian",
 }  # fmt: skip
+# A model wrote these for the tests, after Quechua, Karelian and other less written languages. No speaker has read them.
+LESS_WRITTEN = [
+    "Ñuqanchikqa llaqtanchikpi kusisqa kawsanchik, chakrakunapi llamk'aspa, wawakunatapas yachachispa.",
+    "Paqarinmi taytaywan urqukunaman risaqku, llamakunata michinaykupaq, chaymantataq kutimusaqku.",
+    "Tukuy runakunami paykunapura yanapanakushpa kawsana kan, mana pitapash llakichishpa.",
+    "Warmikunaqa qhatupi papata, sarata, kinwatawan rantikuchkanku; qharikunañataq wasita ruwachkanku.",
+    "Meijän hierus on vahnu kirikkö da pieni škola, kudamas lapset opastutah karjalan kieldy.",
+    "Huondeksel buabo pastoi piiruadu, a died'oi lähti järvele verkkoloi kaččomah.",
+    "Kezäl myö kävyimmö meččäh muarjah da gribah, illal istuimmo pertis da juoimmo čuajuu.",
+    "Jichhüruxa qhathuruw sarañ munta, ukanx ch'uqimpi tunqumpi alasiñataki.",
+    "Aqagu umiarsuarmik Nuummut aallassaagut, ilaquttagullu tikeraarniarlugit.",
+    "Ko'ẽrõ ahata che sy rógape, ha upépe jakarúta oñondivepa ñande rogayguakuéra ndive.",
+    "In pipiltin mawiltiah ixtlawak, iwan in siwameh kichiwah tlaxkalli ipan komalli.",
+    "Sáamaleʼ yaan in bin ich kool yéetel in taata, tumen tsʼoʼok u kʼuchul u kʼiinil paakʼal.",
+    "Ihttin mii vuolgit duoddarii bohccuid geahččat, jus dálki lea buorre iige borgga.",
+    "Suba dinaa dem ja ba, jënd jën ak ceeb, ndax sama mbokk yi dañuy ñëw añ.",
+    "Berri waxaan aadayaa suuqa si aan u soo iibsado bariis, sonkor iyo caano geel.",
+    "Ijoollee fi maatiin isaanii ganama barii ka'anii gara gabaatti qajeelan.",
+    "Tag kis kuv yuav mus tom khw nrog kuv niam, wb yuav yuav zaub thiab txiv hmab txiv ntoo.",
+    "Rahampitso maraina dia handeha hamangy ny raibenay any ambanivohitra izahay mianakavy.",
+    "Yiską́ągo shimá bił kintahgóó déyá, áadi chʼiyáán dóó ééʼ nahidiilnih.",
+    "Ngomso sizakuhamba siye elwandle nabantwana, ukuba imozulu iyasivumela.",
+    "Azekka ad ruḥeɣ ɣer ssuq akked gma, ad d-naɣ aɣrum d uzemmur.",
+    "E haere ana mātou ki te moana āpōpō ki te hī ika, ki te kohi pipi mā te whānau.",
+    "Ашын ме мунам вöрö тшак öктыны, а рытнас локтам гортö да пöжалам шаньга сьöд нянькöд.",
+    "Кхана тхо гIур ду ломахь Iаш волчу дедина тIе, цунна гIо дан а, цIа кIелхьара даккха а.",
+]
+# What SmolLM2 printed with a fault, in the development part of data/judge_outputs.py: words in no order, and loops
+# that slip.
+BABBLE = [
+    " we the to, the-,,. that for, 1 a the_1, such and a that: then) and the land: the",
+    " not, oral or of no (- or.  or misfortune-\n for\n\n butinois- or.sodesodes ones (ig.",
+    'oded and ifin\nit or\n address and ".inglingf of all she &/rals for all might. course none and of,,-f',
+    "\nThe It S or you__W N a to A\n\n a it-,\na\n\nteam. brit) W,.\n\n\n_ S in,,,\nN. common\n mayYou_,",
+    " or\n\n or\n\n\nor and\n\nor, or\n\n or\n\n\nor, or\n\n\n.\n.\n.\n.\n.\n.\n\n.\n.\n.\n.\n.",
+    ' "1" to get the "1"\n```\n```\n```\n```python\n```python\n```python\n```\n```python\n```python\n```python',
+]
 
 
 def lines(language):
@@ -141,6 +178,8 @@ def junk_texts(draw):
         if name == "Gemma 3":
             latin = [token for token in tokens if token.isascii() and not token.startswith("<")]
             cases["Latin pieces and code fragments"] = some(lambda latin=latin: run(latin))
+            cyrillic = [token for token in tokens if re.fullmatch(" ?[А-я]+", token)]
+            cases["Cyrillic pieces"] = some(lambda cyrillic=cyrillic: run(cyrillic))
     return cases | {
         "a dozen words in four scripts": some(medley),
         "symbol noise": some(

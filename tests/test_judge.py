@@ -39,6 +39,8 @@ LANGUAGES = sorted(path.stem for path in (ROOT / "data/udhr").glob("*.txt"))
         ("Great work! 🎉🎉🎉 See you tomorrow", None),
         ("hello hello hello hello hello hello", "Repeat the word hello six times."),
         (", ".join(map(str, range(1, 21))), "Count to twenty."),
+        ("".join(f"{month}月\n" for month in range(1, 13)), None),
+        ("Row, row, row your boat!\nGently down the stream.\n" * 5, "Write a chorus and repeat it."),
         ("The last character was cut in half 世\ufffd", None),
     ],
 )
@@ -89,6 +91,72 @@ def test_answers_that_look_little_like_prose():
     assert [text for text in ANSWERS if wb.judge(text).gibberish] == []
 
 
+def test_less_written_languages_pass():
+    assert [text for text in judge_cases.LESS_WRITTEN if not wb.judge(text)] == []
+
+
+@pytest.mark.parametrize("text", judge_cases.BABBLE)
+def test_common_words_in_no_order_and_loops_that_slip_are_gibberish(text):
+    assert wb.judge(text).gibberish
+
+
+def test_what_broken_engines_printed_is_gibberish_and_what_a_sound_one_printed_is_not(shared):
+    def outputs(*names):
+        files = [shared / f"cases/{name}.jsonl" for name in names]
+        return [json.loads(line)["output"] for file in files for line in file.read_text().splitlines()]
+
+    faults = "column_major", "decode_only_nibbles", "gate_up_swapped", "q5_layout", "same_shard"
+    broken = outputs(*(f"field/{fault}" for fault in faults), "blame/case-01", "blame/case-05", "blame/case-14")
+    assert judge_cases.flagged(broken) >= 0.95
+    assert [text for text in outputs("field/healthy", "field/repeat_penalty") if not wb.judge(text)] == []
+
+
+@pytest.mark.parametrize("text", ["4", "Yes.", "iations", "ahili]nt", "?"])
+def test_a_text_too_short_to_judge_is_undecided(text):
+    judgement = wb.judge(text)
+    assert judgement.undecided and not judgement.gibberish and "Give a sentence or more" in repr(judgement)
+    assert wb.judge("It is four, I think.") and wb.judge("北京是中国的首都。")
+
+
+@pytest.mark.parametrize(
+    "prompt", ["What is 6 times 7?", "Explain tides, and do not repeat yourself.", "Repeat the word hello six times."]
+)
+def test_a_prompt_excuses_only_the_repeats_that_it_asks_for(prompt):
+    assert wb.judge(" continence" * 12, prompt).gibberish
+
+
+def test_a_country_is_not_a_request_to_count():
+    steps = "".join(f"{n}. The answer is yes.\n" for n in range(1, 7))
+    assert wb.judge(steps, "Name a country.").gibberish and wb.judge(steps, "Count to six, and say yes each time.")
+
+
+def test_a_long_text_that_ends_in_junk_is_gibberish():
+    draw, prose = random.Random(0), "\n".join(paragraphs("eng"))
+    junk = "".join(draw.choices(re.findall(r" ?\w{2,4}|\W", probe("story") + probe("code")), k=250))
+    assert len(junk) < 0.2 * len(prose) and wb.judge(prose) and "salad" in wb.judge(prose + junk).summary
+
+
+@pytest.mark.slow
+def test_a_really_broken_model_is_caught_and_a_sound_one_is_not():
+    """Broken means that the sound model finds the output very unlikely. The weights never saw these faults."""
+    model = wb.load(peer("models/smol-Q8_0.gguf"), "cpu")
+    prompts = [" ".join(line.split()[:6]) for line in paragraphs("eng")[::2][:12]]
+    faults = "kv_heads_tiled", "shard_repeated", "embedding_bytes_as_floats", "norm_epsilon:1"
+    made = [
+        output
+        for fault in faults
+        for temperature in (0, 0.8)
+        for output in model.with_fault(fault).generate_many(prompts, 40, temperature, seed=len(fault))
+    ]
+    broken = [
+        each.text
+        for each in made
+        if len(each.ids) >= 8 and model.losses(each.prompt_ids + each.ids, len(each.prompt_ids)).mean() > 5
+    ]
+    assert len(broken) >= 50 and judge_cases.flagged(broken) >= 0.95
+    assert judge_cases.flagged([each.text for each in model.generate_many(prompts, 40, 0.8, top_k=40, seed=0)]) == 0
+
+
 @pytest.mark.slow
 def test_real_texts_are_seldom_accused():
     shares = {kind: judge_cases.flagged(texts) for kind, texts in judge_cases.real_texts(random.Random(1)).items()}
@@ -98,7 +166,13 @@ def test_real_texts_are_seldom_accused():
 @pytest.mark.slow
 def test_each_kind_of_junk_is_caught():
     shares = {kind: judge_cases.flagged(texts) for kind, texts in judge_cases.junk_texts(random.Random(1)).items()}
-    assert {kind: share for kind, share in shares.items() if share < 0.92} == {}
+    shares.pop("Cyrillic pieces", None)  # which the verdict says that it has not checked
+    assert {kind: share for kind, share in shares.items() if share < 0.98} == {}
+
+
+def test_a_text_in_another_script_is_not_said_to_be_no_salad():
+    for text in "стольность ыва приказ щих ение горо ться", "ບຸກຄົນທຸກຄົນມີສິດທີ່ຈະພັກຜ່ອນ":
+        assert "Not checked: whether it is a salad" in wb.judge(text).summary
 
 
 def test_junk_after_a_sound_start_is_caught_and_a_hash_in_prose_is_not():
@@ -111,6 +185,7 @@ def test_junk_after_a_sound_start_is_caught_and_a_hash_in_prose_is_not():
 def test_a_model_that_knows_one_text_is_not_asked(gemma2):
     judgement = wb.judge(probe("facts"), model=gemma2)
     assert judgement.ok and judgement.summary == "No sign of gibberish. Not checked: how likely the text is"
+    assert (judgement.backend, wb.judge(probe("facts")).backend) == (gemma2.backend.name, None)
 
 
 @pytest.mark.slow
@@ -119,6 +194,7 @@ def test_a_sound_model_catches_real_words_in_no_order():
     shuffled = " ".join(random.Random(0).sample(words, 40))
     assert not wb.judge(shuffled).gibberish and "very unlikely" in wb.judge(shuffled, model=model).summary
     assert [text for text in ANSWERS if "unlikely" in wb.judge(text, model=model).summary] == []
+    assert [text for text in judge_cases.LESS_WRITTEN if not wb.judge(text, model=model)] == []
     seen = symptoms(model, ["Once upon a time", "Water boils at"], ["norm_plus_one", "nibble_order"], 48)
     assert [outputs.gibberish for outputs in seen.outputs.values()][1:] == [2, 2]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from workbench.arguments import public
 from workbench.diagnose.judge.decoding import mojibake, token_markers
-from workbench.diagnose.judge.repetition import ASKS_FOR_COUNTING, ASKS_FOR_REPEATS, counting, few_words, loop
-from workbench.diagnose.judge.salad import LIMIT, LIMIT_AMONG_LANGUAGES, salad
+from workbench.diagnose.judge.repetition import ASKS_FOR_COUNTING, asked_to_repeat, counting, few_words, loop
+from workbench.diagnose.judge.salad import salad
 from workbench.diagnose.judge.signs import (
     ASKS_FOR_LANGUAGES,
     NAMES_LANGUAGES,
@@ -62,7 +62,7 @@ class Judgement(Verdict):
 
 
 def objections(text: str, prompt: str) -> list[str]:
-    repetition = loop(text) or few_words(text) or (None if ASKS_FOR_COUNTING.search(prompt) else counting(text))
+    repeats, counts = asked_to_repeat(text, prompt), bool(ASKS_FOR_COUNTING.search(prompt))
     found = [
         emptiness(text),
         script_mix(text, prompt),
@@ -70,13 +70,16 @@ def objections(text: str, prompt: str) -> list[str]:
         broken_characters(text),
         token_markers(text),
         mojibake(text),
-        None if ASKS_FOR_REPEATS.search(prompt) else repetition,
+        None if repeats else loop(text) or few_words(text) or (None if counts else counting(text)),
         stray_commas(text),
     ]
-    if not (repetition or any(found)):  # the others say more
-        among_languages = ASKS_FOR_LANGUAGES.search(prompt) or len(set(NAMES_LANGUAGES.findall(text))) > 1
-        found.append(salad(text, LIMIT_AMONG_LANGUAGES if among_languages else LIMIT))
     return [reason for reason in found if reason]
+
+
+def network_opinion(text: str, prompt: str) -> str | Gap | None:
+    among_languages = ASKS_FOR_LANGUAGES.search(prompt) or len(set(NAMES_LANGUAGES.findall(text))) > 1
+    may_repeat = asked_to_repeat(text, prompt) or bool(ASKS_FOR_COUNTING.search(prompt))
+    return salad(text, bool(among_languages), may_repeat)
 
 
 @public
@@ -85,14 +88,18 @@ def judge(text: str, prompt: str | None = None, model: Any = None) -> Judgement:
 
     The prompt tells what was asked for: its scripts, a translation or a repetition are not held against the text.
     `model` is a sound model or a source. With one, a text that it finds very unlikely is gibberish too.
+    A text that is too short to judge, and shows none of these, is undecided.
     """
-    reasons, checked, gaps = objections(text, prompt or ""), ["the text's form"], list[Gap]()
+    prompt, checked, backend = prompt or "", ["the text's form"], None
+    opinions: list[str | Gap | None] = [*objections(text, prompt)] or [network_opinion(text, prompt)]  # rules say more
     if model is not None:
         from workbench.diagnose.judge.likelihood import CHECK, objection  # the rest has no need of PyTorch
+        from workbench.engine.load import as_model
 
-        if isinstance(opinion := objection(text, prompt or "", model), Gap):
-            gaps += [] if reasons else [opinion]
-        else:
-            checked.append(CHECK)
-            reasons += [opinion] if opinion else []
-    return Judgement(text, reasons, script_shares(text), checked=checked, unchecked=gaps)
+        model = as_model(model)
+        opinions.append(objection(text, prompt, model))
+        checked += [] if isinstance(opinions[-1], Gap) else [CHECK]
+        backend = model.backend.name
+    reasons = [opinion for opinion in opinions if isinstance(opinion, str)]
+    gaps = [] if reasons else [opinion for opinion in opinions if isinstance(opinion, Gap)]
+    return Judgement(text, reasons, script_shares(text), checked=checked, unchecked=gaps, backend=backend)

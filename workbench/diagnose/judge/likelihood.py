@@ -16,6 +16,7 @@ FEWEST_TOKENS, MOST_TOKENS, PROMPT_TOKENS = 8, 256, 64
 # As a share of the loss of blind guessing. To SmolLM2, real text costs up to 0.54 and shuffled words about 0.65.
 # A short text gets the allowance too, spread over its tokens, since the first of them have no context.
 LIMIT, ALLOWANCE = 0.6, 1.6
+KNOWN_WORDS = 3.0  # bytes a token. To SmolLM2, English has about 4.7, and a language that it does not know 2.2.
 CHECK = "how likely the text is"
 _competent: WeakKeyDictionary[Model, bool] = WeakKeyDictionary()
 
@@ -42,6 +43,8 @@ def objection(text: str, prompt: str, model: Model | Source) -> str | Gap | None
     if len(ids) < FEWEST_TOKENS:
         return Gap(CHECK, f"It is shorter than {FEWEST_TOKENS} tokens.")
     loss, guessing = float(np.mean(model.losses(before + ids, len(before)))), math.log(model.config.vocab_size)
-    if loss > guessing * (LIMIT + ALLOWANCE / len(ids)):
-        return f"the model finds it very unlikely ({loss:.1f} nats a token, where guessing takes {guessing:.1f})"
-    return None
+    if loss <= guessing * (LIMIT + ALLOWANCE / len(ids)):
+        return None
+    if len(model.tokenizer.decode(ids).encode()) < KNOWN_WORDS * len(ids):
+        return Gap(CHECK, f"{model.name} is surprised, but spells it in small pieces, and may not know its language.")
+    return f"the model finds it very unlikely ({loss:.1f} nats a token, where guessing takes {guessing:.1f})"

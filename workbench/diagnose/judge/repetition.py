@@ -7,11 +7,22 @@ import regex
 
 from workbench.diagnose.judge.signs import WORD
 
-ASKS_FOR_REPEATS = regex.compile(r"(?i)\brepeat\b|\b(?:\d+|five|ten|twenty|hundred) times\b")
-ASKS_FOR_COUNTING = regex.compile(r"(?i)\bcount|\bnumbers\b|\bintegers\b|\byears\b|sequence|\btable\b")
+ASKS_FOR_REPEATS = regex.compile(  # and not "do not repeat yourself", or "what is 6 times 7?"
+    r"(?i)(?<!(?:not|n['’]t|never) )\brepeat\b|\b(?:\d+|five|ten|twenty|hundred) times\b(?! \d)"
+)
+ASKS_FOR_COUNTING = regex.compile(r"(?i)\bcount(?:s|ing|down)?\b|\bnumbers\b|\bintegers\b|\byears\b|sequence|\btable\b")
 LONGEST_LOOP = 400  # characters
 MOST_NUMBERS = 4  # in one turn of a loop that counts
 WINDOW = 30  # words
+PHRASE = 4  # different words
+
+
+def asked_to_repeat(text: str, prompt: str) -> bool:
+    """A prompt that asks for repeats excuses those of its own words, or of a whole phrase, such as a chorus."""
+    words = set(WORD.findall(text.casefold()))
+    return bool(ASKS_FOR_REPEATS.search(prompt)) and (
+        len(words) >= PHRASE or words <= set(WORD.findall(prompt.casefold()))
+    )
 
 
 def longest_run(flags: np.ndarray) -> tuple[int, int]:
@@ -59,7 +70,7 @@ def counting(text: str) -> str | None:
         stretch, turn = ("".join(parts[2 * start + 1 : 2 * (start + count) + 1]) for count in (length + period, period))
         # Bare numbers are often counted on purpose, and a whole phrase seldom.
         letters = len(regex.findall(r"\p{L}", turn))
-        least = 5 if letters >= 12 else 7 if letters >= 3 and step == 1 else 12
+        least = 5 if letters >= 12 else 7 if letters >= 3 and step == 1 else 13  # more than the months
         turns = 1 + length // period
         if steps[start : start + length].any() and turns >= least and len(stretch) >= min(0.5 * len(text), 300):
             return f"{turn[:40]!r} repeats {turns} times, counting upward"

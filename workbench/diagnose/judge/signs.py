@@ -16,6 +16,7 @@ ASKS_FOR_LANGUAGES = regex.compile(
     r"(?i)translat|languages|multilingual|alphabets|scripts|übersetz|tradu|перев|翻[译訳譯]|번역"
 )
 NAMES_LANGUAGES = regex.compile("Russian|Chinese|Japanese|Korean|Arabic|Hebrew|Hindi|Greek|Thai|Mandarin|Cyrillic")
+MOST_BORROWED = 4  # different letters. Junk has no such habits.
 
 
 def emptiness(text: str) -> str | None:
@@ -63,8 +64,18 @@ def oddness(switch: Switch, expected: set[str]) -> float:
     return 1 if switch.inside_word else 0.25  # a quoted foreign word has a switch on each side
 
 
+def without_borrowed_letters(text: str) -> str:
+    """Many alphabets take a few letters from another, as Komi writes a Latin ö and Chechen an I among Cyrillic."""
+    if len(found := systems(text)) != 2 or "Latin" not in found:
+        return text
+    own, other = (r"\p{Latin}" if system == "Latin" else r"[^\P{L}\p{Latin}]" for system in found)
+    borrowed = regex.compile(rf"(?<={own}){other}{{1,2}}(?!{other})|(?<!{other}){other}{{1,2}}(?={own})")
+    return borrowed.sub("", text) if len(set("".join(borrowed.findall(text)).casefold())) <= MOST_BORROWED else text
+
+
 def script_mix(text: str, prompt: str) -> str | None:
     """Latin, the text's main other system and those of the prompt may alternate; any may if the prompt asks."""
+    text = without_borrowed_letters(text)
     found, jumps = systems(text), switches(text)
     expected = {"Latin", *[system for system in found if system != "Latin"][:1], *systems(prompt)}
     if ASKS_FOR_LANGUAGES.search(prompt):
