@@ -374,3 +374,9 @@ def test_a_noisy_back_end_clears_no_engine(gemma2):
     samples = printed(gemma2, "attention_scale:0.5")
     assert not wb.blame(gemma2, samples) and not wb.blame(wb.load("specimen:gemma2", Lossy()), samples)
     assert wb.blame(gemma2, printed(gemma2, tokens=8)).backend == "cpu"
+
+
+def test_a_prompt_that_a_fault_makes_the_model_repeat_is_no_echo(gemma3):
+    samples = printed(gemma3, "template_on_raw_text", prompts=["Everyone has the right", "No one shall"], tokens=16)
+    assert all(sample["output"].startswith(sample["prompt"]) for sample in samples)
+    assert wb.blame(gemma3, samples).faults == ["template_on_raw_text"]

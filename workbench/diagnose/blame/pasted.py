@@ -7,12 +7,15 @@ from dataclasses import replace
 from workbench.diagnose.blame.audit import output_conflict
 from workbench.diagnose.blame.replay import Replayer, prompt_ids, total_cost
 from workbench.diagnose.blame.samples import Sample, at_fault
+from workbench.diagnose.blame.trials import Trials
 from workbench.display.document import some
 from workbench.engine.model import Model
+from workbench.faults.catalogue import FAULTS
 
 END_OF_TEXT = re.compile(r" ?\[end of text\]\s*\Z")  # what llama.cpp prints for a stop token
 LAST_NEWLINES = re.compile(r"(?<=[^\r\n])(\r?\n){1,3}\Z")  # it prints two, and a shell may add one. More are evidence.
 CLEARLY = 2.0  # times less that greedy text must cost. Junk costs about the same however it is read.
+FLUENT = 0.05  # the mean cost of a token under the true hypothesis is far below this, and that of junk far above
 ECHO = "the output repeats the prompt, and was read from where that ends"
 NEWLINE = "the output follows the prompt without its last newline, so that was left out"
 
@@ -57,6 +60,14 @@ def as_printed(model: Model, sample: Sample) -> tuple[Sample, list[str]]:
     return (trimmed, [NEWLINE]) if trimmed else (sample, [])
 
 
+def really_repeats(model: Model, given: Mapping[str, Sample], cut: Mapping[str, Sample]) -> bool:
+    """Whether a misread prompt prints all the outputs as they are: put in the template, a text is often said again."""
+    replayer, routes = Replayer(model, given), Replayer(model, cut).replay(model)[0]
+    most = min(total_cost(routes) + Trials.tie, FLUENT * sum(len(route.tokens) for route in routes.values()))
+    faults = [f for f in FAULTS.values() if f.stage in ("template", "tokenizer") and not f.why_not(model.parts)]
+    return any(not replayer.replay(model.with_fault(f), lambda walked: total_cost(walked) > most)[1] for f in faults)
+
+
 def unpasted(model: Model, samples: Mapping[str, Sample]) -> tuple[dict[str, Sample], list[str]]:
     """Returns the samples as the engine had them, and notes on that."""
     read = dict[str, tuple[Sample, list[str]]]()
@@ -64,5 +75,8 @@ def unpasted(model: Model, samples: Mapping[str, Sample]) -> tuple[dict[str, Sam
         with at_fault(place):
             read[place] = as_printed(model, sample)
     changed = {change: [place for place in read if change in read[place][1]] for change in (ECHO, NEWLINE)}
+    cut, given = {place: read[place][0] for place in read}, {place: without_ending(samples[place]) for place in read}
+    if changed[ECHO] and really_repeats(model, given, cut):
+        return given, []
     notes = [f"{some(places)}: {change}." for change, places in changed.items() if places]
-    return {place: sample for place, (sample, _) in read.items()}, notes
+    return cut, notes
