@@ -380,3 +380,14 @@ def test_a_prompt_that_a_fault_makes_the_model_repeat_is_no_echo(gemma3):
     samples = printed(gemma3, "template_on_raw_text", prompts=["Everyone has the right", "No one shall"], tokens=16)
     assert all(sample["output"].startswith(sample["prompt"]) for sample in samples)
     assert wb.blame(gemma3, samples).faults == ["template_on_raw_text"]
+
+
+def test_a_word_that_a_broken_model_repeats_is_no_echo(gemma2):
+    samples = printed(gemma2, "nibble_sign", prompts=QUIET_PROMPTS)
+    assert samples[0]["output"].startswith(samples[0]["prompt"])
+    assert wb.blame(gemma2, samples).notes == []
+
+
+def test_one_sample_may_have_an_echo(gemma2):
+    first, *others = printed(gemma2, tokens=16)
+    assert wb.blame(gemma2, [*pasted([first], PASTES["echo"]), *others])

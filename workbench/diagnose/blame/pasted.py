@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 
 from workbench.diagnose.blame.audit import output_conflict
 from workbench.diagnose.blame.replay import Replayer, prompt_ids, total_cost
-from workbench.diagnose.blame.samples import Sample, at_fault
+from workbench.diagnose.blame.samples import Sample
 from workbench.diagnose.blame.trials import Trials
 from workbench.display.document import some
 from workbench.engine.model import Model
@@ -50,33 +51,38 @@ def fits_better(model: Model, other: Sample, usual: Sample) -> bool:
     return ours * (1 if usual.temperature else CLEARLY) < theirs
 
 
-def as_printed(model: Model, sample: Sample) -> tuple[Sample, list[str]]:
-    """Returns the sample, and what was changed. A model may really repeat its prompt, so the correct one is asked."""
-    sample = without_ending(sample)
+def readings_without_echo(model: Model, sample: Sample) -> Iterator[tuple[Sample, list[str]]]:
     for given in sample, *without_newline(sample):
-        if (cut := next(without_echo(model, given), None)) and not fits_better(model, sample, cut):
-            return cut, [ECHO] if given is sample else [ECHO, NEWLINE]
+        yield from ((cut, [ECHO] if given is sample else [ECHO, NEWLINE]) for cut in without_echo(model, given))
+
+
+def as_printed(model: Model, sample: Sample, echoing: bool) -> tuple[Sample, list[str]]:
+    """Returns the sample, and what was changed. A model may really repeat its prompt, so the correct one is asked."""
+    for cut, changes in islice(readings_without_echo(model, sample), 1):
+        if not fits_better(model, sample, cut) if echoing else fits_better(model, cut, sample):
+            return cut, changes
     trimmed = next((each for each in without_newline(sample) if fits_better(model, each, sample)), None)
     return (trimmed, [NEWLINE]) if trimmed else (sample, [])
 
 
-def really_repeats(model: Model, given: Mapping[str, Sample], cut: Mapping[str, Sample]) -> bool:
+def really_repeats(model: Model, given: Replayer, cut: Mapping[str, Sample]) -> bool:
     """Whether a misread prompt prints all the outputs as they are: put in the template, a text is often said again."""
-    replayer, routes = Replayer(model, given), Replayer(model, cut).replay(model)[0]
+    routes, _ = Replayer(model, cut).replay(model)
     most = min(total_cost(routes) + Trials.tie, FLUENT * sum(len(route.tokens) for route in routes.values()))
     faults = [f for f in FAULTS.values() if f.stage in ("template", "tokenizer") and not f.why_not(model.parts)]
-    return any(not replayer.replay(model.with_fault(f), lambda walked: total_cost(walked) > most)[1] for f in faults)
+    return any(not given.replay(model.with_fault(f), lambda walked: total_cost(walked) > most)[1] for f in faults)
 
 
 def unpasted(model: Model, samples: Mapping[str, Sample]) -> tuple[dict[str, Sample], list[str]]:
     """Returns the samples as the engine had them, and notes on that."""
-    read = dict[str, tuple[Sample, list[str]]]()
-    for place, sample in samples.items():
-        with at_fault(place):
-            read[place] = as_printed(model, sample)
+    given = {place: without_ending(sample) for place, sample in samples.items()}
+    replayer = Replayer(model, given)  # first, since its errors name their sample
+    # A terminal echoes every prompt. A broken model, too, often repeats a prompt of one word.
+    several_words = any(len(str(sample.prompt).split()) > 1 for sample in given.values())
+    echoing = several_words and all(any(readings_without_echo(model, sample)) for sample in given.values())
+    read = {place: as_printed(model, sample, echoing) for place, sample in given.items()}
     changed = {change: [place for place in read if change in read[place][1]] for change in (ECHO, NEWLINE)}
-    cut, given = {place: read[place][0] for place in read}, {place: without_ending(samples[place]) for place in read}
-    if changed[ECHO] and really_repeats(model, given, cut):
+    cut = {place: sample for place, (sample, _) in read.items()}
+    if changed[ECHO] and really_repeats(model, replayer, cut):
         return given, []
-    notes = [f"{some(places)}: {change}." for change, places in changed.items() if places]
-    return cut, notes
+    return cut, [f"{some(places)}: {change}." for change, places in changed.items() if places]
