@@ -1,6 +1,7 @@
 """The shares of right verdicts, each with its pass mark."""
 
 import json
+import runpy
 import subprocess
 import sys
 import time
@@ -27,6 +28,22 @@ def test_blame_on_faults_planted_in_a_specimen():
     done = subprocess.run(command, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr[-2000:]
+
+
+@pytest.mark.parametrize(
+    ("specimen", "fault"),
+    [
+        ("gemma2", "attention_scale"),
+        ("gemma2", "bos_missing"),
+        ("gemma2", "bos_doubled"),
+        ("gemma3", "stop_token_missing"),
+        ("gemma3", "merges_unranked"),
+    ],
+)
+def test_the_benchmarks_quiet_faults_are_not_called_healthy(specimen, fault):
+    benchmark, model = runpy.run_path(str(ROOT / "tools/blame_benchmark.py")), wb.load(f"specimen:{specimen}", "cpu")
+    result = wb.blame(model, benchmark["samples_from"](model.on("reference").with_fault(fault), benchmark["PROMPTS"]))
+    assert result.undecided and f"whether it has {fault}" in result.summary
 
 
 def test_blame_on_bugs_rebuilt_from_public_reports(shared):

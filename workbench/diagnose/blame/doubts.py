@@ -39,7 +39,7 @@ def suspects(trials: Trials) -> Iterator[Gap]:
     """A fault that prints every token, where the correct model needs luck, and that leads too little to be named."""
 
     def misses(hypothesis: Hypothesis) -> int:
-        return sum(np.count_nonzero(route.logit_gaps) for route in trials.routes[hypothesis].values())
+        return sum(int(np.count_nonzero(route.logit_gaps)) for route in trials.routes[hypothesis].values())
 
     if trials.rounding_prints_it or not misses(HEALTHY):
         return
