@@ -152,10 +152,11 @@ def test_a_wrong_engine_is_the_cause_rather_than_a_warning_about_the_file(tmp_pa
 
 @pytest.mark.slow
 def test_samples_that_cannot_clear_the_engine_leave_its_page_undecided(tmp_path):
-    (tmp_path / "s.jsonl").write_text(json.dumps({"prompt": "All human", "output": "", "finish_reason": "length"}))
+    sample = {"prompt": "All human beings are", "output": " born free and", "temprature": 1}
+    (tmp_path / "s.jsonl").write_text(json.dumps(sample))
     report = write_report("specimen:gemma2", tmp_path, ["blame"], {"samples": str(tmp_path / "s.jsonl")})
     (page,) = report.pages
-    assert report.outcome == page.outcome == "Undecided" and not page.stopped and "empty" in page.said
+    assert report.outcome == page.outcome == "Undecided" and not page.stopped and "temperature" in page.said
 
 
 @pytest.mark.slow
