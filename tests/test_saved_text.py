@@ -42,3 +42,11 @@ def test_a_log_that_powershell_saved(tmp_path):
         codecs.BOM_UTF16_LE + wb.notebook.example_log().read_text().encode("utf-16-le")
     )
     assert wb.compare(shifted, log).ok and wb.compare("specimen:gemma2", log).layer == 2
+
+
+def test_text_that_was_copied_with_no_break_spaces(gemma2):
+    assert wb.judge(TEXT.replace(" ", "\xa0"))
+    copied = {name: text.replace(" ", "\xa0") for name, text in SAMPLE.items()}
+    for sample in copied, SAMPLE | {"prompt": copied["prompt"]}:
+        result = wb.blame(gemma2, [sample, SAMPLE])
+        assert result and "no-break spaces" in result.notes[0]

@@ -19,6 +19,7 @@ CLEARLY = 2.0  # times less that greedy text must cost. Junk costs about the sam
 FLUENT = 0.05  # the mean cost of a token under the true hypothesis is far below this, and that of junk far above
 ECHO = "the output repeats the prompt, and was read from where that ends"
 NEWLINE = "the output follows the prompt without its last newline, so that was left out"
+SPACES = "its no-break spaces, as a web page has them, were read as plain ones"
 
 
 def without_ending(sample: Sample) -> Sample:
@@ -33,6 +34,11 @@ def without_newline(sample: Sample) -> Iterator[Sample]:
     if isinstance(sample.prompt, str) and not sample.prompt_ids:
         for prompt in dict.fromkeys([re.sub(r"\r?\n\Z", "", sample.prompt), sample.prompt.rstrip("\r\n")]):
             yield from [replace(sample, prompt=prompt)] if prompt.strip() and prompt != sample.prompt else []
+
+
+def with_plain_spaces(sample: Sample) -> Iterator[Sample]:
+    if isinstance(sample.prompt, str) and "\xa0" in sample.prompt + sample.output:
+        yield replace(sample, prompt=sample.prompt.replace("\xa0", " "), output=sample.output.replace("\xa0", " "))
 
 
 def without_echo(model: Model, sample: Sample) -> Iterator[Sample]:
@@ -61,8 +67,10 @@ def as_printed(model: Model, sample: Sample, echoing: bool) -> tuple[Sample, lis
     for cut, changes in islice(readings_without_echo(model, sample), 1):
         if not fits_better(model, sample, cut) if echoing else fits_better(model, cut, sample):
             return cut, changes
-    trimmed = next((each for each in without_newline(sample) if fits_better(model, each, sample)), None)
-    return (trimmed, [NEWLINE]) if trimmed else (sample, [])
+    for change, others in (NEWLINE, without_newline(sample)), (SPACES, with_plain_spaces(sample)):
+        if better := next((other for other in others if fits_better(model, other, sample)), None):
+            return better, [change]
+    return sample, []
 
 
 def really_repeats(model: Model, given: Replayer, cut: Mapping[str, Sample]) -> bool:
@@ -81,7 +89,7 @@ def unpasted(model: Model, samples: Mapping[str, Sample]) -> tuple[dict[str, Sam
     several_words = any(len(str(sample.prompt).split()) > 1 for sample in given.values())
     echoing = several_words and all(any(readings_without_echo(model, sample)) for sample in given.values())
     read = {place: as_printed(model, sample, echoing) for place, sample in given.items()}
-    changed = {change: [place for place in read if change in read[place][1]] for change in (ECHO, NEWLINE)}
+    changed = {change: [place for place in read if change in read[place][1]] for change in (ECHO, NEWLINE, SPACES)}
     cut = {place: sample for place, (sample, _) in read.items()}
     if changed[ECHO] and really_repeats(model, replayer, cut):
         return given, []

@@ -114,7 +114,7 @@ def closes_its_brackets(text: str) -> bool:
 
 def salad(text: str, among_languages: bool = False, may_repeat: bool = False) -> str | Gap | None:
     """The objection, None if there is none, or why the network cannot say."""
-    text = unicodedata.normalize("NFC", text.strip())
+    text = unicodedata.normalize("NFC", text.strip()).replace("\xa0", " ")  # as text is copied from a web page
     if len(text.encode(errors="replace")) < SHORTEST:
         return Gap(CHECK, f"It is under {SHORTEST} bytes, as junk can be too. Give a sentence or more.", essential=True)
     if (script := other_script(text)) not in (None, *KNOWN_SCRIPTS):
