@@ -360,6 +360,14 @@ def test_an_empty_output_clears_no_engine(gemma2, more):
     assert not wb.blame(gemma2, empty) and not wb.blame(gemma2, [*printed(gemma2, tokens=16), empty])
 
 
+@pytest.mark.parametrize("more", [{}, {"finish_reason": "length"}])
+def test_an_output_that_may_have_been_lost_accuses_no_fault(gemma2, more):
+    result = wb.blame(
+        gemma2, [*printed(gemma2, tokens=8)[:1], {"prompt": "All human beings are", "output": "", **more}]
+    )
+    assert result.undecided and not result.faults and "an empty output" in result.summary
+
+
 def test_a_wrong_word_is_not_forgiven_in_a_short_text(gemma2):
     sample = {"prompt": "All human beings are born", "temperature": 0}
     assert wb.blame(gemma2, sample | {"output": " free and"})

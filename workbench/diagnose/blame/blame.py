@@ -8,7 +8,7 @@ from torch import Tensor
 from workbench.arguments import public
 from workbench.diagnose.blame.audit import audit, broken_reference, unread
 from workbench.diagnose.blame.decide import Answer, Decision, as_if_sampled, decide
-from workbench.diagnose.blame.doubts import doubts
+from workbench.diagnose.blame.doubts import doubts, lost_outputs
 from workbench.diagnose.blame.pasted import unpasted
 from workbench.diagnose.blame.replay import mean_logit_gap, total_cost
 from workbench.diagnose.blame.result import Blame
@@ -47,6 +47,8 @@ def blame(model: Model | Source, samples: Samples, *, quantizations: Sequence[Mo
     parsed, sources = read_samples(samples), [model, *quantizations]
     models = [without_suppressed(as_model(each)) for each in sources]
     parsed, tidied = unpasted(models[0], parsed)
+    lost = lost_outputs(models[0], parsed)
+    parsed = {place: sample for place, sample in parsed.items() if place not in lost} or parsed
     files = {Trials(each, parsed): source for each, source in zip(models, sources, strict=True)}
     given, *others = files
     for other in others:
@@ -56,7 +58,7 @@ def blame(model: Model | Source, samples: Samples, *, quantizations: Sequence[Mo
     for trials in sorted(files, key=lambda trials: (trials.measure(HEALTHY), trials is not given)):
         source = files[trials]
         results[trials] = found = replace(
-            conclude(trials, parsed, decide(trials), tidied),
+            conclude(trials, parsed, decide(trials), tidied)._with_gaps(list(lost.values())),
             _source=str(source.file.paths[0]) if isinstance(source, Model) else str(source),
         )
         if found.verdict != "unknown":

@@ -1,16 +1,19 @@
 """Why text that the correct model fits may still not clear its engine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 
 from workbench.diagnose.blame.decide import DECISIVE
+from workbench.diagnose.blame.replay import Replayer, total_cost
+from workbench.diagnose.blame.samples import Sample
 from workbench.diagnose.blame.signs import QUIET, TELLING_RUN
 from workbench.diagnose.blame.trials import Trials
 from workbench.diagnose.probes import paragraphs, probe
 from workbench.diagnose.search import HEALTHY, Hypothesis, name_of
 from workbench.display.document import some
+from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
 from workbench.result import Gap
 
@@ -59,15 +62,22 @@ def suspects(trials: Trials) -> Iterator[Gap]:
         yield Gap(f"whether it has {name_of(hypothesis)}", reason, essential=True)
 
 
+def lost_outputs(model: Model, samples: Mapping[str, Sample]) -> dict[str, Gap]:
+    """The empty outputs that a client may have lost. Replayed as a stop, each would accuse a fault by one token."""
+
+    def lost(sample: Sample) -> bool:
+        if sample.output or sample.ids or sample.stopped:
+            return False
+        return sample.cut_off or total_cost(Replayer(model, {"": sample}).replay(model)[0]) > 0
+
+    reason = "{} has no text where some is due. Give all that was generated, thinking too, or its finish_reason."
+    return {place: Gap("an empty output", reason.format(place), True) for place, s in samples.items() if lost(s)}
+
+
 def endings(trials: Trials, places: Sequence[str]) -> Iterator[Gap]:
     routes, tokenizer = trials.routes[HEALTHY].values(), trials.model.tokenizer
     for place, sample, route in zip(places, trials.replayer.samples, routes, strict=True):
-        if sample.cut_off and not (sample.output or sample.ids):
-            reason = (
-                f"{place} has no text, though it ran to its limit of tokens. Give all that was generated, thinking too."
-            )
-            yield Gap("an empty output", reason, essential=True)
-        elif sample.cut_off and sample.chat and route.tokens[-1] in tokenizer.stop_ids:
+        if sample.cut_off and sample.chat and route.tokens[-1] in tokenizer.stop_ids:
             reason = f'{place} ends in a stop token, and yet its finish_reason is "length". Run it for more tokens.'
             yield Gap("whether it has stop_token_missing", reason, essential=True)
 
