@@ -1,6 +1,7 @@
 """Why text that the correct model fits may still not clear its engine."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, zip_longest
 
 import numpy as np
 import torch
@@ -14,7 +15,6 @@ from workbench.diagnose.probes import paragraphs, probe
 from workbench.diagnose.search import HEALTHY, Hypothesis, name_of
 from workbench.display.document import some
 from workbench.engine.model import Model
-from workbench.faults.catalogue import FAULTS
 from workbench.result import Gap
 
 SUSPICIOUS = DECISIVE / 2  # nats of lead, or odds of 12 to 1. By luck, a fault has that in few sound engines' text.
@@ -35,7 +35,7 @@ def deciding_prompts(trials: Trials, hypothesis: Hypothesis) -> list[str]:
         ids = model.encode(prompt)
         logits = model.logits(ids + made.ids)[len(ids) - 1 : -1]
         gaps[prompt] = float((logits.amax(1) - logits[torch.arange(len(logits)), made.ids]).sum())
-    return [prompt for prompt in sorted(gaps, key=lambda prompt: -gaps[prompt])[:DECIDING] if gaps[prompt]]
+    return [prompt for prompt in sorted(gaps, key=lambda prompt: -gaps[prompt]) if gaps[prompt]]
 
 
 def suspects(trials: Trials) -> Iterator[Gap]:
@@ -48,18 +48,17 @@ def suspects(trials: Trials) -> Iterator[Gap]:
         return
     plain = [(guess,) for fault in trials.faults if fault.name not in ROUNDINGS for guess in trials.plain(fault)]
     exact = [hypothesis for hypothesis in plain if hypothesis in trials.routes and not misses(hypothesis)]
-    for hypothesis in (h for h in exact if trials.evidence(HEALTHY).total - trials.evidence(h).total > SUSPICIOUS):
-        prompts = " and ".join(map(repr, deciding_prompts(trials, hypothesis)))
-        sample = (
-            f"the engine's {NEW_TOKENS} greedy tokens after {prompts}"
-            if prompts
-            else FAULTS[hypothesis[0].fault].shown_by
-        )
-        reason = (
-            f"That fault prints exactly this text. The correct model misses {misses(HEALTHY)} of the tokens, narrowly "
-            f"enough for rounding to do it. To decide, add {sample}."
-        )
-        yield Gap(f"whether it has {name_of(hypothesis)}", reason, essential=True)
+    if not (leading := [h for h in exact if trials.evidence(HEALTHY).total - trials.evidence(h).total > SUSPICIOUS]):
+        return
+    in_turn = chain.from_iterable(zip_longest(*(deciding_prompts(trials, h) for h in leading[:DECIDING])))
+    prompts = " and ".join(map(repr, list(dict.fromkeys(filter(None, in_turn)))[:DECIDING]))
+    sample = f"the engine's {NEW_TOKENS} greedy tokens after {prompts}" if prompts else "log-probabilities"
+    names = " or ".join(map(name_of, leading))
+    reason = (
+        f"With {names} the model prints exactly this text. Without, it misses {misses(HEALTHY)} of the tokens, "
+        f"narrowly enough for rounding to do it. To decide, add {sample}."
+    )
+    yield Gap(f"whether it has {names}", reason, essential=True)
 
 
 def lost_outputs(model: Model, samples: Mapping[str, Sample]) -> dict[str, Gap]:
