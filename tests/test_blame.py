@@ -399,3 +399,14 @@ def test_a_word_that_a_broken_model_repeats_is_no_echo(gemma2):
 def test_one_sample_may_have_an_echo(gemma2):
     first, *others = printed(gemma2, tokens=16)
     assert wb.blame(gemma2, [*pasted([first], PASTES["echo"]), *others])
+
+
+@pytest.mark.slow
+def test_log_probabilities_do_not_make_a_fault_look_chaotic(gemma3):
+    engine, samples = replace(gemma3, parts=gemma3.parts.at("blk.3.ffn_out", torch.zeros_like)), []
+    for prompt in "Say hello to my cat", "The capital of France":
+        made = engine.generate(prompt, 32)
+        logprobs = -engine.losses(made.prompt_ids + made.ids, len(made.prompt_ids))
+        samples.append({"prompt": prompt, "ids": made.ids, "logprobs": logprobs})
+    result = wb.blame(gemma3, samples)
+    assert (result.verdict, result.faults) == ("unknown", [])

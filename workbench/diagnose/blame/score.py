@@ -57,6 +57,7 @@ class Evidence:
     places: np.ndarray  # [tokens]: the sample and the character, as one number, for pairing with another hypothesis
     logprob_errors: list[np.ndarray]  # for each sample, [2, reported tokens]: each one's error, and the error to expect
     noise: float  # what rounding does to the leading logits, at the median token
+    entropy: float  # nats, of the roughest engine's choice of a token, on average
 
     @property
     def level(self) -> int:
@@ -70,11 +71,6 @@ class Evidence:
     def total_as_noise(self) -> float:
         """The least NLL, if the engine may be as noisy as it likes."""
         return float(self.nll.sum(1).min())
-
-    @property
-    def entropy(self) -> float:
-        """Of a choice of the roughest engine, on average."""
-        return float(self.expected[ROUGHEST].mean())
 
     @property
     def excess(self) -> np.ndarray:
@@ -203,20 +199,31 @@ def place(sample: int, character: int) -> int:
 
 def weigh(readings: Sequence[Reading], temperatures: Sequence[float]) -> Evidence:
     overall = np.median(np.concatenate([reading.noise for reading in readings]))
-    terms, places, errors = [], [], []
+    terms, places, errors, entropies = [], [], [], list[float]()
     for number, (reading, temperature) in enumerate(zip(readings, temperatures, strict=True)):
         route, measured = reading.route, pooled(reading.noise, overall)
         noise = np.maximum(LEAST_NOISE, LEVELS[:, None] * measured)
         usual = measured * -np.expm1(reading.logprobs) + LOGPROB_ROUNDING  # d log p = (1 - p) d logit
         errors.append(np.stack([route.reported - reading.logprobs, usual])[:, ~np.isnan(route.reported)])
         term = choice_terms(reading, np.hypot(noise, temperature * SHARPENINGS[:, None]))
+        entropies += term[1, ROUGHEST].tolist()
         term += logprob_terms(reading.logprobs, route.reported, ODDS_NOISE * noise)
         term[0] += MISSED_STOP * route.missed_stops
         terms.append(term)
         places += [place(number, end) for end in route.ends]
     nll, expected, variance, floors = np.concatenate(terms, axis=-1)
     favourites = [token for reading in readings for token in reading.favourites]
-    return Evidence(nll, expected, variance, floors[ROUGHEST], favourites, np.array(places), errors, float(overall))
+    return Evidence(
+        nll,
+        expected,
+        variance,
+        floors[ROUGHEST],
+        favourites,
+        np.array(places),
+        errors,
+        float(overall),
+        float(np.mean(entropies)),
+    )
 
 
 def likeliest_temperature(readings: Sequence[Reading]) -> float:

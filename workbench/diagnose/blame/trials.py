@@ -29,6 +29,7 @@ JUNK = 0.6  # the mean cost of a token, above which a walk no longer knows how t
 FELT = 0.5  # logits, by which a fault must move some gap when it is in every layer, to be looked for in one
 FELT_SHARE = 0.5  # the same, as a share of the largest gap to be explained. One layer can do as much harm as all.
 CHAOTIC = 0.75  # nats of entropy that rounding gives a greedy choice. SmolLM2 has 0.3, and about 3 with norm_plus_one.
+CHAOTIC_COST = 0.9  # of the correct model's. The true fault pays up to 0.8 of it, and a wrong one about all.
 FORETOLD, FORETOLD_SHARE = 5, 0.01  # distinct tokens. The wrong chaotic fault hits one or two, such as a comma.
 CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
 
@@ -116,11 +117,14 @@ class Trials(Search):
         return self.evidence(self.ranked[0]).clean or self.foretells(self.ranked[0])
 
     def foretold(self, routes: Routes) -> int:
-        """How many distinct tokens a walk has hit, among those that the correct model does not explain."""
-        healthy = self.evidence(HEALTHY)
+        """How many distinct tokens a walk has hit that the correct model does not explain, and that are no repeats."""
+        healthy, hits = self.evidence(HEALTHY), set[int]()
         junk = set(healthy.places[healthy.unexplained].tolist())
-        steps = ((i, *step) for i, r in routes.items() for step in zip(r.tokens, r.ends, r.logit_gaps, strict=True))
-        return len({token for index, token, end, logit_gap in steps if not logit_gap and place(index, end) in junk})
+        for index, route in routes.items():
+            for step, (token, end) in enumerate(zip(route.tokens, route.ends, strict=True)):
+                new = token not in route.prompt and token not in route.tokens[:step]
+                hits |= {token} if new and not route.logit_gaps[step] and place(index, end) in junk else set()
+        return len(hits)
 
     def foretells(self, hypothesis: Hypothesis) -> bool:
         """Whether a fault makes the model chaotic, and still hits more of the junk's tokens than chance could.
@@ -128,6 +132,8 @@ class Trials(Search):
         Then no run follows another's text for long: one token that is rounded or spelt otherwise spoils all after it.
         """
         if len(hypothesis) != 1 or hypothesis[0].scope or any(self.temperatures):
+            return False
+        if self.costs[hypothesis] >= CHAOTIC_COST * self.costs[HEALTHY]:
             return False
         enough = max(FORETOLD, FORETOLD_SHARE * len(self.evidence(HEALTHY).floors))
         return self.foretold(self.routes[hypothesis]) >= enough and self.evidence(hypothesis).entropy > CHAOTIC
