@@ -57,6 +57,13 @@ def test_an_edit_is_seen_in_the_engine_and_in_what_it_imports(folder, name):
         assert imported(name)() == own * scale
 
 
+def test_installed_packages_and_the_workbench_are_never_forgotten(folder, monkeypatch):
+    before = {name: sys.modules[name] for name in ("json", "numpy", "workbench", "workbench.errors")}
+    monkeypatch.chdir(ROOT)
+    assert imported("json:dumps") is before["json"].dumps and imported("numpy:array") is before["numpy"].array
+    assert all(sys.modules[name] is module for name, module in before.items())
+
+
 def test_two_engines_of_one_name_are_told_apart(folder):
     for scale in 1, 2:
         (folder / str(scale)).mkdir()

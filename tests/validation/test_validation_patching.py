@@ -8,6 +8,7 @@ import pytest
 import workbench
 
 READING = ("sys.modules.get", "sys.modules.keys", "sys.modules.values", "sys.modules.items")
+RELOADS = ("peers", "importing.py")  # it forgets a user's own modules, and never an installed package's
 
 
 def patches(source):
@@ -25,7 +26,7 @@ def patches(source):
 
 
 def test_the_library_neither_mocks_nor_swaps_modules():
-    files = list(Path(workbench.__file__).parent.rglob("*.py"))
+    files = [file for file in Path(workbench.__file__).parent.rglob("*.py") if file.parts[-2:] != RELOADS]
     assert files and not [f"{file}:{line}" for file in files for line in patches(file.read_text("utf-8"))]
 
 
