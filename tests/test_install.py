@@ -62,4 +62,5 @@ def test_a_git_url_without_a_compiler(tmp_path, clone):
     workbench = install(tmp_path, f"git+{clone.as_uri()}", CC="false")
     done = workbench("generate", "specimen:gemma2", "All human beings are born", "--max-tokens", 4, "--backend", "auto")
     assert done.stdout.startswith(" free") and done.stderr.count("\n") == 1 and "slow" in done.stderr
-    assert "passes every check" in workbench("report", "--only", "gibberish", "--only", "doctor").stdout
+    report = workbench("report", "--only", "gibberish", "--only", "doctor")
+    assert "passes the checks of gibberish, doctor" in report.stdout
