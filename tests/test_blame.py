@@ -398,7 +398,8 @@ def test_a_word_that_a_broken_model_repeats_is_no_echo(gemma2):
 
 def test_one_sample_may_have_an_echo(gemma2):
     first, *others = printed(gemma2, tokens=16)
-    assert wb.blame(gemma2, [*pasted([first], PASTES["echo"]), *others])
+    result = wb.blame(gemma2, [*pasted([first], PASTES["echo"]), *others])
+    assert (result.verdict, result.unexplained) == ("healthy", 0) and "Sample 1" in result.notes[0]
 
 
 @pytest.mark.slow

@@ -247,10 +247,10 @@ def test_two_different_models(gemma2, gemma3):
 
 
 @pytest.mark.parametrize("way", [1, -1])
-def test_two_models_with_other_vocabularies_are_called_different(tmp_path, gemma2, way):
-    other = checkpoints.write(tmp_path / "m.gguf", "llama3", checkpoints.random_model("llama3"))
+def test_two_models_with_other_vocabularies_are_called_different(shared, gemma2, way):
+    other = shared / "cases/parity/gemma3.gguf"
     for side in gemma2, gemma2.trace("All human beings"):
-        with pytest.raises(wb.WorkbenchError, match="same model"):
+        with pytest.raises(wb.WorkbenchError, match="different models"):
             wb.compare(*[side, other][::way])
 
 
