@@ -64,6 +64,7 @@ def test_a_log_names_the_layer_and_the_tensor(way):
         stamped("Mar {:2} 05:06:07 "),
         stamped("[{:5}.25] "),
         stamped("llama-1  | "),
+        lambda text: text.replace(" ", "\xa0"),
     ],
 )
 def test_a_log_passes_against_its_own_file(tmp_path, shifted, as_saved):
@@ -98,7 +99,7 @@ def test_a_log_without_its_values_says_so(tmp_path):
 
 def test_a_log_with_no_node_shows_its_end(tmp_path):
     with pytest.raises(wb.WorkbenchError, match=r"shows no node.*failed to load model"):
-        wb.compare("specimen:gemma2", saved(tmp_path, "main: failed to load model\n"))
+        wb.compare("specimen:gemma2", saved(tmp_path, "a" * 500_000 + "\nmain: failed to load model\n"))
 
 
 def base_file(path, logits):

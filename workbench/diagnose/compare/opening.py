@@ -29,7 +29,7 @@ from workbench.files.source import decode_text, read_text
 from workbench.peers.checkpoint import FAMILY_OF_TYPE, open_checkpoint
 from workbench.peers.llama_cpp.build import tail
 from workbench.peers.llama_cpp.llama_cpp import LlamaCpp
-from workbench.peers.llama_cpp.log import HEADING
+from workbench.peers.llama_cpp.log import HEADING, as_printed
 from workbench.peers.llama_cpp.logits import BASE_MAGIC, read_saved_logits, saved_stem
 
 LOG_START = 1 << 20  # bytes, within which even a verbose log has come to its first node
@@ -65,7 +65,7 @@ def written_by_llama_cpp(path: Path) -> Side | None:
             return BaseSide(path)
     if start.startswith(b"GGUF"):
         return None
-    if HEADING.search(text := decode_text(start, "replace")):
+    if HEADING.search(as_printed(text := decode_text(start, "replace"))):
         return LogSide(path.name, read_text(path, "replace"))
     if path.suffix.lower() in (".log", ".txt"):
         raise WorkbenchError(

@@ -23,7 +23,7 @@ SOURCE = re.compile(r"(?:^|, )([^{}]*)\{\d[\d, ]*\}")
 NUMBER = r"-?(?:\d+\.\d+|nan|inf)"
 PRINTED = re.compile(r"(?P<values>.*)sum = (?P<sum>-?(?:\d+\.\d{6}|nan|inf))", re.S)
 COLOUR, STAMP = re.compile(r"\x1b\[[\d;]*m"), re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} [IWED] ?")
-PREFIX = re.compile(r"^(.*?)\w*(?:cb_eval|ggml_debug): ", re.MULTILINE)  # whatever stands before a heading
+PREFIX = re.compile(r"^(.{0,300}?)\w{0,40}(?:cb_eval|ggml_debug): ", re.MULTILINE)  # whatever stands before a heading
 IDS = re.compile(r"number of input tokens = (\d+)\n((?: *\d+\n)*)|Token ids \((\d+)\):\n(.*)")
 
 
@@ -81,7 +81,7 @@ def shape_of(prefix: str) -> str:
 
 def as_printed(text: str) -> str:
     """Without colours, llama.cpp's own timestamps, and whatever a CI or a container puts before each line."""
-    text = STAMP.sub("", COLOUR.sub("", text))
+    text = STAMP.sub("", COLOUR.sub("", text.replace("\xa0", " ")))  # a CI's web page has no-break spaces
     shapes = Counter(shape_of(prefix.strip()) for prefix in PREFIX.findall(text))
     prefix = re.compile(rf"^\s*{max(shapes, key=shapes.__getitem__, default='')}")
     return "".join(f"{prefix.sub('', line).strip()}\n" for line in text.splitlines())
