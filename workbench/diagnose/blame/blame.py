@@ -93,7 +93,7 @@ def conclude(trials: Trials, samples: Mapping[str, Sample], decision: Decision, 
     notes += [CHAOS] if decision.chaotic else []
     gaps += [*unaudited, *unread(list(samples), trials.replayer.samples, routes, model.config.context_length)]
     gaps += broken_reference(model, routes) if verdict == "healthy" else ()
-    gaps += doubts(trials, list(samples)) if decision.verdict == "healthy" else ()
+    gaps += doubts(trials, list(samples)) if verdict == decision.verdict == "healthy" else ()
 
     fitted = [g for g in named if replayed == "fault" and g.value is not None and not FAULTS[g.fault].whole]
     shown = replayed == "unknown" or any(gap.check == UNSTATED for gap in gaps)
