@@ -19,6 +19,10 @@ Markdown = Annotated[bool, Option("--markdown", help="Print the result as Markdo
 Backend = Annotated[str, Option(help="auto, reference, cpu or triton.")]
 Threads = Annotated[int | None, Option(help="By default, one for each core.")]
 Thinking = Annotated[bool | None, Option("--thinking/--no-thinking", help="Set enable_thinking in the chat template.")]
+InTurn = Annotated[
+    bool | None,
+    Option("--chat/--no-chat", help="Frame the text as the model's own turn. By default, if it cannot predict it raw."),
+]
 Faults = Annotated[list[str] | None, Option("--fault", help="A fault to make, as NAME or NAME:VALUE. Repeatable.")]
 
 

@@ -11,6 +11,7 @@ import workbench as wb
 from workbench.cli.common import (
     Backend,
     Faults,
+    InTurn,
     Json,
     Markdown,
     Source,
@@ -23,11 +24,6 @@ from workbench.cli.common import (
 from workbench.display.document import printable
 from workbench.errors import WorkbenchError
 from workbench.files.source import DEFAULT_SOURCE, read_passage
-
-InTurn = Annotated[
-    bool | None,
-    Option("--chat/--no-chat", help="Frame the text as the model's own turn. By default, if it cannot predict it raw."),
-]
 
 
 @app.command()

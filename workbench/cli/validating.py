@@ -10,6 +10,7 @@ import workbench as wb
 from workbench.cli.common import (
     Backend,
     Faults,
+    InTurn,
     Json,
     Markdown,
     Source,
@@ -19,7 +20,6 @@ from workbench.cli.common import (
     finish,
     load,
 )
-from workbench.cli.running import InTurn
 from workbench.files.source import DEFAULT_SOURCE, read_passage
 
 RESULTS = Path("workbench-results.jsonl")
