@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from workbench.diagnose.blame.decide import DECISIVE
-from workbench.diagnose.blame.replay import Replayer, total_cost
+from workbench.diagnose.blame.replay import cost_of
 from workbench.diagnose.blame.samples import Sample
 from workbench.diagnose.blame.signs import QUIET, TELLING_RUN
 from workbench.diagnose.blame.trials import Trials
@@ -67,7 +67,7 @@ def lost_outputs(model: Model, samples: Mapping[str, Sample]) -> dict[str, Gap]:
     def lost(sample: Sample) -> bool:
         if sample.output or sample.ids or sample.stopped:
             return False
-        return sample.cut_off or total_cost(Replayer(model, {"": sample}).replay(model)[0]) > 0
+        return sample.cut_off or cost_of(model, sample) > 0
 
     reason = "{} has no text where some is due. Give all that was generated, thinking too, or its finish_reason."
     return {place: Gap("an empty output", reason.format(place), True) for place, s in samples.items() if lost(s)}

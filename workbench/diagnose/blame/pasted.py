@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from workbench.diagnose.blame.audit import output_conflict
-from workbench.diagnose.blame.replay import Replayer, prompt_ids, total_cost
+from workbench.diagnose.blame.replay import Replayer, cost_of, prompt_ids, total_cost
 from workbench.diagnose.blame.samples import Sample
 from workbench.diagnose.blame.trials import Trials
 from workbench.display.document import some
@@ -53,8 +53,7 @@ def without_echo(model: Model, sample: Sample) -> Iterator[Sample]:
 
 
 def fits_better(model: Model, other: Sample, usual: Sample) -> bool:
-    ours, theirs = (total_cost(Replayer(model, {"": each}).replay(model)[0]) for each in (other, usual))
-    return ours * (1 if usual.temperature else CLEARLY) < theirs
+    return cost_of(model, other) * (1 if usual.temperature else CLEARLY) < cost_of(model, usual)
 
 
 def readings_without_echo(model: Model, sample: Sample) -> Iterator[tuple[Sample, list[str]]]:

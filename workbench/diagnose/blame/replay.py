@@ -224,3 +224,8 @@ class Replayer:
                 if lost(routes):
                     return routes, True
         return dict(sorted(routes.items())), False
+
+
+def cost_of(model: Model, sample: Sample) -> float:
+    """What the model pays to walk one sample."""
+    return total_cost(Replayer(model, {"": sample}).replay(model)[0])
