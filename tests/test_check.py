@@ -141,7 +141,7 @@ def test_a_baseline_is_small_and_needs_no_model(gemma2, tmp_path):
         ((SAVED, "nowhere:engine"), "Cannot import"),
         ((SAVED, ROOT / "LICENSE"), "LICENSE"),
         ((SAVED, print, "fp8"), "precision"),
-        ((next((ROOT / "tests/released").glob("trace*")), print), "no baseline"),
+        ((next((ROOT / "tests/stored").glob("trace*")), print), "no baseline"),
     ],
 )
 def test_bad_input(arguments, cause):

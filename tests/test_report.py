@@ -18,7 +18,7 @@ from workbench.report.paths import redactor, spellings
 from workbench.result import Advice
 
 NASTY = '"]\nraise SystemExit <script>alert(1)</script> {x}'
-RELEASED_PAGE = ROOT / "tests/released/page.html"
+RELEASED_PAGE = ROOT / "tests/stored/page.html"
 QUICK = {"depths": "[0, 64]", "seconds": "1"}
 
 

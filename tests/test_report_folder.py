@@ -11,7 +11,7 @@ import pytest
 import workbench as wb
 from workbench.report import Page, write_report
 
-RELEASED_PAGE = Path(__file__).with_name("released") / "page.html"
+RELEASED_PAGE = Path(__file__).with_name("stored") / "page.html"
 MINE = "<!doctype html><title>My own page</title>"
 
 

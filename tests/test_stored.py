@@ -15,6 +15,7 @@ import workbench as wb
 from workbench.files.families import ARCHITECTURES
 from workbench.measure.evaluation.journal import Journal
 
+STORED = Path(__file__).with_name("stored")
 RELEASED = Path(__file__).with_name("released")
 # A fault's default is to apply to every family, however many there are.
 FIRST_FAMILIES = ("gemma", "gemma2", "gemma3", "llama", "qwen2", "qwen3", "qwen3moe")
@@ -49,13 +50,13 @@ def test_no_attribute_or_fault_is_gone(today):
 
 
 def test_a_stored_trace_opens_whole():
-    comparison = wb.compare("specimen:gemma2", RELEASED / "trace.npz")
+    comparison = wb.compare("specimen:gemma2", STORED / "trace.npz")
     assert comparison.ok and [each.tap for each in comparison.taps] == list(wb.load().trace("All"))
-    assert wb.compare(wb.load().with_fault("rope_pairing"), RELEASED / "trace.npz").first_mismatch == "blk.0.q"
+    assert wb.compare(wb.load().with_fault("rope_pairing"), STORED / "trace.npz").first_mismatch == "blk.0.q"
 
 
 def test_a_repaired_file_opens_whole_and_keeps_its_history(tmp_path):
-    path = RELEASED / "repaired.gguf"
+    path = STORED / "repaired.gguf"
     logits = wb.load(path, "reference").logits([2, 270, 280])[-1, :3]
     assert logits.tolist() == pytest.approx([1.8626, 0.4024, -0.1939], abs=1e-4)
     diagnosis = wb.doctor(path, probe=False)
@@ -65,7 +66,7 @@ def test_a_repaired_file_opens_whole_and_keeps_its_history(tmp_path):
 
 
 def test_every_stored_result_is_read(tmp_path):
-    path = shutil.copy(RELEASED / "results.jsonl", tmp_path / "results.jsonl")
+    path = shutil.copy(STORED / "results.jsonl", tmp_path / "results.jsonl")
     records = [json.loads(line) for line in path.read_text().splitlines()]
     assert len(records) == 4
     for record in records:
@@ -78,10 +79,10 @@ def test_an_evaluation_resumes_from_stored_results(tmp_path, gemma2):
     pytest.importorskip("lm_eval", reason="needs the eval extra")
     if version("lm_eval") != "0.4.13":
         pytest.skip("results are kept apart by the version of lm-eval, and these are of 0.4.13")
-    path = shutil.copy(RELEASED / "results.jsonl", tmp_path / "results.jsonl")
+    path = shutil.copy(STORED / "results.jsonl", tmp_path / "results.jsonl")
     options = {"data": write_data(tmp_path / "data"), "results": path, "max_tokens": 8, "shots": 0}
     (score,) = wb.evaluate(gemma2, "mmlu_anatomy", 2, **options).scores
-    assert score.resumed == 2 and path.read_bytes() == (RELEASED / "results.jsonl").read_bytes()
+    assert score.resumed == 2 and path.read_bytes() == (STORED / "results.jsonl").read_bytes()
 
 
 @pytest.mark.slow
