@@ -1,52 +1,17 @@
-"""What releases promised. They wrote every file in released/: never write one again."""
+"""What users stored with a release opens whole. Releases wrote every file in stored/: never write one again."""
 
-import importlib
 import json
 import shutil
 from importlib.metadata import version
 from pathlib import Path
 
-import interface
-import papermill
 import pytest
 from validation.validation_samples import write_data
 
 import workbench as wb
-from workbench.files.families import ARCHITECTURES
 from workbench.measure.evaluation.journal import Journal
 
 STORED = Path(__file__).with_name("stored")
-RELEASED = Path(__file__).with_name("released")
-# A fault's default is to apply to every family, however many there are.
-FIRST_FAMILIES = ("gemma", "gemma2", "gemma3", "llama", "qwen2", "qwen3", "qwen3moe")
-PROMISED = json.loads((RELEASED / "interface.json").read_text().replace(repr(FIRST_FAMILIES), repr(ARCHITECTURES)))
-BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
-
-
-@pytest.fixture(scope="module")
-def today():
-    return json.loads(json.dumps(interface.describe()))
-
-
-@pytest.mark.parametrize("name", PROMISED["signatures"])
-def test_a_call_that_worked_still_binds(today, name):
-    before, now = PROMISED["signatures"][name], today["signatures"][name]
-    positional = [parameter for parameter in before if parameter[1] in BY_POSITION]
-    assert now[: len(positional)] == positional
-    assert [parameter for parameter in before if parameter not in now] == []
-    assert [new for new, _, default in now if default is None] == [old for old, _, default in before if default is None]
-
-
-@pytest.mark.parametrize("kind", ["flags", "parameters"])
-def test_flags_and_notebook_parameters_keep_their_defaults(today, kind):
-    for name, before in PROMISED[kind].items():
-        assert {key: today[kind][name].get(key) for key in before} == before
-
-
-def test_no_attribute_or_fault_is_gone(today):
-    assert set(PROMISED["faults"]) <= set(today["faults"]) and set(FIRST_FAMILIES) <= set(ARCHITECTURES)
-    for name, before in PROMISED["attributes"].items():
-        assert set(before) <= set(today["attributes"][name])
 
 
 def test_a_stored_trace_opens_whole():
@@ -83,28 +48,3 @@ def test_an_evaluation_resumes_from_stored_results(tmp_path, gemma2):
     options = {"data": write_data(tmp_path / "data"), "results": path, "max_tokens": 8, "shots": 0}
     (score,) = wb.evaluate(gemma2, "mmlu_anatomy", 2, **options).scores
     assert score.resumed == 2 and path.read_bytes() == (STORED / "results.jsonl").read_bytes()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", PROMISED["parameters"])
-def test_a_users_copy_of_a_notebook_still_runs(tmp_path, name):
-    quick = {"depths": [0, 64], "seconds": 1.0} if name == "throughput" else {}
-    ran = papermill.execute_notebook(RELEASED / f"notebooks/{name}.ipynb", tmp_path / "out.ipynb", quick)
-    assert "pass" in ran.cells[-1].outputs[0].data["text/plain"]
-
-
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [
-        ("engine.catalogue", "FAULTS"), ("engine.fault", "Fault"), ("diagnose.blame.verdict", "blame"),
-        ("diagnose.compare.comparison", "compare"), ("diagnose.doctor.examination", "doctor"),
-        ("diagnose.inspection", "inspect"), ("measure.throughput", "benchmark"),
-    ],
-)  # fmt: skip
-def test_a_name_can_be_imported_from_where_it_was(module, name):
-    assert getattr(importlib.import_module(f"workbench.{module}"), name) is getattr(wb, name)
-
-
-def test_each_public_function_lives_in_the_file_of_its_name():
-    functions = interface.FUNCTIONS
-    assert [getattr(wb, name).__module__.rpartition(".")[2] for name in functions] == functions

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from workbench import kernels, released  # noqa: F401
+from workbench import kernels
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from workbench import released
 from workbench.engine.taps import Hook, hook_points
 from workbench.errors import WorkbenchError
 from workbench.files.specs import AttentionSpec, Config, DeltaNetSpec, LayerSpec
@@ -35,8 +34,7 @@ class Parts:
     spared: frozenset[str] = frozenset()  # the tensors outside the scope of the fault that is being made
 
     def with_config(self, **changes: Any) -> Parts:
-        parts, changes = released.former_changes(self, changes)
-        return replace(parts, config=replace(parts.config, **changes))
+        return replace(self, config=replace(self.config, **changes))
 
     def map_layers(self, change: Callable[[LayerSpec], LayerSpec]) -> Parts:
         return self.with_config(layer_specs=tuple(map(change, self.config.layer_specs)))

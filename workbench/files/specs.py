@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from workbench import released
 from workbench.files.family import Family
 
 Activation = Literal["gelu", "silu", "clamped_swiglu"]
@@ -133,6 +132,3 @@ class Config:
     @property
     def local_rope(self) -> Rope:
         return max(self.attention.values(), key=lambda spec: spec.local).rope
-
-    if not TYPE_CHECKING:
-        __getattr__ = released.config_field

@@ -22,7 +22,6 @@ from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
 from workbench.files.source import Source
-from workbench.released import BLAME_COLUMNS
 from workbench.result import Gap
 
 RUNNERS_UP = 3  # that are replayed to the end, so that their figures compare with the winner's
@@ -163,7 +162,7 @@ def ranking(trials: Trials, accused: Sequence[Hypothesis]) -> Iterator[Row]:
         evidence, whole = trials.evidences.get(hypothesis), hypothesis in trials.routes
         runner_up = not whole and place <= len(accused) + RUNNERS_UP
         logit_gap = trials.logit_gap(hypothesis, accused[0]) if runner_up else mean_logit_gap(walked[hypothesis])
-        row = {
+        yield {
             "hypothesis": name_of(hypothesis),
             "fits": hypothesis in accused or (evidence and evidence.fits),
             "mean logit gap": logit_gap,
@@ -172,7 +171,6 @@ def ranking(trials: Trials, accused: Sequence[Hypothesis]) -> Iterator[Row]:
             "NLL": evidence and evidence.total,
             "replayed": "all" if whole or runner_up else "until it lost",
         }
-        yield row | {old: row[new] for old, new in BLAME_COLUMNS.items()}
 
 
 def marked(trials: Trials) -> Iterator[Passage]:

@@ -9,7 +9,6 @@ from workbench.diagnose.blame.decide import Answer
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.faults.catalogue import described, faults_named
 from workbench.faults.fault import Guess
-from workbench.released import BLAME_COLUMNS
 from workbench.result import Advice, Gap, Verdict, result
 
 NEXT_STEP = "To find the stage at fault by experiment, give `check` the engine itself:"
@@ -112,7 +111,6 @@ class Blame(Verdict):
             for name, curve in self.curves.items()
         ]
         untested = [{"fault": name, "would show in": sample} for name, sample in self.not_excluded.items()]
-        ranked = [{name: row[name] for name in row if name not in BLAME_COLUMNS} for row in self.ranking]
         return [
             *map(described, faults_named(self.faults)),
             *(f"{conflict}." for conflict in self.conflicts[1:]),
@@ -121,6 +119,6 @@ class Blame(Verdict):
             Passage(NEXT_STEP, [Span(calls)]) if self.verdict in ("unknown", "ambiguous") else "",
             *self._passages,
             Table("Faults that these samples could not have shown", untested),
-            Table("Hypotheses, likeliest first", [] if self.verdict == "unknown" else ranked, folded=True),
+            Table("Hypotheses, likeliest first", [] if self.verdict == "unknown" else self.ranking, folded=True),
             *curves,
         ]
