@@ -27,7 +27,7 @@ from judge_texts import texts  # type: ignore[import-not-found]
 from torch.nn.functional import cross_entropy, embedding_bag, pad
 
 import workbench as wb
-from workbench.diagnose.judge.salad import BUCKETS, KNOWN_SCRIPTS, SHORTEST, STEP, WIDTH, WINDOW, features
+from workbench.diagnostics.judge.salad import BUCKETS, KNOWN_SCRIPTS, SHORTEST, STEP, WIDTH, WINDOW, features
 
 REAL, SALAD, CIRCLING = range(3)
 BATCHES, BATCH, HIDDEN = 8000, 256, 32

@@ -7,7 +7,7 @@ import torch
 from support import edited
 
 import workbench as wb
-from workbench.diagnose.probes import probe
+from workbench.diagnostics.probes import probe
 from workbench.kernels.quantized import Quant
 
 TEXT = "\n".join(probe(name) for name in ("story", "facts"))

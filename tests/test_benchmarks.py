@@ -16,8 +16,8 @@ from support import ROOT, peer
 
 import workbench as wb
 from workbench.faults.fault import Guess
-from workbench.peers.checkpoint import open_checkpoint
-from workbench.peers.engines import transformers_engine
+from workbench.runners.checkpoint import open_checkpoint
+from workbench.runners.engines import transformers_engine
 
 pytestmark = pytest.mark.slow
 FIELD_MARK = 10  # of 12 faults

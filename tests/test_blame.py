@@ -11,8 +11,8 @@ import torch
 from support import edited, peer
 
 import workbench as wb
-from workbench.diagnose.blame.samples import read_samples
-from workbench.diagnose.blame.signs import signs
+from workbench.diagnostics.blame.samples import read_samples
+from workbench.diagnostics.blame.signs import signs
 from workbench.faults.fault import Guess
 from workbench.kernels.quantized import Quant, QuantizedTensor
 

@@ -12,7 +12,7 @@ from wrong_engines import wrong
 
 import workbench as wb
 from workbench.kernels.quantized import Quant
-from workbench.peers.engines import own_engine, transformers_engine
+from workbench.runners.engines import own_engine, transformers_engine
 
 CONTEXT = 100
 SAVED = ROOT / "tests/stored/baseline-1.npz"  # of specimen:gemma2, with a context of 100

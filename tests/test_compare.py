@@ -14,10 +14,10 @@ import torch
 from support import ROOT, edited, peer, run
 
 import workbench as wb
-from workbench.diagnose.probes import probe
+from workbench.diagnostics.probes import probe
 from workbench.files.container import open_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
-from workbench.peers.checkpoint import open_checkpoint
+from workbench.runners.checkpoint import open_checkpoint
 
 IDS = np.random.default_rng(0).integers(4096, size=40).tolist()
 NAME = "blk.1.ffn_up.weight"
@@ -184,7 +184,7 @@ def test_a_text_in_a_file(tmp_path):
 
 def test_slices_change_nothing(llama, monkeypatch):
     whole = wb.compare(*llama, IDS)
-    monkeypatch.setattr("workbench.diagnose.compare.activations.SLICE_VALUES", 7 * 4096)
+    monkeypatch.setattr("workbench.diagnostics.compare.activations.SLICE_VALUES", 7 * 4096)
     sliced = wb.compare(*llama, IDS)
     assert sliced.kl == pytest.approx(whole.kl, abs=1e-4)
     assert sliced.logits.top_agreement == pytest.approx(whole.logits.top_agreement)

@@ -8,7 +8,7 @@ import pytest
 from support import edited, norm_names, peer, run
 
 import workbench as wb
-from workbench.diagnose.probes import probe
+from workbench.diagnostics.probes import probe
 from workbench.files.container import open_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
@@ -134,7 +134,7 @@ def test_a_model_that_cannot_predict_text_is_not_ok_though_no_cause_is_found(tmp
 
 
 def test_a_model_need_not_know_english(monkeypatch):
-    monkeypatch.setattr("workbench.diagnose.passages.probe", lambda _: probe("facts"))  # which it never saw
+    monkeypatch.setattr("workbench.diagnostics.passages.probe", lambda _: probe("facts"))  # which it never saw
     assert wb.doctor().ok
 
 

@@ -9,7 +9,7 @@ from support import edited, norm_names
 from test_parity import SHARED_CASES
 
 import workbench as wb
-from workbench.diagnose.probes import probe
+from workbench.diagnostics.probes import probe
 from workbench.files.container import open_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
 

@@ -8,8 +8,8 @@ import torch
 from support import ROOT, edited
 
 import workbench as wb
-from workbench.diagnose.compare.opening import open_side
-from workbench.diagnose.compare.settings import compare_settings
+from workbench.diagnostics.compare.opening import open_side
+from workbench.diagnostics.compare.settings import compare_settings
 
 IDS = list(range(300, 340))
 TAP = "blk.1.attn_heads"

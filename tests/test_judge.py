@@ -10,8 +10,8 @@ from support import ROOT, peer, run
 from written_answers import ANSWERS
 
 import workbench as wb
-from workbench.diagnose.probes import opening, paragraphs, probe
-from workbench.diagnose.symptoms import symptoms
+from workbench.diagnostics.probes import opening, paragraphs, probe
+from workbench.diagnostics.symptoms import symptoms
 
 LANGUAGES = sorted(path.stem for path in (ROOT / "data/udhr").glob("*.txt"))
 

@@ -9,7 +9,7 @@ import torch
 from support import edited, peer
 
 import workbench as wb
-from workbench.diagnose.probes import probe
+from workbench.diagnostics.probes import probe
 from workbench.files.container import open_gguf
 from workbench.files.writer import write_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor

@@ -16,7 +16,7 @@ from support import edited, run
 
 import workbench as wb
 from workbench.cli import app
-from workbench.diagnose.probes import probe
+from workbench.diagnostics.probes import probe
 from workbench.files.output import Kind, atomic, output_path
 
 ANYTHING = Kind("a file", lambda path: True)

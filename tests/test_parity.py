@@ -9,7 +9,7 @@ import torch
 from support import edited, peer
 
 import workbench as wb
-from workbench.diagnose.probes import paragraphs, probe
+from workbench.diagnostics.probes import paragraphs, probe
 from workbench.files.families import FAMILIES
 from workbench.kernels.quantized import Quant
 

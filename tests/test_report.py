@@ -12,7 +12,7 @@ from servers import serve
 from support import ROOT, edited, norm_names, run
 
 import workbench as wb
-from workbench.diagnose.probes import probe
+from workbench.diagnostics.probes import probe
 from workbench.report import USUAL, Page, Report, share_out, write_report
 from workbench.report.paths import redactor, spellings
 from workbench.result import Advice

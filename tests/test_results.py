@@ -10,9 +10,9 @@ from matplotlib.colors import rgb_to_hsv, to_rgb
 from support import edited
 
 import workbench as wb
-from workbench.diagnose.probes import probe
-from workbench.diagnose.scripts import SCRIPTS
-from workbench.diagnose.symptoms import symptoms
+from workbench.diagnostics.probes import probe
+from workbench.diagnostics.scripts import SCRIPTS
+from workbench.diagnostics.symptoms import symptoms
 from workbench.display.colours import script_colour
 from workbench.display.document import Table
 from workbench.display.markdown import to_markdown

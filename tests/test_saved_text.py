@@ -8,7 +8,7 @@ from support import edited
 
 import workbench as wb
 from workbench.cli import app
-from workbench.diagnose.probes import probe
+from workbench.diagnostics.probes import probe
 
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"]
 TEXT = f"{probe('rights')}\nÇa coûte 5 € à 東京 🙂\n"

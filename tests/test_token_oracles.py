@@ -18,7 +18,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 from vocabularies import TEXTS, sentencepiece_keys
 
 import workbench as wb
-from workbench.diagnose.probes import paragraphs, probe
+from workbench.diagnostics.probes import paragraphs, probe
 from workbench.files.writer import write_gguf
 from workbench.text.pre_tokenizers import PRE_TOKENIZERS
 

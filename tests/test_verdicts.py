@@ -6,7 +6,7 @@ from support import edited, run
 from validation.validation_samples import write_data
 
 import workbench as wb
-from workbench.diagnose.probes import probe
+from workbench.diagnostics.probes import probe
 from workbench.measure.evaluation.validate import validate
 from workbench.result import Gap, Verdict, result
 

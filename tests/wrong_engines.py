@@ -15,8 +15,8 @@ import transformers as hf
 from transformers.models.llama import modeling_llama as llama
 
 import workbench as wb
-from workbench.peers.checkpoint import open_checkpoint
-from workbench.peers.engines import transformers_engine
+from workbench.runners.checkpoint import open_checkpoint
+from workbench.runners.engines import transformers_engine
 
 PASS_MARK = 0.9  # the share of the bugs whose stage is right
 BUGS = {}  # from a name to the stage that should fail, the layer if it is in one, and what makes it

@@ -8,12 +8,12 @@ from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
     from workbench import notebook
-    from workbench.diagnose.blame.blame import blame
-    from workbench.diagnose.check.check import check
-    from workbench.diagnose.compare.compare import compare
-    from workbench.diagnose.doctor.doctor import doctor
-    from workbench.diagnose.inspect import inspect
-    from workbench.diagnose.judge.judge import judge
+    from workbench.diagnostics.blame.blame import blame
+    from workbench.diagnostics.check.check import check
+    from workbench.diagnostics.compare.compare import compare
+    from workbench.diagnostics.doctor.doctor import doctor
+    from workbench.diagnostics.inspect import inspect
+    from workbench.diagnostics.judge.judge import judge
     from workbench.engine.load import load
     from workbench.faults.catalogue import FAULTS
     from workbench.faults.fault import Fault
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from workbench.measure.perplexity import perplexity
     from workbench.measure.quants.quants import quants
     from workbench.measure.sweeps.sweep import sweep
-    from workbench.peers.llama_cpp.llama_cpp import llama_cpp
+    from workbench.runners.llama_cpp.llama_cpp import llama_cpp
     from workbench.text.load_tokenizer import load_tokenizer
 
 __version__ = "0.1.0"
@@ -38,14 +38,14 @@ _HOMES = {
     "FAULTS": "faults.catalogue",
     "Fault": "faults.fault",
     "benchmark": "measure.benchmark",
-    "blame": "diagnose.blame.blame",
-    "check": "diagnose.check.check",
-    "compare": "diagnose.compare.compare",
-    "doctor": "diagnose.doctor.doctor",
+    "blame": "diagnostics.blame.blame",
+    "check": "diagnostics.check.check",
+    "compare": "diagnostics.compare.compare",
+    "doctor": "diagnostics.doctor.doctor",
     "evaluate": "measure.evaluation.evaluate",
-    "inspect": "diagnose.inspect",
-    "judge": "diagnose.judge.judge",
-    "llama_cpp": "peers.llama_cpp.llama_cpp",
+    "inspect": "diagnostics.inspect",
+    "judge": "diagnostics.judge.judge",
+    "llama_cpp": "runners.llama_cpp.llama_cpp",
     "load": "engine.load",
     "load_tokenizer": "text.load_tokenizer",
     "perplexity": "measure.perplexity",

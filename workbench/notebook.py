@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Annotated
 
 from workbench.arguments import PathLike, Within, public
-from workbench.diagnose.check.baseline import BASELINE
-from workbench.diagnose.doctor.repair import REPAIRED
-from workbench.diagnose.norm_check import check_norms
-from workbench.diagnose.probes import familiar, familiar_ids, frame_for, opening
-from workbench.diagnose.symptoms import entropy, side_by_side, symptoms
+from workbench.diagnostics.check.baseline import BASELINE
+from workbench.diagnostics.doctor.repair import REPAIRED
+from workbench.diagnostics.norm_check import check_norms
+from workbench.diagnostics.probes import familiar, familiar_ids, frame_for, opening
+from workbench.diagnostics.symptoms import entropy, side_by_side, symptoms
 from workbench.display.checks import CheckFailed, conclude
 from workbench.display.controls import explore
 from workbench.display.document import cell as rounded

@@ -10,8 +10,8 @@ from triton_samples import TINY, write_gemma2
 
 import workbench as wb
 from workbench.cli import main
-from workbench.diagnose.noise import exactly, roughly
-from workbench.diagnose.probes import probe
+from workbench.diagnostics.noise import exactly, roughly
+from workbench.diagnostics.probes import probe
 from workbench.kernels.quantized import Quant
 from workbench.measure.depths import depth_curves
 

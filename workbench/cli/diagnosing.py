@@ -54,7 +54,7 @@ def doctor(
     markdown: Markdown = False,
 ) -> None:
     """Is my file right?"""
-    from workbench.diagnose.doctor.repair import REPAIRED
+    from workbench.diagnostics.doctor.repair import REPAIRED
 
     repair = repair and output_path(repair, REPAIRED, [source])
     diagnosis = wb.doctor(source, probe=probe, backend=backend)
@@ -110,7 +110,7 @@ def blame(
     markdown: Markdown = False,
 ) -> None:
     """Is my engine right? A server's API key is read from WORKBENCH_API_KEY."""
-    from workbench.diagnose.interview import SAMPLES, gather
+    from workbench.diagnostics.interview import SAMPLES, gather
 
     if (samples is None) == (endpoint is None):
         raise WorkbenchError("Give a file of samples or --endpoint URL, and not both.")
@@ -144,9 +144,9 @@ def check(
     markdown: Markdown = False,
 ) -> None:
     """Where is my engine's bug? A server's API key is read from WORKBENCH_API_KEY."""
-    from workbench.diagnose.check.baseline import BASELINE
-    from workbench.diagnose.check.result import PROBES
-    from workbench.peers.importing import imported
+    from workbench.diagnostics.check.baseline import BASELINE
+    from workbench.diagnostics.check.result import PROBES
+    from workbench.runners.importing import imported
 
     given = [each for each in (engine, endpoint, answers) if each is not None]
     if given[1:] or not (given or save_probes or save_baseline):

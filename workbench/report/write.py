@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from workbench.diagnose.inspect import inspect
+from workbench.diagnostics.inspect import inspect
 from workbench.display.html_export import page_html
 from workbench.errors import Unsupported, WorkbenchError, unknown
 from workbench.files.container import GGUFFile, open_gguf

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from workbench.diagnose.judge.judge import judge
+from workbench.diagnostics.judge.judge import judge
 from workbench.display.document import Part, Row, Table
 from workbench.errors import unknown
 from workbench.measure.evaluation import statistics

@@ -1,6 +1,6 @@
 """Whether a file is a quantization of the reference. If it is not, its KL says nothing about quantization."""
 
-from workbench.diagnose.compare.weights import classify, with_scales
+from workbench.diagnostics.compare.weights import classify, with_scales
 from workbench.display.document import some
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError

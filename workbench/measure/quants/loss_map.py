@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from workbench.arguments import Within, public
-from workbench.diagnose.compare.weights import row_moments, with_scales
+from workbench.diagnostics.compare.weights import row_moments, with_scales
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.engine.model import Model

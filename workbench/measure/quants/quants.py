@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from workbench.arguments import Positive, Threads, Within, public
-from workbench.diagnose.compare.settings import compare_settings, settings_of
+from workbench.diagnostics.compare.settings import compare_settings, settings_of
 from workbench.display.document import Part, Row, Table, some
 from workbench.engine.load import as_model
 from workbench.engine.model import Model

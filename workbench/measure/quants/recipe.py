@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import gguf
 
-from workbench.diagnose.compare.weights import ALLOWANCE
+from workbench.diagnostics.compare.weights import ALLOWANCE
 from workbench.display.document import Part, Passage, Row, Span, Table, spans
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workbench.diagnose.doctor.doctor import doctor
+from workbench.diagnostics.doctor.doctor import doctor
 from workbench.engine.load import as_model, load
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError

@@ -1,0 +1,124 @@
+"""What `blame` shows."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import field, replace
+from typing import Any
+
+from workbench.diagnostics.blame.decide import Answer
+from workbench.display.document import Part, Passage, Row, Span, Table
+from workbench.faults.catalogue import described, faults_named
+from workbench.faults.fault import Guess
+from workbench.result import Advice, Gap, Verdict, result
+
+NEXT_STEP = "To find the stage at fault by experiment, give `check` the engine itself:"
+
+
+@result
+class Blame(Verdict):
+    verdict: Answer
+    faults: list[str]  # those that the verdict rests on, each with any value after a colon
+    not_excluded: dict[str, str]  # from a fault that these samples could not have shown to a sample that would
+    tokens: int
+    unexplained: int  # the tokens that the correct model would not have printed
+    logprob_error: float | None  # the mean distance from the correct model's, if that is more than rounding
+    ranking: list[Row]
+    curves: dict[str, dict[float, float]]  # for a fitted fault, the mean logit gap at each value
+    notes: list[str]
+    conflicts: list[str]  # what is wrong in the samples, whatever model printed them
+    _text_fits: bool  # the correct model explains all that was replayed
+    _passages: list[Passage]
+    file: str = ""  # that the verdict is on, of the quantizations that were tried
+    temperature: float | None = None  # at which the text fits, if it does not as greedy text
+    signs: Sequence[str] = ()  # what the text shows, if no fault explains it
+    _source: str = ""  # the file, as a command should name it
+    _other_file: bool = False  # it is not the one that was given first
+    _endpoint: str = ""  # where the samples came from
+    _by_position: Sequence[tuple[Sequence[int], Sequence[float]]] = field(default=())  # the correct model's logit gaps
+
+    @property
+    def _found(self) -> bool:
+        return bool(self.conflicts) or not self._text_fits
+
+    @property
+    def _headline(self) -> str:
+        return self._finding + (f"; the engine seems to have run {self.file}" if self._other_file else "")
+
+    @property
+    def _finding(self) -> str:
+        names = " and ".join(self.faults) if self.verdict == "fault" else ", ".join(self.faults)
+        if self._text_fits:
+            sampled = (
+                f" if they were sampled at a temperature of about {self.temperature:g}" if self.temperature else ""
+            )
+            fits = f"the correct model explains the engine's {self.tokens} tokens{sampled}, within noise"
+            if not self.conflicts:
+                return fits if self.undecided else f"Healthy: {fits}"
+            return f"{self.verdict.capitalize()}: {self.conflicts[0]}{names and f', as with {names}'}; otherwise {fits}"
+        signs = []
+        if self.unexplained:
+            signs.append(f"the correct model leaves {self.unexplained} of {self.tokens} tokens unexplained")
+        if self.logprob_error:
+            signs.append(f"the log-probabilities are off by {self.logprob_error:.2g} on average, more than rounding")
+        signs = signs or [f"the correct model misses slightly, but too often, in {self.tokens} tokens"]
+        left = "; ".join([*signs, *self.conflicts[:1]])
+        return {
+            "fault": f"Fault: {names} explains the engine's text; {left}",
+            "ambiguous": f"Ambiguous: {names} fit equally; {left}",
+            "unknown": f"Unknown: no known fault explains the engine's text; {left}",
+        }[self.verdict]
+
+    def _with_gaps(self, gaps: Sequence[Gap]) -> "Blame":
+        """An engine is not called healthy while the answer hangs on something that was not checked."""
+        blamed = replace(self, unchecked=[*self.unchecked, *gaps])
+        return replace(blamed, verdict="unknown") if blamed.undecided else blamed
+
+    def _check_command(self, source: str) -> list[str]:
+        engine = ["--endpoint", self._endpoint] if self._endpoint else ["--engine", "MODULE:FUNCTION"]
+        return ["workbench", "check", source, *engine]
+
+    def _advice(self) -> Advice:
+        headline, known = "The engine's text is not what this file should print", faults_named(self.faults)
+        mistakes, fixes = (
+            " ".join(fault.mistake for fault in known),
+            " ".join(fault.fix for fault in known if fault.fix),
+        )
+        cause = f"{' and '.join(self.faults)}. {mistakes}" if self.verdict == "fault" else f"{self._headline}."
+        if fixes:
+            return Advice(headline, cause, fixes)
+        return Advice(headline, " ".join([cause, *self.signs]), NEXT_STEP, self._check_command(self.file))
+
+    def plot(self) -> Any:
+        from workbench.display.blame_plots import gaps_by_position, ranking_and_curves
+
+        if self.verdict == "unknown":
+            return gaps_by_position(self._by_position)
+        fitted = {guess.fault: guess.value for guess in map(Guess.parse, self.faults) if isinstance(guess.value, float)}
+        return ranking_and_curves(self.ranking, self.curves, fitted)
+
+    def _rows(self) -> Sequence[Row]:
+        return self.ranking
+
+    def _parts(self) -> Sequence[Part]:
+        engine = repr(self._endpoint) if self._endpoint else "engine"
+        calls = f"{shlex.join(self._check_command(self._source))}\nwb.check({self._source!r}, {engine})"
+        curves = [
+            Table(
+                f"Fit of {name}",
+                [{"value": value, "mean logit gap": logit_gap} for value, logit_gap in curve.items()],
+                True,
+            )
+            for name, curve in self.curves.items()
+        ]
+        untested = [{"fault": name, "would show in": sample} for name, sample in self.not_excluded.items()]
+        return [
+            *map(described, faults_named(self.faults)),
+            *(f"{conflict}." for conflict in self.conflicts[1:]),
+            *self.signs,
+            *self.notes,
+            Passage(NEXT_STEP, [Span(calls)]) if self.verdict in ("unknown", "ambiguous") else "",
+            *self._passages,
+            Table("Faults that these samples could not have shown", untested),
+            Table("Hypotheses, likeliest first", [] if self.verdict == "unknown" else self.ranking, folded=True),
+            *curves,
+        ]

@@ -1,0 +1,185 @@
+"""What a correct engine answers to the probes, and how far rounding moves that, in a few numbers for each token.
+
+A row of logits is summed up by a sketch and by the log-probabilities of its leaders. The sketch adds the centred logits
+into a few buckets with random signs, so the distance between two sketches is the root-mean-square distance between
+the rows, and a wrong logit anywhere in the vocabulary shows in it.
+"""
+
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.diagnostics.check.probes import Probe, long_probes, short_probes
+from workbench.diagnostics.noise import LEADERS, PRECISIONS, pooled
+from workbench.engine.model import Model
+from workbench.errors import WorkbenchError, explained
+from workbench.files.output import Kind, atomic, holds_array
+
+FORMAT_KEY, FORMAT = "baseline_version", 1
+BASELINE = Kind("a baseline", holds_array(FORMAT_KEY))
+BUCKETS = {"short": 64, "long": 16}  # the few short rows are what faults are fitted to
+SAVED_ROWS = 1100  # of the long text, which at 140 bytes each keeps a file under 200 KB
+SUMMED_ROWS = 16  # at once, which stay in the processor's cache
+SIMULATED = ("bfloat16", "int8", "unquantized")  # the finer floats move the logits in proportion to bfloat16
+# Logits, as a share of their spread. Two correct programs differ so much in float32, by their sines and exponentials,
+# and by more at a late position, since an angle's error grows with it.
+LEAST_NOISE, LEAST_NOISE_BY_POSITION = 1e-5, 1e-7
+SINK_NOISE = 2.0  # at position 0, whose huge activations cancel, transformers in bfloat16 is so far past the simulation
+
+# From texts and a kind of rounding, or None, to their logits, a few rows at a time.
+Reference = Callable[[Sequence[list[int]], str | None], Iterable[Tensor]]
+
+
+@dataclass(frozen=True)
+class About:
+    """All of a baseline but its arrays."""
+
+    name: str
+    vocab_size: int
+    columns: int  # the ids that are compared: any after them are padding
+    suppressed: list[int]  # an engine may set these to -inf
+    texts: dict[str, list[int]]
+    experts: bool
+    beyond: str  # what the long text is too short to test
+    serving: dict[str, Any] = field(default_factory=dict)  # what a server should make of text
+
+
+def group_of(text: str) -> str:
+    return "long" if text == "long" else "short"
+
+
+def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Between two summaries, in logits, row by row: by the sketch or by the leaders, whichever is more."""
+    with np.errstate(all="ignore"):
+        parts = np.split(np.square(a - b, dtype=np.float64), [-LEADERS], axis=1)
+        return np.sqrt(np.fmax(*(np.nansum(part, 1) / (~np.isnan(part)).sum(1) for part in parts)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Baseline:
+    about: About
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)  # by group and kind; made on demand unless it was saved
+    reference: Reference | None = None
+    model: Model | None = None  # if it is of a GGUF
+
+    @property
+    def probes(self) -> list[Probe]:
+        short, long = (len(self.about.texts[name]) for name in ("short", "long"))
+        return [*short_probes(short), *long_probes(short, long)]
+
+    def chunks(self, probe: Probe) -> list[list[int]]:
+        return probe.chunks(self.about.texts[probe.text])
+
+    def texts(self, group: str) -> dict[str, list[int]]:
+        return {name: ids for name, ids in self.about.texts.items() if group_of(name) == group}
+
+    @cached_property
+    def signs(self) -> Tensor:
+        bits = np.random.RandomState(0).randint(2, size=self.about.columns)  # a stream that NumPy never changes
+        return torch.from_numpy(2.0 * bits - 1).float()
+
+    def real(self, logits: Tensor) -> Tensor:
+        """Without padding, and with the suppressed tokens out of the way."""
+        logits = logits[:, : self.about.columns].float()
+        if suppressed := self.about.suppressed:
+            logits = logits.index_fill(1, torch.tensor(suppressed), math.nan)
+            logits[:, suppressed] = logits.nanmean(1, keepdim=True)
+        return logits
+
+    def summary(self, logits: Tensor, leaders: np.ndarray, group: str) -> np.ndarray:
+        """[rows, buckets + LEADERS]. A row that is not finite is infinite throughout."""
+        if len(logits) > SUMMED_ROWS:
+            starts = range(0, len(logits), SUMMED_ROWS)
+            return np.vstack([self.summary(logits[n:][:SUMMED_ROWS], leaders[n:][:SUMMED_ROWS], group) for n in starts])
+        logits, buckets = self.real(logits), BUCKETS[group]
+        signed = torch.nn.functional.pad(
+            (logits - logits.mean(1, keepdim=True)) * self.signs, (0, -len(self.signs) % buckets)
+        )
+        sketch = signed.view(len(logits), -1, buckets).sum(1) / math.sqrt(len(self.signs) / buckets)
+        summary = torch.cat(
+            [sketch, logits.gather(1, torch.from_numpy(leaders).long()) - logits.logsumexp(1)[:, None]], 1
+        )
+        return summary.where(summary.isfinite().all(1, keepdim=True), math.inf).numpy()
+
+    def array(self, group: str, kind: str) -> np.ndarray:
+        """The "leaders", the "summary", or the noise of a simulated precision, with a row for each token of a group."""
+        if f"{group}.{kind}" not in self.arrays:
+            assert self.reference
+            rounding = kind if kind in SIMULATED else None
+            known, leaders, summaries = self.array(group, "leaders") if rounding else None, list[np.ndarray](), []
+            for logits in self.reference(list(self.texts(group).values()), rounding):
+                done = sum(map(len, leaders))
+                own = self.real(logits).topk(LEADERS).indices.int().numpy() if known is None else known[done:]
+                leaders.append(own[: len(logits)])
+                summaries.append(self.summary(logits, leaders[-1], group))
+            if rounding:
+                self.arrays[f"{group}.{kind}"] = distance(np.vstack(summaries), self.array(group, "summary"))
+            else:
+                self.arrays.update({f"{group}.leaders": np.vstack(leaders), f"{group}.summary": np.vstack(summaries)})
+        return self.arrays[f"{group}.{kind}"]
+
+    def rows(self, text: str) -> slice:
+        """Where a text lies among its group's."""
+        lengths = {name: len(ids) for name, ids in self.texts(group_of(text)).items()}
+        start = sum(list(lengths.values())[: list(lengths).index(text)])
+        return slice(start, start + lengths[text])
+
+    def of(self, text: str, kind: str) -> np.ndarray:
+        return self.array(group_of(text), kind)[self.rows(text)]
+
+    def noise(self, text: str, precision: str) -> np.ndarray:
+        """How far rounding moves each of a text's rows, in logits."""
+        simulated, group = precision if precision in SIMULATED else "bfloat16", group_of(text)
+        scale = PRECISIONS[precision].at_taps / PRECISIONS[simulated].at_taps
+        if precision == "float32" and group == "long":  # the least noise outgrows it there, which saves a long run
+            drawn = np.full(len(self.about.texts[text]), scale * np.median(self.array("short", simulated)))
+        else:
+            drawn = scale * self.array(group, simulated).astype(float)
+        own = pooled(drawn[self.rows(text)], np.nanmedian(drawn))
+        own[0] *= SINK_NOISE if simulated == "bfloat16" else 1
+        spread = np.sqrt(np.square(self.of(text, "summary")[:, :-LEADERS]).mean(1))
+        least = spread * (LEAST_NOISE + LEAST_NOISE_BY_POSITION * np.arange(len(spread)))
+        return np.hypot(own, least)
+
+    def save(self, path: Path) -> None:
+        """Of a very long text, only some rows are kept: evenly spread ones, and the last of each planned chunk."""
+        length = len(self.about.texts["long"])
+        ends = {int(end) - 1 for p in self.probes if p.text == "long" for end in np.cumsum(p.sizes())}
+        spread = np.linspace(0, length - 1, SAVED_ROWS - len(ends)).astype(int)
+        kept = np.arange(length) if length <= SAVED_ROWS else np.array(sorted({*ends, *spread}))
+        arrays: dict[str, Any] = {FORMAT_KEY: np.array(FORMAT), "long.kept": kept.astype(np.int32)}
+        arrays["about"] = np.frombuffer(json.dumps(asdict(self.about)).encode(), np.uint8)
+        for group in BUCKETS:
+            for kind in ("summary", "leaders", *SIMULATED):
+                values = self.array(group, kind)[kept if group == "long" else slice(None)]
+                arrays[f"{group}.{kind}"] = values.astype(np.float32) if kind in SIMULATED else values
+        with atomic(path) as stream:
+            np.savez_compressed(stream, **arrays)
+
+
+def load_baseline(path: Path) -> Baseline:
+    try:
+        with explained(f"read {path}"), path.open("rb") as stream:
+            arrays = dict(np.lib.npyio.NpzFile(stream))
+        if FORMAT_KEY not in arrays:
+            raise WorkbenchError(f"{path} is no baseline. Make one with `workbench check SOURCE --save-baseline OUT`.")
+        if int(arrays.pop(FORMAT_KEY)) > FORMAT:
+            raise WorkbenchError(f"{path} is a baseline of a later release. Upgrade.")
+        about, kept = About(**json.loads(arrays.pop("about").tobytes())), arrays.pop("long.kept")
+        for kind in ("summary", "leaders", *SIMULATED):
+            _, some = arrays[f"short.{kind}"], arrays[f"long.{kind}"]
+            whole = np.full((len(about.texts["long"]), *some.shape[1:]), 0 if kind == "leaders" else np.nan, some.dtype)
+            whole[kept], arrays[f"long.{kind}"] = some, whole
+    except (ValueError, KeyError, TypeError, IndexError, zipfile.BadZipFile, zlib.error) as error:
+        raise WorkbenchError(f"Cannot read {path} as a baseline: {error}.") from None
+    return Baseline(about, arrays)

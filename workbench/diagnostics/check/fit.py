@@ -1,0 +1,209 @@
+"""Fits the families of faults to an engine's logits or, if none fits, looks for the layer."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+
+import numpy as np
+import torch
+
+from workbench.diagnostics.check.baseline import distance, group_of
+from workbench.diagnostics.check.ladder import Ladder, exceeds
+from workbench.diagnostics.check.probes import SINGLES, Probe
+from workbench.diagnostics.noise import LEFT, MARGIN, exactly, pooled, with_rounding
+from workbench.diagnostics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
+from workbench.display.progress import progress
+from workbench.engine.model import Model
+from workbench.faults.catalogue import FAULTS
+from workbench.faults.fault import Guess
+from workbench.faults.scopes import PHASES
+from workbench.files.family import Has
+from workbench.runners.engines import run_together
+
+NOT_FINITE = 1e4  # stands for such a logit, so that an overflow can be fitted too
+OURS = 0.03  # the share of an error that our own fast arithmetic may leave, before the exact run decides
+TYPICAL = MARGIN * 2 / 3  # the root mean square of what a named fault leaves, in units of the noise
+PAIRED_BELOW = 0.7  # of the squared error: the larger of two faults leaves about half
+BY_POSITION = ("q", "k", "attn_heads", "out", None)  # the taps at which a fault of long texts alone can first show
+CONFIRMED = 4  # the most hypotheses of a round that get an exact run
+# A layer is weakened in each of these ways. A bug in it tends to move the logits along some mix of them.
+WEAKENINGS = {"ffn_out": 0.7, "attn_out": 0.7, "q": 0.7, "*_out": 0.0}
+POST_NORMS = {"attn_out": "post_attention_norm", "ffn_out": "post_ffw_norm"}
+SUSPECTED = 4  # layers that get every weakening, and in which each fault is tried
+LOCATING, LEAD = 0.7, 2.0  # a layer must account for this share of the error, and the next must leave so much more
+
+
+def fitted_probes(ladder: Ladder, smallest: Probe) -> list[Probe]:
+    """Enough rows to tell faults apart, in few tokens."""
+    attention = ladder.planned("attention")
+    whole = attention if len(ladder.ask(attention[-1]).positions) == 1 else attention[-1:]
+    stage = {"single_token": ladder.planned("single_token") + whole, "mask": whole, "attention": whole}
+    return stage.get(smallest.stage) or (ladder.planned("cache")[:2] if smallest.stage == "cache" else [smallest])
+
+
+class Fit(Search):
+    tie, halvings, digits = 0.01, 12, 5
+
+    def __init__(self, model: Model, ladder: Ladder, smallest: Probe) -> None:
+        # A server's log-probabilities may come after its penalty.
+        penalty = ladder.engine.sparse
+        super().__init__(model.precise(), lambda f: not f.stage or (penalty and f.name == "repetition_penalty"))
+        self.ladder, self.stage, self.probes = ladder, smallest.stage, fitted_probes(ladder, smallest)
+        # A server may run each request afresh, so how it cut the probes of the cache is not known.
+        stages = ("single_token", "attention", *([] if ladder.engine.sparse else ["cache"]))
+        short = [probe for stage in stages for probe in ladder.planned(stage)]
+        self.all_probes = [probe for probe in dict.fromkeys([*short, *self.probes]) if not ladder.ask(probe).crash]
+        self.exact = exactly(model)
+        self.lone_decodes = self.stage == "single_token" and not ladder.fails(ladder.planned("attention"))
+        # Prefill and decoding can differ only in an engine that disagrees with itself.
+        self.phased = self.stage in ("cache", "long_context") or exceeds(ladder.disagreement(ladder.precision))
+        self.positional: set[str] = set()  # the faults that were seen to spare a lone token
+        self.effect = cache(lambda hypothesis: self.change(self.build(hypothesis)))
+        self.confirmed = cache(self.confirm)
+
+        answers = [np.nan_to_num(ladder.ask(probe).own_summary, nan=np.nan, posinf=NOT_FINITE) for probe in self.probes]
+        self.scale = np.concatenate([ladder.noise(probe) for probe in self.probes])[:, None]
+        error = (np.vstack(answers) - np.vstack(self.summaries(self.exact, self.probes))) / self.scale
+        self.known = ~np.isnan(error)
+        self.error, self.healthy = error[self.known], np.vstack(self.summaries(self.model, self.probes))
+
+    def summaries(self, model: Model, probes: Sequence[Probe]) -> list[np.ndarray]:
+        """Of the rows that the engine gave, by its leaders."""
+        baseline, found = self.ladder.baseline, []
+        chunks = list(map(baseline.chunks, probes))
+        for probe, logits in zip(probes, run_together(model, chunks, self.lone_decodes), strict=True):
+            answer, ids = self.ladder.ask(probe), baseline.about.texts[probe.text]
+            rows = logits[answer.positions]
+            if penalty := model.parts.penalty:
+                rows = torch.stack(
+                    [penalty(x, ids[: at + 1], []) for x, at in zip(rows, answer.positions, strict=True)]
+                )
+            found.append(np.minimum(baseline.summary(rows, answer.leaders, group_of(probe.text)), NOT_FINITE))
+        return found
+
+    def change(self, model: Model) -> np.ndarray:
+        """What sets a model's answers apart from the correct one's, in units of the noise."""
+        return ((np.vstack(self.summaries(model, self.probes)) - self.healthy) / self.scale)[self.known]
+
+    def spares_short_text(self, hypothesis: Hypothesis) -> bool:
+        """Or else it cannot be what a long one shows, and a long run is saved."""
+        probe = self.ladder.planned("cache")[0]
+        (summary,) = self.summaries(self.build(hypothesis), [probe])
+        return not exceeds(distance(summary, self.short_text) / self.ladder.noise(probe))
+
+    @cached_property
+    def short_text(self) -> np.ndarray:
+        return self.summaries(self.model, self.ladder.planned("cache")[:1])[0]
+
+    def possible(self, hypothesis: Hypothesis) -> bool:
+        """Whether the ladder's findings leave room for it. Most of a search is saved so."""
+        guess, fault = hypothesis[-1], FAULTS[hypothesis[-1].fault]
+        decodes = "decode" in (guess.scope, fault.phase)
+        if guess.scope in PHASES and not self.phased:
+            return False
+        if self.stage == "long_context":  # whole prompts are asked first, so a probe in chunks fails by its decoding
+            by_position = fault.first_visible_at in BY_POSITION and not fault.misreads
+            in_phase = decodes == bool(self.probes[0].first) and guess.scope != "prefill"
+            return by_position and in_phase and self.spares_short_text(hypothesis)
+        if self.stage == "mask":
+            return fault.phase == "prefill" or bool(hypothesis[1:])
+        if self.stage == "cache":  # a whole prompt was right
+            return decodes or bool(fault.stage or self.model.config.recurrences)
+        if self.stage == "single_token" and not hypothesis[1:] and fault.name not in self.positional:
+            felt = abs(self.effect(hypothesis)) > MARGIN
+            if felt.any() and not (guess.scope or felt[: self.known[:SINGLES].sum()].any()):
+                self.positional.add(fault.name)
+        return bool(hypothesis[1:]) or fault.name not in self.positional
+
+    def worth_a_second(self, hypothesis: Hypothesis) -> bool:
+        return self.costs[hypothesis] < PAIRED_BELOW * self.costs[HEALTHY]
+
+    def glance(self, hypothesis: Hypothesis) -> float:
+        """By the direction of its effect alone, so that a fault is found even if its value is far off."""
+        if not self.possible(hypothesis):
+            return math.inf
+        base = self.effect(hypothesis[:-1])
+        return -accounted(self.error - base, [self.effect(hypothesis) - base]) or math.inf
+
+    def cost(self, hypothesis: Hypothesis) -> float:
+        return float(np.square(self.error - self.effect(hypothesis)).mean())
+
+    def hopeless(self, hypothesis: Hypothesis) -> bool:
+        base = self.effect(hypothesis[:-1])
+        far_off = accounted(self.error - base, [self.effect(hypothesis) - base]) < LEFT
+        return far_off and self.costs[hypothesis] > LEFT * self.costs[HEALTHY]
+
+    def worth_a_layer(self, guess: Guess) -> bool:
+        if self.stage == "long_context" or not self.possible((guess,)):
+            return False
+        return bool(FAULTS[guess.fault].misreads or self.effect((guess,)).any())
+
+    @cached_property
+    def shares(self) -> dict[int | None, float]:
+        """How much of the error the weakenings of each layer account for, best first. None is all layers at once."""
+
+        @cache
+        def weakened(layer: int | None, tap: str) -> np.ndarray:
+            parts, prefix = self.model.parts, f"blk.{'*' if layer is None else layer}."
+            if tap in POST_NORMS and parts.config.family.has(Has.POST_NORMS):  # which would undo any scale before them
+                parts = parts.map_values(f"{prefix}{POST_NORMS[tap]}.weight", lambda weight: WEAKENINGS[tap] * weight)
+            else:
+                parts = parts.at(prefix + tap, lambda x: WEAKENINGS[tap] * x)
+            return self.change(replace(self.model, parts=parts))
+
+        def ranked(layers: Iterable[int | None], taps: Collection[str]) -> dict[int | None, float]:
+            shares = {n: accounted(self.error, [weakened(n, tap) for tap in taps]) for n in layers}
+            return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+        if self.stage == "long_context":
+            return {}
+        telling = ["ffn_out", "attn_out", *([] if self.stage == "single_token" else ["q"])]
+        first = ranked(progress(range(self.model.config.num_layers), "Weakening each layer"), telling)
+        return ranked([None, *list(first)[:SUSPECTED]], WEAKENINGS)
+
+    def layers(self) -> list[str]:
+        return [f"blk.{layer}" for layer in self.shares if layer is not None]
+
+    def layer(self) -> int | None:
+        """The layer that the error points to, if one stands out."""
+        (best, share), (_, second), *_ = [*self.shares.items(), (None, 0.0), (None, 0.0)]
+        return best if share >= LOCATING and 1 - second >= LEAD * (1 - share) else None
+
+    def near(self, hypothesis: Hypothesis) -> bool:
+        left, whole = math.sqrt(self.measure(hypothesis)), math.sqrt(self.costs[HEALTHY])
+        return left <= LEFT * whole and (left <= max(MARGIN, OURS * whole) or self.ladder.precision != "float32")
+
+    def confirm(self, hypothesis: Hypothesis) -> bool:
+        """Runs it exactly on every probe, and again with rounding, since a fault can make a model far noisier."""
+        ladder, probes, exact = self.ladder, self.all_probes, replace(self.exact, parts=self.parts(hypothesis))
+        summaries, rough = (self.summaries(each, probes) for each in (exact, with_rounding(exact, ladder.precision)))
+        drawn = list(map(distance, summaries, rough))
+        slack = VALUE_SLACK * any(guess.value and not FAULTS[guess.fault].whole for guess in hypothesis)
+        ratios = []
+        for probe, summary, own in zip(probes, summaries, drawn, strict=True):
+            noise = np.maximum(ladder.noise(probe), pooled(own, np.median(np.concatenate(drawn))))
+            left = distance(np.minimum(ladder.ask(probe).own_summary, NOT_FINITE), summary)
+            ratios.append(left / (noise + slack * np.nan_to_num(ladder.errors(probe), posinf=0)))
+        joined = np.concatenate(ratios)
+        return not exceeds(joined, ladder.tolerated()) and bool(np.nanmedian(joined) <= TYPICAL)
+
+    def accused(self) -> list[Hypothesis]:
+        """The simplest hypotheses that explain the error down to the noise."""
+        best = self.costs[self.ranked[0]]
+        near = [h for h in self.ranked if h and self.near(h) and self.costs[h] <= 2 * best + 1]
+        for size in sorted(set(map(size_of, near))):
+            tidy = [self.tidied(hypothesis) for hypothesis in near if size_of(hypothesis) == size][:CONFIRMED]
+            if confirmed := [hypothesis for hypothesis in tidy if self.confirmed(hypothesis)]:
+                return confirmed
+        return []
+
+    def explained(self) -> bool:
+        return bool(self.accused())
+
+
+def accounted(error: np.ndarray, directions: Sequence[np.ndarray]) -> float:
+    """The share of an error's square that the best mix of the directions accounts for."""
+    basis = np.stack(directions, 1).astype(float)
+    left = error - basis @ np.linalg.lstsq(basis, error, rcond=None)[0]
+    return float(1 - left @ left / (error @ error or 1))

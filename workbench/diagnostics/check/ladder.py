@@ -1,0 +1,213 @@
+"""Asks an engine the probes, finds the first stage that fails, and shrinks its probe."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.diagnostics.check.baseline import BUCKETS, Baseline, distance, group_of
+from workbench.diagnostics.check.probes import Probe
+from workbench.diagnostics.noise import LEADERS, MARGIN, held_in
+from workbench.display.progress import progress
+from workbench.errors import WorkbenchError
+from workbench.full_card import is_full
+from workbench.runners.engines import Engine
+from workbench.runners.importing import described
+from workbench.runners.server import Refused
+
+LOGIT_STAGES = ("single_token", "mask", "attention", "cache", "long_context")
+RUN = 8  # neighbouring rows, whose errors are averaged before they are held against MARGIN
+OUTLIER = 2.5 * MARGIN  # for one row alone, since rounding's errors have a long tail
+TRACE = 0.3  # of the noise of float32. On SmolLM2, a sound engine's lone tokens are at a quarter of this.
+REROUTED = 0.25  # the share of rows at which coarse rounding may send a token to other experts
+
+
+class Answer(NamedTuple):
+    """An engine's logits for one probe, summed up."""
+
+    positions: np.ndarray
+    summary: np.ndarray  # by the baseline's leaders
+    leaders: np.ndarray  # its own
+    own_summary: np.ndarray  # by those
+    held_in: str = "float32"  # the coarsest type that holds its logits
+    crash: str = ""
+
+
+def as_logits(given: Any, probe: Probe, baseline: Baseline) -> Tensor:
+    try:
+        logits = (given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))).detach().cpu()
+    except (TypeError, ValueError, RuntimeError):
+        raise WorkbenchError(f"The engine must return an array of logits, not {given!r:.60}.") from None
+    logits = logits[0] if logits.ndim == 3 and len(logits) == 1 else torch.atleast_2d(logits)
+    chunks, columns = len(probe.sizes()), baseline.about.columns
+    if logits.ndim != 2 or len(logits) not in (probe.length, chunks) or logits.shape[1] < columns:
+        raise WorkbenchError(
+            f"For {probe.length} tokens in {chunks} chunks, the engine gave logits of shape {list(logits.shape)}. They "
+            f"must be [tokens, vocabulary] or [chunks, vocabulary], and this vocabulary has {columns:,} tokens."
+        )
+    return logits.float()
+
+
+def sparse_summary(rows: Tensor, leaders: np.ndarray, group: str, expected: np.ndarray | None = None) -> np.ndarray:
+    """No sketch can be made. A leader that the server left out is at most as likely as the last that it gave."""
+    given = rows.gather(1, torch.from_numpy(leaders).long()).numpy()
+    last = rows.nan_to_num(math.inf, math.inf, math.inf).amin(1, keepdim=True).numpy()
+    bound = np.nan if expected is None else np.where(expected[:, -LEADERS:] > last, last, np.nan)
+    return np.hstack([np.full((len(rows), BUCKETS[group]), np.nan), np.where(given == -np.inf, bound, given)])
+
+
+def exceeds(ratios: np.ndarray, tolerated: float = 0.0) -> bool:
+    """Whether errors, in units of the noise, are more than rounding. NaN is a row that could not be compared."""
+    ratios = ratios[~np.isnan(ratios)]
+    if tolerated and np.isfinite(ratios).all():
+        runs = np.array_split(ratios, max(1, len(ratios) // (4 * RUN)))
+        return any(len(run) and (run > MARGIN).mean() > tolerated and (run > MARGIN).sum() > 1 for run in runs)
+    run = max(1, min(RUN, len(ratios)))
+    return bool(len(ratios) and (ratios.max() > OUTLIER or np.convolve(ratios**2, [1 / run] * run).max() > MARGIN**2))
+
+
+class Ladder:
+    def __init__(self, baseline: Baseline, engine: Engine) -> None:
+        self.baseline, self.engine, self.precision = baseline, engine, "float32"
+        self.answers: dict[Probe, Answer] = {}
+        self.refusal: tuple[int, Refused] | None = None  # the length that a server would not take, and what it said
+
+    def ask(self, probe: Probe) -> Answer:
+        if probe not in self.answers:
+            self.answers[probe] = self.ask_anew(probe)
+        return self.answers[probe]
+
+    def ask_anew(self, probe: Probe) -> Answer:
+        baseline, group, ends = self.baseline, group_of(probe.text), np.cumsum(probe.sizes()) - 1
+        try:
+            given = self.engine.run(baseline.chunks(probe))
+        except WorkbenchError:
+            raise
+        except (Exception, SystemExit) as error:  # the engine is the user's, and a crash on a later probe is a finding
+            if is_full(error):
+                raise
+            crash = described(error)
+            if not self.answers:
+                raise WorkbenchError(
+                    f"On its first probe, {baseline.chunks(probe)}, the engine raised {crash}"
+                ) from error
+            lost = np.full((1, BUCKETS[group] + LEADERS), np.inf)
+            return Answer(ends[-1:], lost, np.zeros((1, LEADERS), int), lost, crash=crash)
+        logits = as_logits(given, probe, baseline)
+        positions = np.arange(probe.length) if len(logits) == probe.length else ends
+        theirs, expected = (baseline.of(probe.text, kind)[positions] for kind in ("leaders", "summary"))
+        if self.engine.sparse:
+            own = (
+                logits[:, : baseline.about.columns]
+                .nan_to_num(-math.inf, neginf=-math.inf)
+                .topk(LEADERS)
+                .indices.numpy()
+            )
+            return Answer(
+                positions, sparse_summary(logits, theirs, group, expected), own, sparse_summary(logits, own, group)
+            )
+        own = baseline.real(logits).topk(LEADERS).indices.numpy()
+        by_theirs, by_own = (baseline.summary(logits, leaders, group) for leaders in (theirs, own))
+        return Answer(positions, by_theirs, own, by_own, held_in(logits[-1]))
+
+    def errors(self, probe: Probe) -> np.ndarray:
+        """In logits. The mask needs no reference: before the last token, two prompts must give the same."""
+        answer = self.ask(probe)
+        if probe.stage != "mask":
+            return distance(answer.summary, self.baseline.of(probe.text, "summary")[answer.positions])
+        twin = self.ask(probe._replace(stage="attention"))
+        if len(twin.positions) != len(answer.positions):
+            return np.full(len(answer.positions), np.nan)
+        return np.r_[distance(answer.summary, twin.summary)[:-1], np.nan]
+
+    def noise(self, probe: Probe, precision: str | None = None) -> np.ndarray:
+        return self.baseline.noise(probe.text, precision or self.precision)[self.ask(probe).positions]
+
+    def ratios(self, probes: Sequence[Probe], precision: str | None = None) -> np.ndarray:
+        return np.concatenate([self.errors(probe) / self.noise(probe, precision) for probe in probes])
+
+    def tolerated(self, precision: str | None = None) -> float:
+        return REROUTED if self.baseline.about.experts and (precision or self.precision) != "float32" else 0.0
+
+    def fails(self, probes: Sequence[Probe], precision: str | None = None) -> bool:
+        return exceeds(self.ratios(probes, precision), self.tolerated(precision))
+
+    def planned(self, stage: str) -> list[Probe]:
+        return [probe for probe in self.baseline.probes if probe.stage == stage]
+
+    def asked(self, stage: str) -> list[Probe]:
+        return [probe for probe in self.planned(stage) if probe in self.answers]
+
+    def failing(self, stage: str) -> Probe | None:
+        """The stage's first probe that fails, if the stage does. Long ones are asked only as far as need be."""
+        if stage != "long_context":
+            worst = max(self.planned(stage), key=lambda probe: np.nan_to_num(self.ratios([probe])).max())
+            first = next((probe for probe in self.planned(stage) if self.fails([probe])), worst)
+            return first if self.fails(self.planned(stage)) else None
+        for probe in progress(self.planned(stage), "Asking longer probes"):
+            if not (self.refusal and probe.length >= self.refusal[0]):
+                try:
+                    if self.shows(probe):
+                        return probe
+                except Refused as refusal:
+                    self.refusal = probe.length, refusal
+        return None
+
+    def shows(self, probe: Probe) -> bool:
+        """One row alone is too few to average over, so it is taken together with the short rows, which were right."""
+        context = self.planned("attention") if probe.stage == "long_context" else []
+        return self.fails([*context, probe])
+
+    def climb(self) -> Probe | None:
+        for stage in LOGIT_STAGES:
+            if probe := self.failing(stage):
+                return self.planned("single_token")[0] if stage == "attention" and self.muted() else probe
+        return None
+
+    def muted(self) -> bool:
+        """Whether lone tokens pass, and yet bear a bug's trace. Their huge activations mute the middle layers."""
+        singles, own = self.planned("single_token"), self.disagreement("float32")
+        if self.precision != "float32" or self.fails(singles) or not len(own):
+            return False
+        return bool(np.median(self.ratios(singles)) > max(TRACE, MARGIN * np.median(own)))
+
+    def first_wrong(self, probe: Probe) -> int:
+        ratios = np.nan_to_num(self.ratios([probe]))
+        limit = next((limit for limit in (OUTLIER, MARGIN) if ratios.max() > limit), 0)
+        index = int((ratios > limit).argmax())
+        while index and ratios[index - 1] > MARGIN:
+            index -= 1
+        return int(self.ask(probe).positions[index])
+
+    def shrunk(self, probe: Probe) -> Probe:
+        """Bisects for the fewest tokens that still fail. The first wrong row is the best guess, so it goes first."""
+        if not self.engine.live or probe.stage in ("single_token", "mask"):
+            return probe
+        known = np.isfinite(self.baseline.noise(probe.text, self.precision))  # a baseline may lack some rows
+        lengths = [length for length in range(2, probe.length + 1) if known[length - 1]]
+        guess = int(np.searchsorted(lengths, self.first_wrong(probe) + 1))
+        good, bad, guesses = -1, len(lengths) - 1, [guess, guess - 1]
+        while bad - good > 1:
+            geometric = max(good + 1, math.isqrt((good + 1) * bad))  # short probes are the cheap ones
+            middle = next((each for each in guesses if good < each < bad), geometric)
+            good, bad = (good, middle) if self.shows(probe._replace(length=lengths[middle])) else (middle, bad)
+        return probe._replace(length=lengths[bad])
+
+    def forgets(self) -> bool:
+        """Whether the very first probe was right, and is wrong now: then something outlives a call."""
+        first = self.baseline.probes[0]
+        if not self.engine.live or self.fails([first]):
+            return False
+        return exceeds(distance(self.ask_anew(first).summary, self.ask(first).summary) / self.noise(first))
+
+    def disagreement(self, precision: str) -> np.ndarray:
+        """How far the engine is from itself, where two short probes give it the same tokens, in units of the noise."""
+        rows, ratios = dict[int, np.ndarray](), [0.0]
+        noise = self.baseline.noise("short", precision)
+        for probe in [self.baseline.probes[0], *self.planned("attention"), *self.planned("cache")]:
+            for position, row in zip(*self.ask(probe)[:2], strict=True):
+                ratios.append(distance(rows.setdefault(position, row)[None], row[None])[0] / noise[position])
+        return np.array([ratio for ratio in ratios if 0 < ratio < math.inf])

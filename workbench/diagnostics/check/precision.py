@@ -1,0 +1,55 @@
+"""The arithmetic of an engine that does not state it. A fault must not pass for coarse rounding."""
+
+import numpy as np
+
+from workbench.diagnostics.check.ladder import TRACE, Ladder, exceeds
+from workbench.diagnostics.noise import MARGIN
+
+ALIKE = ("bfloat16", "int8")  # their errors are too near in size to be told apart
+TYPICAL = MARGIN / 2  # the median error, in units of the noise, up to which a precision is the engine's own
+# A prompt's median error, in units of float16's noise. On SmolLM2, an engine with every product in float16 is at 0.5,
+# and one with only its cache in bfloat16 at 0.8.
+PAST_FLOAT16 = 0.6
+
+
+def has_half_cache(ladder: Ladder) -> bool:
+    """Whether keys and values alone are rounded to float16, which the sink mutes in a lone token.
+
+    Such an engine leaves a trace in lone tokens, differs from itself, and errs in decoding too. A bug of attention
+    leaves no trace, one in both paths leaves them together, and one in prefill spares decoding.
+    """
+    singles, attention = ladder.planned("single_token"), ladder.planned("attention")
+    if ladder.fails(attention, "float16") or not np.median(ladder.ratios(singles, "float32")) > TRACE:
+        return False
+    return exceeds(ladder.disagreement("float32")) and ladder.fails(ladder.planned("cache")[-1:], "float32")
+
+
+def infer_precision(ladder: Ladder) -> tuple[str, bool]:
+    """Returns the precision, and whether the engine has shown it.
+
+    It shows it by the type of its logits, or by differing from itself: the same tokens in other chunks are rounded
+    otherwise, and no fault of the weights does that.
+    """
+    singles = ladder.planned("single_token")
+    if "float32" not in (held_in := {ladder.ask(probe).held_in for probe in singles}):
+        return "bfloat16" if held_in == {"bfloat16"} else "float16", True
+    if not ladder.fails(ladder.planned("attention"), "float32"):
+        return "float32", True
+    if not ladder.fails(singles, "float32"):
+        return "float16" if has_half_cache(ladder) else "float32", True
+    own = ladder.disagreement("float32")
+    if len(own) and not exceeds(own) and not ladder.engine.sparse:
+        return "float32", True
+    shown = bool(len(own)) or ladder.engine.sparse  # no server can be told its precision, and few run in float32
+    errors = ladder.ratios(singles, "float16"), ladder.disagreement("float16")
+    if not exceeds(errors[0]) and all(np.nanmedian(ratios) <= TYPICAL for ratios in errors if len(ratios)):
+        return "float16", shown
+    coarse = max(ALIKE, key=lambda precision: np.median(ladder.baseline.noise("short", precision)))
+    return (coarse, shown) if shown or not ladder.fails(singles, coarse) else ("float32", True)
+
+
+def partly_bfloat16(ladder: Ladder) -> bool:
+    """Whether an engine that was taken for float16 may have steps in bfloat16, whose rare large errors fail it."""
+    if ladder.precision != "float16" or ladder.ask(ladder.planned("single_token")[0]).held_in != "float32":
+        return False
+    return bool(np.nanmedian(ladder.ratios(ladder.planned("attention"))) > PAST_FLOAT16)

@@ -1,0 +1,111 @@
+"""What `check` shows."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Any
+
+from workbench.arguments import PathLike, public
+from workbench.diagnostics.check.baseline import BASELINE, Baseline
+from workbench.diagnostics.check.probes import STAGES
+from workbench.diagnostics.check.sources import with_serving
+from workbench.display.document import Part, Passage, Row, Span, Table
+from workbench.faults.catalogue import described, faults_named
+from workbench.files.output import Kind, atomic, output_path, starts_with
+from workbench.result import Advice, Verdict, result
+
+SHOWN_IDS, SHOWN_CHUNKS = 16, 8
+PROBES = Kind("a file of probes", starts_with(rb"(\[\[[][0-9, ]+\]\]\n)+[][0-9, ]*\Z"))
+
+
+def abridged(given: Any) -> str:
+    """Python for an input, with the middle of a long list left out."""
+    if not isinstance(given, list):
+        return repr(given)
+    most = SHOWN_CHUNKS if isinstance(given[0], list) else SHOWN_IDS
+    items = list(map(abridged, given))
+    if len(items) > most:
+        items[most // 2 : -most // 2] = [f"…{len(items) - most} more…"]
+    return f"[{', '.join(items)}]"
+
+
+@result
+class Check(Verdict):
+    source: str
+    engine: str
+    stage: str | None  # the first that fails
+    faults: list[str]  # that explain the error down to the noise
+    precision: str | None
+    stages: list[Row]
+    detail: str = ""  # what went wrong
+    input: Any = None  # the smallest that shows it: chunks of ids or, for a server, a prompt
+    position: int | None = None  # the first that is wrong
+    layer: int | None = None  # of the named fault, or else an estimate
+    notes: Sequence[str] = ()
+    _tied: bool = False  # the faults are alternatives
+    _curves: Sequence[tuple[str, Any, Any, Any]] = ()  # for each probe: its stage, positions, errors and floors
+    _inputs: Sequence[PathLike] = ()  # the source and the answers, if they were given as paths
+    _baseline: Baseline = field(kw_only=True)
+
+    @property
+    def _found(self) -> bool:
+        return self.stage is not None
+
+    @property
+    def _passed(self) -> list[str]:
+        return [row["stage"] for row in self.stages if row["result"] == "passes"]
+
+    @property
+    def _headline(self) -> str:
+        if not self.stage:
+            precision = f", within the rounding of {self.precision}" if self.precision else ""
+            return f"Passes {', '.join(self._passed)}{precision}" if self._passed else "No stage was run"
+        where = f" from position {self.position}" if self.position and self.stage != "mask" else ""
+        layer = "" if self.layer is None else f"; the error points to layer {self.layer}"
+        cause = (" or " if self._tied else " and ").join(self.faults) or f"no known fault explains it{layer}"
+        return f"Fails at {self.stage}{where}: {cause}"
+
+    def _advice(self) -> Advice | None:
+        if not self.stage:
+            return None
+        fixes = " ".join(fault.fix for fault in faults_named(self.faults) if fault.fix)
+        remedy = fixes or f"Read this code: {STAGES[self.stage].read}"
+        return Advice(f"The engine fails at {self.stage}", f"{self._headline}. {self.detail}", remedy)
+
+    @public
+    def save_baseline(self, path: PathLike) -> None:
+        """Writes what a correct engine answers, whatever this one did. It can be the source of a later check."""
+        target = output_path(path, BASELINE, self._inputs)
+        with_serving(self._baseline).save(target)
+
+    @public
+    def save_probes(self, path: PathLike) -> None:
+        """Writes the probes for an engine in another language: on each line, a JSON list of chunks of ids."""
+        with atomic(output_path(path, PROBES, self._inputs)) as stream:
+            stream.writelines(f"{json.dumps(self._baseline.chunks(p))}\n".encode() for p in self._baseline.probes)
+
+    def plot(self) -> Any:
+        from workbench.display.check_plots import errors_by_stage
+
+        return errors_by_stage(self._curves, self.stage)
+
+    def _rows(self) -> Sequence[Row]:
+        return self.stages
+
+    def _parts(self) -> Sequence[Part]:
+        table = Table(f"{self.engine} against {self.source}; errors and floors are in logits", self.stages)
+        if not self.stage:
+            return [*self.notes, table]
+        earlier = [stage for stage in self._passed if list(STAGES).index(stage) < list(STAGES).index(self.stage)]
+        floor = "" if self.precision in (None, "float32") else f", as far as the rounding of {self.precision} lets them"
+        return [
+            self.detail,
+            "" if self.input is None else Passage("The smallest input that shows it", [Span(abridged(self.input))]),
+            *map(described, faults_named(self.faults)),
+            f"The earlier stages rule out{floor}: {'; '.join(STAGES[each].clears for each in earlier)}."
+            if earlier
+            else "",
+            f"Read this code: {STAGES[self.stage].read}",
+            *self.notes,
+            table,
+        ]

@@ -1,0 +1,237 @@
+"""The stages that only a server has: from a text to its ids, and from the logits back to a text.
+
+A server's answer to a text is held against its own answer to the right ids, so these need no reference.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.diagnostics.blame.audit import parting, text_faults, tidy
+from workbench.diagnostics.check.baseline import Baseline
+from workbench.diagnostics.check.ladder import REROUTED, exceeds
+from workbench.diagnostics.interview import likely_variables
+from workbench.diagnostics.noise import LEADERS, MARGIN
+from workbench.diagnostics.probes import paragraphs, probe
+from workbench.engine.model import Model
+from workbench.errors import WorkbenchError
+from workbench.result import Gap
+from workbench.runners.completions import NO_PENALTIES, Choice, Completer, Completion
+from workbench.runners.server import Refused
+from workbench.text.tokenizer import Tokenizer
+
+TEXTS = ["Hello", "Internationalization isn't straightforward", "Ça coûte 1375 €  à\tTōkyō: 東京, Москва 🙂 and"]
+USER, REPLY = {"role": "user", "content": "Say hello, in one word."}, {"role": "assistant", "content": "Hello."}
+CHATS = [[USER], [USER, REPLY, {"role": "user", "content": "And now goodbye."}]]
+NEW_TOKENS = 48
+RECHECKED = (1, 2, 3, 5, 8, 13, 21, 34)  # the steps of a completion that are run again as a prompt
+SURE_LEAD = 2.0  # logits by which a token must lead, for any sound engine to choose it
+COPIED, COPIES = 24, 4  # a phrase of so many characters, said so often, is one that a model goes on repeating
+PRINTED_LOGPROB = 0.01  # what a server's rounding may do to one
+
+Prompt = str | list[dict[str, str]]
+
+
+class Finding(NamedTuple):
+    stage: str
+    detail: str
+    prompt: Any  # the input that shows it
+    faults: Sequence[str] = ()
+    samples: Sequence[dict[str, Any]] = ()  # for `blame` to name the fault from
+
+
+def readings(tokenizer: Tokenizer, prompt: Prompt) -> list[list[int]]:
+    """The ids that a sound server may make of a prompt."""
+    if isinstance(prompt, str) and not tokenizer.always_chat:
+        return [tokenizer.encode(prompt)]
+    texts = dict.fromkeys(tokenizer.render_chat(prompt, **variables) for variables in likely_variables())
+    return [
+        tokenizer.encode(text, bos)
+        for text in texts
+        for bos in ([None] if tokenizer.template_has_bos else [None, False])
+    ]
+
+
+def sure_continuations(model: Model) -> Iterator[tuple[list[int], int, str]]:
+    """Prompts after which any sound engine prints one text with bytes above 127, its tokens, and the text."""
+    tokenizer, passages = model.tokenizer, [paragraphs(language)[0] for language in ("rus", "jpn")]
+    for text in [
+        *(passage[: COPIED * COPIES] for passage in passages),
+        *(f" {p[:COPIED]}\n" * COPIES for p in [*passages, TEXTS[2]]),
+    ]:
+        ids = tokenizer.encode(text)[: model.config.context_length]
+        top = model.logits(ids).topk(2)
+        sure = (top.indices[:-1, 0].numpy() == ids[1:]) & (-top.values.diff()[:-1, 0].numpy() > SURE_LEAD)
+        edges = np.flatnonzero(np.diff(np.r_[0, sure, 0])).reshape(-1, 2) + 1
+        whole = [n for n in range(len(ids) + 1) if not tokenizer.decode(ids[:n]).endswith("\ufffd")]
+        runs = [within for start, end in edges if (within := [n for n in whole if start <= n <= end])]
+        if run := max(runs, key=lambda run: run[-1] - run[0], default=None):
+            printed = b"".join(map(tokenizer.piece, ids[run[0] : run[-1]])).decode(errors="replace")
+            yield from [] if printed.isascii() else [(ids[: run[0]], run[-1] - run[0], printed)]
+
+
+def expectations(model: Model) -> dict[str, Any]:
+    """In JSON's types, for a baseline to keep."""
+    tokenizer, room = model.tokenizer, model.config.context_length - NEW_TOKENS
+    prompts: list[Prompt] = [*TEXTS, probe("code")]
+    with suppress(WorkbenchError):  # it has no template that works
+        prompts += [tokenizer.render_chat(CHATS[0]), *(chat for chat in CHATS if tokenizer.render_chat(chat))]
+    read = [(prompt, readings(tokenizer, prompt)) for prompt in prompts]
+    return {
+        "prompts": [(prompt, ids) for prompt, ids in read if len(ids[0]) <= room],
+        "dated": any(word in (tokenizer.chat_template or "") for word in ("date_string", "strftime_now")),
+        "continuations": list(sure_continuations(model)),
+        "stops": sorted(tokenizer.stop_ids),
+    }
+
+
+def apart(a: Choice, b: Choice) -> float:
+    """Between two lists of likely tokens, in logits. One that a list leaves out is at most as likely as its last."""
+    first, second = ({id: logprob for id, logprob in choice.top if id is not None} for choice in (a, b))
+    if not (first and second):
+        return 0.0
+    gaps = [second[id] - p if id in second else max(0, p - b.top[-1][1]) for id, p in list(first.items())[:LEADERS]]
+    return float(np.sqrt(np.square(np.nan_to_num(gaps, posinf=0, neginf=0)).mean()))
+
+
+class Serving:
+    def __init__(self, baseline: Baseline, server: Completer, noise: float) -> None:
+        self.baseline, self.server, self.expected = baseline, server, baseline.about.serving
+        self.floor, self.gaps, self.passed = MARGIN * noise + PRINTED_LOGPROB, list[Gap](), list[str]()
+
+    def read_as(self, made: Completion, ids: list[int]) -> bool:
+        """Whether the server took a prompt for these ids. Its counts tell, but two prompts may be as long."""
+        if made.prompt_ids or made.prompt_tokens not in (None, len(ids)):
+            return made.prompt_ids == ids
+        direct = self.server.complete(ids, **NO_PENALTIES)
+        return not (made.choices and direct.choices) or apart(direct.choices[0], made.choices[0]) <= self.floor
+
+    def prompts(self, stage: str) -> Finding | None:
+        planned = [(p, ids) for p, ids in self.expected["prompts"] if isinstance(p, str) == (stage == "tokenizer")]
+        if stage == "template" and self.expected["dated"] and not self.baseline.model:
+            self.gaps.append(Gap("the template", "It writes today's date, so give the GGUF in place of the baseline."))
+            return None
+        try:
+            made = [(prompt, self.server.complete(prompt, **NO_PENALTIES)) for prompt, _ in planned]
+        except Refused as refusal:
+            self.gaps.append(Gap(f"the {stage}", str(refusal), essential=refusal.failed))
+            return None
+
+        def agrees(tokenizer: Tokenizer) -> bool:
+            return all(any(self.read_as(each, ids) for ids in readings(tokenizer, prompt)) for prompt, each in made)
+
+        for (prompt, theirs), (_, ours) in zip(made, planned, strict=True):
+            if not any(self.read_as(theirs, ids) for ids in ours):
+                model = self.baseline.model
+                faults = text_faults(model, ["template", "tokenizer"], agrees) if model else []
+                return Finding(stage, self.misreading(prompt, theirs, ours[0]), prompt, faults)
+        self.passed += [stage] if planned else []
+        return None
+
+    def misreading(self, prompt: Prompt, theirs: Completion, ours: list[int]) -> str:
+        model, server = self.baseline.model, self.server
+        with suppress(Refused, KeyError, TypeError):  # llama-server will say what it made of a prompt
+            if isinstance(prompt, str):
+                ids = (
+                    theirs.prompt_ids
+                    or server.server.ask("tokenize", {"content": prompt, "add_special": True})["tokens"]
+                )
+                if ids != ours:
+                    return f"The server reads it as {ids}, and the file as {ours}."
+            elif model:
+                text = str(server.server.ask("apply-template", server.named | {"messages": prompt})["prompt"])
+                if text != (right := model.tokenizer.render_chat(prompt)):
+                    return f"The server's template and the file's give {parting(text, right)}."
+        counts = (
+            f"counts {theirs.prompt_tokens} tokens in it, and " if theirs.prompt_tokens not in (None, len(ours)) else ""
+        )
+        return f"The server {counts}answers it otherwise than the file's {len(ours)} ids for it."
+
+    def completions(self) -> Iterator[tuple[list[int], Completion]]:
+        """Of prose, of code and of a chat."""
+        texts = self.baseline.about.texts
+        prompts = [
+            texts["short"],
+            *(ids[0] for prompt, ids in self.expected.get("prompts", ()) if prompt in (probe("code"), CHATS[0])),
+        ]
+        room = len(texts["long"])
+        for ids in prompts:
+            if room > len(ids) + 1:
+                yield ids, self.server.complete(ids, min(NEW_TOKENS, room - len(ids)), **NO_PENALTIES)
+
+    def decoding(self, completions: Sequence[tuple[list[int], Completion]]) -> Finding | None:
+        """Prompts alone never reach the decode kernels of a server that keeps no cache between requests."""
+        ratios, worst = [], None
+        for prompt, made in completions:
+            # llama-server leaves out a token that ends inside a character, so only the steps before any such count.
+            steps = list(itertools.takewhile(lambda c: c.id is not None and c.piece.isascii(), made.choices))
+            for step in (step for step in RECHECKED if step < len(steps)):
+                ids = [*prompt, *(choice.id for choice in steps[:step])]
+                if again := self.server.complete(ids, **NO_PENALTIES).choices:
+                    ratios.append(MARGIN * apart(again[0], steps[step]) / self.floor)
+                    worst = worst or ((prompt, made, step) if ratios[-1] > MARGIN else None)
+        if worst and exceeds(np.array(ratios), REROUTED if self.baseline.about.experts else 0):
+            prompt, made, step = worst
+            detail = (
+                f"Token {step + 1} of a completion has other log-probabilities than the same text gives as a prompt."
+            )
+            return Finding("cache", detail, prompt, samples=[sample(*each) for each in completions])
+        return None
+
+    def sampler(self, completions: Sequence[tuple[list[int], Completion]]) -> Finding | None:
+        """With a temperature of 0 and no other setting, each token must be the likeliest, until a stop token."""
+        runs = [(ids, plain, self.server.complete(ids, len(plain.choices) or 1)) for ids, plain in completions]
+        samples = [sample(ids, usual) for ids, _, usual in runs]
+        for ids, plain, usual in runs:
+            for step, choice in enumerate(usual.choices):
+                if (lead := max(logprob for _, logprob in choice.top) - choice.logprob) > PRINTED_LOGPROB:
+                    detail = f"At a temperature of 0, token {step + 1} is {lead:.2g} nats less likely than the best."
+                    return Finding("sampler", detail, ids, samples=samples)
+                if choice.id in self.expected.get("stops", ()) and usual.choices[step + 1 :]:
+                    return Finding(
+                        "sampler", f"It goes on after the stop token {choice.id}.", ids, ["stop_token_missing"]
+                    )
+            pairs = zip(plain.choices, usual.choices, strict=False)
+            step, (ours, theirs) = next(
+                ((n, pair) for n, pair in enumerate(pairs) if pair[0].piece != pair[1].piece), (0, (None, None))
+            )
+            if ours and theirs and ours.logprob - dict(ours.top).get(theirs.id, -np.inf) > self.floor:
+                detail = f"Token {step + 1} changes when the penalties are turned off, so one is on by default."
+                return Finding("sampler", detail, ids, samples=samples)
+        if any(usual.choices for *_, usual in runs):
+            self.passed.append("sampler")
+        else:
+            self.gaps.append(Gap("the sampler", "The server gave no completion with log-probabilities."))
+        return None
+
+    def detokenizer(self) -> Finding | None:
+        made = [
+            (ids, text, self.server.complete(ids, count, **NO_PENALTIES).text)
+            for ids, count, text in self.expected["continuations"]
+        ]
+        for ids, right, printed in made:
+            if tidy(printed) != tidy(right):
+                model = self.baseline.model
+                faults = text_faults(model, ["detokenizer"], prints(model, made)) if model else []
+                return Finding(
+                    "detokenizer", f"The right tokens give {parting(tidy(printed), tidy(right))}.", ids, faults
+                )
+        if made:
+            self.passed.append("detokenizer")
+        else:
+            self.gaps.append(
+                Gap("the detokenizer", "No prompt was found after which this model is sure to leave ASCII.")
+            )
+        return None
+
+
+def prints(model: Model, made: Sequence[tuple[list[int], str, str]]) -> Callable[[Tokenizer], bool]:
+    spelt = [(model.generate(ids, len(right.encode())).ids, printed) for ids, right, printed in made]
+    return lambda tokenizer: all(tidy(tokenizer.decode(ids)).startswith(tidy(printed)) for ids, printed in spelt)
+
+
+def sample(ids: list[int], made: Completion) -> dict[str, Any]:
+    return {"prompt_ids": ids, "output": made.text, "temperature": 0}

@@ -1,0 +1,129 @@
+"""Fits the families of faults to the first tap that differs."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from workbench.diagnostics.compare.activations import Pairing, TapError, relative_error
+from workbench.diagnostics.noise import LEFT
+from workbench.diagnostics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
+from workbench.engine.cache import CHUNK
+from workbench.engine.model import Model
+from workbench.engine.taps import LAYER_TAPS, Taps
+from workbench.faults.catalogue import FAULTS
+from workbench.faults.fault import Fault, Guess
+
+FITTED_TOKENS = 16  # from the first that is wrong
+KEPT_RUNS = 4  # the correct model and one hypothesis, at two taps
+MOST_WEIGHTS = 300_000_000  # up to the tap. Each hypothesis runs them all, which takes about a second on 2 cores.
+
+
+class ReachedError(Exception):
+    """Ends a forward pass at a tap."""
+
+
+def unseen(pairing: Pairing, tap: str) -> list[str]:
+    """The taps after the last that was right, up to this one: the fault may first show at any of them."""
+    earlier = pairing.taps[: pairing.taps.index(tap)]
+    return pairing.order[pairing.order.index(earlier[-1]) + 1 if earlier else 0 : pairing.order.index(tap) + 1]
+
+
+def applicable(pairing: Pairing, tap: str) -> list[Fault]:
+    kinds, control = {name.rpartition(".")[2] for name in unseen(pairing, tap)}, pairing.control
+
+    def applies(fault: Fault) -> bool:
+        return not control or not fault.why_not(control.model.parts, next(iter(fault.values), None))
+
+    # A fault that misreads matrices shows at the embedding if it can read that too.
+    showing = [f for f in FAULTS.values() if f.first_visible_at in kinds or (f.misreads and "embed" in kinds)]
+    return [fault for fault in showing if applies(fault)]
+
+
+class TapFit(Search):
+    """What a fault does to the tap in the control's model, against what the other side did."""
+
+    tie, halvings, digits = 0.01, 12, 5
+
+    def __init__(self, pairing: Pairing, error: TapError, model: Model, difference: Tensor, norms: Tensor) -> None:
+        names = {fault.name for fault in applicable(pairing, error.tap)}
+        super().__init__(model, lambda fault: fault.name in names)
+        self.tap, self.floor, self.unseen = error.tap, error.floor, unseen(pairing, error.tap)
+        wrong = error._wrong_positions
+        # If the other side decoded, it began to where the error does. If it had no mask, its prompt ended with it.
+        self.start, self.unmasked = wrong[0], pairing.ids[: wrong[-1] + 2]
+        self.ids = pairing.ids[: self.start + FITTED_TOKENS]
+        self.difference, self.norms = difference[: len(self.ids)], norms[: len(self.ids)]
+        alike = [tap for tap in pairing.taps if tap.rpartition(".")[2] == error.tap.rpartition(".")[2]]
+        self.witness = alike[0]  # if that is an earlier tap, it is right, and far quicker to reach
+        self.values = lru_cache(KEPT_RUNS)(self.run_to)
+
+    def run_to(self, tap: str, hypothesis: Hypothesis) -> Tensor:
+        rows = []
+
+        def catch(x: Tensor) -> Tensor:
+            rows.append(x)
+            raise ReachedError
+
+        decoder = self.build(hypothesis).decoder
+        ids = self.ids if decoder.chunk == CHUNK else max(self.ids, self.unmasked)
+        kept, prompt = decoder.new_cache(len(ids)), self.start or len(ids)
+        for phase, fed in (decoder, ids[:prompt]), (decoder.decoding, ids[prompt:]):
+            taps = Taps([*((name, hook) for name, hooks in phase.taps.hooks.items() for hook in hooks), (tap, catch)])
+            for tokens, runs in phase.passes([(kept, fed)]) if fed else ():
+                with suppress(ReachedError):
+                    catch(phase.logits(phase.forward(tokens, runs, taps)))
+        return torch.cat(rows)[: len(self.ids)]
+
+    def cost(self, hypothesis: Hypothesis) -> float:
+        if self.witness != self.tap:
+            sound, faulty = (self.values(self.witness, each) for each in (HEALTHY, hypothesis))
+            if not relative_error((faulty - sound).norm(dim=1), sound.norm(dim=1)) <= self.floor:
+                return math.inf
+        effect = self.values(self.tap, hypothesis) - self.values(self.tap, HEALTHY)
+        error = relative_error((self.difference - effect[:, : self.difference.shape[1]]).norm(dim=1), self.norms)
+        return math.inf if math.isnan(error) else error**2
+
+    def glance(self, hypothesis: Hypothesis) -> float:
+        return self.measure(hypothesis) / self.costs[HEALTHY]
+
+    def layers(self) -> list[str]:
+        return list(dict.fromkeys(tap.rpartition(".")[0] for tap in self.unseen if tap.startswith("blk.")))
+
+    def worth_a_second(self, hypothesis: Hypothesis) -> bool:
+        return False  # two faults seldom first show at one tap
+
+    def worth_a_layer(self, guess: Guess) -> bool:
+        return self.layers() != ["blk.0"]
+
+    def accused(self) -> list[Hypothesis]:
+        whole = math.sqrt(self.costs[HEALTHY])
+        allowed = min(self.floor + VALUE_SLACK * whole, LEFT * whole)
+        fitting = [hypothesis for hypothesis in self.ranked if math.sqrt(self.costs[hypothesis]) <= allowed]
+        return [self.tidied(each) for each in fitting if size_of(each) == min(map(size_of, fitting))]
+
+    def explained(self) -> bool:
+        return bool(self.accused())
+
+
+def fitted(pairing: Pairing, error: TapError, a: Tensor, b: Tensor) -> list[Hypothesis] | None:
+    """The faults that turn the GGUF's side into the other at this tap, or None if they cannot be tried."""
+    if (
+        not (control := pairing.control)
+        or len(a) != len(pairing.ids)
+        or len(unseen(pairing, error.tap)) > len(LAYER_TAPS)
+    ):
+        return None
+    parts, order = control.model.parts, pairing.order
+    reached = {tap.rpartition(".")[0] for tap in order[: order.index(error.tap) + 1]}
+    run = {name for name in parts.tensors if ".".join(name.split(".")[:2]) in reached}
+    run |= {"output.weight", "token_embd.weight"} & parts.tensors.keys() if error.tap == "logits" else set()
+    if sum(math.prod(parts.tensors[name].shape) for name in run) > MOST_WEIGHTS or not (a + b).isfinite().all():
+        return None
+    model = replace(control.model, parts=replace(parts, spared=frozenset(parts.matching("blk.*").keys() - run)))
+    search = TapFit(pairing, error, model, b - a if control.source is pairing.sides[0].model else a - b, a.norm(dim=1))
+    search.run()
+    return search.accused()

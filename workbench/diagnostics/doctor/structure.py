@@ -1,0 +1,108 @@
+"""Checks of the tensor list and the keys. The workbench's loader forgives much of this; other engines do not."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from gguf import GGUFValueType as Value
+
+from workbench.diagnostics.doctor.finding import Finding
+from workbench.display.document import some
+from workbench.files import keys as key
+from workbench.files.container import GGUFFile
+from workbench.files.edit import Edit, set_key
+from workbench.files.fused import split_fused
+from workbench.files.publishers import Oddity, missing, oddities
+from workbench.files.specs import Config
+from workbench.files.tensors import (
+    beside_the_model,
+    expected_tensors,
+    past_the_last_layer,
+    tensor_problems,
+    unused_tensors,
+)
+
+SIZE_KEYS = ("_length", "_count", "_count_kv", "_token_id", ".sliding_window", ".vocab_size")
+YARN_TUNING = re.compile(r"\.rope\.scaling\.(?:yarn_|beta_)")
+# What comes of a required key that is missing. The loader refuses a file that lacks one with no value to assume.
+EFFECTS = {
+    key.EPSILON: "llama.cpp refuses the file",
+    key.ATTENTION_SOFTCAP: "an engine may leave out this soft cap",
+    key.FINAL_SOFTCAP: "an engine may leave out this soft cap",
+    key.WINDOW: "an engine may use no window",
+    key.ROPE_BASE: "llama.cpp uses a RoPE base of 10000, and not the rope_theta of config.json",
+}
+HARMS = {
+    "refuses": "llama.cpp refuses the file",
+    "misreads": "llama.cpp misreads the file",
+    "misleads": "An engine that obeys the key goes wrong",
+}
+
+
+def check_adaptations(file: GGUFFile) -> Iterator[Finding]:
+    for quirk, change in file.adaptations:
+        if quirk.harm:
+            yield Finding("warning", change.subject, f"{quirk.why}. {HARMS[quirk.harm]}.", change.edit)
+
+
+def check_overlaps(file: GGUFFile) -> Iterator[Finding]:
+    for first, second in file.overlaps():
+        yield Finding("error", second, f"It overlaps {first}: an offset is wrong, so one holds the other's bytes.")
+
+
+def check_tensor_list(file: GGUFFile, config: Config) -> Iterator[Finding]:
+    for name, problem in tensor_problems(file, config):
+        yield Finding("error", name, f"It {problem}.")
+    unused = unused_tensors(file, config)
+    if beyond := [name for name in unused if past_the_last_layer(name, config)]:
+        message = "It lies past the layers of block_count, so llama.cpp refuses the file."
+        yield Finding("warning", some(beyond), message)
+    if others := beside_the_model(file):
+        message = "An encoder or a draft head, with which llama.cpp refuses the file. A repair leaves it out."
+        yield Finding("note", some(others), message)
+    if "output.weight" in unused:
+        twin = np.array_equal(file.tensors["output.weight"].data, file.tensors["token_embd.weight"].data)
+        edit = Edit("Left out output.weight, a copy of the embedding.", tensors={"output.weight": None})
+        message = f"A {config.family.title} model uses its embedding in place of this, so llama.cpp refuses the file."
+        yield Finding("warning", "output.weight", message, edit if twin else None)
+    yield from check_usual_tensors(file, config)
+
+
+def check_usual_tensors(file: GGUFFile, config: Config) -> Iterator[Finding]:
+    """An engine runs without these. A model may have none of a kind, but hardly some."""
+    present, kinds = split_fused(file.tensors, config), dict[str, list[str]]()
+    for name, _, need in expected_tensors(config):
+        if need == "usual":
+            kinds.setdefault("biases" if name.endswith(".bias") else name.split(".", 2)[2], []).append(name)
+    for kind, names in kinds.items():
+        if (absent := [name for name in names if name not in present]) == names:
+            yield Finding("note", kind, f"{config.family.title} has {some(names)}, and this file has none of them.")
+        elif absent:
+            yield Finding("error", some(absent), "It is missing, and other layers have theirs.")
+
+
+def check_key_types(file: GGUFFile) -> Iterator[Finding]:
+    narrowed = {
+        name: value
+        for name, value in file.metadata.items()
+        if name.startswith((f"{file.architecture}.", "tokenizer.ggml."))
+        for kind in [int.from_bytes(file.encoded[name][:4], "little")]
+        if kind == Value.FLOAT64
+        or (name.endswith(SIZE_KEYS) and type(value) is int and 0 <= value < 1 << 32 and kind != Value.UINT32)
+    }
+    if narrowed:
+        edit = Edit(f"Stored {len(narrowed)} keys as uint32 or float32.", narrowed)
+        yield Finding("note", some(list(narrowed)), "Not stored as uint32 or float32, as llama.cpp requires.", edit)
+
+
+def check_settings(file: GGUFFile, config: Config) -> Iterator[Finding]:
+    family, found = config.family, list[Oddity]()
+    for name in family.required_keys:
+        value = family.assumed_keys.get(name)
+        if value and name == key.ROPE_BASE:  # the file may have it under another name
+            value = config.rope.base
+        found += missing(file, name, EFFECTS.get(name, "llama.cpp refuses the file"), value)
+    for severity, subject, message, mend, value in [*found, *oddities(file, config)]:
+        yield Finding(severity, subject, message, set_key(subject, value) if mend else None)
+    if config.rope.yarn_context and (tuning := [name for name in file.metadata if YARN_TUNING.search(name)]):
+        yield Finding("note", some(tuning), "transformers and the workbench obey this. llama.cpp may not.")

@@ -1,0 +1,112 @@
+"""The GGUF's keys that bear on some operations, held against the checkpoint's config by their values."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gguf
+import numpy as np
+
+from workbench.diagnostics.graph.result import Accused, Guilt, Suspect
+from workbench.files.container import GGUFFile
+
+# The settings that bear on each of ggml's operations, by the words in their names, in a GGUF or in a config.
+TOPICS = {
+    "ROPE": r"rope|rotary",
+    "SOFT_MAX|FLASH_ATTN_EXT": r"attention.(?:scale|multiplier|causal)|window|alibi|query_pre|attn_logit",
+    "NORM|RMS_NORM|L2_NORM|GROUP_NORM": r"eps",
+    "ARGSORT|TOP_K|router": r"experts?_(?:used|weights|gating|group|per_tok)|topk|top_k|routed_scaling|n_group",
+    "ADD|SCALE|TANH|ends": r"(?:embedding|residual|logits?)_(?:scal|mult|softcap)|scale_(?:emb|depth)",
+    ".*": r"clamp|clip",
+    "ADD": r"parallel_res",
+}
+STANDARD_KEYS = [
+    key.removeprefix("{arch}.") for group in (gguf.Keys.LLM, gguf.Keys.Attention, gguf.Keys.Rope)
+    for key in vars(group).values() if isinstance(key, str) and key.startswith("{arch}.")
+]  # fmt: skip
+ROPE_TENSORS = {
+    "llama3": "rope_freqs.weight",
+    "proportional": "rope_freqs.weight",
+    "longrope": "rope_factors_long.weight",
+}
+SYNONYMS = {"theta": "freq_base", "routed": "expert_weights", "norm_topk_prob": "expert_weights_norm"}
+
+
+def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield f"{prefix}{name}", value
+
+
+def is_form_of(value: Any, setting: Any) -> bool:
+    """Converters store some numbers as their inverse or their root."""
+    if type(value) is float and type(setting) in (int, float) and setting > 0:
+        return any(math.isclose(value, setting**power, rel_tol=1e-5) for power in (1, -1, -0.5))
+    return np.array_equal(value, setting) and (type(value) is type(setting) or isinstance(setting, list))
+
+
+def likeliest_key(setting: str, choices: list[str]) -> str:
+    words = re.sub("|".join(SYNONYMS), lambda found: SYNONYMS[found[0]], setting.rpartition(".")[2])
+    return max(choices, key=lambda key: difflib.SequenceMatcher(None, key, words).ratio())
+
+
+def judged(value: Any, asked: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Guilt, str]:
+    """`asked` are the config's settings on this key's topic."""
+    shown = f"{value:g}" if isinstance(value, float) else str(value)
+    names = [name for name, setting in {**asked, **settings}.items() if is_form_of(value, setting)]
+    if names and names[0] in asked:
+        return Guilt.PLAIN_KEY, f"{shown}, as the config's {names[0]}"
+    if not settings:
+        return Guilt.UNSURE, shown
+    rivals = [f"{name} = {setting}" for name, setting in asked.items() if type(setting) is type(value)]
+    evidence = f"{shown}, where the config has {', '.join(rivals)}" if rivals else f"{shown}, which the config lacks"
+    if (
+        isinstance(value, str) and value in ("none", "linear") and "default" in asked.values()
+    ):  # with no factor, these scale nothing
+        return Guilt.PLAIN_KEY, evidence
+    return Guilt.FOREIGN if rivals or not (names or type(value) is int) else Guilt.UNSURE, evidence
+
+
+def with_rotary_size(settings: dict[str, Any]) -> dict[str, Any]:
+    """A config gives the share of a head that RoPE turns, and a GGUF the count."""
+    size = settings.get("head_dim") or settings.get("hidden_size", 0) // settings.get("num_attention_heads", 1)
+    share = next((value for name, value in settings.items() if name.endswith("partial_rotary_factor")), 1)
+    return settings | {"rotary size": int(size * share)} if type(size) is int and size else settings
+
+
+def outside_the_topics(operations: list[str], file: GGUFFile, settings: Mapping[str, Any]) -> Iterator[Accused]:
+    """Yields the keys that are named after an activation, and a kind of RoPE that should have become a tensor."""
+    for operation in (each for each in operations if each not in ("ROPE", "SCALE")):
+        named = [key for key in file.metadata if operation.lower() in key.split(".")]
+        yield from ((Guilt.AT_START, Suspect(key, operation, str(file.metadata[key]))) for key in named)
+    if "ROPE" in operations and not any(name.startswith("rope_") for name in file.tensors):
+        for kind in {value for name, value in settings.items() if name.endswith("rope_type")} & ROPE_TENSORS.keys():
+            yield Guilt.FOREIGN, Suspect(ROPE_TENSORS[kind], "ROPE", f"missing: the config's RoPE is of type {kind}")
+
+
+def keys(operations: list[str], used: list[float], file: GGUFFile, config: Mapping[str, Any]) -> Iterator[Accused]:
+    """`used` are the numbers that the operations were given."""
+    prefix, settings = f"{file.architecture}.", with_rotary_size(dict(flattened(config)))
+    own = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
+    yield from outside_the_topics(operations, file, settings)
+    for kinds, topic in TOPICS.items():
+        if not (operation := next((each for each in operations if re.fullmatch(kinds, each)), None)):
+            continue
+        operation = operation if operation.isupper() else ""
+        held = {key: value for key, value in own.items() if re.search(topic, key)}
+        asked = {name: value for name, value in settings.items() if re.search(topic, name)}
+        verdicts = {key: judged(value, asked, settings) for key, value in held.items()}
+        yield from ((guilt, Suspect(prefix + key, operation, said)) for key, (guilt, said) in verdicts.items())
+        for name, value in asked.items():
+            matters = value is True or (type(value) in (int, float) and value not in (0, 1) and name != "rotary size")
+            if matters and not any(is_form_of(each, value) for each in [*held.values(), *used]):
+                key = likeliest_key(name, [each for each in STANDARD_KEYS if re.search(topic, each)])
+                # A switch is often built into the graph, and a share is often stored as a count.
+                guilt = Guilt.UNSURE if value is True or ("factor" in name and "rotary" in name) else Guilt.FOREIGN
+                if all(each < Guilt.FOREIGN for each, _ in verdicts.values()):
+                    evidence = f"{'' if key in held else 'missing: '}no key has the config's {name} = {value}"
+                    yield guilt, Suspect(prefix + key, operation, evidence)
