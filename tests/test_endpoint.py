@@ -14,7 +14,7 @@ from support import edited, peer, run
 
 import workbench as wb
 from workbench.cli import app
-from workbench.diagnostics.interview import gather, probes, without_echo
+from workbench.diagnostics.blame.collect import gather, probes, without_echo
 from workbench.files.source import resolve
 
 

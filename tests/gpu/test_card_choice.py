@@ -10,10 +10,10 @@ from triton_samples import TINY, write_gemma2
 
 import workbench as wb
 from workbench.cli import main
-from workbench.diagnostics.noise import exactly, roughly
 from workbench.diagnostics.probes import probe
 from workbench.kernels.quantized import Quant
 from workbench.measure.depths import depth_curves
+from workbench.numerics.tolerance import exactly, roughly
 
 FILE = "specimen:gemma3"
 

@@ -110,7 +110,7 @@ def blame(
     markdown: Markdown = False,
 ) -> None:
     """Is my engine right? A server's API key is read from WORKBENCH_API_KEY."""
-    from workbench.diagnostics.interview import SAMPLES, gather
+    from workbench.diagnostics.blame.collect import SAMPLES, gather
 
     if (samples is None) == (endpoint is None):
         raise WorkbenchError("Give a file of samples or --endpoint URL, and not both.")

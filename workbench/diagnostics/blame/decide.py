@@ -10,9 +10,9 @@ import numpy as np
 from workbench.diagnostics.blame.replay import Replayer
 from workbench.diagnostics.blame.score import Evidence, likeliest_temperature, weigh
 from workbench.diagnostics.blame.trials import Trials
-from workbench.diagnostics.noise import MARGIN
-from workbench.diagnostics.search import HEALTHY, Hypothesis, shape_of, size_of
 from workbench.faults.fault import Guess
+from workbench.numerics.search import HEALTHY, Hypothesis, shape_of, size_of
+from workbench.numerics.tolerance import MARGIN
 
 Answer = Literal["healthy", "fault", "ambiguous", "unknown"]
 WEIGHED = 3  # of the leaders, since measuring a hypothesis's noise takes two more runs

@@ -12,9 +12,9 @@ from workbench.diagnostics.blame.samples import Sample
 from workbench.diagnostics.blame.signs import QUIET, TELLING_RUN
 from workbench.diagnostics.blame.trials import Trials
 from workbench.diagnostics.probes import paragraphs, probe
-from workbench.diagnostics.search import HEALTHY, Hypothesis, name_of
 from workbench.display.document import some
 from workbench.engine.model import Model
+from workbench.numerics.search import HEALTHY, Hypothesis, name_of
 from workbench.result import Gap
 
 SUSPICIOUS = DECISIVE / 2  # nats of lead, or odds of 12 to 1. By luck, a fault has that in few sound engines' text.

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from workbench.diagnostics.blame.replay import SURE, Route, odds, settled
-from workbench.diagnostics.noise import LEADERS, MARGIN, pooled
 from workbench.engine.model import LOGIT_ROWS, Model
+from workbench.numerics.tolerance import LEADERS, MARGIN, pooled
 
 # Multiples of the measured noise. An engine may be anything from nearly exact up to ROUGHEST; the levels past that
 # describe a fault that merely acts like more noise.

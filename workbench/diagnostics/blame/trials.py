@@ -10,12 +10,12 @@ from workbench.diagnostics.blame.replay import MOST_COST, Opening, Replayer, Rou
 from workbench.diagnostics.blame.samples import Sample
 from workbench.diagnostics.blame.score import Evidence, Reading, choices, place, read, route_logits, weigh
 from workbench.diagnostics.blame.signs import QUIET
-from workbench.diagnostics.noise import roughly
-from workbench.diagnostics.search import HEALTHY, Hypothesis, Search, rounded
 from workbench.display.progress import progress
 from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, Guess
+from workbench.numerics.search import HEALTHY, Hypothesis, Search, rounded
+from workbench.numerics.tolerance import roughly
 from workbench.result import Gap
 
 # A pace is a share of what the leader paid for the same text, and a slack. A hypothesis that costs more has lost.

@@ -14,9 +14,9 @@ from workbench.diagnostics.check.ladder import Ladder
 from workbench.diagnostics.check.logits import check_logits
 from workbench.diagnostics.check.result import Check
 from workbench.diagnostics.check.sources import open_source, with_serving
-from workbench.diagnostics.noise import PRECISIONS
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError, unknown
+from workbench.numerics.tolerance import PRECISIONS
 from workbench.result import Gap
 from workbench.runners.engines import Engine, answered, own_engine, transformers_engine
 from workbench.runners.importing import imported

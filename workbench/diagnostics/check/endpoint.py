@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.diagnostics.blame.blame import blame
+from workbench.diagnostics.blame.collect import gather
 from workbench.diagnostics.check.baseline import Baseline
 from workbench.diagnostics.check.ladder import Ladder
 from workbench.diagnostics.check.logits import check_logits
@@ -12,7 +13,6 @@ from workbench.diagnostics.check.precision import infer_precision
 from workbench.diagnostics.check.probes import STAGES
 from workbench.diagnostics.check.result import Check
 from workbench.diagnostics.check.serving import Finding, Serving
-from workbench.diagnostics.interview import gather
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import faults_named

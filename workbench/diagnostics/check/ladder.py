@@ -10,10 +10,10 @@ from torch import Tensor
 
 from workbench.diagnostics.check.baseline import BUCKETS, Baseline, distance, group_of
 from workbench.diagnostics.check.probes import Probe
-from workbench.diagnostics.noise import LEADERS, MARGIN, held_in
 from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
 from workbench.full_card import is_full
+from workbench.numerics.tolerance import LEADERS, MARGIN, held_in
 from workbench.runners.engines import Engine
 from workbench.runners.importing import described
 from workbench.runners.server import Refused

@@ -11,10 +11,10 @@ from workbench.diagnostics.check.ladder import LOGIT_STAGES, Ladder
 from workbench.diagnostics.check.precision import infer_precision, partly_bfloat16
 from workbench.diagnostics.check.probes import Probe
 from workbench.diagnostics.check.result import Check
-from workbench.diagnostics.noise import MARGIN, PRECISIONS
 from workbench.display.document import Row
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
+from workbench.numerics.tolerance import MARGIN, PRECISIONS
 from workbench.result import Gap
 
 FORGETS = "The first probe was right, and is wrong when it is asked again: something outlives a call."

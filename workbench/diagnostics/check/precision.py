@@ -3,7 +3,7 @@
 import numpy as np
 
 from workbench.diagnostics.check.ladder import TRACE, Ladder, exceeds
-from workbench.diagnostics.noise import MARGIN
+from workbench.numerics.tolerance import MARGIN
 
 ALIKE = ("bfloat16", "int8")  # their errors are too near in size to be told apart
 TYPICAL = MARGIN / 2  # the median error, in units of the noise, up to which a precision is the engine's own

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.diagnostics.blame.audit import parting, text_faults, tidy
+from workbench.diagnostics.blame.collect import likely_variables
 from workbench.diagnostics.check.baseline import Baseline
 from workbench.diagnostics.check.ladder import REROUTED, exceeds
-from workbench.diagnostics.interview import likely_variables
-from workbench.diagnostics.noise import LEADERS, MARGIN
 from workbench.diagnostics.probes import paragraphs, probe
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.numerics.tolerance import LEADERS, MARGIN
 from workbench.result import Gap
 from workbench.runners.completions import NO_PENALTIES, Choice, Completer, Completion
 from workbench.runners.server import Refused

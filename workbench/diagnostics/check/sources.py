@@ -19,14 +19,14 @@ from workbench.diagnostics.compare.control import taking_over
 from workbench.diagnostics.compare.coverage import original_context
 from workbench.diagnostics.compare.opening import is_npz
 from workbench.diagnostics.compare.sides import CheckpointSide
-from workbench.diagnostics.compare.weights import NOISE, compare_weights
-from workbench.diagnostics.noise import PRECISIONS, exactly, with_rounding
 from workbench.diagnostics.probes import paragraphs, probe
 from workbench.engine.cache import CHUNK
 from workbench.engine.load import as_model
 from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.kernels.select import make_backend, meaning_of
+from workbench.numerics.tolerance import PRECISIONS, exactly, with_rounding
+from workbench.numerics.weights import NOISE, compare_weights
 from workbench.runners.checkpoint import checkpoint_ids, open_checkpoint
 
 LONG = 1024  # tokens, or as many as it takes to pass the window and the original context

@@ -10,6 +10,7 @@ from workbench.arguments import public
 from workbench.diagnostics.compare.activations import Pairing, TapError, same_arithmetic
 from workbench.diagnostics.compare.coverage import gaps, remarks
 from workbench.diagnostics.compare.fit import applicable, fitted
+from workbench.diagnostics.compare.graph.compare import compare_graphs
 from workbench.diagnostics.compare.inside import layout_of, look_inside
 from workbench.diagnostics.compare.opening import RUN_IT_YOURSELF, open_side
 from workbench.diagnostics.compare.precision import infer_precision, is_shown, taken_as
@@ -24,14 +25,13 @@ from workbench.diagnostics.compare.sides import (
     TransformersSide,
     backends_of,
 )
-from workbench.diagnostics.compare.weights import WeightDifference, compare_weights
-from workbench.diagnostics.graph.compare import compare_graphs
-from workbench.diagnostics.noise import PRECISIONS, in_llama_cpp
 from workbench.diagnostics.probes import probe
-from workbench.diagnostics.search import name_of
 from workbench.engine.memory import check_room
 from workbench.engine.model import Prompt
 from workbench.errors import Unsupported, WorkbenchError, unknown
+from workbench.numerics.search import name_of
+from workbench.numerics.tolerance import PRECISIONS, in_llama_cpp
+from workbench.numerics.weights import WeightDifference, compare_weights
 from workbench.result import Gap
 
 CONTROL_RUNS = 3  # exact, with the other side's weights, and with rounding

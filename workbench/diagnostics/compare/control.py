@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.diagnostics.compare.sides import Side, Taps, run
-from workbench.diagnostics.noise import PRECISIONS, with_rounding
 from workbench.engine.model import Model
 from workbench.engine.parts import Parts
+from workbench.numerics.tolerance import PRECISIONS, with_rounding
 
 
 def taking_over(parts: Parts, side: Side, names: Sequence[str]) -> Parts:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from workbench.diagnostics.compare.activations import Pairing
 from workbench.diagnostics.compare.sides import BaseSide, SavedSide
-from workbench.diagnostics.compare.weights import CODEBOOKS, NOISE, WeightDifference
 from workbench.display.document import some
 from workbench.files.specs import Rope
+from workbench.numerics.weights import CODEBOOKS, NOISE, WeightDifference
 from workbench.result import Gap
 
 PADDING = 0.05  # the most that a vocabulary is padded by

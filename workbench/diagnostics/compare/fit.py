@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from workbench.diagnostics.compare.activations import Pairing, TapError, relative_error
-from workbench.diagnostics.noise import LEFT
-from workbench.diagnostics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.engine.cache import CHUNK
 from workbench.engine.model import Model
 from workbench.engine.taps import LAYER_TAPS, Taps
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, Guess
+from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
+from workbench.numerics.tolerance import LEFT
 
 FITTED_TOKENS = 16  # from the first that is wrong
 KEPT_RUNS = 4  # the correct model and one hypothesis, at two taps

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from workbench.diagnostics.compare.activations import TapError, relative_error, token_errors
 from workbench.diagnostics.compare.sides import Side
-from workbench.diagnostics.noise import LEFT, MARGIN
 from workbench.display.document import spans
+from workbench.numerics.tolerance import LEFT, MARGIN
 
 WITH_HEADS = ("q", "k", "v", "attn_heads")
 FLOAT_SLACK = 1e-5  # what float32 leaves of an explanation's own arithmetic

@@ -10,11 +10,11 @@ import numpy as np
 
 from workbench.diagnostics.compare.activations import TapError
 from workbench.diagnostics.compare.inside import Inside
-from workbench.diagnostics.compare.logits import LogitDifference
 from workbench.diagnostics.compare.settings import SettingDifference
-from workbench.diagnostics.compare.weights import WeightDifference
 from workbench.display.document import Part, Row, Table, some
 from workbench.errors import WorkbenchError, unknown
+from workbench.numerics.logits import LogitDifference
+from workbench.numerics.weights import WeightDifference
 from workbench.result import Advice, Verdict, result
 
 UPDATE_HINT = (

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import numpy as np
 
 from workbench.arguments import Within, public
-from workbench.diagnostics.compare.weights import row_moments, with_scales
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.engine.model import Model
@@ -19,6 +18,7 @@ from workbench.kernels.quantized import QuantizedTensor
 from workbench.measure.divergence import predictions
 from workbench.measure.perplexity import Chunks
 from workbench.measure.quants.recipe import Recipe, Sensitivity, suggest
+from workbench.numerics.weights import row_moments, with_scales
 from workbench.result import Result, result
 
 PASSAGE_TOKENS = 96  # the text is sampled in passages this long, so that no one subject decides

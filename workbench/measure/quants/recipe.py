@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import gguf
 
-from workbench.diagnostics.compare.weights import ALLOWANCE
 from workbench.display.document import Part, Passage, Row, Span, Table, spans
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
 from workbench.files.fused import LAYER_TENSOR
 from workbench.kernels.quantized import FLOATS, Quant, row_bytes
+from workbench.numerics.weights import ALLOWANCE
 from workbench.result import Result, result
 
 # The relative error that llama-quantize leaves in trained weights, for the types that need no importance matrix.

@@ -3,22 +3,22 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from workbench.diagnostics.compare.graph.match import Match, rms
+from workbench.diagnostics.compare.graph.parting import Agreement, Parting
+from workbench.diagnostics.compare.graph.references import rounding_between, walk_along
+from workbench.diagnostics.compare.graph.relations import Weights, layer_of
+from workbench.diagnostics.compare.graph.result import GraphComparison, Suspect
+from workbench.diagnostics.compare.graph.suspects import name_suspects, stretch_of
+from workbench.diagnostics.compare.graph.tokens import compare_tokenizers, filled_out, ids_of
+from workbench.diagnostics.compare.graph.walk import Walk, pair_of
 from workbench.diagnostics.compare.inside import Layout, look_inside
 from workbench.diagnostics.compare.sides import LlamaCppSide, LogSide, Side, TransformersSide, backends_of, check_ids
-from workbench.diagnostics.graph.match import Match, rms
-from workbench.diagnostics.graph.parting import Agreement, Parting
-from workbench.diagnostics.graph.references import rounding_between, walk_along
-from workbench.diagnostics.graph.relations import Weights, layer_of
-from workbench.diagnostics.graph.result import GraphComparison, Suspect
-from workbench.diagnostics.graph.suspects import name_suspects, stretch_of
-from workbench.diagnostics.graph.tokens import compare_tokenizers, filled_out, ids_of
-from workbench.diagnostics.graph.walk import Walk, pair_of
-from workbench.diagnostics.noise import PRECISIONS, coarsest_type, rounding_error
 from workbench.display.document import some, spans
 from workbench.engine.memory import check_room
 from workbench.engine.model import Prompt
 from workbench.files.container import GGUFFile
 from workbench.kernels.quantized import FLOATS
+from workbench.numerics.tolerance import PRECISIONS, coarsest_type, rounding_error
 from workbench.result import Gap
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
 from workbench.runners.llama_cpp.llama_cpp import LlamaCpp

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from workbench.diagnostics.compare.graph.walk import Walk
 from workbench.diagnostics.compare.sides import LlamaCppSide, LogSide, Side, TransformersSide, run
-from workbench.diagnostics.graph.walk import Walk
-from workbench.diagnostics.noise import PRECISIONS, coarsest_type, rounding_error, with_rounding
 from workbench.display.progress import progress
 from workbench.engine.taps import tap_names
 from workbench.kernels.quantized import FLOATS, Quant
+from workbench.numerics.tolerance import PRECISIONS, coarsest_type, rounding_error, with_rounding
 from workbench.runners.llama_cpp.graph import Graph
 from workbench.runners.llama_cpp.log import PrintedNode
 from workbench.runners.stages import Rounding, Stage, Value, relative, run_stages

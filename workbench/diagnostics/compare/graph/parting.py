@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from workbench.diagnostics.graph.match import Match, is_telling
-from workbench.diagnostics.graph.result import Pair
+from workbench.diagnostics.compare.graph.match import Match, is_telling
+from workbench.diagnostics.compare.graph.result import Pair
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
 from workbench.runners.stages import Stage, Value
 

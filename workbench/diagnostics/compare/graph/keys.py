@@ -9,7 +9,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from workbench.diagnostics.graph.result import Accused, Guilt, Suspect
+from workbench.diagnostics.compare.graph.result import Accused, Guilt, Suspect
 from workbench.files.container import GGUFFile
 
 # The settings that bear on each of ggml's operations, by the words in their names, in a GGUF or in a config.

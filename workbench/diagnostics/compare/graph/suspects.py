@@ -8,10 +8,10 @@ from typing import Any
 
 import gguf
 
-from workbench.diagnostics.graph.keys import keys
-from workbench.diagnostics.graph.parting import Parting
-from workbench.diagnostics.graph.relations import EQUAL, NO_PARTNER, PART, REORDERED, Weights, layer_of
-from workbench.diagnostics.graph.result import Accused, Guilt, Suspect
+from workbench.diagnostics.compare.graph.keys import keys
+from workbench.diagnostics.compare.graph.parting import Parting
+from workbench.diagnostics.compare.graph.relations import EQUAL, NO_PARTNER, PART, REORDERED, Weights, layer_of
+from workbench.diagnostics.compare.graph.result import Accused, Guilt, Suspect
 from workbench.files.container import GGUFFile
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
 

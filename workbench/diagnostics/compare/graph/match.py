@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.diagnostics.noise import MARGIN
+from workbench.numerics.tolerance import MARGIN
 from workbench.runners.llama_cpp.graph import Graph, Node
 from workbench.runners.llama_cpp.log import CORNER, PRINT_ERROR, PrintedNode
 from workbench.runners.stages import Value

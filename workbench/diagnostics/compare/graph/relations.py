@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.diagnostics.compare.weights import ALLOWANCE, classify, row_moments
-from workbench.diagnostics.noise import rounding_error
 from workbench.kernels.quantized import DECODABLE, FLOATS, QuantizedTensor
+from workbench.numerics.tolerance import rounding_error
+from workbench.numerics.weights import ALLOWANCE, classify, row_moments
 from workbench.runners.stages import layers_of
 
 EQUAL, NO_PARTNER, REORDERED, IN_PART = "equal", "no partner", "reordered", "equal in part"
