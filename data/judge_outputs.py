@@ -25,7 +25,7 @@ import gguf
 
 import workbench as wb
 from workbench.engine.generation import decode_many
-from workbench.engine.model import Model
+from workbench.model import Model
 
 FITTED = [
     "norm_plus_one", "norm_minus_one", "embedding_not_loaded", "rope_pairing", "gate_up_swapped", "weights_transposed",

@@ -17,7 +17,7 @@ from support import edited, run
 import workbench as wb
 from workbench.cli import app
 from workbench.diagnostics.probes import probe
-from workbench.files.output import Kind, atomic, output_path
+from workbench.output import Kind, atomic, output_path
 
 ANYTHING = Kind("a file", lambda path: True)
 
@@ -38,7 +38,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, failure, 
 def test_a_signal_leaves_nothing_behind(tmp_path, number):
     code = f"""
 import pathlib, signal
-from workbench.files.output import atomic
+from workbench.output import atomic
 signal.signal({number}, signal.SIG_DFL)
 with atomic(pathlib.Path("a")), atomic(pathlib.Path("b")):
     signal.raise_signal({number})

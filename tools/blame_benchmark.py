@@ -15,10 +15,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 import workbench as wb
-from workbench.engine.model import Model
 from workbench.faults.fault import Guess
 from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 from workbench.kernels.reference import Backend, Matrix
+from workbench.model import Model
 
 SPECIMENS = ["specimen:gemma2", "specimen:gemma3", "specimen:gemma4"]
 RIGHT, WRONG, SAME_TEXT = "right", "a wrong fault", "same text"

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from workbench.diagnostics.doctor.doctor import doctor
     from workbench.diagnostics.inspect import inspect
     from workbench.diagnostics.judge.judge import judge
-    from workbench.engine.load import load
     from workbench.faults.catalogue import FAULTS
     from workbench.faults.fault import Fault
+    from workbench.loading import load
     from workbench.measure.benchmark import benchmark
     from workbench.measure.evaluation.evaluate import evaluate
     from workbench.measure.evaluation.validate import validate
@@ -46,7 +46,7 @@ _HOMES = {
     "inspect": "diagnostics.inspect",
     "judge": "diagnostics.judge.judge",
     "llama_cpp": "runners.llama_cpp.llama_cpp",
-    "load": "engine.load",
+    "load": "loading",
     "load_tokenizer": "text.load_tokenizer",
     "perplexity": "measure.perplexity",
     "quants": "measure.quants.quants",

@@ -18,13 +18,13 @@ from workbench.display.document import cell as rounded
 from workbench.display.kernel import begin
 from workbench.display.markdown import WHOLE_VERDICT
 from workbench.display.norm_plots import histograms
-from workbench.engine.model import Model
 from workbench.errors import unknown
 from workbench.faults.catalogue import FAULTS, find_fault
-from workbench.files.output import Kind, atomic, output_path, starts_with
 from workbench.files.source import Source, packaged
 from workbench.files.source import read_passage as read_text
 from workbench.measure.depths import depth_curves
+from workbench.model import Model
+from workbench.output import Kind, atomic, output_path, starts_with
 
 __all__ = [
     "CheckFailed", "applicable", "begin", "check_norms", "check_output", "conclude", "copy", "depth_curves", "entropy",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import platformdirs
 
 from workbench.errors import WorkbenchError, explained
-from workbench.files.output import Kind, atomic, output_path, starts_with
+from workbench.output import Kind, atomic, output_path, starts_with
 
 VERSION = 1
 KIND = Kind("a file of tile sizes", starts_with(rb'\{\s*"version": \d+,\s*"tiles":'))

@@ -9,7 +9,7 @@ from typer import Argument, Option
 import workbench as wb
 
 if TYPE_CHECKING:
-    from workbench.engine.model import Model
+    from workbench.model import Model
 
 app = typer.Typer(help=wb.__doc__, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -12,8 +12,8 @@ from typer import Argument, Option
 import workbench as wb
 from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load
 from workbench.errors import WorkbenchError, explained
-from workbench.files.output import atomic, output_path
 from workbench.files.source import DEFAULT_SOURCE, decode_text, read_passage
+from workbench.output import atomic, output_path
 
 ServedModel = Annotated[str | None, Option("--model", help="The server's name for the model.")]
 Timeout = Annotated[float, Option(help="Seconds to wait for each reply, in all.")]

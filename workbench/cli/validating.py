@@ -164,8 +164,8 @@ def sweep(
     markdown: Markdown = False,
 ) -> None:
     """Run jobs on many files and faults, here or on Dask."""
-    from workbench.files.output import Kind, atomic, output_path, starts_with
     from workbench.measure.evaluation.settings import names
+    from workbench.output import Kind, atomic, output_path, starts_with
 
     kind = Kind("a sweep's table", starts_with(b"file,faults,job,shard,"))
     csv = csv and output_path(csv, kind, [*sources, *names(jobs or ()), text, data, results])

@@ -10,8 +10,8 @@ from workbench.diagnostics.doctor.finding import Finding
 from workbench.diagnostics.norms import NORM_NAME
 from workbench.diagnostics.probes import familiar_ids
 from workbench.display.document import Part, Row, cell, command_line
-from workbench.engine.model import Model
 from workbench.measure.perplexity import exp
+from workbench.model import Model
 from workbench.result import Advice, Gap, Verdict, result
 
 TOKENS = 64

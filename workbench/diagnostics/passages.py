@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.diagnostics.probes import framed, paragraphs, probe
-from workbench.engine.model import Model
+from workbench.model import Model
 from workbench.text.turn import REQUEST, turn_opening
 from workbench.text.vocabulary import utf8
 

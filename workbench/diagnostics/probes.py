@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from workbench.engine.model import Model
 from workbench.files.source import packaged
+from workbench.model import Model
 from workbench.text.turn import has_turn, only_in_turn, turn_opening
 
 SAMPLE_TOKENS = 47  # of a passage, to tell how well a model knows it

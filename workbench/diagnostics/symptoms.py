@@ -13,9 +13,9 @@ from workbench.diagnostics.scripts import script_shares
 from workbench.display.colours import FAINT
 from workbench.display.document import Columns, Part, Passage, Row, Span, Table
 from workbench.engine.generation import Generation
-from workbench.engine.model import Model
 from workbench.faults.catalogue import faults_named
 from workbench.faults.scopes import NotApplicable
+from workbench.model import Model
 from workbench.result import Result, result
 
 CORRECT = "correct"

@@ -14,7 +14,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from workbench.errors import WorkbenchError
-from workbench.files.output import atomic
+from workbench.output import atomic
 
 SETTINGS_TYPE = "application/vnd.gguf-workbench.settings+json"
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.arguments import PathLike, public
-from workbench.files.output import Kind, atomic, holds_array, output_path
+from workbench.output import Kind, atomic, holds_array, output_path
 
 Hook = Callable[[Tensor], Tensor]
 LAYER_TAPS = ("attn_norm", "q", "k", "v", "attn_heads", "attn_out", "ffn_norm", "ffn_act", "ffn_out", "out")

@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import reduce
 
 from workbench.arguments import public
-from workbench.engine.model import Model
 from workbench.engine.parts import Parts
 from workbench.errors import unknown
 from workbench.faults.arithmetic import ARITHMETIC
 from workbench.faults.fault import Fault, Guess
 from workbench.faults.text import TEXT
+from workbench.model import Model
 
 KNOWN = (*ARITHMETIC, *TEXT)
 FAULTS: dict[str, Fault] = {fault.name: fault for fault in KNOWN}

@@ -9,8 +9,8 @@ import numpy as np
 from gguf import GGUFValueType as Value
 
 from workbench.files.header import SCALARS
-from workbench.files.output import atomic
 from workbench.kernels.quantized import QuantizedTensor
+from workbench.output import atomic
 
 NATURAL_TYPES = {bool: Value.BOOL, int: Value.UINT32, float: Value.FLOAT32}
 

@@ -13,11 +13,11 @@ from workbench.arguments import Count, PathLike, Positive, as_path, public
 from workbench.display.document import Part, Row, Table, cell
 from workbench.display.progress import progress
 from workbench.engine.cache import Cache, check_fits
-from workbench.engine.load import as_model
-from workbench.engine.model import Model
 from workbench.engine.sampling import greedy
 from workbench.files.source import DEFAULT_SOURCE, Source
+from workbench.loading import as_model
 from workbench.measure.llama_bench import Peer, Round, find_peer, own_peak, run_round
+from workbench.model import Model
 from workbench.result import Result, result
 
 

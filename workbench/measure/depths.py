@@ -7,9 +7,9 @@ from typing import Any
 
 from workbench.arguments import Count, public
 from workbench.display.document import Part, Row, Table
-from workbench.engine.model import Model
 from workbench.kernels.select import make_backend, offers_card, usable_backends
 from workbench.measure.benchmark import Throughput, time_rounds
+from workbench.model import Model
 from workbench.result import Result, result
 
 PROMPT_TOKENS, NEW_TOKENS = 64, 16

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from workbench.display.progress import progress
-from workbench.engine.model import LOGIT_ROWS, Model
 from workbench.errors import explained
 from workbench.measure.perplexity import Chunks, exp
+from workbench.model import LOGIT_ROWS, Model
 
 LEAST_LOG_PROB = -16  # llama-perplexity leaves the reference's less likely tokens out of the sum
 NOISE_CHUNKS = 4  # a precise twin is slow, and these give the size of the noise to about a tenth

@@ -11,10 +11,10 @@ from workbench.arguments import Positive, Within, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.engine.cache import check_fits
-from workbench.engine.load import as_model, build
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.files.source import Source
+from workbench.loading import as_model, build
+from workbench.model import Model
 from workbench.result import Verdict, result
 from workbench.text.turn import only_in_turn, turn_opening
 

@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import lru_cache
 
 from workbench.display.progress import progress
-from workbench.engine.model import Model
 from workbench.engine.parts import Parts
 from workbench.engine.taps import LAYER_TAPS
 from workbench.errors import Unsupported, WorkbenchError
@@ -20,6 +19,7 @@ from workbench.faults.catalogue import FAULTS, inject
 from workbench.faults.fault import Fault, Guess
 from workbench.faults.scopes import PHASES, layer_scopes
 from workbench.kernels.quantized import Quant
+from workbench.model import Model
 from workbench.result import Gap
 
 Hypothesis = tuple[Guess, ...]  # the empty one is the correct model

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.engine.model import Model
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 from workbench.kernels.reference import FLOAT_TYPES, Activation, Backend, Matrix
+from workbench.model import Model
 
 
 class Precision(NamedTuple):

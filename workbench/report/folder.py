@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.errors import explained
-from workbench.files.output import Kind, draft_beside, output_path
+from workbench.output import Kind, draft_beside, output_path
 from workbench.report.notebooks import NOTEBOOKS
 
 FOOTER = re.compile(rb"<footer><small>Made [^<]*, with gguf-workbench [^<]*</small></footer>\s*</body>\s*</html>\s*\Z")

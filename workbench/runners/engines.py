@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from workbench.engine.decoder import Decoder
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError, explained
 from workbench.kernels.reference import FLOAT_TYPES
+from workbench.model import Model
 
 Chunks = Sequence[Sequence[int]]
 CACHE_FIELDS = ("cache", "past_key_values")  # transformers has called it both

@@ -9,10 +9,10 @@ import numpy as np
 from workbench.diagnostics.blame.replay import Route
 from workbench.diagnostics.blame.samples import FIELDS, Sample
 from workbench.display.document import some
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Guess
+from workbench.model import Model
 from workbench.result import Gap
 from workbench.text.tokenizer import Tokenizer
 

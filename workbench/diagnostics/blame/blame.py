@@ -16,11 +16,11 @@ from workbench.diagnostics.blame.samples import Sample, Samples, read_samples
 from workbench.diagnostics.blame.signs import signs
 from workbench.diagnostics.blame.trials import Trials
 from workbench.display.document import Passage, Row, Span
-from workbench.engine.load import as_model
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
 from workbench.files.source import Source
+from workbench.loading import as_model
+from workbench.model import Model
 from workbench.numerics.search import HEALTHY, Hypothesis, name_of, shape_of
 from workbench.result import Gap
 

@@ -9,9 +9,9 @@ from typing import Any
 from workbench.diagnostics.blame.audit import parting
 from workbench.diagnostics.probes import opening, paragraphs, probe
 from workbench.display.progress import progress
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
-from workbench.files.output import Kind, starts_with
+from workbench.model import Model
+from workbench.output import Kind, starts_with
 from workbench.result import Gap
 from workbench.runners.completions import NO_PENALTIES, PLAIN, model_field
 from workbench.runners.server import Refused, Server

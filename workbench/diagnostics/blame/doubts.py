@@ -13,7 +13,7 @@ from workbench.diagnostics.blame.signs import QUIET, TELLING_RUN
 from workbench.diagnostics.blame.trials import Trials
 from workbench.diagnostics.probes import paragraphs, probe
 from workbench.display.document import some
-from workbench.engine.model import Model
+from workbench.model import Model
 from workbench.numerics.search import HEALTHY, Hypothesis, name_of
 from workbench.result import Gap
 

@@ -10,8 +10,8 @@ from workbench.diagnostics.blame.replay import Replayer, cost_of, prompt_ids, to
 from workbench.diagnostics.blame.samples import Sample
 from workbench.diagnostics.blame.trials import Trials
 from workbench.display.document import some
-from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
+from workbench.model import Model
 
 END_OF_TEXT = re.compile(r" ?\[end of text\]\s*\Z")  # what llama.cpp prints for a stop token
 LAST_NEWLINES = re.compile(r"(?<=[^\r\n])(\r?\n){1,3}\Z")  # it prints two, and a shell may add one. More are evidence.

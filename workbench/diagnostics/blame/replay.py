@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workbench.diagnostics.blame.samples import Sample, at_fault
 from workbench.diagnostics.blame.walk import Place, Spelling, Walk
-from workbench.engine.model import Model
+from workbench.model import Model
 from workbench.text.vocabulary import utf8
 
 # How many guessed tokens of one sample go in one forward pass. Twice as many are tried as were last accepted.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from workbench.diagnostics.blame.replay import SURE, Route, odds, settled
-from workbench.engine.model import LOGIT_ROWS, Model
+from workbench.model import LOGIT_ROWS, Model
 from workbench.numerics.tolerance import LEADERS, MARGIN, pooled
 
 # Multiples of the measured noise. An engine may be anything from nearly exact up to ROUGHEST; the levels past that

@@ -11,9 +11,9 @@ from workbench.diagnostics.blame.samples import Sample
 from workbench.diagnostics.blame.score import Evidence, Reading, choices, place, read, route_logits, weigh
 from workbench.diagnostics.blame.signs import QUIET
 from workbench.display.progress import progress
-from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, Guess
+from workbench.model import Model
 from workbench.numerics.search import HEALTHY, Hypothesis, Search, rounded
 from workbench.numerics.tolerance import roughly
 from workbench.result import Gap

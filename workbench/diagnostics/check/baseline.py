@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from workbench.diagnostics.check.probes import Probe, long_probes, short_probes
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError, explained
-from workbench.files.output import Kind, atomic, holds_array
+from workbench.model import Model
 from workbench.numerics.tolerance import LEADERS, PRECISIONS, pooled
+from workbench.output import Kind, atomic, holds_array
 
 FORMAT_KEY, FORMAT = "baseline_version", 1
 BASELINE = Kind("a baseline", holds_array(FORMAT_KEY))

@@ -14,8 +14,8 @@ from workbench.diagnostics.check.ladder import Ladder
 from workbench.diagnostics.check.logits import check_logits
 from workbench.diagnostics.check.result import Check
 from workbench.diagnostics.check.sources import open_source, with_serving
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError, unknown
+from workbench.model import Model
 from workbench.numerics.tolerance import PRECISIONS
 from workbench.result import Gap
 from workbench.runners.engines import Engine, answered, own_engine, transformers_engine

@@ -13,9 +13,9 @@ from workbench.diagnostics.check.precision import infer_precision
 from workbench.diagnostics.check.probes import STAGES
 from workbench.diagnostics.check.result import Check
 from workbench.diagnostics.check.serving import Finding, Serving
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import faults_named
+from workbench.model import Model
 from workbench.result import Gap
 from workbench.runners.completions import Completer
 from workbench.runners.engines import own_engine

@@ -12,11 +12,11 @@ from workbench.diagnostics.check.baseline import distance, group_of
 from workbench.diagnostics.check.ladder import Ladder, exceeds
 from workbench.diagnostics.check.probes import SINGLES, Probe
 from workbench.display.progress import progress
-from workbench.engine.model import Model
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Guess
 from workbench.faults.scopes import PHASES
 from workbench.files.family import Has
+from workbench.model import Model
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.numerics.tolerance import LEFT, MARGIN, exactly, pooled, with_rounding
 from workbench.runners.engines import run_together

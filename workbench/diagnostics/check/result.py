@@ -11,7 +11,7 @@ from workbench.diagnostics.check.probes import STAGES
 from workbench.diagnostics.check.sources import with_serving
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.faults.catalogue import described, faults_named
-from workbench.files.output import Kind, atomic, output_path, starts_with
+from workbench.output import Kind, atomic, output_path, starts_with
 from workbench.result import Advice, Verdict, result
 
 SHOWN_IDS, SHOWN_CHUNKS = 16, 8

@@ -15,8 +15,8 @@ from workbench.diagnostics.blame.collect import likely_variables
 from workbench.diagnostics.check.baseline import Baseline
 from workbench.diagnostics.check.ladder import REROUTED, exceeds
 from workbench.diagnostics.probes import paragraphs, probe
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.model import Model
 from workbench.numerics.tolerance import LEADERS, MARGIN
 from workbench.result import Gap
 from workbench.runners.completions import NO_PENALTIES, Choice, Completer, Completion

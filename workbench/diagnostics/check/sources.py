@@ -21,10 +21,10 @@ from workbench.diagnostics.compare.opening import is_npz
 from workbench.diagnostics.compare.sides import CheckpointSide
 from workbench.diagnostics.probes import paragraphs, probe
 from workbench.engine.cache import CHUNK
-from workbench.engine.load import as_model
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.kernels.select import make_backend, meaning_of
+from workbench.loading import as_model
+from workbench.model import Model
 from workbench.numerics.tolerance import PRECISIONS, exactly, with_rounding
 from workbench.numerics.weights import NOISE, compare_weights
 from workbench.runners.checkpoint import checkpoint_ids, open_checkpoint

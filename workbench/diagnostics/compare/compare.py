@@ -27,8 +27,8 @@ from workbench.diagnostics.compare.sides import (
 )
 from workbench.diagnostics.probes import probe
 from workbench.engine.memory import check_room
-from workbench.engine.model import Prompt
 from workbench.errors import Unsupported, WorkbenchError, unknown
+from workbench.model import Prompt
 from workbench.numerics.search import name_of
 from workbench.numerics.tolerance import PRECISIONS, in_llama_cpp
 from workbench.numerics.weights import WeightDifference, compare_weights

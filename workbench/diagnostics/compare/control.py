@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.diagnostics.compare.sides import Side, Taps, run
-from workbench.engine.model import Model
 from workbench.engine.parts import Parts
+from workbench.model import Model
 from workbench.numerics.tolerance import PRECISIONS, with_rounding
 
 

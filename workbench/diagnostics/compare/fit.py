@@ -10,10 +10,10 @@ from torch import Tensor
 
 from workbench.diagnostics.compare.activations import Pairing, TapError, relative_error
 from workbench.engine.cache import CHUNK
-from workbench.engine.model import Model
 from workbench.engine.taps import LAYER_TAPS, Taps
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, Guess
+from workbench.model import Model
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.numerics.tolerance import LEFT
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from workbench.diagnostics.compare.settings import Settings, settings_of
 from workbench.engine.memory import activation_bytes
-from workbench.engine.model import Model
 from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
 from workbench.errors import WorkbenchError
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import FLOAT_TYPES
 from workbench.kernels.select import BACKENDS
+from workbench.model import Model
 from workbench.numerics.tolerance import in_llama_cpp
 from workbench.runners import hooks
 from workbench.runners.checkpoint import Checkpoint, checkpoint_ids

@@ -12,9 +12,9 @@ from workbench.diagnostics.doctor.suspects import Change, Suspect
 from workbench.diagnostics.passages import BEYOND_DOUBT, FLUENT, Passage, english, others
 from workbench.display.document import cell
 from workbench.display.progress import progress
-from workbench.engine.model import Model
 from workbench.files.edit import Edit
 from workbench.files.fused import as_stored
+from workbench.model import Model
 from workbench.text.turn import has_turn
 
 BUDGET = 4e9  # weights times suspects: all are tried on a tiny model, and the likeliest on a large one

@@ -19,19 +19,19 @@ from workbench.diagnostics.norms import find_norms
 from workbench.diagnostics.passages import FLUENT
 from workbench.display.document import Part, Row, cell, some
 from workbench.display.progress import progress
-from workbench.engine.load import as_model, build
-from workbench.engine.model import Model
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.config import read_config, why_not_runnable
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.families import FAMILIES
-from workbench.files.output import output_path
 from workbench.files.publishers import adapted
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.files.tensors import beside_the_model
 from workbench.kernels.quantized import DECODABLE
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import meaning_of
+from workbench.loading import as_model, build
+from workbench.model import Model
+from workbench.output import output_path
 from workbench.result import Advice, Gap, Verdict, result
 from workbench.text.load_tokenizer import read_tokenizer
 from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS

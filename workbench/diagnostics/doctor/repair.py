@@ -9,9 +9,9 @@ from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.edit import Edit
 from workbench.files.header import alignment_of
-from workbench.files.output import Kind
 from workbench.files.tensors import beside_the_model
 from workbench.files.writer import write_gguf
+from workbench.output import Kind
 from workbench.result import Result, result
 
 FORMAT_KEY, FORMAT_VERSION = "workbench.repair.version", 1

@@ -11,9 +11,9 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from workbench.engine.generation import Generation
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.measure.evaluation.prefixes import Ids, Likelihood, generations, likelihoods
+from workbench.model import Model
 from workbench.text.chat import template_variables
 
 

@@ -9,7 +9,6 @@ from statistics import fmean
 import workbench
 from workbench.arguments import as_path
 from workbench.display.progress import progress
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Guess
@@ -19,6 +18,7 @@ from workbench.measure.evaluation.harness import Subject
 from workbench.measure.evaluation.journal import Item, Journal
 from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import EvalSettings
+from workbench.model import Model
 
 Known = Mapping[tuple[str, str], Item]
 

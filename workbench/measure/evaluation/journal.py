@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from workbench.errors import WorkbenchError, explained
-from workbench.files.output import START, Kind
 from workbench.files.source import decode_text
+from workbench.output import START, Kind
 from workbench.result import plain
 
 FORMAT, VERSION = "gguf-workbench-results", 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from workbench.engine.cache import Cache
 from workbench.engine.decoder import Decoder
 from workbench.engine.generation import BATCH, Generation, decode_many
-from workbench.engine.model import LOGIT_ROWS, Model
+from workbench.model import LOGIT_ROWS, Model
 
 Ids = tuple[int, ...]
 Likelihood = tuple[float, bool]  # log p of a continuation, and whether greedy decoding would give it

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.arguments import PathLike, Threads, public
 from workbench.display.document import Part, Row, Table
-from workbench.engine.load import as_model
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.faults.fault import Fault
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import DEFAULT_SOURCE, Source, packaged
+from workbench.loading import as_model
 from workbench.measure.benchmark import benchmark
 from workbench.measure.divergence import BackendNoise, Divergence, Predictions, backend_noise, predictions
 from workbench.measure.evaluation import pairing, published
@@ -23,6 +22,7 @@ from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.measure.perplexity import Chunks, Context, Perplexity, chunks_of, cut, score_chunks
+from workbench.model import Model
 from workbench.result import Advice, Gap, Verdict, result
 from workbench.text.turn import has_turn
 

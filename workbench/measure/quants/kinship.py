@@ -1,8 +1,8 @@
 """Whether a file is a quantization of the reference. If it is not, its KL says nothing about quantization."""
 
 from workbench.display.document import some
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
+from workbench.model import Model
 from workbench.numerics.weights import classify, with_scales
 
 SAMPLED_MATRICES, SAMPLED_ROWS = 7, 256  # training changes nearly every matrix, so a few tell

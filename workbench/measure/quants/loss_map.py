@@ -11,13 +11,13 @@ import numpy as np
 from workbench.arguments import Within, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
-from workbench.engine.model import Model
 from workbench.faults.fault import Fault
 from workbench.files.fused import LAYER_TENSOR, parts_of
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.measure.divergence import predictions
 from workbench.measure.perplexity import Chunks
 from workbench.measure.quants.recipe import Recipe, Sensitivity, suggest
+from workbench.model import Model
 from workbench.numerics.weights import row_moments, with_scales
 from workbench.result import Result, result
 

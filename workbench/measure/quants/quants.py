@@ -10,10 +10,9 @@ import numpy as np
 from workbench.arguments import Positive, Threads, Within, public
 from workbench.diagnostics.compare.settings import compare_settings, settings_of
 from workbench.display.document import Part, Row, Table, some
-from workbench.engine.load import as_model
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError, unknown
 from workbench.files.source import Source
+from workbench.loading import as_model
 from workbench.measure.benchmark import time_rounds
 from workbench.measure.divergence import BackendNoise, Divergence, backend_noise, predictions
 from workbench.measure.evaluation import statistics
@@ -21,6 +20,7 @@ from workbench.measure.evaluation.validate import default_text, distinct_name, l
 from workbench.measure.perplexity import Chunks, Context, chunks_of
 from workbench.measure.quants.kinship import check_kinship
 from workbench.measure.quants.loss_map import LossMap, loss_map
+from workbench.model import Model
 from workbench.result import Advice, Verdict, result
 
 CONTEXT = 512  # llama-perplexity's default

@@ -10,13 +10,13 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.diagnostics.doctor.doctor import doctor
-from workbench.engine.load import as_model, load
-from workbench.engine.model import Model
 from workbench.errors import WorkbenchError
 from workbench.full_card import FULL, is_full
+from workbench.loading import as_model, load
 from workbench.measure.evaluation.evaluate import NO_ITEMS, prepare
 from workbench.measure.evaluation.settings import EvalSettings
 from workbench.measure.perplexity import perplexity
+from workbench.model import Model
 from workbench.result import Gap, Verdict
 
 if TYPE_CHECKING:

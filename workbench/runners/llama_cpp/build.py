@@ -13,7 +13,7 @@ from pathlib import Path
 import platformdirs
 
 from workbench.errors import WorkbenchError, explained
-from workbench.files.output import draft_beside
+from workbench.output import draft_beside
 
 PROGRAM = Path(__file__).with_name("dump.c")
 SHARED = ".dylib" if sys.platform == "darwin" else ".so"

@@ -15,9 +15,9 @@ from workbench.diagnostics.compare.inside import Layout, look_inside
 from workbench.diagnostics.compare.sides import LlamaCppSide, LogSide, Side, TransformersSide, backends_of, check_ids
 from workbench.display.document import some, spans
 from workbench.engine.memory import check_room
-from workbench.engine.model import Prompt
 from workbench.files.container import GGUFFile
 from workbench.kernels.quantized import FLOATS
+from workbench.model import Prompt
 from workbench.numerics.tolerance import PRECISIONS, coarsest_type, rounding_error
 from workbench.result import Gap
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream

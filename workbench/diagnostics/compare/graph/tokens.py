@@ -7,9 +7,9 @@ from typing import Any
 from workbench.diagnostics.compare.result import TokenDifference, first_difference
 from workbench.diagnostics.compare.sides import LlamaCppSide, LogSide, Side, TransformersSide
 from workbench.diagnostics.probes import probe
-from workbench.engine.model import Prompt
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
+from workbench.model import Prompt
 from workbench.result import Gap
 from workbench.runners.checkpoint import sentencepiece_ids
 

@@ -7,7 +7,6 @@ import torch
 
 from workbench.arguments import Threads, public
 from workbench.engine.load_report import report_load
-from workbench.engine.model import Model
 from workbench.engine.parts import Parts
 from workbench.engine.placement import place, proven
 from workbench.engine.self_test import SelfTest
@@ -19,6 +18,7 @@ from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.files.tensors import select_tensors
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import Device, backend_class, meaning_of
+from workbench.model import Model
 from workbench.text.load_tokenizer import read_tokenizer
 
 
