@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from workbench.diagnostics.judge.judge import judge
     from workbench.faults.catalogue import FAULTS
     from workbench.faults.fault import Fault
-    from workbench.loading import load
     from workbench.measure.benchmark import benchmark
     from workbench.measure.evaluation.evaluate import evaluate
     from workbench.measure.evaluation.validate import validate
     from workbench.measure.perplexity import perplexity
     from workbench.measure.quants.quants import quants
     from workbench.measure.sweeps.sweep import sweep
+    from workbench.model import load
     from workbench.runners.llama_cpp.llama_cpp import llama_cpp
     from workbench.text.load_tokenizer import load_tokenizer
 
@@ -46,7 +46,7 @@ _HOMES = {
     "inspect": "diagnostics.inspect",
     "judge": "diagnostics.judge.judge",
     "llama_cpp": "runners.llama_cpp.llama_cpp",
-    "load": "loading",
+    "load": "model",
     "load_tokenizer": "text.load_tokenizer",
     "perplexity": "measure.perplexity",
     "quants": "measure.quants.quants",

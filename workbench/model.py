@@ -1,10 +1,11 @@
-"""A loaded model."""
+"""A loaded model, and `load`. The core ends here."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from types import MappingProxyType
 from typing import Annotated, Any
 
@@ -13,23 +14,31 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from workbench.arguments import Count, Within, public
+from workbench.arguments import Count, Threads, Within, public
 from workbench.engine.cache import CHUNK, check_fits
 from workbench.engine.decoder import Decoder
 from workbench.engine.generation import Continuation, Generation, Seat, decode_many, decode_one
-from workbench.engine.load_report import LoadReport
+from workbench.engine.load_report import LoadReport, report_load
 from workbench.engine.memory import activation_bytes, check_room
 from workbench.engine.parts import Parts
-from workbench.engine.placement import place
+from workbench.engine.placement import place, proven
 from workbench.engine.sampling import Sampler
 from workbench.engine.self_test import SelfTest
 from workbench.engine.taps import Taps, Trace
 from workbench.errors import WorkbenchError
-from workbench.files.container import GGUFFile
+from workbench.faults.catalogue import inject
+from workbench.faults.fault import Fault
+from workbench.files.config import read_config
+from workbench.files.container import GGUFFile, naming, open_gguf
+from workbench.files.publishers import adapted
+from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.files.specs import Config
+from workbench.files.tensors import select_tensors
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import Backend
+from workbench.kernels.select import Device, backend_class, meaning_of
 from workbench.text.chat import template_variables
+from workbench.text.load_tokenizer import read_tokenizer
 from workbench.text.reasoning import Piece, ReasoningSplitter
 from workbench.text.tokenizer import Messages, Tokenizer
 
@@ -81,11 +90,10 @@ class Model:
         return f"Model({self.name!r}: {config.architecture}, {config.num_layers} layers, {self.backend.describe()})"
 
     @public
-    def with_fault(self, *faults: Any) -> Model:
+    def with_fault(self, *faults: str | Fault) -> Model:
         """Returns a second model with these faults, each a name or a Fault. It shares the tensors that they spare."""
-        from workbench.faults.catalogue import with_fault  # faults are built on the engine
-
-        return with_fault(self, *faults)
+        names = [given if isinstance(given, str) else given.name for given in faults]
+        return replace(self, parts=reduce(inject, faults, self.parts), faults=(*self.faults, *names))
 
     def on(self, backend: str) -> Model:
         """Returns the same model on another back end."""
@@ -215,3 +223,45 @@ class Model:
         splitter = ReasoningSplitter(reasoning_format, prompt=ending, streaming=streaming)
         stops = [stop] if isinstance(stop, str) else stop
         return Continuation(self.tokenizer, ids, max_tokens, self.config.context_length, sampler, splitter, stops)
+
+
+def build(
+    file: GGUFFile, backend: str | Backend = "auto", device: Device | None = None, threads: int | None = None
+) -> Model:
+    file = adapted(file)
+    with naming(file.paths[0]):
+        config, settings = read_config(file)
+        used, unused = select_tensors(file, config)
+        tokenizer, more_settings = read_tokenizer(file)
+    spare = {name: file.tensors[name] for name in unused if name in file.tensors}
+    test = SelfTest(parts := Parts(config, used, tokenizer, unused=spare))
+    chosen = backend if isinstance(backend, Backend) else place(test, backend, device, threads)
+    return Model(file, parts, chosen, report_load(chosen, used, unused, settings + more_settings), test)
+
+
+@public
+def load(
+    source: Source = DEFAULT_SOURCE,
+    backend: str | Backend = "auto",
+    *,
+    device: str | int | torch.device | None = None,
+    threads: Threads | None = None,
+) -> Model:
+    """Opens a GGUF as a model. `backend` is "auto", "reference", "cpu", "triton" or an instance of a Backend."""
+    if isinstance(backend, Backend) and (device is not None or threads):
+        raise WorkbenchError(f"The back end {backend.name} has its own device and threads. Give them to its class.")
+    if isinstance(backend, str) and (name := meaning_of(backend)) != "auto":
+        backend_class(name)  # one that cannot be had is refused before any download
+    model = build(open_gguf(source), backend, device, threads)
+    if ignored := [setting.name for setting in model.load_report.settings if setting.origin == "ignored"]:
+        warnings.warn(f"{model.name} has keys that the workbench ignores: {', '.join(ignored)}.", stacklevel=3)
+    return model
+
+
+def as_model(model: Model | Source, backend: str = "auto", threads: int | None = None) -> Model:
+    """Returns the model for a diagnosis or a measurement to rely on: never on a card that fails its self-test.
+
+    `backend` and `threads` are for a source. A model has its own.
+    """
+    model = model if isinstance(model, Model) else load(model, backend, threads=threads)
+    return model if (ops := proven(model.self_test, model.backend)) is model.backend else replace(model, backend=ops)

@@ -45,7 +45,7 @@ def card(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(select, "why_unavailable", lambda name: None)
     monkeypatch.setattr(select, "backend_class", lambda name: StandIn if name == "triton" else real_class(name))
-    monkeypatch.setattr("workbench.loading.backend_class", select.backend_class)
+    monkeypatch.setattr("workbench.model.backend_class", select.backend_class)
     monkeypatch.setattr(torch, "empty", lambda *shape, device=None, **more: empty(*shape, **more))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: card.capability)

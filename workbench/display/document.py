@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from workbench.errors import one_line, printable
+
 Row = Mapping[str, Any]
 
 
@@ -47,16 +49,6 @@ TABLE = "table-layout:auto;margin-left:0"
 COLUMNS = "display:grid;grid-template-columns:repeat(auto-fit,minmax(min(18em,100%),1fr));gap:0 1em"  # or stacked
 COLUMN = "display:grid;grid-row:span 2;grid-template-rows:subgrid"  # so that the captions line up, and the texts
 BORDER = "border:1px solid #8884;border-radius:6px;padding:.5em .7em"
-# Control characters other than newline and tab, direction overrides, and the surrogates that stand for bad bytes.
-UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    return UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

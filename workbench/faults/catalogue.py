@@ -1,16 +1,12 @@
 """The known porting faults, by name."""
 
 from collections.abc import Iterable
-from dataclasses import replace
-from functools import reduce
 
-from workbench.arguments import public
 from workbench.engine.parts import Parts
 from workbench.errors import unknown
 from workbench.faults.arithmetic import ARITHMETIC
 from workbench.faults.fault import Fault, Guess
 from workbench.faults.text import TEXT
-from workbench.model import Model
 
 KNOWN = (*ARITHMETIC, *TEXT)
 FAULTS: dict[str, Fault] = {fault.name: fault for fault in KNOWN}
@@ -40,9 +36,3 @@ def described(fault: Fault) -> str:
 def inject(parts: Parts, given: str | Fault) -> Parts:
     fault, value = find_fault(given)
     return fault.inject(parts, value, None if isinstance(given, Fault) else Guess.parse(given).scope)
-
-
-@public
-def with_fault(model: Model, *faults: str | Fault) -> Model:
-    names = [given if isinstance(given, str) else given.name for given in faults]
-    return replace(model, parts=reduce(inject, faults, model.parts), faults=(*model.faults, *names))

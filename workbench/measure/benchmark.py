@@ -15,9 +15,8 @@ from workbench.display.progress import progress
 from workbench.engine.cache import Cache, check_fits
 from workbench.engine.sampling import greedy
 from workbench.files.source import DEFAULT_SOURCE, Source
-from workbench.loading import as_model
 from workbench.measure.llama_bench import Peer, Round, find_peer, own_peak, run_round
-from workbench.model import Model
+from workbench.model import Model, as_model
 from workbench.result import Result, result
 
 

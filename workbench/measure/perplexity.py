@@ -13,8 +13,7 @@ from workbench.display.progress import progress
 from workbench.engine.cache import check_fits
 from workbench.errors import WorkbenchError
 from workbench.files.source import Source
-from workbench.loading import as_model, build
-from workbench.model import Model
+from workbench.model import Model, as_model, build
 from workbench.result import Verdict, result
 from workbench.text.turn import only_in_turn, turn_opening
 

@@ -19,8 +19,7 @@ from workbench.display.document import Passage, Row, Span
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
 from workbench.files.source import Source
-from workbench.loading import as_model
-from workbench.model import Model
+from workbench.model import Model, as_model
 from workbench.numerics.search import HEALTHY, Hypothesis, name_of, shape_of
 from workbench.result import Gap
 

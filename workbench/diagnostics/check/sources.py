@@ -23,8 +23,7 @@ from workbench.diagnostics.probes import paragraphs, probe
 from workbench.engine.cache import CHUNK
 from workbench.errors import WorkbenchError
 from workbench.kernels.select import make_backend, meaning_of
-from workbench.loading import as_model
-from workbench.model import Model
+from workbench.model import Model, as_model
 from workbench.numerics.tolerance import PRECISIONS, exactly, with_rounding
 from workbench.numerics.weights import NOISE, compare_weights
 from workbench.runners.checkpoint import checkpoint_ids, open_checkpoint

@@ -24,8 +24,7 @@ from workbench.diagnostics.compare.sides import (
 )
 from workbench.errors import Unsupported, WorkbenchError, explained
 from workbench.files.source import decode_text, read_text
-from workbench.loading import load
-from workbench.model import Model
+from workbench.model import Model, load
 from workbench.runners.checkpoint import FAMILY_OF_TYPE, open_checkpoint
 from workbench.runners.llama_cpp.build import tail
 from workbench.runners.llama_cpp.llama_cpp import LlamaCpp

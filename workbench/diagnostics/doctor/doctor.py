@@ -29,8 +29,7 @@ from workbench.files.tensors import beside_the_model
 from workbench.kernels.quantized import DECODABLE
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import meaning_of
-from workbench.loading import as_model, build
-from workbench.model import Model
+from workbench.model import Model, as_model, build
 from workbench.output import output_path
 from workbench.result import Advice, Gap, Verdict, result
 from workbench.text.load_tokenizer import read_tokenizer

@@ -94,7 +94,7 @@ def judge(text: str, prompt: str | None = None, model: Any = None) -> Judgement:
     opinions: list[str | Gap | None] = [*objections(text, prompt)] or [network_opinion(text, prompt)]  # rules say more
     if model is not None:
         from workbench.diagnostics.judge.likelihood import CHECK, objection  # the rest has no need of PyTorch
-        from workbench.loading import as_model
+        from workbench.model import as_model
 
         model = as_model(model)
         opinions.append(objection(text, prompt, model))

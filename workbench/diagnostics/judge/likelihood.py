@@ -8,8 +8,7 @@ import numpy as np
 from workbench.arguments import public
 from workbench.diagnostics.passages import FLUENT, english
 from workbench.files.source import Source
-from workbench.loading import as_model
-from workbench.model import Model
+from workbench.model import Model, as_model
 from workbench.result import Gap
 
 FEWEST_TOKENS, MOST_TOKENS, PROMPT_TOKENS = 8, 256, 64

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 from workbench.arguments import PathLike, Positive, public
 from workbench.errors import WorkbenchError
 from workbench.files.source import Source
-from workbench.loading import as_model
 from workbench.measure.evaluation.journal import RESULTS
 from workbench.measure.evaluation.scores import Evaluation
 from workbench.measure.evaluation.settings import EvalSettings, names
-from workbench.model import Model
+from workbench.model import Model, as_model
 from workbench.output import output_path
 from workbench.result import Gap
 

@@ -12,7 +12,6 @@ from workbench.errors import WorkbenchError
 from workbench.faults.fault import Fault
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import DEFAULT_SOURCE, Source, packaged
-from workbench.loading import as_model
 from workbench.measure.benchmark import benchmark
 from workbench.measure.divergence import BackendNoise, Divergence, Predictions, backend_noise, predictions
 from workbench.measure.evaluation import pairing, published
@@ -22,7 +21,7 @@ from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.measure.perplexity import Chunks, Context, Perplexity, chunks_of, cut, score_chunks
-from workbench.model import Model
+from workbench.model import Model, as_model
 from workbench.result import Advice, Gap, Verdict, result
 from workbench.text.turn import has_turn
 

@@ -12,7 +12,6 @@ from workbench.diagnostics.compare.settings import compare_settings, settings_of
 from workbench.display.document import Part, Row, Table, some
 from workbench.errors import WorkbenchError, unknown
 from workbench.files.source import Source
-from workbench.loading import as_model
 from workbench.measure.benchmark import time_rounds
 from workbench.measure.divergence import BackendNoise, Divergence, backend_noise, predictions
 from workbench.measure.evaluation import statistics
@@ -20,7 +19,7 @@ from workbench.measure.evaluation.validate import default_text, distinct_name, l
 from workbench.measure.perplexity import Chunks, Context, chunks_of
 from workbench.measure.quants.kinship import check_kinship
 from workbench.measure.quants.loss_map import LossMap, loss_map
-from workbench.model import Model
+from workbench.model import Model, as_model
 from workbench.result import Advice, Verdict, result
 
 CONTEXT = 512  # llama-perplexity's default

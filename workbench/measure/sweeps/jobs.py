@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workbench.diagnostics.doctor.doctor import doctor
 from workbench.errors import WorkbenchError
 from workbench.full_card import FULL, is_full
-from workbench.loading import as_model, load
 from workbench.measure.evaluation.evaluate import NO_ITEMS, prepare
 from workbench.measure.evaluation.settings import EvalSettings
 from workbench.measure.perplexity import perplexity
-from workbench.model import Model
+from workbench.model import Model, as_model, load
 from workbench.result import Gap, Verdict
 
 if TYPE_CHECKING:
