@@ -15,7 +15,7 @@ from servers import program
 from support import ROOT, peer
 
 import workbench as wb
-from workbench.faults.fault import Guess
+from workbench.faults.fault import FaultSpec
 from workbench.runners.checkpoint import open_checkpoint
 from workbench.runners.engines import transformers_engine
 
@@ -52,8 +52,8 @@ def test_blame_on_bugs_rebuilt_from_public_reports(shared):
         start = time.monotonic()
         result = wb.blame(peer(f"models/{answer['model']}"), shared / "cases/field" / case)
         print(f"{case}, {time.monotonic() - start:.0f} s: {result.summary}")
-        found = [Guess.parse(fault).fault for fault in result.faults]
-        truth = [Guess.parse(answer["fault"].split()[0]).fault] if answer["fault"] else []
+        found = [FaultSpec.parse(fault).fault for fault in result.faults]
+        truth = [FaultSpec.parse(answer["fault"].split()[0]).fault] if answer["fault"] else []
         assert result.ok == (not truth) and found in ([], truth), f"{case}: {result.summary}"
         named += bool(found)
     assert named >= FIELD_MARK

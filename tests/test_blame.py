@@ -13,7 +13,7 @@ from support import edited, peer
 import workbench as wb
 from workbench.diagnostics.blame.samples import read_samples
 from workbench.diagnostics.blame.signs import signs
-from workbench.faults.fault import Guess
+from workbench.faults.fault import FaultSpec
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
 PROMPTS = ["Everyone has the right to", "The weather in the hills was", "Каждый человек 12"]
@@ -29,7 +29,7 @@ def printed(model, *faults, prompts=PROMPTS, tokens=32, **options):
 
 
 def names(result):
-    return {Guess.parse(fault).fault for fault in result.faults}
+    return {FaultSpec.parse(fault).fault for fault in result.faults}
 
 
 def test_a_healthy_engine(specimen):

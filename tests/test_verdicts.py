@@ -8,7 +8,7 @@ from validation.validation_samples import write_data
 import workbench as wb
 from workbench.diagnostics.probes import probe
 from workbench.measure.evaluation.validate import validate
-from workbench.result import Gap, Verdict, result
+from workbench.result import Skipped, Verdict, result
 
 
 @result
@@ -33,7 +33,7 @@ class Example(Verdict):
     ],
 )
 def test_a_gap_is_in_the_headline_and_in_every_rendering(wrong, essential, ok, summary):
-    verdict = Example(wrong, checked=["the walls"], unchecked=[Gap("the roof", "No ladder.", essential)])
+    verdict = Example(wrong, checked=["the walls"], unchecked=[Skipped("the roof", "No ladder.", essential)])
     assert (verdict.ok, verdict.summary, verdict.to_dict()["ok"]) == (ok, summary, ok)
     for shown in repr(verdict), verdict.to_markdown(), verdict._repr_html_(), str(verdict.to_dict()):
         assert "No ladder." in shown and "the walls" in shown
@@ -70,7 +70,7 @@ def test_an_assert_on_any_verdict_can_fail(nan_file):
     for make in wb.doctor, lambda file: wb.compare(sound, file), lambda file: wb.perplexity(file, text, 16):
         assert (bool(make(sound)), bool(make(nan_file))) == (True, False)
     assert wb.judge(text) and not wb.judge("the " * 60)
-    assert not Example(False, unchecked=[Gap("the roof", "No ladder.", essential=True)])
+    assert not Example(False, unchecked=[Skipped("the roof", "No ladder.", essential=True)])
 
 
 def test_no_verdict_has_a_truth_value_of_its_own():
@@ -82,7 +82,7 @@ def test_no_verdict_has_a_truth_value_of_its_own():
 
 def test_a_notebook_ends_undecided_with_an_undecided_verdict():
     with pytest.raises(wb.notebook.CheckFailed, match="the roof") as raised:
-        verdict = Example(False, unchecked=[Gap("the roof", "No ladder.", essential=True)])
+        verdict = Example(False, unchecked=[Skipped("the roof", "No ladder.", essential=True)])
         wb.notebook.conclude(verdict.summary, {"Nothing is found": True}, of=verdict)
     assert raised.value.label == "Undecided"
 

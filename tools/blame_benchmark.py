@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import workbench as wb
-from workbench.faults.fault import Guess
+from workbench.faults.fault import FaultSpec
 from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 from workbench.kernels.reference import Backend, Matrix
 from workbench.model import Model
@@ -61,7 +61,7 @@ def outcome(model: Model, samples: list[dict], truth: str | None) -> str:
     """Returns RIGHT only for a verdict that names the true fault and no other, or that passes a healthy engine."""
     result = wb.blame(model, samples)
     if result.verdict == "fault":
-        return RIGHT if [Guess.parse(name).fault for name in result.faults] == [truth] else WRONG
+        return RIGHT if [FaultSpec.parse(name).fault for name in result.faults] == [truth] else WRONG
     if result.undecided:
         return "undecided"
     return RIGHT if result.verdict == "healthy" and truth is None else result.verdict

@@ -83,7 +83,7 @@ class Result(ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class Gap:
+class Skipped:
     """A check that could not be made. It is neither a pass nor a finding."""
 
     check: str  # in a few words, for the headline
@@ -107,7 +107,7 @@ class Verdict(Result):
     """A result that can fail. It says what was checked, and its headline names what was not."""
 
     checked: Sequence[str] = dataclasses.field(default=(), kw_only=True)
-    unchecked: Sequence[Gap] = dataclasses.field(default=(), kw_only=True)
+    unchecked: Sequence[Skipped] = dataclasses.field(default=(), kw_only=True)
     backend: str | None = dataclasses.field(default=None, kw_only=True)  # on which the workbench ran a model, if it did
 
     @property

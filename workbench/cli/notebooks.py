@@ -9,8 +9,7 @@ import typer
 from typer import Argument, Option
 
 from workbench.cli.common import Json, Markdown, Source, app, finish
-from workbench.display.document import one_line
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, one_line
 from workbench.files.source import DEFAULT_SOURCE
 
 

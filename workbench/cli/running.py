@@ -21,8 +21,7 @@ from workbench.cli.common import (
     finish,
     load,
 )
-from workbench.display.document import printable
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, printable
 from workbench.files.source import DEFAULT_SOURCE, read_passage
 
 

@@ -12,7 +12,7 @@ from workbench.diagnostics.probes import familiar_ids
 from workbench.display.document import Part, Row, cell, command_line
 from workbench.measure.perplexity import exp
 from workbench.model import Model
-from workbench.result import Advice, Gap, Verdict, result
+from workbench.result import Advice, Skipped, Verdict, result
 
 TOKENS = 64
 LEAST_RISE = 1.1  # of perplexity under a wrong shift: on so short a text, less could be chance
@@ -90,5 +90,5 @@ def check_norms(model: Model) -> NormCheck:
     reason = "" if errors else doubt(diagnosis, best / stored)
     return NormCheck(
         stored, best, replace(diagnosis, findings=errors), checked=[] if reason else [QUESTION],
-        unchecked=[Gap(QUESTION, reason, essential=True)] if reason else [], backend=model.backend.name,
+        unchecked=[Skipped(QUESTION, reason, essential=True)] if reason else [], backend=model.backend.name,
     )  # fmt: skip

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec
 
 import matplotlib.figure
 
-from workbench.display.document import one_line
+from workbench.errors import one_line
 
 WIDE, NARROW = 10, 3.6  # inches, shown at 100 pixels each: a notebook's page, and a phone's less its margins
 NARROW_TYPE = "application/vnd.gguf-workbench.narrow-figure+json"

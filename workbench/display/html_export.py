@@ -10,8 +10,8 @@ import nbformat
 from bs4 import BeautifulSoup
 from nbconvert import HTMLExporter
 
-from workbench.display.document import printable
 from workbench.display.figure import NARROW_TYPE
+from workbench.errors import printable
 
 HERE = Path(__file__).parent
 MOST_ABREAST = 3  # columns that fit a phone

@@ -9,9 +9,10 @@ import pandas as pd
 from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle
 
-from workbench.display.document import cell, one_line
+from workbench.display.document import cell
 from workbench.display.progress import StatusLine, status_line
 from workbench.display.stale import Watch
+from workbench.errors import one_line
 
 
 class CellProgress:

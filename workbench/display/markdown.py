@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from workbench.display.document import Part, Passage, Table, grid, one_line, plain_text, shown, stacked
+from workbench.display.document import Part, Passage, Table, grid, plain_text, shown, stacked
+from workbench.errors import one_line
 
 MOST_BYTES = 4000  # a screen or two, folded parts included
 ALL = sys.maxsize

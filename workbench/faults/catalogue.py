@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from workbench.engine.parts import Parts
 from workbench.errors import unknown
 from workbench.faults.arithmetic import ARITHMETIC
-from workbench.faults.fault import Fault, Guess
+from workbench.faults.fault import Fault, FaultSpec
 from workbench.faults.text import TEXT
 
 KNOWN = (*ARITHMETIC, *TEXT)
@@ -16,7 +16,7 @@ def find_fault(given: str | Fault) -> tuple[Fault, float | str | None]:
     """Returns the fault and the value in "name[:value][@scope]"."""
     if isinstance(given, Fault):
         return given, None
-    name, value, _ = Guess.parse(str(given))
+    name, value, _ = FaultSpec.parse(str(given))
     if name not in FAULTS:
         raise unknown("fault", name, FAULTS)
     if value is not None:
@@ -25,7 +25,7 @@ def find_fault(given: str | Fault) -> tuple[Fault, float | str | None]:
 
 
 def faults_named(names: Iterable[str]) -> list[Fault]:
-    return [FAULTS[name] for name in dict.fromkeys(Guess.parse(name).fault for name in names) if name in FAULTS]
+    return [FAULTS[name] for name in dict.fromkeys(FaultSpec.parse(name).fault for name in names) if name in FAULTS]
 
 
 def described(fault: Fault) -> str:
@@ -35,4 +35,4 @@ def described(fault: Fault) -> str:
 
 def inject(parts: Parts, given: str | Fault) -> Parts:
     fault, value = find_fault(given)
-    return fault.inject(parts, value, None if isinstance(given, Fault) else Guess.parse(given).scope)
+    return fault.inject(parts, value, None if isinstance(given, Fault) else FaultSpec.parse(given).scope)

@@ -18,7 +18,7 @@ TRANSFORMERS = "https://github.com/huggingface/transformers/issues/"
 GITHUB = "https://github.com/"
 
 
-class Guess(NamedTuple):
+class FaultSpec(NamedTuple):
     """A fault as it is written: name[:value][@scope]."""
 
     fault: str
@@ -26,7 +26,7 @@ class Guess(NamedTuple):
     scope: str | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "Guess":
+    def parse(cls, text: str) -> "FaultSpec":
         rest, at, scope = text.partition("@")
         name, colon, value = rest.partition(":")
         try:

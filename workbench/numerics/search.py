@@ -1,7 +1,7 @@
 """The search for the faults that explain an engine, whatever is known of it: its text, its logits or one tap.
 
 The catalogue is multiplied out into values, scopes and pairs, which makes hundreds of hypotheses. They are tried in
-rounds, simplest first. In a round each gets a glance, the most promising are measured, and their values are fitted.
+rounds, simplest first. In a round each is screened, the most promising are measured, and their values are fitted.
 """
 
 import math
@@ -16,16 +16,16 @@ from workbench.engine.parts import Parts
 from workbench.engine.taps import LAYER_TAPS
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.faults.catalogue import FAULTS, inject
-from workbench.faults.fault import Fault, Guess
+from workbench.faults.fault import Fault, FaultSpec
 from workbench.faults.scopes import PHASES, layer_scopes
 from workbench.kernels.quantized import Quant
 from workbench.model import Model
-from workbench.result import Gap
+from workbench.result import Skipped
 
-Hypothesis = tuple[Guess, ...]  # the empty one is the correct model
+Hypothesis = tuple[FaultSpec, ...]  # the empty one is the correct model
 HEALTHY: Hypothesis = ()
 
-FINALISTS, MOST_FINALISTS = 6, 24  # that a round measures: at least, and at most where a glance cannot part them
+FINALISTS, MOST_FINALISTS = 6, 24  # that a round measures: at least, and at most where a screen cannot part them
 OF_ONE_SHAPE = 3  # finalists that differ only in a value, so that one fault cannot crowd out the rest
 FITTED = 3  # finalists whose value is narrowed down
 PAIRED = 2  # single faults on top of which a second is tried
@@ -65,17 +65,17 @@ def type_scopes(parts: Parts, fault: Fault) -> list[str]:
 
 
 class Search(ABC):
-    tie: float  # glances that differ by less say nothing
+    tie: float  # screens that differ by less say nothing
     halvings, digits = 5, 3  # how far a value is narrowed down
 
     def __init__(self, model: Model, admits: Callable[[Fault], object] = lambda _: True) -> None:
-        self.model, self.gaps = model, dict[str, Gap]()
+        self.model, self.gaps = model, dict[str, Skipped]()
         self.faults = [f for f in FAULTS.values() if model.config.architecture in f.families and admits(f)]
         self.costs: dict[Hypothesis, float] = {}  # of those that were measured; infinite if cut short
         self.parts, self.build = lru_cache(KEPT_MODELS)(self._parts), lru_cache(KEPT_MODELS)(self._build)
 
     @abstractmethod
-    def glance(self, hypothesis: Hypothesis) -> float:
+    def screen(self, hypothesis: Hypothesis) -> float:
         """A quick sign of how much its last fault helps. Lower is better."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class Search(ABC):
         """Whether the leader leaves nothing for another round to explain."""
 
     @abstractmethod
-    def worth_a_layer(self, guess: Guess) -> bool:
+    def worth_a_layer(self, guess: FaultSpec) -> bool:
         """From what a fault does in every layer, whether it could be the cause in one."""
 
     @abstractmethod
@@ -112,7 +112,7 @@ class Search(ABC):
         try:
             return step(hypothesis)
         except Unsupported as error:
-            self.gaps[hypothesis[-1].fault] = Gap(f"the fault {hypothesis[-1].fault}", str(error))
+            self.gaps[hypothesis[-1].fault] = Skipped(f"the fault {hypothesis[-1].fault}", str(error))
         except WorkbenchError:  # it changes nothing in that scope, or the first fault took away what it needs
             pass
         return math.inf
@@ -131,24 +131,24 @@ class Search(ABC):
                 best.setdefault(shape_of(hypothesis), hypothesis)
         return list(best.values())
 
-    def plain(self, fault: Fault, scope: str | None = None) -> list[Guess]:
+    def plain(self, fault: Fault, scope: str | None = None) -> list[FaultSpec]:
         """The fault with its usual value, if it can have that here."""
         if fault.why_not(self.model.parts):
             return []
-        return [Guess(fault.name, fault.default and rounded(fault.default(self.model.parts), 4), scope)]
+        return [FaultSpec(fault.name, fault.default and rounded(fault.default(self.model.parts), 4), scope)]
 
-    def forms(self, fault: Fault) -> Iterator[Guess]:
+    def forms(self, fault: Fault) -> Iterator[FaultSpec]:
         """The fault with each value that it lists, and each of its variants."""
         for scope in None, *fault.variants:
             yield from self.plain(fault, scope)
-            listed = [Guess(fault.name, value, scope) for value in fault.values]
+            listed = [FaultSpec(fault.name, value, scope) for value in fault.values]
             yield from listed if fault.whole or scope is None else self.few_forms(fault, scope)
 
-    def few_forms(self, fault: Fault, scope: str | None = None) -> list[Guess]:
+    def few_forms(self, fault: Fault, scope: str | None = None) -> list[FaultSpec]:
         """Where there are many scopes, a low value and a high one stand for all, and the fit does the rest."""
         if fault.whole or not (values := numbers(fault)):
             return self.plain(fault, scope)
-        return [Guess(fault.name, values[index], scope) for index in (len(values) // 4, 3 * len(values) // 4)]
+        return [FaultSpec(fault.name, values[index], scope) for index in (len(values) // 4, 3 * len(values) // 4)]
 
     def pairs(self, base: Hypothesis) -> Iterator[Hypothesis]:
         others = [fault for fault in self.faults if not fault.misreads and fault.name != base[0].fault]
@@ -179,17 +179,17 @@ class Search(ABC):
         self.measure(HEALTHY)
         rounds = self.rounds()
         while not self.explained() and (next_round := next(rounds, None)):
-            self.race(*next_round)
+            self.rank(*next_round)
 
-    def race(self, doing: str, hypotheses: Iterable[Hypothesis]) -> None:
+    def rank(self, doing: str, hypotheses: Iterable[Hypothesis]) -> None:
         new = [hypothesis for hypothesis in dict.fromkeys(hypotheses) if hypothesis not in self.costs]
-        glances = {hypothesis: self.attempt(self.glance, hypothesis) for hypothesis in progress(new, f"Trying {doing}")}
+        screens = {hypothesis: self.attempt(self.screen, hypothesis) for hypothesis in progress(new, f"Trying {doing}")}
         finalists, shapes = list[Hypothesis](), Counter[frozenset]()
-        for hypothesis in sorted(new, key=glances.__getitem__):
-            room = MOST_FINALISTS if glances[hypothesis] <= min(glances.values()) + self.tie else FINALISTS
+        for hypothesis in sorted(new, key=screens.__getitem__):
+            room = MOST_FINALISTS if screens[hypothesis] <= min(screens.values()) + self.tie else FINALISTS
             shapes[shape_of(hypothesis)] += 1
             crowded = len(finalists) >= room or shapes[shape_of(hypothesis)] > OF_ONE_SHAPE
-            finalists += [] if crowded or glances[hypothesis] == math.inf else [hypothesis]
+            finalists += [] if crowded or screens[hypothesis] == math.inf else [hypothesis]
         for hypothesis in progress(finalists, f"Measuring {doing}"):
             self.measure(hypothesis)
         best = {shape_of(hypothesis): hypothesis for hypothesis in self.ranked}

@@ -32,7 +32,7 @@ PRECISIONS = {
 }
 MARGIN = 3.0  # an error is a fault once it is so many times what rounding or luck would give
 LEFT = 0.5  # the most of an error that its explanation may leave, however high the noise is
-LEADERS = 8  # the likeliest tokens, whose logits decide what is printed
+TOP_K = 8  # the likeliest tokens, whose logits decide what is printed
 INT8_BLOCK = 32  # activations that share a scale
 INT8_STEP = 1 / 127 / 12**0.5  # the error of rounding to 8 bits, as a share of the largest value in a block
 FLOAT_ERRORS = {Quant.F32: 1e-7, Quant.F16: 2.5e-4, Quant.BF16: 2e-3, Quant.MXFP4: 0.12, Quant.NVFP4: 0.1}

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from workbench.display.document import escape_html, one_line
+from workbench.display.document import escape_html
 from workbench.display.figure import NARROW_TYPE
 from workbench.display.markdown import escape_markdown
+from workbench.errors import one_line
 
 IMAGES = ("image/png", NARROW_TYPE)  # whose base64 may spell a path by chance
 SECRETS = re.compile(r"(?<=://).*@|\?.*")  # where a URL may hold a password or a key

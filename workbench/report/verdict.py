@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench.display.document import Part, Passage, Row, Span, Table, command_line, one_line
+from workbench.display.document import Part, Passage, Row, Span, Table, command_line
+from workbench.errors import one_line
 from workbench.report.notebooks import EVIDENCE, USUAL
 from workbench.report.page import Page
 from workbench.result import Advice, Verdict, result

@@ -21,7 +21,7 @@ from workbench.report.notebooks import NOTEBOOKS, USUAL, share_out
 from workbench.report.page import Page, not_run, run_notebook
 from workbench.report.paths import PATH_PARAMETERS, redactor
 from workbench.report.verdict import Report
-from workbench.result import Gap
+from workbench.result import Skipped
 
 LIBRARIES = ("gguf-workbench", "torch", "gguf", "numpy")
 UNFINISHED = "The run that began this report has not finished."
@@ -53,7 +53,7 @@ def about_model(report: Report, file: GGUFFile, source: str) -> Report:
     )  # fmt: skip
 
 
-def gaps(pages: Sequence[Page], given: Given) -> Iterator[Gap]:
+def gaps(pages: Sequence[Page], given: Given) -> Iterator[Skipped]:
     findings = [page for page in pages if not page.demonstration]
     undecided: dict[str, list[str]] = {}  # by reason
     for page in pages:
@@ -61,8 +61,8 @@ def gaps(pages: Sequence[Page], given: Given) -> Iterator[Gap]:
         owed = not page.demonstration or not findings or given[page.name].keys() - {"source", "backend"}
         if owed and (page.undecided or (page.demonstration and not page.ok)):
             undecided.setdefault(page.said, []).append(page.name)
-    yield from (Gap(", ".join(names), reason, essential=True) for reason, names in undecided.items())
-    yield from (Gap(f"part of {page.name}", page.verdict) for page in pages if page.outcome == "Partial")
+    yield from (Skipped(", ".join(names), reason, essential=True) for reason, names in undecided.items())
+    yield from (Skipped(f"part of {page.name}", page.verdict) for page in pages if page.outcome == "Partial")
 
 
 def publish(folder: Folder, report: Report, pages: list[Page], given: Given) -> Report:

@@ -11,9 +11,9 @@ from workbench.diagnostics.blame.samples import FIELDS, Sample
 from workbench.display.document import some
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
-from workbench.faults.fault import Guess
+from workbench.faults.fault import FaultSpec
 from workbench.model import Model
-from workbench.result import Gap
+from workbench.result import Skipped
 from workbench.text.tokenizer import Tokenizer
 
 LONGEST_STOP = 40  # characters that a stop string may have cut from an output, and not from its ids
@@ -67,12 +67,12 @@ def rewritten_chat(sample: Sample, tokenizer: Tokenizer) -> bool:
     return theirs.replace(bos, "").split() != ours.replace(bos, "").split()
 
 
-def broken_reference(model: Model, routes: Sequence[Route]) -> Iterator[Gap]:
+def broken_reference(model: Model, routes: Sequence[Route]) -> Iterator[Skipped]:
     """A file that gives NaN prints the same token in any engine, so a match says nothing of this one."""
     texts = ([*route.prompt, *route.tokens][: model.config.context_length] for route in routes)
     if any(ids[1:] and not np.isfinite(model.losses(ids)).all() for ids in texts):
         reason = "The file gives NaN or infinity in a correct engine too. Run `workbench doctor` on it."
-        yield Gap("the engine, since the file gives NaN", reason, essential=True)
+        yield Skipped("the engine, since the file gives NaN", reason, essential=True)
 
 
 def text_faults(model: Model, stages: Sequence[str], agrees: Callable[[Tokenizer], bool]) -> list[str]:
@@ -80,11 +80,13 @@ def text_faults(model: Model, stages: Sequence[str], agrees: Callable[[Tokenizer
     found = []
     for fault in (fault for fault in FAULTS.values() if fault.stage in stages and not fault.why_not(model.parts)):
         forms = (scope for scope in (None, *fault.variants) if agrees(fault.inject(model.parts, None, scope).tokenizer))
-        found += [str(Guess(fault.name, None, scope)) for scope in forms][:1]
+        found += [str(FaultSpec(fault.name, None, scope)) for scope in forms][:1]
     return found
 
 
-def audit(model: Model, samples: Mapping[str, Sample], plausible: Set[str]) -> tuple[list[str], list[str], list[Gap]]:
+def audit(
+    model: Model, samples: Mapping[str, Sample], plausible: Set[str]
+) -> tuple[list[str], list[str], list[Skipped]]:
     """Returns what is wrong whatever the arithmetic, the faults that would explain that, and what was not checked.
 
     A count of tokens is weak evidence, so it names only a fault that the replay leaves `plausible`.
@@ -95,7 +97,7 @@ def audit(model: Model, samples: Mapping[str, Sample], plausible: Set[str]) -> t
             model, ["detokenizer"], lambda t: not any(output_conflict(s, t) for s in samples.values())
         )
     if any(sample.prompt_ids and not sample.prompt for sample in samples.values()):
-        gaps.append(Gap("the tokenizer", "A prompt is given as ids alone. Give its text too."))
+        gaps.append(Skipped("the tokenizer", "A prompt is given as ids alone. Give its text too."))
 
     told = {place: s for place, s in samples.items() if s.prompt and (s.prompt_ids or s.prompt_tokens)}
 
@@ -104,7 +106,7 @@ def audit(model: Model, samples: Mapping[str, Sample], plausible: Set[str]) -> t
 
     rewritten = [place for place, sample in told.items() if rewritten_chat(sample, tokenizer)]
     if rewritten and not explaining(["template"]):
-        gaps.append(Gap("the chat template", f"{some(rewritten)}: prompt_ids spell another chat than it writes."))
+        gaps.append(Skipped("the chat template", f"{some(rewritten)}: prompt_ids spell another chat than it writes."))
         told = {place: sample for place, sample in told.items() if place not in rewritten}
     if odd := [place for place, sample in told.items() if not tokenized_alike(sample, tokenizer)]:
         named = [name for name in explaining(["template", "tokenizer"]) if name in plausible or told[odd[0]].prompt_ids]
@@ -112,23 +114,23 @@ def audit(model: Model, samples: Mapping[str, Sample], plausible: Set[str]) -> t
             conflicts.append(f"{odd[0]}: the engine's tokens for the prompt are not the file's")
             faults += named
         else:  # servers count in their own ways
-            gaps.append(Gap("the prompts' tokens", f"{some(odd)}: the engine counts other tokens than we do."))
+            gaps.append(Skipped("the prompts' tokens", f"{some(odd)}: the engine counts other tokens than we do."))
     return conflicts, faults, gaps
 
 
-def unknown_fields(samples: Mapping[str, Sample]) -> Iterator[Gap]:
+def unknown_fields(samples: Mapping[str, Sample]) -> Iterator[Skipped]:
     for name in dict.fromkeys(name for sample in samples.values() for name in sample.unknown_fields):
         close = difflib.get_close_matches(name.lower(), FIELDS, n=1, cutoff=MISSPELT)
         reason = f'Did you mean "{close[0]}"?' if close else f"The fields that are read are {', '.join(FIELDS)}."
-        yield Gap(f'the field "{name}"', reason, essential=bool(close))
+        yield Skipped(f'the field "{name}"', reason, essential=bool(close))
 
 
-def unread(places: Sequence[str], read: Sequence[Sample], routes: Sequence[Route], context: int) -> Iterator[Gap]:
+def unread(places: Sequence[str], read: Sequence[Sample], routes: Sequence[Route], context: int) -> Iterator[Skipped]:
     for place, sample, route in zip(places, read, routes, strict=True):
         left = len(sample.output) - route.ends[-1]
         if len(route.prompt) + len(route.tokens) > context and (left or len(route.tokens) < len(sample.ids or ())):
             reason = f"{place}: its last {left:,} characters lie past the {context:,} tokens. Cut them off."
-            yield Gap("text past the model's context", reason, essential=True)
+            yield Skipped("text past the model's context", reason, essential=True)
         given = np.isfinite([entry.logprob for entry in sample.entries[: len(route.tokens)]]).sum()
         if 2 * np.isfinite(route.reported).sum() < given - 1:
-            yield Gap("log-probabilities", f"{place}: their tokens do not spell its output.", essential=True)
+            yield Skipped("log-probabilities", f"{place}: their tokens do not spell its output.", essential=True)

@@ -21,7 +21,7 @@ from workbench.faults.catalogue import FAULTS
 from workbench.files.source import Source
 from workbench.model import Model, as_model
 from workbench.numerics.search import HEALTHY, Hypothesis, name_of, shape_of
-from workbench.result import Gap
+from workbench.result import Skipped
 
 RUNNERS_UP = 3  # that are replayed to the end, so that their figures compare with the winner's
 QUOTED_PROMPT = 80  # characters
@@ -118,7 +118,7 @@ def conclude(trials: Trials, samples: Mapping[str, Sample], decision: Decision, 
     )._with_gaps(gaps)
 
 
-def allow_for_sampling(trials: Trials, notes: list[str], gaps: list[Gap]) -> tuple[Answer, float | None]:
+def allow_for_sampling(trials: Trials, notes: list[str], gaps: list[Skipped]) -> tuple[Answer, float | None]:
     """An unknown fault's greedy text can look just like sampled text, so an estimate alone clears no engine."""
     stated = any(sample.temperature == 0 for sample in trials.replayer.samples)
     for hypothesis in dict.fromkeys([HEALTHY, trials.ranked[0]]):
@@ -131,7 +131,7 @@ def allow_for_sampling(trials: Trials, notes: list[str], gaps: list[Gap]) -> tup
             break
         if evidence.logprobs < VOUCHING * len(evidence.floors):
             reason = f'If so, give "temperature": {temperature:g} in the samples. If it was greedy, it has a fault.'
-            gaps.append(Gap(UNSTATED, reason, essential=True))
+            gaps.append(Skipped(UNSTATED, reason, essential=True))
         return "healthy", temperature
     return "unknown", None
 

@@ -12,7 +12,7 @@ from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
 from workbench.model import Model
 from workbench.output import Kind, starts_with
-from workbench.result import Gap
+from workbench.result import Skipped
 from workbench.runners.completions import NO_PENALTIES, PLAIN, model_field
 from workbench.runners.server import Refused, Server
 from workbench.text.chat import template_variables
@@ -67,7 +67,7 @@ def without_echo(record: Record, prompt: str) -> str:
 
 class Interview:
     def __init__(self, model: Model, server: Server, name: str | None) -> None:
-        self.model, self.server, self.gaps = model, server, list[Gap]()
+        self.model, self.server, self.gaps = model, server, list[Skipped]()
         self.named = model_field(server, name)
         self.ollama = False
 
@@ -113,7 +113,7 @@ class Interview:
         if reply.get("thinking"):
             raise Refused(NO_THINKING)
         if chat:
-            self.gaps.append(Gap("ollama's chat template", "It has its own, so the chat was sent in the file's."))
+            self.gaps.append(Skipped("ollama's chat template", "It has its own, so the chat was sent in the file's."))
         record = {"prompt": prompt, "output": reply["response"], "chat": chat, "logprobs": reply.get("logprobs")}
         return present(record | {"finish_reason": reply.get("done_reason")})
 
@@ -137,7 +137,7 @@ class Interview:
         variables, text = next((each for each in texts if agrees(each[1])), texts[0])
         if theirs is not None and not agrees(text):
             reason = f"The two give {parting(theirs, text)}."
-            self.gaps.append(Gap("the server's chat template, which is not the file's", reason, essential=True))
+            self.gaps.append(Skipped("the server's chat template, which is not the file's", reason, essential=True))
             record, variables, text = record | {"prompt": theirs, "chat": False}, {}, theirs
         record["output"] = without_echo(record, text)
         return present(record | {"chat_template_kwargs": variables})
@@ -145,7 +145,7 @@ class Interview:
 
 def gather(
     model: Model, url: str, *, served_model: str | None = None, timeout: float = 120
-) -> tuple[list[Record], list[Gap]]:
+) -> tuple[list[Record], list[Skipped]]:
     """Samples for `blame`, and what the server would not give."""
     interview, samples, refusals = Interview(model, Server(url, timeout), served_model), list[Record](), 0
     for prompt, chat in progress(list(probes(model)), "Asking the server"):
@@ -155,7 +155,7 @@ def gather(
             if (refusals := refusals + 1) == 2 and not samples:
                 raise WorkbenchError(str(error)) from None
             which = "the chat probe" if chat else f"the probe of {len(model.encode(prompt))} tokens"
-            interview.gaps.append(Gap(which, str(error), essential=error.failed or refusals > MOST_REFUSED))
+            interview.gaps.append(Skipped(which, str(error), essential=error.failed or refusals > MOST_REFUSED))
     if not any("logprobs" in sample for sample in samples):
-        interview.gaps.append(Gap("log-probabilities", "The server gave none, so this rests on its text alone."))
+        interview.gaps.append(Skipped("log-probabilities", "The server gave none, so this rests on its text alone."))
     return samples, interview.gaps

@@ -10,7 +10,7 @@ import numpy as np
 from workbench.diagnostics.blame.replay import Replayer
 from workbench.diagnostics.blame.score import Evidence, likeliest_temperature, weigh
 from workbench.diagnostics.blame.trials import Trials
-from workbench.faults.fault import Guess
+from workbench.faults.fault import FaultSpec
 from workbench.numerics.search import HEALTHY, Hypothesis, shape_of, size_of
 from workbench.numerics.tolerance import MARGIN
 
@@ -65,7 +65,7 @@ def decide(trials: Trials) -> Decision:
     if trials.rounding_prints_it:
         return Decision("healthy", [HEALTHY], riders(trials, HEALTHY))
     if trials.foretells(leader := trials.ranked[0]) and trials.evidence(leader).unexplained.any():
-        trials.race("pairs", trials.pairs(leader))
+        trials.rank("pairs", trials.pairs(leader))
         if BEYOND_CHAOS * trials.costs[trials.ranked[0]] > trials.costs[leader]:
             return Decision("fault", [leader], chaotic=True)
     decision = by_likelihood(trials)
@@ -84,7 +84,7 @@ def by_likelihood(trials: Trials) -> Decision:
     if accused and accused[0]:
         accused = simplest_that_fit(trials, list(dict.fromkeys([*finalists, *trials.ties(rivals(trials, accused[0]))])))
     if not accused:
-        return Decision("fault", [(Guess("flat_logits"),)]) if drawn_uniformly(trials) else Decision("unknown")
+        return Decision("fault", [(FaultSpec("flat_logits"),)]) if drawn_uniformly(trials) else Decision("unknown")
 
     first, evidence = accused[0], trials.evidence(accused[0])
     if not first:

@@ -15,7 +15,7 @@ from workbench.diagnostics.probes import paragraphs, probe
 from workbench.display.document import some
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, Hypothesis, name_of
-from workbench.result import Gap
+from workbench.result import Skipped
 
 SUSPICIOUS = DECISIVE / 2  # nats of lead, or odds of 12 to 1. By luck, a fault has that in few sound engines' text.
 ROUNDINGS = ("rope_low_precision", "kv_cache_4bit", "float16_activations")  # which mimic any engine's, by luck
@@ -38,7 +38,7 @@ def deciding_prompts(trials: Trials, hypothesis: Hypothesis) -> list[str]:
     return [prompt for prompt in sorted(gaps, key=lambda prompt: -gaps[prompt]) if gaps[prompt]]
 
 
-def suspects(trials: Trials) -> Iterator[Gap]:
+def suspects(trials: Trials) -> Iterator[Skipped]:
     """A fault that prints every token, where the correct model needs luck, and that leads too little to be named."""
 
     def misses(hypothesis: Hypothesis) -> int:
@@ -58,10 +58,10 @@ def suspects(trials: Trials) -> Iterator[Gap]:
         f"With {names} the model prints exactly this text. Without, it misses {misses(HEALTHY)} of the tokens, "
         f"narrowly enough for rounding to do it. To decide, add {sample}."
     )
-    yield Gap(f"whether it has {names}", reason, essential=True)
+    yield Skipped(f"whether it has {names}", reason, essential=True)
 
 
-def lost_outputs(model: Model, samples: Mapping[str, Sample]) -> dict[str, Gap]:
+def lost_outputs(model: Model, samples: Mapping[str, Sample]) -> dict[str, Skipped]:
     """The empty outputs that a client may have lost. Replayed as a stop, each would accuse a fault by one token."""
 
     def lost(sample: Sample) -> bool:
@@ -70,30 +70,30 @@ def lost_outputs(model: Model, samples: Mapping[str, Sample]) -> dict[str, Gap]:
         return sample.cut_off or cost_of(model, sample) > 0
 
     reason = "{} has no text where some is due. Give all that was generated, thinking too, or its finish_reason."
-    return {place: Gap("an empty output", reason.format(place), True) for place, s in samples.items() if lost(s)}
+    return {place: Skipped("an empty output", reason.format(place), True) for place, s in samples.items() if lost(s)}
 
 
-def endings(trials: Trials, places: Sequence[str]) -> Iterator[Gap]:
+def endings(trials: Trials, places: Sequence[str]) -> Iterator[Skipped]:
     routes, tokenizer = trials.routes[HEALTHY].values(), trials.model.tokenizer
     for place, sample, route in zip(places, trials.replayer.samples, routes, strict=True):
         if sample.cut_off and sample.chat and route.tokens[-1] in tokenizer.stop_ids:
             reason = f'{place} ends in a stop token, and yet its finish_reason is "length". Run it for more tokens.'
-            yield Gap("whether it has stop_token_missing", reason, essential=True)
+            yield Skipped("whether it has stop_token_missing", reason, essential=True)
 
 
-def too_short(trials: Trials, places: Sequence[str]) -> Iterator[Gap]:
+def too_short(trials: Trials, places: Sequence[str]) -> Iterator[Skipped]:
     """An unexplained token or two may be a misread spelling, but that is rare, so it excuses no short text."""
     unexplained, samples = trials.evidence(HEALTHY).unexplained, trials.replayer.samples
     each = np.split(unexplained, np.cumsum([len(route.tokens) for route in trials.routes[HEALTHY].values()])[:-1])
     wrong = [place for place, missed in zip(places, each, strict=True) if missed.mean() > QUIET]
     if not any(sample.output or sample.ids for sample in samples):
-        yield Gap("any text", "Every output is empty. Give prompts that the model goes on from.", essential=True)
+        yield Skipped("any text", "Every output is empty. Give prompts that the model goes on from.", essential=True)
     elif wrong or unexplained.mean() > 1 / TELLING_RUN:
         reason = f"The correct model would not print {some(wrong) or 'all of this'}. Give three outputs of 48 tokens."
-        yield Gap("a miss in too little text", reason, essential=True)
+        yield Skipped("a miss in too little text", reason, essential=True)
 
 
-def too_noisy(trials: Trials) -> Iterator[Gap]:
+def too_noisy(trials: Trials) -> Iterator[Skipped]:
     """With no bound on the noise, a damaged file or a wrong kernel of ours would excuse any engine."""
     evidence, backend = trials.evidence(HEALTHY), trials.model.backend.name
     if evidence.noise > MOST_NOISE and trials.costs[HEALTHY]:
@@ -101,8 +101,8 @@ def too_noisy(trials: Trials) -> Iterator[Gap]:
             f"Rounding alone moves the correct model's logits by {evidence.noise:.2g} on the {backend} back end, which "
             "would excuse a fault. Run `workbench doctor` on the file, or use another back end."
         )
-        yield Gap("the engine, since the reference is too noisy", reason, essential=True)
+        yield Skipped("the engine, since the reference is too noisy", reason, essential=True)
 
 
-def doubts(trials: Trials, places: Sequence[str]) -> list[Gap]:
+def doubts(trials: Trials, places: Sequence[str]) -> list[Skipped]:
     return [*too_noisy(trials), *endings(trials, places), *too_short(trials, places), *suspects(trials)]

@@ -8,8 +8,8 @@ from typing import Any
 from workbench.diagnostics.blame.decide import Answer
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.faults.catalogue import described, faults_named
-from workbench.faults.fault import Guess
-from workbench.result import Advice, Gap, Verdict, result
+from workbench.faults.fault import FaultSpec
+from workbench.result import Advice, Skipped, Verdict, result
 
 NEXT_STEP = "To find the stage at fault by experiment, give `check` the engine itself:"
 
@@ -68,7 +68,7 @@ class Blame(Verdict):
             "unknown": f"Unknown: no known fault explains the engine's text; {left}",
         }[self.verdict]
 
-    def _with_gaps(self, gaps: Sequence[Gap]) -> "Blame":
+    def _with_gaps(self, gaps: Sequence[Skipped]) -> "Blame":
         """An engine is not called healthy while the answer hangs on something that was not checked."""
         blamed = replace(self, unchecked=[*self.unchecked, *gaps])
         return replace(blamed, verdict="unknown") if blamed.undecided else blamed
@@ -93,7 +93,9 @@ class Blame(Verdict):
 
         if self.verdict == "unknown":
             return gaps_by_position(self._by_position)
-        fitted = {guess.fault: guess.value for guess in map(Guess.parse, self.faults) if isinstance(guess.value, float)}
+        fitted = {
+            guess.fault: guess.value for guess in map(FaultSpec.parse, self.faults) if isinstance(guess.value, float)
+        }
         return ranking_and_curves(self.ranking, self.curves, fitted)
 
     def _rows(self) -> Sequence[Row]:

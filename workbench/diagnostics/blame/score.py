@@ -16,7 +16,7 @@ from torch import Tensor
 
 from workbench.diagnostics.blame.replay import SURE, Route, odds, settled
 from workbench.model import LOGIT_ROWS, Model
-from workbench.numerics.tolerance import LEADERS, MARGIN, pooled
+from workbench.numerics.tolerance import MARGIN, TOP_K, pooled
 
 # Multiples of the measured noise. An engine may be anything from nearly exact up to ROUGHEST; the levels past that
 # describe a fault that merely acts like more noise.
@@ -164,7 +164,7 @@ def read(model: Model, rough: Model, route: Route) -> Reading:
     """Runs the route twice: as exactly as the back end can, and as roughly as engines do."""
     chunks, runs = [], (route_logits(each, route) for each in (model, rough))
     for (first, logits), (_, noisy) in zip(*runs, strict=True):
-        leading, leaders = logits.topk(LEADERS)
+        leading, leaders = logits.topk(TOP_K)
         noise = (noisy.gather(1, leaders) - leading).std(1)
         logprobs = logits.log_softmax(1)[range(len(logits)), route.tokens[first : first + len(logits)]]
         logits, logit_gaps = choices(model, route, first, logits)

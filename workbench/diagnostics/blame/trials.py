@@ -12,11 +12,11 @@ from workbench.diagnostics.blame.score import Evidence, Reading, choices, place,
 from workbench.diagnostics.blame.signs import QUIET
 from workbench.display.progress import progress
 from workbench.faults.catalogue import FAULTS
-from workbench.faults.fault import Fault, Guess
+from workbench.faults.fault import Fault, FaultSpec
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, Hypothesis, Search, rounded
 from workbench.numerics.tolerance import roughly
-from workbench.result import Gap
+from workbench.result import Skipped
 
 # A pace is a share of what the leader paid for the same text, and a slack. A hypothesis that costs more has lost.
 # To improve, it must save a little: where a fault makes a model chaotic, an int8 engine's own pays 0.75 of a wrong one.
@@ -88,7 +88,7 @@ class Trials(Search):
             opening = opening._replace(ids=route.tokens)
         return self.replayer.replay(model, self.behind(base, self.improving), opening)[0]
 
-    def glance(self, hypothesis: Hypothesis) -> float:
+    def screen(self, hypothesis: Hypothesis) -> float:
         self.partial[hypothesis] = routes = self.peek(hypothesis, self.opening(hypothesis[:-1]))
         return total_cost(routes) - cost_as_far_as(self.routes[hypothesis[:-1]], routes)
 
@@ -168,11 +168,13 @@ class Trials(Search):
             return ["prefill"]
         return ["decode"] if fault.misreads and not wrong.any() else super().phases(fault)
 
-    def worth_a_layer(self, guess: Guess) -> bool:
+    def worth_a_layer(self, guess: FaultSpec) -> bool:
         opening = self.opening(HEALTHY)
         healthy = self.routes[HEALTHY][opening.sample]
         if len(healthy.prompt) + opening.tokens > LONGEST_FOR_LAYERS:
-            self.gaps["layers"] = Gap("faults in one layer", "Only a long sample goes wrong, so that would be slow.")
+            self.gaps["layers"] = Skipped(
+                "faults in one layer", "Only a long sample goes wrong, so that would be slow."
+            )
             return False
         fault = FAULTS[guess.fault]
         if fault.phase or fault.misreads:  # a mask and positions are made once for all layers
@@ -228,7 +230,7 @@ class Trials(Search):
         gaps = [choices(model, route, *chunk)[1] for route in routes for chunk in route_logits(model, route)]
         return float(np.concatenate(gaps).mean())
 
-    def curve(self, hypothesis: Hypothesis, guess: Guess) -> dict[float, float]:
+    def curve(self, hypothesis: Hypothesis, guess: FaultSpec) -> dict[float, float]:
         """The mean logit gap, as one fault's value is varied."""
         fitted, curve = float(guess.value or 1), {}
         for factor in progress(CURVE_FACTORS, "Drawing the curve"):

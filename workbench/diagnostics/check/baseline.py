@@ -22,7 +22,7 @@ from torch import Tensor
 from workbench.diagnostics.check.probes import Probe, long_probes, short_probes
 from workbench.errors import WorkbenchError, explained
 from workbench.model import Model
-from workbench.numerics.tolerance import LEADERS, PRECISIONS, pooled
+from workbench.numerics.tolerance import PRECISIONS, TOP_K, pooled
 from workbench.output import Kind, atomic, holds_array
 
 FORMAT_KEY, FORMAT = "baseline_version", 1
@@ -61,7 +61,7 @@ def group_of(text: str) -> str:
 def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Between two summaries, in logits, row by row: by the sketch or by the leaders, whichever is more."""
     with np.errstate(all="ignore"):
-        parts = np.split(np.square(a - b, dtype=np.float64), [-LEADERS], axis=1)
+        parts = np.split(np.square(a - b, dtype=np.float64), [-TOP_K], axis=1)
         return np.sqrt(np.fmax(*(np.nansum(part, 1) / (~np.isnan(part)).sum(1) for part in parts)))
 
 
@@ -97,7 +97,7 @@ class Baseline:
         return logits
 
     def summary(self, logits: Tensor, leaders: np.ndarray, group: str) -> np.ndarray:
-        """[rows, buckets + LEADERS]. A row that is not finite is infinite throughout."""
+        """[rows, buckets + TOP_K]. A row that is not finite is infinite throughout."""
         if len(logits) > SUMMED_ROWS:
             starts = range(0, len(logits), SUMMED_ROWS)
             return np.vstack([self.summary(logits[n:][:SUMMED_ROWS], leaders[n:][:SUMMED_ROWS], group) for n in starts])
@@ -119,7 +119,7 @@ class Baseline:
             known, leaders, summaries = self.array(group, "leaders") if rounding else None, list[np.ndarray](), []
             for logits in self.reference(list(self.texts(group).values()), rounding):
                 done = sum(map(len, leaders))
-                own = self.real(logits).topk(LEADERS).indices.int().numpy() if known is None else known[done:]
+                own = self.real(logits).topk(TOP_K).indices.int().numpy() if known is None else known[done:]
                 leaders.append(own[: len(logits)])
                 summaries.append(self.summary(logits, leaders[-1], group))
             if rounding:
@@ -147,7 +147,7 @@ class Baseline:
             drawn = scale * self.array(group, simulated).astype(float)
         own = pooled(drawn[self.rows(text)], np.nanmedian(drawn))
         own[0] *= SINK_NOISE if simulated == "bfloat16" else 1
-        spread = np.sqrt(np.square(self.of(text, "summary")[:, :-LEADERS]).mean(1))
+        spread = np.sqrt(np.square(self.of(text, "summary")[:, :-TOP_K]).mean(1))
         least = spread * (LEAST_NOISE + LEAST_NOISE_BY_POSITION * np.arange(len(spread)))
         return np.hypot(own, least)
 

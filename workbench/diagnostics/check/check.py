@@ -17,7 +17,7 @@ from workbench.diagnostics.check.sources import open_source, with_serving
 from workbench.errors import WorkbenchError, unknown
 from workbench.model import Model
 from workbench.numerics.tolerance import PRECISIONS
-from workbench.result import Gap
+from workbench.result import Skipped
 from workbench.runners.engines import Engine, answered, own_engine, transformers_engine
 from workbench.runners.importing import imported
 from workbench.runners.server import Server
@@ -44,7 +44,7 @@ def check(
         engine = imported(engine)
     baseline = open_source(source, engine, context, backend)
     if engine is None:
-        gap = Gap("an engine", "None was given.", essential=True)
+        gap = Skipped("an engine", "None was given.", essential=True)
         checked = Check(baseline.about.name, "no engine", None, [], None, [], unchecked=[gap], _baseline=baseline)
     elif isinstance(engine, str) and "://" in engine:
         checked = check_server(with_serving(baseline), Server(engine, timeout), served_model, precision)

@@ -16,7 +16,7 @@ from workbench.diagnostics.check.serving import Finding, Serving
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import faults_named
 from workbench.model import Model
-from workbench.result import Gap
+from workbench.result import Skipped
 from workbench.runners.completions import Completer
 from workbench.runners.engines import own_engine
 from workbench.runners.server import Server
@@ -33,7 +33,9 @@ def check_server(baseline: Baseline, server: Server, served_model: str | None, p
     serving = Serving(baseline, completer, float(np.median(baseline.noise("short", ladder.precision))))
     checked = Check(about.name, server.root, None, [], ladder.precision, [], _baseline=baseline)
     if not about.serving:
-        serving.gaps.append(Gap("the tokenizer, template and detokenizer", "They need a GGUF, or a baseline of one."))
+        serving.gaps.append(
+            Skipped("the tokenizer, template and detokenizer", "They need a GGUF, or a baseline of one.")
+        )
     finding = (serving.prompts("tokenizer") or serving.prompts("template")) if about.serving else None
     if not finding and not (checked := check_logits(ladder, precision)).stage:
         completions = list(serving.completions())
@@ -75,7 +77,7 @@ def by_text(baseline: Baseline, server: Server, served_model: str | None) -> Che
     vouched = blamed.ok and any("logprobs" in sample for sample in samples)
     return Check(
         baseline.about.name, server.root, stage, blamed.faults, None, [], notes=blamed.signs, checked=blamed.checked,
-        unchecked=[Gap("the stages one by one", reason, essential=not vouched)], _baseline=baseline,
+        unchecked=[Skipped("the stages one by one", reason, essential=not vouched)], _baseline=baseline,
         _tied=blamed.verdict == "ambiguous",
     )  # fmt: skip
 

@@ -13,7 +13,7 @@ from workbench.diagnostics.check.ladder import Ladder, exceeds
 from workbench.diagnostics.check.probes import SINGLES, Probe
 from workbench.display.progress import progress
 from workbench.faults.catalogue import FAULTS
-from workbench.faults.fault import Guess
+from workbench.faults.fault import FaultSpec
 from workbench.faults.scopes import PHASES
 from workbench.files.family import Has
 from workbench.model import Model
@@ -119,7 +119,7 @@ class Fit(Search):
     def worth_a_second(self, hypothesis: Hypothesis) -> bool:
         return self.costs[hypothesis] < PAIRED_BELOW * self.costs[HEALTHY]
 
-    def glance(self, hypothesis: Hypothesis) -> float:
+    def screen(self, hypothesis: Hypothesis) -> float:
         """By the direction of its effect alone, so that a fault is found even if its value is far off."""
         if not self.possible(hypothesis):
             return math.inf
@@ -134,7 +134,7 @@ class Fit(Search):
         far_off = accounted(self.error - base, [self.effect(hypothesis) - base]) < LEFT
         return far_off and self.costs[hypothesis] > LEFT * self.costs[HEALTHY]
 
-    def worth_a_layer(self, guess: Guess) -> bool:
+    def worth_a_layer(self, guess: FaultSpec) -> bool:
         if self.stage == "long_context" or not self.possible((guess,)):
             return False
         return bool(FAULTS[guess.fault].misreads or self.effect((guess,)).any())
@@ -188,7 +188,7 @@ class Fit(Search):
         joined = np.concatenate(ratios)
         return not exceeds(joined, ladder.tolerated()) and bool(np.nanmedian(joined) <= TYPICAL)
 
-    def accused(self) -> list[Hypothesis]:
+    def best_fits(self) -> list[Hypothesis]:
         """The simplest hypotheses that explain the error down to the noise."""
         best = self.costs[self.ranked[0]]
         near = [h for h in self.ranked if h and self.near(h) and self.costs[h] <= 2 * best + 1]
@@ -199,7 +199,7 @@ class Fit(Search):
         return []
 
     def explained(self) -> bool:
-        return bool(self.accused())
+        return bool(self.best_fits())
 
 
 def accounted(error: np.ndarray, directions: Sequence[np.ndarray]) -> float:

@@ -13,7 +13,7 @@ from workbench.diagnostics.check.probes import Probe
 from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
 from workbench.full_card import is_full
-from workbench.numerics.tolerance import LEADERS, MARGIN, held_in
+from workbench.numerics.tolerance import MARGIN, TOP_K, held_in
 from workbench.runners.engines import Engine
 from workbench.runners.importing import described
 from workbench.runners.server import Refused
@@ -55,7 +55,7 @@ def sparse_summary(rows: Tensor, leaders: np.ndarray, group: str, expected: np.n
     """No sketch can be made. A leader that the server left out is at most as likely as the last that it gave."""
     given = rows.gather(1, torch.from_numpy(leaders).long()).numpy()
     last = rows.nan_to_num(math.inf, math.inf, math.inf).amin(1, keepdim=True).numpy()
-    bound = np.nan if expected is None else np.where(expected[:, -LEADERS:] > last, last, np.nan)
+    bound = np.nan if expected is None else np.where(expected[:, -TOP_K:] > last, last, np.nan)
     return np.hstack([np.full((len(rows), BUCKETS[group]), np.nan), np.where(given == -np.inf, bound, given)])
 
 
@@ -94,22 +94,19 @@ class Ladder:
                 raise WorkbenchError(
                     f"On its first probe, {baseline.chunks(probe)}, the engine raised {crash}"
                 ) from error
-            lost = np.full((1, BUCKETS[group] + LEADERS), np.inf)
-            return Answer(ends[-1:], lost, np.zeros((1, LEADERS), int), lost, crash=crash)
+            lost = np.full((1, BUCKETS[group] + TOP_K), np.inf)
+            return Answer(ends[-1:], lost, np.zeros((1, TOP_K), int), lost, crash=crash)
         logits = as_logits(given, probe, baseline)
         positions = np.arange(probe.length) if len(logits) == probe.length else ends
         theirs, expected = (baseline.of(probe.text, kind)[positions] for kind in ("leaders", "summary"))
         if self.engine.sparse:
             own = (
-                logits[:, : baseline.about.columns]
-                .nan_to_num(-math.inf, neginf=-math.inf)
-                .topk(LEADERS)
-                .indices.numpy()
+                logits[:, : baseline.about.columns].nan_to_num(-math.inf, neginf=-math.inf).topk(TOP_K).indices.numpy()
             )
             return Answer(
                 positions, sparse_summary(logits, theirs, group, expected), own, sparse_summary(logits, own, group)
             )
-        own = baseline.real(logits).topk(LEADERS).indices.numpy()
+        own = baseline.real(logits).topk(TOP_K).indices.numpy()
         by_theirs, by_own = (baseline.summary(logits, leaders, group) for leaders in (theirs, own))
         return Answer(positions, by_theirs, own, by_own, held_in(logits[-1]))
 

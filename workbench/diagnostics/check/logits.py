@@ -15,7 +15,7 @@ from workbench.display.document import Row
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
 from workbench.numerics.tolerance import MARGIN, PRECISIONS
-from workbench.result import Gap
+from workbench.result import Skipped
 
 FORGETS = "The first probe was right, and is wrong when it is asked again: something outlives a call."
 LONE_TOKEN = "The same token is right at the start of a longer chunk, so only the path for one token is wrong."
@@ -76,24 +76,26 @@ def curves(ladder: Ladder) -> Iterator[tuple[str, Any, Any, Any]]:
             yield stage, positions, ladder.errors(probe), MARGIN * ladder.noise(probe)
 
 
-def gaps(ladder: Ladder, failing: Probe | None, shown: bool) -> Iterator[Gap]:
+def gaps(ladder: Ladder, failing: Probe | None, shown: bool) -> Iterator[Skipped]:
     about = ladder.baseline.about
     if not shown:
         reason = (
             f"The logits agree only if the arithmetic is {ladder.precision} or coarser; in anything finer, this much "
             f"error is a fault. State it, as `precision` or --precision: {', '.join(PRECISIONS)}."
         )
-        yield Gap(f"whether the error is rounding in {ladder.precision} (state the precision)", reason, essential=True)
+        yield Skipped(
+            f"whether the error is rounding in {ladder.precision} (state the precision)", reason, essential=True
+        )
     if failing:
         return
     for stage in LOGIT_STAGES:
         if stage != "mask" and ladder.asked(stage) and np.isnan(ladder.ratios(ladder.asked(stage))).all():
-            yield Gap(f"the stage {stage}", "The engine gave no log-probabilities for it.", essential=True)
+            yield Skipped(f"the stage {stage}", "The engine gave no log-probabilities for it.", essential=True)
     if ladder.refusal:
         length, refusal = ladder.refusal
-        yield Gap(f"prompts of {length:,} tokens or more", str(refusal), essential=refusal.failed)
+        yield Skipped(f"prompts of {length:,} tokens or more", str(refusal), essential=refusal.failed)
     elif about.beyond:
-        yield Gap(f"what lies past {about.beyond} tokens", f"The longest probe has {len(about.texts['long']):,}.")
+        yield Skipped(f"what lies past {about.beyond} tokens", f"The longest probe has {len(about.texts['long']):,}.")
 
 
 def diagnosed(checked: Check, ladder: Ladder, failing: Probe) -> Check:
@@ -117,14 +119,14 @@ def diagnosed(checked: Check, ladder: Ladder, failing: Probe) -> Check:
     if model and not answer.crash:
         checked = with_faults(checked, Fit(model, ladder, smallest))
     elif not answer.crash:
-        gap = Gap("the known faults", "They are fitted only with a GGUF as the source.")
+        gap = Skipped("the known faults", "They are fitted only with a GGUF as the source.")
         checked = replace(checked, unchecked=[*checked.unchecked, gap])
     return checked if checked.faults else replace(checked, notes=list(hints(ladder, smallest)))
 
 
 def with_faults(checked: Check, fit: Fit) -> Check:
     fit.run()
-    accused = fit.accused()
+    accused = fit.best_fits()
     named = list(dict.fromkeys(guess for hypothesis in accused for guess in hypothesis))
     layers = {int(str(guess.scope).removeprefix("blk.")) if guess.in_one_layer else None for guess in named}
     layer = fit.layer() if not named else layers.pop() if len(layers) == 1 else None

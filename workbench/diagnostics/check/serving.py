@@ -17,8 +17,8 @@ from workbench.diagnostics.check.ladder import REROUTED, exceeds
 from workbench.diagnostics.probes import paragraphs, probe
 from workbench.errors import WorkbenchError
 from workbench.model import Model
-from workbench.numerics.tolerance import LEADERS, MARGIN
-from workbench.result import Gap
+from workbench.numerics.tolerance import MARGIN, TOP_K
+from workbench.result import Skipped
 from workbench.runners.completions import NO_PENALTIES, Choice, Completer, Completion
 from workbench.runners.server import Refused
 from workbench.text.tokenizer import Tokenizer
@@ -93,14 +93,14 @@ def apart(a: Choice, b: Choice) -> float:
     first, second = ({id: logprob for id, logprob in choice.top if id is not None} for choice in (a, b))
     if not (first and second):
         return 0.0
-    gaps = [second[id] - p if id in second else max(0, p - b.top[-1][1]) for id, p in list(first.items())[:LEADERS]]
+    gaps = [second[id] - p if id in second else max(0, p - b.top[-1][1]) for id, p in list(first.items())[:TOP_K]]
     return float(np.sqrt(np.square(np.nan_to_num(gaps, posinf=0, neginf=0)).mean()))
 
 
 class Serving:
     def __init__(self, baseline: Baseline, server: Completer, noise: float) -> None:
         self.baseline, self.server, self.expected = baseline, server, baseline.about.serving
-        self.floor, self.gaps, self.passed = MARGIN * noise + PRINTED_LOGPROB, list[Gap](), list[str]()
+        self.floor, self.gaps, self.passed = MARGIN * noise + PRINTED_LOGPROB, list[Skipped](), list[str]()
 
     def read_as(self, made: Completion, ids: list[int]) -> bool:
         """Whether the server took a prompt for these ids. Its counts tell, but two prompts may be as long."""
@@ -112,12 +112,14 @@ class Serving:
     def prompts(self, stage: str) -> Finding | None:
         planned = [(p, ids) for p, ids in self.expected["prompts"] if isinstance(p, str) == (stage == "tokenizer")]
         if stage == "template" and self.expected["dated"] and not self.baseline.model:
-            self.gaps.append(Gap("the template", "It writes today's date, so give the GGUF in place of the baseline."))
+            self.gaps.append(
+                Skipped("the template", "It writes today's date, so give the GGUF in place of the baseline.")
+            )
             return None
         try:
             made = [(prompt, self.server.complete(prompt, **NO_PENALTIES)) for prompt, _ in planned]
         except Refused as refusal:
-            self.gaps.append(Gap(f"the {stage}", str(refusal), essential=refusal.failed))
+            self.gaps.append(Skipped(f"the {stage}", str(refusal), essential=refusal.failed))
             return None
 
         def agrees(tokenizer: Tokenizer) -> bool:
@@ -204,7 +206,7 @@ class Serving:
         if any(usual.choices for *_, usual in runs):
             self.passed.append("sampler")
         else:
-            self.gaps.append(Gap("the sampler", "The server gave no completion with log-probabilities."))
+            self.gaps.append(Skipped("the sampler", "The server gave no completion with log-probabilities."))
         return None
 
     def detokenizer(self) -> Finding | None:
@@ -223,7 +225,7 @@ class Serving:
             self.passed.append("detokenizer")
         else:
             self.gaps.append(
-                Gap("the detokenizer", "No prompt was found after which this model is sure to leave ASCII.")
+                Skipped("the detokenizer", "No prompt was found after which this model is sure to leave ASCII.")
             )
         return None
 

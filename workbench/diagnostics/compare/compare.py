@@ -32,7 +32,7 @@ from workbench.model import Prompt
 from workbench.numerics.search import name_of
 from workbench.numerics.tolerance import PRECISIONS, in_llama_cpp
 from workbench.numerics.weights import WeightDifference, compare_weights
-from workbench.result import Gap
+from workbench.result import Skipped
 
 CONTROL_RUNS = 3  # exact, with the other side's weights, and with rounding
 
@@ -139,14 +139,14 @@ def compare_sides(
             f"The first taps agree only if the arithmetic is {guess} or coarser; in anything finer, this much error is "
             f"a fault. State the precision, as `precision` or --precision: {', '.join(PRECISIONS)}."
         )
-        unchecked.insert(0, Gap(f"whether the error is rounding in {guess} (state the precision)", reason, True))
+        unchecked.insert(0, Skipped(f"whether the error is rounding in {guess} (state the precision)", reason, True))
     checked = [f"{len(errors)} taps", *([f"{len(weights)} tensors"] if weights else [])]
     tokenizers = None
     if tokenized and tokenized[0] and tokenized[1]:
         checked.append("the token ids")
         tokenizers = first_difference(tokenized[0], tokenized[1])
     elif tokenized:
-        unchecked.append(Gap("the tokenizers", "One side has none."))
+        unchecked.append(Skipped("the tokenizers", "One side has none."))
     notes, settings = list(remarks(pairing, precisions)), compare_settings(a.settings(), b.settings())
     comparison = Comparison(
         a.name, b.name, errors, pairing.logits, weights, tokenizers, notes, settings,

@@ -12,7 +12,7 @@ from workbench.diagnostics.compare.activations import Pairing, TapError, relativ
 from workbench.engine.cache import CHUNK
 from workbench.engine.taps import LAYER_TAPS, Taps
 from workbench.faults.catalogue import FAULTS
-from workbench.faults.fault import Fault, Guess
+from workbench.faults.fault import Fault, FaultSpec
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.numerics.tolerance import LEFT
@@ -87,7 +87,7 @@ class TapFit(Search):
         error = relative_error((self.difference - effect[:, : self.difference.shape[1]]).norm(dim=1), self.norms)
         return math.inf if math.isnan(error) else error**2
 
-    def glance(self, hypothesis: Hypothesis) -> float:
+    def screen(self, hypothesis: Hypothesis) -> float:
         return self.measure(hypothesis) / self.costs[HEALTHY]
 
     def layers(self) -> list[str]:
@@ -96,17 +96,17 @@ class TapFit(Search):
     def worth_a_second(self, hypothesis: Hypothesis) -> bool:
         return False  # two faults seldom first show at one tap
 
-    def worth_a_layer(self, guess: Guess) -> bool:
+    def worth_a_layer(self, guess: FaultSpec) -> bool:
         return self.layers() != ["blk.0"]
 
-    def accused(self) -> list[Hypothesis]:
+    def best_fits(self) -> list[Hypothesis]:
         whole = math.sqrt(self.costs[HEALTHY])
         allowed = min(self.floor + VALUE_SLACK * whole, LEFT * whole)
         fitting = [hypothesis for hypothesis in self.ranked if math.sqrt(self.costs[hypothesis]) <= allowed]
         return [self.tidied(each) for each in fitting if size_of(each) == min(map(size_of, fitting))]
 
     def explained(self) -> bool:
-        return bool(self.accused())
+        return bool(self.best_fits())
 
 
 def fitted(pairing: Pairing, error: TapError, a: Tensor, b: Tensor) -> list[Hypothesis] | None:
@@ -126,4 +126,4 @@ def fitted(pairing: Pairing, error: TapError, a: Tensor, b: Tensor) -> list[Hypo
     model = replace(control.model, parts=replace(parts, spared=frozenset(parts.matching("blk.*").keys() - run)))
     search = TapFit(pairing, error, model, b - a if control.source is pairing.sides[0].model else a - b, a.norm(dim=1))
     search.run()
-    return search.accused()
+    return search.best_fits()

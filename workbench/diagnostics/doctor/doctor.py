@@ -31,7 +31,7 @@ from workbench.kernels.reference import Backend
 from workbench.kernels.select import meaning_of
 from workbench.model import Model, as_model, build
 from workbench.output import output_path
-from workbench.result import Advice, Gap, Verdict, result
+from workbench.result import Advice, Skipped, Verdict, result
 from workbench.text.load_tokenizer import read_tokenizer
 from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS
 
@@ -132,7 +132,7 @@ class Examination:
         self.file = file
         self.findings = [*structure.check_overlaps(file), *structure.check_key_types(file)]
         self.findings += structure.check_adaptations(file)
-        self.checked, self.gaps = list[str](), list[Gap]()
+        self.checked, self.gaps = list[str](), list[Skipped]()
         self.doubts = list[str]()  # why a sound file might predict poorly when we run it
         self.perplexity: float | None = None
         self.backend: str | None = None
@@ -143,7 +143,7 @@ class Examination:
         if RUN in checks and "--llama-cpp" not in reason:
             reason = f"{reason} {IN_LLAMA_CPP}"
         self.findings.append(Finding("note", subject, reason))
-        self.gaps.append(Gap(", ".join(checks), reason, essential=RUN in checks))
+        self.gaps.append(Skipped(", ".join(checks), reason, essential=RUN in checks))
 
     def check_settings(self) -> bool:
         """Returns whether the workbench knows this kind of model."""
@@ -190,7 +190,7 @@ class Examination:
         self.findings += (found := list(check_tokens(self.file, tokenizer)))
         if unrendered := [finding for finding in found if (finding.severity, finding.subject) == ("note", TEMPLATE)]:
             self.doubts.append("Its chat template takes no plain chat, so the text could not be put in its own turn.")
-            self.gaps.append(Gap("the chat template", unrendered[0].message))
+            self.gaps.append(Skipped("the chat template", unrendered[0].message))
         self.checked.append("the vocabulary" if unrendered else "the vocabulary and the chat template")
         return np.flatnonzero(np.array(tokenizer.vocabulary.types) != TokenType.NORMAL)
 
@@ -210,7 +210,9 @@ class Examination:
 
     def check_by_running(self, backend: str | Backend, wild: list[Suspect]) -> None:
         if any(finding.severity == "error" for finding in self.findings):
-            self.gaps.append(Gap(RUN, "It was not run, because of the errors. They may hide others.", essential=True))
+            self.gaps.append(
+                Skipped(RUN, "It was not run, because of the errors. They may hide others.", essential=True)
+            )
             return
         try:
             model = as_model(build(self.file, backend))
@@ -239,7 +241,7 @@ class Examination:
         )
         if self.doubts:
             reason = " ".join([message, *self.doubts, IN_LLAMA_CPP])
-            self.gaps.append(Gap("whether it predicts text", reason, essential=True))
+            self.gaps.append(Skipped("whether it predicts text", reason, essential=True))
             return
         self.findings = [
             replace(f, severity="warning", message=f.message.replace(DEAD_ROWS, "That may be why it predicts no text."))
@@ -286,7 +288,7 @@ def doctor(source: Source | Model = DEFAULT_SOURCE, *, probe: bool = True, backe
     if runnable and probe:
         exam.check_by_running(chosen, wild)
     elif runnable:
-        exam.gaps.append(Gap(RUN, NOT_PROBED, essential=True))
+        exam.gaps.append(Skipped(RUN, NOT_PROBED, essential=True))
     if not exam.fluent:
         exam.findings += check_norm_offset(file)
     findings = sorted(exam.findings, key=lambda finding: SEVERITIES.index(finding.severity))

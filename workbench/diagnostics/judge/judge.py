@@ -19,7 +19,7 @@ from workbench.diagnostics.judge.signs import (
 from workbench.diagnostics.scripts import runs, script_shares
 from workbench.display.colours import script_colour
 from workbench.display.document import Part, Passage, Row, Span, Table
-from workbench.result import Gap, Verdict, result
+from workbench.result import Skipped, Verdict, result
 
 
 @result
@@ -76,7 +76,7 @@ def objections(text: str, prompt: str) -> list[str]:
     return [reason for reason in found if reason]
 
 
-def network_opinion(text: str, prompt: str) -> str | Gap | None:
+def network_opinion(text: str, prompt: str) -> str | Skipped | None:
     among_languages = ASKS_FOR_LANGUAGES.search(prompt) or len(set(NAMES_LANGUAGES.findall(text))) > 1
     may_repeat = asked_to_repeat(text, prompt) or bool(ASKS_FOR_COUNTING.search(prompt))
     return salad(text, bool(among_languages), may_repeat)
@@ -91,15 +91,17 @@ def judge(text: str, prompt: str | None = None, model: Any = None) -> Judgement:
     A text that is too short to judge, and shows none of these, is undecided.
     """
     prompt, checked, backend = prompt or "", ["the text's form"], None
-    opinions: list[str | Gap | None] = [*objections(text, prompt)] or [network_opinion(text, prompt)]  # rules say more
+    opinions: list[str | Skipped | None] = [*objections(text, prompt)] or [
+        network_opinion(text, prompt)
+    ]  # rules say more
     if model is not None:
         from workbench.diagnostics.judge.likelihood import CHECK, objection  # the rest has no need of PyTorch
         from workbench.model import as_model
 
         model = as_model(model)
         opinions.append(objection(text, prompt, model))
-        checked += [] if isinstance(opinions[-1], Gap) else [CHECK]
+        checked += [] if isinstance(opinions[-1], Skipped) else [CHECK]
         backend = model.backend.name
     reasons = [opinion for opinion in opinions if isinstance(opinion, str)]
-    gaps = [] if reasons else [opinion for opinion in opinions if isinstance(opinion, Gap)]
+    gaps = [] if reasons else [opinion for opinion in opinions if isinstance(opinion, Skipped)]
     return Judgement(text, reasons, script_shares(text), checked=checked, unchecked=gaps, backend=backend)

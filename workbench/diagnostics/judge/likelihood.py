@@ -9,7 +9,7 @@ from workbench.arguments import public
 from workbench.diagnostics.passages import FLUENT, english
 from workbench.files.source import Source
 from workbench.model import Model, as_model
-from workbench.result import Gap
+from workbench.result import Skipped
 
 FEWEST_TOKENS, MOST_TOKENS, PROMPT_TOKENS = 8, 256, 64
 # As a share of the loss of blind guessing. To SmolLM2, real text costs up to 0.54 and shuffled words about 0.65.
@@ -29,21 +29,23 @@ def is_competent(model: Model) -> bool:
 
 
 @public
-def objection(text: str, prompt: str, model: Model | Source) -> str | Gap | None:
+def objection(text: str, prompt: str, model: Model | Source) -> str | Skipped | None:
     """The objection, None if there is none, or why the model cannot say. Of a long text it reads the end."""
     model = as_model(model)
     if not is_competent(model):
-        return Gap(CHECK, f"{model.name} does not predict ordinary English, so its surprise would say nothing.")
+        return Skipped(CHECK, f"{model.name} does not predict ordinary English, so its surprise would say nothing.")
     encode, room = model.tokenizer.encode, model.config.context_length // 2
     before = (
         encode("") + (encode(prompt, add_bos=False) or encode("\n", add_bos=False))[-min(PROMPT_TOKENS, room - 2) :]
     )
     ids = encode(text, add_bos=False, special=False)[-min(MOST_TOKENS, room) :]
     if len(ids) < FEWEST_TOKENS:
-        return Gap(CHECK, f"It is shorter than {FEWEST_TOKENS} tokens.")
+        return Skipped(CHECK, f"It is shorter than {FEWEST_TOKENS} tokens.")
     loss, guessing = float(np.mean(model.losses(before + ids, len(before)))), math.log(model.config.vocab_size)
     if loss <= guessing * (LIMIT + ALLOWANCE / len(ids)):
         return None
     if len(model.tokenizer.decode(ids).encode()) < KNOWN_WORDS * len(ids):
-        return Gap(CHECK, f"{model.name} is surprised, but spells it in small pieces, and may not know its language.")
+        return Skipped(
+            CHECK, f"{model.name} is surprised, but spells it in small pieces, and may not know its language."
+        )
     return f"the model finds it very unlikely ({loss:.1f} nats a token, where guessing takes {guessing:.1f})"

@@ -14,7 +14,7 @@ import regex
 
 from workbench.diagnostics.scripts import SCRIPTS, runs
 from workbench.files.source import packaged
-from workbench.result import Gap
+from workbench.result import Skipped
 
 BUCKETS, WIDTH, STEP = 120_000, 8, 1 / 64  # a table of int8, in these steps, that fits in a megabyte
 LETTER_GRAMS, SHAPE_GRAMS, ECHO_GRAMS = [1, 2, 3, 4, 5, 7], [2, 4, 6, 9, 13], [4, 7, 13]
@@ -32,7 +32,9 @@ FEWEST_PAIRS = 3  # of brackets, to tell anything by
 KNOWN_SCRIPTS = ("Cyrillic", "Han", "Arabic", "Hangul", "Devanagari", "Thai")
 FINDINGS = ("is a salad of words, word pieces and symbols", "goes round in circles")
 CHECK = "whether it is a salad of word pieces"
-OTHER_SCRIPT = Gap(CHECK, "Outside Latin letters, only the grossest salad shows. Read the text, or give a sound model.")
+OTHER_SCRIPT = Skipped(
+    CHECK, "Outside Latin letters, only the grossest salad shows. Read the text, or give a sound model."
+)
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -112,11 +114,13 @@ def closes_its_brackets(text: str) -> bool:
     return enough and not brackets
 
 
-def salad(text: str, among_languages: bool = False, may_repeat: bool = False) -> str | Gap | None:
+def salad(text: str, among_languages: bool = False, may_repeat: bool = False) -> str | Skipped | None:
     """The objection, None if there is none, or why the network cannot say."""
     text = unicodedata.normalize("NFC", text.strip()).replace("\xa0", " ")  # as text is copied from a web page
     if len(text.encode(errors="replace")) < SHORTEST:
-        return Gap(CHECK, f"It is under {SHORTEST} bytes, as junk can be too. Give a sentence or more.", essential=True)
+        return Skipped(
+            CHECK, f"It is under {SHORTEST} bytes, as junk can be too. Give a sentence or more.", essential=True
+        )
     if (script := other_script(text)) not in (None, *KNOWN_SCRIPTS):
         return OTHER_SCRIPT
     bounds = np.linspace(0, len(text), max(1, round(len(text) / WINDOW)) + 1, dtype=int)

@@ -11,7 +11,7 @@ from workbench.arguments import as_path
 from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
-from workbench.faults.fault import Guess
+from workbench.faults.fault import FaultSpec
 from workbench.measure.evaluation import harness
 from workbench.measure.evaluation.adapter import Adapter
 from workbench.measure.evaluation.harness import Subject
@@ -47,7 +47,7 @@ class Benchmark:
     def journal(self, model: Model, sha256: str) -> Journal | None:
         if self.settings.results is None:
             return None
-        if own := [name for name in model.faults if Guess.parse(name).fault not in FAULTS]:
+        if own := [name for name in model.faults if FaultSpec.parse(name).fault not in FAULTS]:
             raise WorkbenchError(
                 f"A results file cannot tell when the code of {own[0]} changes, and would mix old items with new. "
                 "Leave the results file out for a fault of your own."

@@ -12,7 +12,7 @@ from workbench.measure.evaluation.scores import Evaluation
 from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.model import Model, as_model
 from workbench.output import output_path
-from workbench.result import Gap
+from workbench.result import Skipped
 
 if TYPE_CHECKING:
     from workbench.measure.evaluation.benchmarks import Benchmark
@@ -53,7 +53,7 @@ def run(model: Model, benchmarks: Sequence["Benchmark"]) -> Evaluation:
     sha256 = model.file.sha256()
     scores = [score for benchmark in benchmarks if (score := benchmark.run(model, sha256))]
     checked, gaps = [score.task for score in scores], [gap for score in scores for gap in score.gaps]
-    gaps += [Gap(benchmark.name, NO_ITEMS, essential=True) for benchmark in benchmarks if not benchmark.chosen()]
+    gaps += [Skipped(benchmark.name, NO_ITEMS, essential=True) for benchmark in benchmarks if not benchmark.chosen()]
     return Evaluation(
         model.name, sha256, model.faults, scores, checked=checked, unchecked=gaps, backend=model.backend.name
     )

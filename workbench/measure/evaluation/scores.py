@@ -12,7 +12,7 @@ from workbench.errors import unknown
 from workbench.measure.evaluation import statistics
 from workbench.measure.evaluation.journal import Item
 from workbench.measure.evaluation.statistics import Estimate
-from workbench.result import Gap, Verdict, plain, result
+from workbench.result import Skipped, Verdict, plain, result
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,12 +110,12 @@ class Score:
         return f"{self.task}: {self.metric} on {len(self.items):,} of {self.available:,} items; {self.method}."
 
     @property
-    def gaps(self) -> list[Gap]:
+    def gaps(self) -> list[Skipped]:
         reason = (
             f"NLTK's sentence data is missing, so items with no other type than {', '.join(self.unchecked)} were left "
             "out. Run `python -m nltk.downloader punkt_tab`."
         )
-        return [Gap(f"{len(self.unchecked)} instruction types of {self.task}", reason)] if self.unchecked else []
+        return [Skipped(f"{len(self.unchecked)} instruction types of {self.task}", reason)] if self.unchecked else []
 
 
 @result

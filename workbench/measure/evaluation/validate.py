@@ -22,7 +22,7 @@ from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.measure.perplexity import Chunks, Context, Perplexity, chunks_of, cut, score_chunks
 from workbench.model import Model, as_model
-from workbench.result import Advice, Gap, Verdict, result
+from workbench.result import Advice, Skipped, Verdict, result
 from workbench.text.turn import has_turn
 
 if TYPE_CHECKING:
@@ -191,20 +191,20 @@ def distinct_name(model: Model, taken: Sequence[str]) -> str:
     return next(name for name in choices if name not in taken)
 
 
-def gaps(baseline: Measured, lines: Sequence[Line]) -> Iterator[Gap]:
+def gaps(baseline: Measured, lines: Sequence[Line]) -> Iterator[Skipped]:
     broken = [score.task for score in baseline.scores if not score.finite]
     if baseline.perplexity is not None and not baseline.perplexity.ok:
         broken.append("perplexity")
     for task in broken:
-        yield Gap(task, "The baseline gives NaN, so nothing can be measured against it.", essential=True)
+        yield Skipped(task, "The baseline gives NaN, so nothing can be measured against it.", essential=True)
     decided = {line.model for line in lines if line.verdict not in (UNPAIRED, TOO_FEW)}
     for line in lines:  # a candidate of which nothing was shown has not passed
         check, essential = f"{line.model} on {line.benchmark}", line.model not in decided
         if line.verdict == UNPAIRED and line.benchmark not in broken:
             reason = "Its tokens or their framing differ from the baseline's, or the metric is no mean over items."
-            yield Gap(check, reason, essential)
+            yield Skipped(check, reason, essential)
         elif line.verdict == TOO_FEW and essential:
-            yield Gap(check, "There are too few items to tell. Give more, or a longer text.", essential)
+            yield Skipped(check, "There are too few items to tell. Give more, or a longer text.", essential)
     yield from (gap for score in baseline.scores for gap in score.gaps)
 
 

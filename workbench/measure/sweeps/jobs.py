@@ -16,7 +16,7 @@ from workbench.measure.evaluation.evaluate import NO_ITEMS, prepare
 from workbench.measure.evaluation.settings import EvalSettings
 from workbench.measure.perplexity import perplexity
 from workbench.model import Model, as_model, load
-from workbench.result import Gap, Verdict
+from workbench.result import Skipped, Verdict
 
 if TYPE_CHECKING:
     from workbench.measure.evaluation.benchmarks import Benchmark
@@ -91,7 +91,7 @@ def forget() -> None:
     benchmarks.cache_clear()
 
 
-def left_out(gaps: Iterable[Gap]) -> str | None:
+def left_out(gaps: Iterable[Skipped]) -> str | None:
     return "; ".join(gap.check for gap in gaps) or None
 
 

@@ -18,7 +18,7 @@ from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.evaluation.validate import default_text, listed
 from workbench.measure.perplexity import Context
 from workbench.measure.sweeps.jobs import OWN_JOBS, Job, Outcome, Plan, forget, perform
-from workbench.result import Gap, Verdict, result
+from workbench.result import Skipped, Verdict, result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -126,7 +126,7 @@ def sweep(
     outcomes = perform_on(scheduler, plan, work) if scheduler else perform_here(plan, work)
     rows: list[Row] = [{name: row.get(name) for name in COLUMNS} for outcome in outcomes for row in outcome.rows]
     gaps = [
-        Gap(f"part of {row['job']}", f"In {row['file']}: {row['unchecked']}.", essential=row["undecided"])
+        Skipped(f"part of {row['job']}", f"In {row['file']}: {row['unchecked']}.", essential=row["undecided"])
         for row in rows
         if row["unchecked"]
     ]

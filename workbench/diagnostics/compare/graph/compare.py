@@ -19,7 +19,7 @@ from workbench.files.container import GGUFFile
 from workbench.kernels.quantized import FLOATS
 from workbench.model import Prompt
 from workbench.numerics.tolerance import PRECISIONS, coarsest_type, rounding_error
-from workbench.result import Gap
+from workbench.result import Skipped
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
 from workbench.runners.llama_cpp.llama_cpp import LlamaCpp
 
@@ -59,7 +59,7 @@ class Examination:
         model = self.reference.module if isinstance(self.reference, TransformersSide) else None
         self.config = model.config.get_text_config().to_dict() if model else {}
         self.weights = Weights(model, self.file.tensors) if model and self.file else None
-        self.checked, self.gaps = list[str](), list[Gap]()
+        self.checked, self.gaps = list[str](), list[Skipped]()
 
     def walk(self, ids: list[int], graph: Graph, exact: bool) -> Walk:
         epsilons = [value for name, value in self.config.items() if "eps" in name and isinstance(value, float)]
@@ -80,7 +80,7 @@ class Examination:
                 reason = f"{self.reference.name} goes no further."
             else:
                 reason = "The log is filtered or cut short. The tools sometimes lose their last lines, so run it again."
-            self.gaps.append(Gap(f"what follows {walk.reached or 'the tokens'}", reason, essential=True))
+            self.gaps.append(Skipped(f"what follows {walk.reached or 'the tokens'}", reason, essential=True))
         return self.pairs_of(walk)
 
     def with_parting(self, walk: Walk, parting: Parting) -> GraphComparison:
@@ -103,12 +103,12 @@ class Examination:
     def of_a_log(self, log: LogSide, ids: list[int]) -> GraphComparison:
         walk = self.walk(ids, log.graph, exact=False)
         self.checked.append("the sums and corners of the log's nodes")
-        self.gaps.append(Gap("the values that the log leaves out", "It has the first and last three on each axis."))
+        self.gaps.append(Skipped("the values that the log leaves out", "It has the first and last three on each axis."))
         comparison, parting = self.outcome(walk), walk.parting
         if comparison.inside:
             comparison = replace(comparison, notes=["Positions and features are counted among those that the log has."])
         if log.precision in ("int8", "unquantized") and not comparison._place:
-            self.gaps.append(Gap("faults under the noise of quantization", ASK_FOR_F16, log.precision != "int8"))
+            self.gaps.append(Skipped("faults under the noise of quantization", ASK_FOR_F16, log.precision != "int8"))
         if log.precision or not (parting and parting.match and may_be_quantization(parting, parting.match)):
             return comparison
         first = pair_of(parting.match, parting.layer)
@@ -116,7 +116,7 @@ class Examination:
             f"{first.node} is off by {first.error:.2g}, which is a fault if the file is F16, and may be rounding if it "
             f"is not. State the precision, as `precision` or --precision: {', '.join(PRECISIONS)}."
         )
-        self.gaps.insert(0, Gap("whether the error is rounding (state the precision)", reason, essential=True))
+        self.gaps.insert(0, Skipped("whether the error is rounding (state the precision)", reason, essential=True))
         return self.pairs_of(walk)
 
     def of_a_build(self, engine: LlamaCpp, ids: list[int]) -> GraphComparison:
@@ -146,7 +146,7 @@ class Examination:
         rows = {name: self.weights.damaged_rows(name) for name in read}
         if unpaired := [name for name, found in rows.items() if found is None]:
             reason = f"No weight of the checkpoint was found equal to {some(unpaired)}."
-            self.gaps.append(Gap("embeddings or experts that the text does not use", reason))
+            self.gaps.append(Skipped("embeddings or experts that the text does not use", reason))
         damaged = [
             Suspect(name, read[name], f"differs from the checkpoint in rows {spans(found.tolist())}")
             for name, found in rows.items() if found is not None and len(found)
@@ -158,9 +158,9 @@ class Examination:
             _place="in weights that the text does not use", _remedy="Read how the converter writes those rows.",
         )  # fmt: skip
 
-    def out_of_reach(self, file: GGUFFile, tokens: int) -> Iterator[Gap]:
+    def out_of_reach(self, file: GGUFFile, tokens: int) -> Iterator[Skipped]:
         if (quant := coarsest_type(file.tensors)) not in FLOATS:
-            yield Gap(f"faults under the noise of {quant.name}", ASK_FOR_F16, rounding_error(quant) > COARSE)
+            yield Skipped(f"faults under the noise of {quant.name}", ASK_FOR_F16, rounding_error(quant) > COARSE)
         stored, asked = (
             file.metadata.get(f"{file.architecture}.attention.sliding_window"),
             self.config.get("sliding_window"),
@@ -168,7 +168,7 @@ class Examination:
         if windows := [each for each in (asked, stored) if isinstance(each, int) and each >= tokens]:
             differ = len(set(windows)) > 1
             reason = f"The config has {asked} and the file {stored}, but" if differ else f"It is {windows[0]}, and"
-            yield Gap("the sliding window", f"{reason} only {tokens} tokens were run. Give a longer text.", differ)
+            yield Skipped("the sliding window", f"{reason} only {tokens} tokens were run. Give a longer text.", differ)
 
 
 def compare_graphs(a: Side, b: Side, text: Prompt | None) -> GraphComparison:

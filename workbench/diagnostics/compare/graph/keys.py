@@ -9,7 +9,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from workbench.diagnostics.compare.graph.result import Accused, Guilt, Suspect
+from workbench.diagnostics.compare.graph.result import Accused, Suspect, SuspectRank
 from workbench.files.container import GGUFFile
 
 # The settings that bear on each of ggml's operations, by the words in their names, in a GGUF or in a config.
@@ -54,21 +54,21 @@ def likeliest_key(setting: str, choices: list[str]) -> str:
     return max(choices, key=lambda key: difflib.SequenceMatcher(None, key, words).ratio())
 
 
-def judged(value: Any, asked: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Guilt, str]:
+def judged(value: Any, asked: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[SuspectRank, str]:
     """`asked` are the config's settings on this key's topic."""
     shown = f"{value:g}" if isinstance(value, float) else str(value)
     names = [name for name, setting in {**asked, **settings}.items() if is_form_of(value, setting)]
     if names and names[0] in asked:
-        return Guilt.PLAIN_KEY, f"{shown}, as the config's {names[0]}"
+        return SuspectRank.PLAIN_KEY, f"{shown}, as the config's {names[0]}"
     if not settings:
-        return Guilt.UNSURE, shown
+        return SuspectRank.UNSURE, shown
     rivals = [f"{name} = {setting}" for name, setting in asked.items() if type(setting) is type(value)]
     evidence = f"{shown}, where the config has {', '.join(rivals)}" if rivals else f"{shown}, which the config lacks"
     if (
         isinstance(value, str) and value in ("none", "linear") and "default" in asked.values()
     ):  # with no factor, these scale nothing
-        return Guilt.PLAIN_KEY, evidence
-    return Guilt.FOREIGN if rivals or not (names or type(value) is int) else Guilt.UNSURE, evidence
+        return SuspectRank.PLAIN_KEY, evidence
+    return SuspectRank.FOREIGN if rivals or not (names or type(value) is int) else SuspectRank.UNSURE, evidence
 
 
 def with_rotary_size(settings: dict[str, Any]) -> dict[str, Any]:
@@ -82,10 +82,13 @@ def outside_the_topics(operations: list[str], file: GGUFFile, settings: Mapping[
     """Yields the keys that are named after an activation, and a kind of RoPE that should have become a tensor."""
     for operation in (each for each in operations if each not in ("ROPE", "SCALE")):
         named = [key for key in file.metadata if operation.lower() in key.split(".")]
-        yield from ((Guilt.AT_START, Suspect(key, operation, str(file.metadata[key]))) for key in named)
+        yield from ((SuspectRank.AT_START, Suspect(key, operation, str(file.metadata[key]))) for key in named)
     if "ROPE" in operations and not any(name.startswith("rope_") for name in file.tensors):
         for kind in {value for name, value in settings.items() if name.endswith("rope_type")} & ROPE_TENSORS.keys():
-            yield Guilt.FOREIGN, Suspect(ROPE_TENSORS[kind], "ROPE", f"missing: the config's RoPE is of type {kind}")
+            yield (
+                SuspectRank.FOREIGN,
+                Suspect(ROPE_TENSORS[kind], "ROPE", f"missing: the config's RoPE is of type {kind}"),
+            )
 
 
 def keys(operations: list[str], used: list[float], file: GGUFFile, config: Mapping[str, Any]) -> Iterator[Accused]:
@@ -106,7 +109,11 @@ def keys(operations: list[str], used: list[float], file: GGUFFile, config: Mappi
             if matters and not any(is_form_of(each, value) for each in [*held.values(), *used]):
                 key = likeliest_key(name, [each for each in STANDARD_KEYS if re.search(topic, each)])
                 # A switch is often built into the graph, and a share is often stored as a count.
-                guilt = Guilt.UNSURE if value is True or ("factor" in name and "rotary" in name) else Guilt.FOREIGN
-                if all(each < Guilt.FOREIGN for each, _ in verdicts.values()):
+                guilt = (
+                    SuspectRank.UNSURE
+                    if value is True or ("factor" in name and "rotary" in name)
+                    else SuspectRank.FOREIGN
+                )
+                if all(each < SuspectRank.FOREIGN for each, _ in verdicts.values()):
                     evidence = f"{'' if key in held else 'missing: '}no key has the config's {name} = {value}"
                     yield guilt, Suspect(prefix + key, operation, evidence)

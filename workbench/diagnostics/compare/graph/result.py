@@ -37,7 +37,7 @@ class Suspect:
     evidence: str
 
 
-class Guilt(IntEnum):
+class SuspectRank(IntEnum):
     """How strongly the evidence points at a suspect. The stretch is the nodes from those that agree to the mismatch."""
 
     PLAIN_KEY = 0  # it bears on the stretch, and the config has its value under a like name
@@ -49,7 +49,7 @@ class Guilt(IntEnum):
     UNUSUAL = 6  # the other layers' tensors of its kind relate otherwise to the checkpoint
 
 
-Accused = tuple[Guilt, Suspect]
+Accused = tuple[SuspectRank, Suspect]
 
 
 @result

@@ -11,7 +11,7 @@ import gguf
 from workbench.diagnostics.compare.graph.keys import keys
 from workbench.diagnostics.compare.graph.parting import Parting
 from workbench.diagnostics.compare.graph.relations import EQUAL, NO_PARTNER, PART, REORDERED, Weights, layer_of
-from workbench.diagnostics.compare.graph.result import Accused, Guilt, Suspect
+from workbench.diagnostics.compare.graph.result import Accused, Suspect, SuspectRank
 from workbench.files.container import GGUFFile
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
 
@@ -53,17 +53,17 @@ def tensors(parting: Parting, graph: Graph, stretch: list[Node], weights: Weight
     for node in [*(node for node in graph.nodes if node in stretch), *before, *others]:
         inherits = any(each.width and not each.weights for each in stretch_of(node, parting)[1:] if each.sources)
         for name in node.weights:
-            guilt = Guilt.AT_START if node in stretch and not inherits else Guilt.UPSTREAM
-            guilt = Guilt.DOWNSTREAM if node in stretch and inherits and node.operation == "MUL_MAT" else guilt
+            guilt = SuspectRank.AT_START if node in stretch and not inherits else SuspectRank.UPSTREAM
+            guilt = SuspectRank.DOWNSTREAM if node in stretch and inherits and node.operation == "MUL_MAT" else guilt
             if not weights and node is stretch[0]:  # with nothing to clear them, the node's own come first
-                guilt = Guilt.FOREIGN
+                guilt = SuspectRank.FOREIGN
             evidence = str(relation := weights.relation(name)) if weights else ""
             if weights and (unusual := is_unusual(name, weights)):
-                guilt, evidence = Guilt.UNUSUAL, evidence + unusual
+                guilt, evidence = SuspectRank.UNUSUAL, evidence + unusual
             elif node not in stretch and node not in before:
                 continue
             elif weights and node in stretch and relation.kind not in (EQUAL, REORDERED, PART):
-                guilt = Guilt.FOREIGN
+                guilt = SuspectRank.FOREIGN
             yield guilt, Suspect(name, node.operation, evidence)
 
 
@@ -87,7 +87,7 @@ def left_out(layer: int | None, module: str, weights: Weights) -> Iterator[Accus
     for weight, values in own.items():
         if values.data_ptr() not in used and (name := usual_name(weight, layer, weights)) not in weights.tensors:
             near = weight.startswith(f"{module}.") and values.numel() > 1  # a single number may have become a key
-            guilt = Guilt.FOREIGN if near and strays < values.numel() else Guilt.UPSTREAM
+            guilt = SuspectRank.FOREIGN if near and strays < values.numel() else SuspectRank.UPSTREAM
             yield guilt, Suspect(name, "", f"missing: no tensor holds {weight}")
 
 

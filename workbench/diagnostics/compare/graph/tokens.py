@@ -10,7 +10,7 @@ from workbench.diagnostics.probes import probe
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
 from workbench.model import Prompt
-from workbench.result import Gap
+from workbench.result import Skipped
 from workbench.runners.checkpoint import sentencepiece_ids
 
 DEFAULT_LENGTH = 43  # tokens: enough to tell features apart, and for BLAS and the kernels for long prompts to be used
@@ -75,7 +75,7 @@ def encoded(side: Side, texts: list[str]) -> Sequence[list[int] | None]:
     return [side.ids or side.encode(text) for text in texts]
 
 
-def compare_tokenizers(a: Side, b: Side, text: Prompt | None) -> tuple[TokenDifference | None, Gap | None]:
+def compare_tokenizers(a: Side, b: Side, text: Prompt | None) -> tuple[TokenDifference | None, Skipped | None]:
     """Returns the first difference, and what could not be checked. A log has only the ids of its own text."""
     model = next((side.module for side in (a, b) if isinstance(side, TransformersSide)), None)
     texts, own = [text] if isinstance(text, str) else [], [probe("rights"), probe("code"), AWKWARD]
@@ -84,9 +84,9 @@ def compare_tokenizers(a: Side, b: Side, text: Prompt | None) -> tuple[TokenDiff
     try:
         both = [plain if plain and isinstance(side, TransformersSide) else encoded(side, texts) for side in (a, b)]
     except WorkbenchError as error:
-        return None, Gap("the tokenizers", str(error))
+        return None, Skipped("the tokenizers", str(error))
     if not (pairs := [(x, y) for x, y in zip(*both, strict=True) if x and y]):
-        return None, Gap("the tokenizers", "One side has none, or the text that was run is not known.")
+        return None, Skipped("the tokenizers", "One side has none, or the text that was run is not known.")
     if not (difference := next(filter(None, itertools.starmap(first_difference, pairs)), None)) or not model:
         return difference, None
     # Two things before a text are a convention, which a checkpoint may keep in its template or its tokenizer's class.
@@ -96,5 +96,5 @@ def compare_tokenizers(a: Side, b: Side, text: Prompt | None) -> tuple[TokenDiff
     rest = [ids[1:] for ids in theirs]
     if start := "BOS" if checkpoint == rest else "leading space" if spaced in (theirs, rest) else "":
         reason = f"The ids agree but for one that llama.cpp adds. {STARTS[start]}"
-        return None, Gap(f"whether a {start} belongs", reason)
+        return None, Skipped(f"whether a {start} belongs", reason)
     return difference, None
