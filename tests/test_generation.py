@@ -95,3 +95,18 @@ def test_an_interrupt_leaves_the_model_usable(gemma2):
     with pytest.raises(KeyboardInterrupt):
         model.generate(PROMPT)
     assert model.generate(PROMPT, 9).text == gemma2.generate(PROMPT, 9).text
+
+
+@pytest.mark.parametrize("stepwise", [False, True])
+def test_probes_that_run_together_give_each_ones_own_logits(gemma2, stepwise):
+    model, ids = gemma2.on("reference"), list(range(300, 320))
+    logits = model.run([[ids[:7], ids[7:8], ids[8:9], ids[9:]], [ids[:1]]], stepwise=stepwise)
+    assert (logits[:] - torch.cat([model.logits(ids), model.logits(ids[:1])])).abs().max() < 1e-3
+    assert torch.allclose(logits[torch.tensor([20, 3])], logits[:][[20, 3]], atol=1e-4)
+
+
+def test_only_lone_tokens_after_a_prompt_are_decoded(gemma2):
+    sound, chunks = gemma2.on("reference"), [[300], [301, 302], [303]]
+    faulty = sound.with_fault("norm_plus_one@decode")
+    moved = lambda **options: (faulty.run([chunks], **options)[:] - sound.run([chunks])[:]).abs().amax(1) > 0.1  # noqa: E731
+    assert moved().tolist() == [False, False, False, True] and moved(lone_decodes=True)[0]

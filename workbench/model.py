@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from workbench.arguments import Count, Threads, Within, public
-from workbench.engine.cache import CHUNK, check_fits
+from workbench.engine.cache import check_fits
 from workbench.engine.decoder import Decoder
 from workbench.engine.generation import Continuation, Generation, Seat, decode_many, decode_one
 from workbench.engine.load_report import LoadReport, report_load
 from workbench.engine.memory import activation_bytes, check_room
 from workbench.engine.parts import Parts
 from workbench.engine.placement import place, proven
+from workbench.engine.run import Chunks, Logits, run, then_decoded
 from workbench.engine.sampling import Sampler
 from workbench.engine.self_test import SelfTest
 from workbench.engine.taps import Taps, Trace
@@ -123,30 +124,26 @@ class Model:
         check_fits(len(ids), self.config)
         return ids
 
+    def run(
+        self, probes: Sequence[Chunks], taps: Taps | None = None, *, stepwise: bool = False, lone_decodes: bool = False
+    ) -> Logits:
+        """Runs each probe's chunks on a fresh cache. Returns the logits of all their tokens, in order.
+
+        A chunk of one token is decoded, unless it is the first and not `lone_decodes`. With `stepwise`, no chunks are
+        joined, so that the back end's kernels for one token run too. `taps` may record a lone probe, or end it early.
+        """
+        return run(self.decoder, probes, Taps() if taps is None else taps, stepwise, lone_decodes)
+
     def states(self, text_or_ids: Prompt) -> Tensor:
         """Returns [tokens, hidden_size], after the final norm."""
-        ids = self.encode(text_or_ids)
-        return self.decoder.extend([(self.decoder.new_cache(len(ids)), ids)])[0]
+        return self.run([[self.encode(text_or_ids)]]).states
 
     @public
     def logits(self, ids: Prompt) -> Tensor:
         """Returns float32 [len(ids), vocab_size], on the CPU."""
         ids = self.encode(ids)
         check_room("The logits", len(ids), 4 * self.config.vocab_size)
-        return self.logits_of(self.states(ids))
-
-    def logits_of(self, states: Tensor, decoded: int = 0) -> Tensor:
-        """The last `decoded` of the states are of tokens that follow the prompt."""
-        logits, prompt = torch.empty(len(states), self.config.vocab_size), max(0, len(states) - decoded)
-        for phase, rows in (self.decoder, slice(prompt)), (self.decoder.decoding, slice(prompt, None)):
-            for out, chunk in zip(logits[rows].split(CHUNK), states[rows].split(CHUNK), strict=True):
-                if len(chunk):
-                    out.copy_(phase.logits(chunk.to(self.backend.device)))
-        return logits
-
-    def decoded_in_trace(self, tokens: int) -> int:
-        """Where decoding differs from prefill, a trace must show both, so its last third is decoded."""
-        return tokens // 3 if self.parts.decoding else 0
+        return self.run([[ids]])[:]
 
     def losses(self, ids: Sequence[int], first: int = 1) -> np.ndarray:
         """Returns the NLL of each token from `first` on, given those before it."""
@@ -159,19 +156,15 @@ class Model:
         """Returns the activations at every tap."""
         ids = self.encode(text_or_ids)
         check_room("A trace", len(ids), activation_bytes(self.config) + 4 * self.config.vocab_size)
-        taps = self.activations(ids)
-        logits = self.logits_of(taps["output_norm"], self.decoded_in_trace(len(ids)))
-        return Trace(ids, taps | {"logits": logits}, self.precision)
+        taps, logits = self.activations(ids)
+        return Trace(ids, taps | {"logits": logits[:]}, self.precision)
 
-    def activations(self, ids: list[int]) -> dict[str, Tensor]:
-        """Returns those at every tap but the logits."""
-        taps = Taps(self.parts.hooks, tokens=len(ids))
-        cache, prompt = self.decoder.new_cache(len(ids)), len(ids) - self.decoded_in_trace(len(ids))
-        self.decoder.extend([(cache, ids[:prompt])], taps)
-        if ids[prompt:]:
-            taps.hooks = self.decoder.decoding.taps.hooks
-            self.decoder.decoding.extend([(cache, ids[prompt:])], taps)
-        return taps.records
+    def activations(self, ids: list[int]) -> tuple[dict[str, Tensor], Logits]:
+        """Where decoding differs from prefill, a trace must show both, so its last third is decoded."""
+        prompt = len(ids) - (len(ids) // 3 if self.parts.decoding else 0)
+        taps = Taps(tokens=len(ids))
+        logits = self.run([then_decoded(ids[:prompt], ids[prompt:])], taps)
+        return taps.records, logits
 
     def generate(
         self, prompt: Prompt, max_tokens: int = 64, temperature: float = 0.0, chat: bool = False, **options: Any

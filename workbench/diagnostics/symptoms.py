@@ -92,8 +92,8 @@ class Symptoms(Result):
 
 def entropy(model: Model, output: Generation) -> np.ndarray:
     """Returns the entropy of the next-token distribution at each step of a generation, in nats."""
-    states = model.states(output.prompt_ids + output.ids[:-1])[len(output.prompt_ids) - 1 :]
-    return torch.special.entr(model.logits_of(states).softmax(-1)).sum(-1).numpy()
+    logits = model.run([[output.prompt_ids + output.ids[:-1]]])[len(output.prompt_ids) - 1 :]
+    return torch.special.entr(logits.softmax(-1)).sum(-1).numpy()
 
 
 def side_by_side(rows: Iterable[Mapping[str, Any]], vocab_size: int) -> Symptoms:

@@ -13,7 +13,7 @@ from workbench.engine.parts import Parts
 from workbench.engine.per_layer import PerLayerEmbedding
 from workbench.engine.rope import RotaryEmbedding
 from workbench.engine.step import Run, Step
-from workbench.engine.taps import Taps
+from workbench.engine.taps import ReachedError, Taps
 from workbench.engine.weights import Weights
 from workbench.kernels.quantized import FLOATS
 from workbench.kernels.reference import Backend
@@ -119,8 +119,13 @@ class Decoder:
 
     def extend(self, feeds: Feeds, tap: Taps | None = None) -> Sequence[Tensor]:
         """Adds ids to each cache. Returns each sequence's states."""
+        states = []
         with self.ops.own_threads():
-            states = [self.forward(ids, runs, tap or self.taps) for ids, runs in self.passes(feeds)]
+            for ids, runs in self.passes(feeds):
+                try:
+                    states.append(self.forward(ids, runs, tap or self.taps))
+                except ReachedError as reached:
+                    states.append(reached.args[0])
         return torch.cat(states).split([len(ids) for _, ids in feeds])
 
     def prefill(self, feeds: Feeds) -> Tensor:

@@ -31,19 +31,23 @@ def hook_points(layers: int) -> list[str]:
     return tap_names(layers) + [f"blk.{layer}.{point}" for layer in range(layers) for point in UNTRACED]
 
 
-class Taps:
-    """Applies hooks, then records so many `tokens`. With neither to do, it is false and costs next to nothing."""
+class ReachedError(Exception):
+    """Ends a forward pass at a tap, whose values it holds."""
 
-    def __init__(self, hooks: Iterable[tuple[str, Hook]], *, tokens: int = 0) -> None:
+
+class Taps:
+    """Applies hooks, records so many `tokens`, and ends a pass at `until`. With nothing to do, it is false."""
+
+    def __init__(self, hooks: Iterable[tuple[str, Hook]] = (), *, tokens: int = 0, until: str = "") -> None:
         self.hooks: dict[str, list[Hook]] = {}
         for name, hook in hooks:
             self.hooks.setdefault(name, []).append(hook)
-        self.tokens = tokens
+        self.tokens, self.until = tokens, until
         self.records: dict[str, Tensor] = {}
         self.filled = Counter[str]()
 
     def __bool__(self) -> bool:
-        return bool(self.tokens or self.hooks)
+        return bool(self.tokens or self.hooks or self.until)
 
     def __call__(self, prefix: str, tap: str, x: Tensor) -> Tensor:
         if self.hooks:
@@ -51,6 +55,8 @@ class Taps:
                 x = hook(x).to(x.dtype).expand_as(x).contiguous()
         if self.tokens and tap not in UNTRACED:
             self.record(prefix + tap, x)
+        if self.until and self.until == prefix + tap:
+            raise ReachedError(x)
         return x
 
     def record(self, name: str, x: Tensor) -> None:

@@ -1,6 +1,5 @@
 """The things that `check` can question, behind one face: a function from chunks of ids to logits."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.engine.decoder import Decoder
 from workbench.errors import WorkbenchError, explained
 from workbench.kernels.reference import FLOAT_TYPES
 from workbench.model import Model
@@ -28,37 +26,10 @@ class Engine(NamedTuple):
     live: bool = True  # it can be asked more than was planned
 
 
-def run_together(model: Model, probes: Sequence[Chunks], lone_decodes: bool = False) -> list[Tensor]:
-    """Each probe's logits. A chunk of one token is decoded, unless it is the first and not `lone_decodes`."""
-    decoder, queues = model.decoder, list[list[tuple[Decoder, list[int]]]]()
-    for chunks in probes:
-        queues.append([])
-        for index, chunk in enumerate(chunks):
-            phase = decoder.decoding if len(chunk) == 1 and (index or lone_decodes) else decoder
-            if queues[-1] and phase is queues[-1][-1][0] is decoder.decoding:  # which is causal, so they can go as one
-                queues[-1][-1][1].extend(chunk)
-            else:
-                queues[-1].append((phase, list(chunk)))
-    caches, logits = [decoder.new_cache(sum(map(len, chunks))) for chunks in probes], [list[Tensor]() for _ in probes]
-    for turn, phase in itertools.product(range(max(map(len, queues))), dict.fromkeys([decoder, decoder.decoding])):
-        if due := [index for index, queue in enumerate(queues) if queue[turn:] and queue[turn][0] is phase]:
-            states = phase.extend([(caches[index], queues[index][turn][1]) for index in due])
-            for index, rows in zip(
-                due, phase.logits(torch.cat(list(states))).split(list(map(len, states))), strict=True
-            ):
-                logits[index].append(rows.cpu())
-    return [torch.cat(rows) for rows in logits]
-
-
 def own_engine(model: Model) -> Engine:
-    """Chunk by chunk, so that the back end's kernels for one token run too."""
-
     def run(chunks: Chunks) -> Tensor:
-        cache, logits = model.decoder.new_cache(sum(map(len, chunks))), []
-        for index, chunk in enumerate(chunks):
-            phase = model.decoder.decoding if index and len(chunk) == 1 else model.decoder
-            logits.append(phase.logits(phase.extend([(cache, chunk)])[0]))
-        return torch.cat(logits)
+        logits = model.run([chunks], stepwise=True)
+        return torch.cat([logits[rows] for rows in torch.arange(logits.shape[0]).split(list(map(len, chunks)))])
 
     return Engine(f"{model.name} on {model.backend.name}", run, model.precision)
 

@@ -19,7 +19,6 @@ from workbench.files.family import Has
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.numerics.tolerance import LEFT, MARGIN, exactly, pooled, with_rounding
-from workbench.runners.engines import run_together
 
 NOT_FINITE = 1e4  # stands for such a logit, so that an overflow can be fitted too
 OURS = 0.03  # the share of an error that our own fast arithmetic may leave, before the exact run decides
@@ -71,8 +70,8 @@ class Fit(Search):
     def summaries(self, model: Model, probes: Sequence[Probe]) -> list[np.ndarray]:
         """Of the rows that the engine gave, by its leaders."""
         baseline, found = self.ladder.baseline, []
-        chunks = list(map(baseline.chunks, probes))
-        for probe, logits in zip(probes, run_together(model, chunks, self.lone_decodes), strict=True):
+        every = model.run(list(map(baseline.chunks, probes)), lone_decodes=self.lone_decodes)[:]
+        for probe, logits in zip(probes, every.split([probe.length for probe in probes]), strict=True):
             answer, ids = self.ladder.ask(probe), baseline.about.texts[probe.text]
             rows = logits[answer.positions]
             if penalty := model.parts.penalty:

@@ -1,15 +1,14 @@
 """Fits the families of faults to the first tap that differs."""
 
 import math
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
 from workbench.diagnostics.compare.activations import Pairing, TapError, relative_error
 from workbench.engine.cache import CHUNK
+from workbench.engine.run import then_decoded
 from workbench.engine.taps import LAYER_TAPS, Taps
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, FaultSpec
@@ -20,10 +19,6 @@ from workbench.numerics.tolerance import LEFT
 FITTED_TOKENS = 16  # from the first that is wrong
 KEPT_RUNS = 4  # the correct model and one hypothesis, at two taps
 MOST_WEIGHTS = 300_000_000  # up to the tap. Each hypothesis runs them all, which takes about a second on 2 cores.
-
-
-class ReachedError(Exception):
-    """Ends a forward pass at a tap."""
 
 
 def unseen(pairing: Pairing, tap: str) -> list[str]:
@@ -62,21 +57,11 @@ class TapFit(Search):
         self.values = lru_cache(KEPT_RUNS)(self.run_to)
 
     def run_to(self, tap: str, hypothesis: Hypothesis) -> Tensor:
-        rows = []
-
-        def catch(x: Tensor) -> Tensor:
-            rows.append(x)
-            raise ReachedError
-
-        decoder = self.build(hypothesis).decoder
-        ids = self.ids if decoder.chunk == CHUNK else max(self.ids, self.unmasked)
-        kept, prompt = decoder.new_cache(len(ids)), self.start or len(ids)
-        for phase, fed in (decoder, ids[:prompt]), (decoder.decoding, ids[prompt:]):
-            taps = Taps([*((name, hook) for name, hooks in phase.taps.hooks.items() for hook in hooks), (tap, catch)])
-            for tokens, runs in phase.passes([(kept, fed)]) if fed else ():
-                with suppress(ReachedError):
-                    catch(phase.logits(phase.forward(tokens, runs, taps)))
-        return torch.cat(rows)[: len(self.ids)]
+        model = self.build(hypothesis)
+        ids = self.ids if model.decoder.chunk == CHUNK else max(self.ids, self.unmasked)
+        prompt = self.start or len(ids)
+        logits = model.run([then_decoded(ids[:prompt], ids[prompt:])], Taps(until=tap))
+        return (logits if tap == "logits" else logits.states)[: len(self.ids)]
 
     def cost(self, hypothesis: Hypothesis) -> float:
         if self.witness != self.tap:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workbench.diagnostics.compare.settings import Settings, settings_of
 from workbench.engine.memory import activation_bytes
+from workbench.engine.run import Logits
 from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
 from workbench.errors import WorkbenchError
 from workbench.kernels.quantized import QuantizedTensor
@@ -28,26 +29,12 @@ from workbench.runners.llama_cpp.logits import as_in_base, read_base
 TAP_NAME = re.compile(rf"embed|output_norm|logits|blk\.\d{{1,3}}\.(?:{'|'.join(LAYER_TAPS)})")
 
 
-class LazyLogits:
-    """A model's logits, computed for the rows that are asked for. At Gemma's vocabulary, each takes 1 MB."""
-
-    def __init__(self, model: Model, states: Tensor) -> None:
-        self.model, self.states, self.shape = model, states, (len(states), model.config.vocab_size)
-        self.last: tuple[slice, Tensor] | None = None
-
-    def __getitem__(self, rows: slice) -> Tensor:
-        if self.last is None or self.last[0] != rows:
-            decoded = self.model.decoded_in_trace(len(self.states)) - len(self.states[rows.stop or len(self.states) :])
-            self.last = rows, self.model.logits_of(self.states[rows], max(0, decoded))
-        return self.last[1]
-
-
-Taps = Mapping[str, Tensor | LazyLogits]
+Taps = Mapping[str, Tensor | Logits]
 
 
 def run(model: Model, ids: list[int]) -> Taps:
-    taps = model.activations(model.encode(ids))
-    return {**taps, "logits": LazyLogits(model, taps["output_norm"])}
+    taps, logits = model.activations(model.encode(ids))
+    return {**taps, "logits": logits}
 
 
 class Side:
