@@ -134,7 +134,7 @@ def test_a_model_that_cannot_predict_text_is_not_ok_though_no_cause_is_found(tmp
 
 
 def test_a_model_need_not_know_english(monkeypatch):
-    monkeypatch.setattr("workbench.diagnostics.passages.probe", lambda _: probe("facts"))  # which it never saw
+    monkeypatch.setattr("workbench.diagnostics.probes.probe", lambda _: probe("facts"))  # which it never saw
     assert wb.doctor().ok
 
 

@@ -10,8 +10,8 @@ from matplotlib.colors import rgb_to_hsv, to_rgb
 from support import edited
 
 import workbench as wb
+from workbench.diagnostics.judge.scripts import SCRIPTS
 from workbench.diagnostics.probes import probe
-from workbench.diagnostics.scripts import SCRIPTS
 from workbench.diagnostics.symptoms import symptoms
 from workbench.display.colours import script_colour
 from workbench.display.document import Table

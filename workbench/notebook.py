@@ -8,8 +8,8 @@ from typing import Annotated
 
 from workbench.arguments import PathLike, Within, public
 from workbench.diagnostics.check.baseline import BASELINE
+from workbench.diagnostics.doctor.norm_check import check_norms
 from workbench.diagnostics.doctor.repair import REPAIRED
-from workbench.diagnostics.norm_check import check_norms
 from workbench.diagnostics.probes import familiar, familiar_ids, frame_for, opening
 from workbench.diagnostics.symptoms import entropy, side_by_side, symptoms
 from workbench.display.checks import CheckFailed, conclude

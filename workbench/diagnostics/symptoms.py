@@ -9,7 +9,7 @@ import torch
 
 from workbench.arguments import public
 from workbench.diagnostics.judge.judge import Judgement, judge
-from workbench.diagnostics.scripts import script_shares
+from workbench.diagnostics.judge.scripts import script_shares
 from workbench.display.colours import FAINT
 from workbench.display.document import Columns, Part, Passage, Row, Span, Table
 from workbench.engine.generation import Generation

@@ -7,9 +7,9 @@ from itertools import islice
 
 import numpy as np
 
-from workbench.diagnostics.doctor.finding import Finding
+from workbench.diagnostics.doctor.repair import Finding
 from workbench.diagnostics.doctor.suspects import Change, Suspect
-from workbench.diagnostics.passages import BEYOND_DOUBT, FLUENT, Passage, english, others
+from workbench.diagnostics.probes import BEYOND_DOUBT, FLUENT, Passage, english, others
 from workbench.display.document import cell
 from workbench.display.progress import progress
 from workbench.files.edit import Edit

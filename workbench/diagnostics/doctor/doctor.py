@@ -7,16 +7,15 @@ import numpy as np
 from gguf import TokenType
 
 from workbench.arguments import PathLike, public
-from workbench.diagnostics.doctor import packing, structure, suspects
+from workbench.diagnostics.doctor import structure, suspects
 from workbench.diagnostics.doctor.ablation import framings, perplexity
-from workbench.diagnostics.doctor.finding import SEVERITIES, Finding
-from workbench.diagnostics.doctor.layers import check_layers
-from workbench.diagnostics.doctor.repair import REPAIRED, Repair, write_repaired
+from workbench.diagnostics.doctor.repair import REPAIRED, SEVERITIES, Finding, Repair, write_repaired
 from workbench.diagnostics.doctor.scan import DEAD_ROWS, check_unused, check_values, scan
+from workbench.diagnostics.doctor.structure import check_layers
 from workbench.diagnostics.doctor.suspects import Suspect
 from workbench.diagnostics.doctor.tokens import TEMPLATE, check_tokens
-from workbench.diagnostics.norms import find_norms
-from workbench.diagnostics.passages import FLUENT
+from workbench.diagnostics.inspect import find_norms
+from workbench.diagnostics.probes import FLUENT
 from workbench.display.document import Part, Row, cell, some
 from workbench.display.progress import progress
 from workbench.errors import Unsupported, WorkbenchError
@@ -256,9 +255,9 @@ def nominees(model: Model, wild: list[Suspect], affordable: int) -> list[Suspect
     tensors, norms = model.parts.tensors, find_norms(model.parts.tensors)
     return [
         *suspects.all_norms_shifted(norms, model.config.family),
-        *packing.rows_misordered(model.config, tensors),
-        *packing.heads_untiled(model.config, tensors),
-        *packing.nibbles_mispacked(tensors),
+        *suspects.rows_misordered(model.config, tensors),
+        *suspects.heads_untiled(model.config, tensors),
+        *suspects.nibbles_mispacked(tensors),
         *suspects.one_norm_shifted(norms)[: max(FEWEST_NORMS, affordable)],
         *[suspect for suspect in wild if suspect.subject in tensors][:MOST_WILD],
     ]

@@ -1,9 +1,10 @@
-"""Writes a copy of a file with the doctor's edits."""
+"""What is wrong with a file, and the copy in which it is mended."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-from workbench.diagnostics.doctor.finding import Finding
 from workbench.display.document import Part, Row, some
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.container import GGUFFile, open_gguf
@@ -14,8 +15,24 @@ from workbench.files.writer import write_gguf
 from workbench.output import Kind
 from workbench.result import Result, result
 
+Severity = Literal["error", "warning", "note"]
+SEVERITIES = ("error", "warning", "note")
+
 FORMAT_KEY, FORMAT_VERSION = "workbench.repair.version", 1
 CHANGES_KEY = "workbench.repair.changes"
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    subject: str  # a tensor, a key or a token
+    message: str
+    _edit: Edit | None = field(default=None, repr=False, compare=False)
+    perplexity_before: float | None = None  # of the probe, where a run of the model decided
+    perplexity_after: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.severity.capitalize()} in {self.subject}: {self.message}"
 
 
 def is_repaired(path: Path) -> bool:

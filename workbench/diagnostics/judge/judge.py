@@ -4,19 +4,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.arguments import public
-from workbench.diagnostics.judge.decoding import mojibake, token_markers
-from workbench.diagnostics.judge.repetition import ASKS_FOR_COUNTING, asked_to_repeat, counting, few_words, loop
-from workbench.diagnostics.judge.salad import salad
-from workbench.diagnostics.judge.signs import (
+from workbench.diagnostics.judge.rules import (
+    ASKS_FOR_COUNTING,
     ASKS_FOR_LANGUAGES,
     NAMES_LANGUAGES,
+    asked_to_repeat,
     broken_characters,
+    counting,
     emptiness,
+    few_words,
+    loop,
+    mojibake,
     script_mix,
     special_tokens,
     stray_commas,
+    token_markers,
 )
-from workbench.diagnostics.scripts import runs, script_shares
+from workbench.diagnostics.judge.salad import salad
+from workbench.diagnostics.judge.scripts import runs, script_shares
 from workbench.display.colours import script_colour
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.result import Skipped, Verdict, result

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from workbench.arguments import public
-from workbench.diagnostics.passages import FLUENT, english
+from workbench.diagnostics.probes import FLUENT, english
 from workbench.files.source import Source
 from workbench.model import Model, as_model
 from workbench.result import Skipped

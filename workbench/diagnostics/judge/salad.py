@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 import regex
 
-from workbench.diagnostics.scripts import SCRIPTS, runs
+from workbench.diagnostics.judge.scripts import SCRIPTS, runs
 from workbench.files.source import packaged
 from workbench.result import Skipped
 

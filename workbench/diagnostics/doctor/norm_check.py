@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from workbench.arguments import public
 from workbench.diagnostics.doctor.doctor import RUN, Diagnosis, doctor
-from workbench.diagnostics.doctor.finding import Finding
-from workbench.diagnostics.norms import NORM_NAME
+from workbench.diagnostics.doctor.repair import Finding
+from workbench.diagnostics.inspect import NORM_NAME
 from workbench.diagnostics.probes import familiar_ids
 from workbench.display.document import Part, Row, cell, command_line
 from workbench.measure.perplexity import exp
