@@ -2,15 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
 
-from workbench.arguments import PathLike, Within, public
+from workbench.arguments import PathLike, public
 from workbench.diagnostics.check.baseline import BASELINE
 from workbench.diagnostics.doctor.norm_check import check_norms
 from workbench.diagnostics.doctor.repair import REPAIRED
-from workbench.diagnostics.probes import familiar, familiar_ids, frame_for, opening
+from workbench.diagnostics.probes import openings, passage_ids, passages
 from workbench.diagnostics.symptoms import entropy, side_by_side, symptoms
 from workbench.display.checks import CheckFailed, conclude
 from workbench.display.controls import explore
@@ -33,31 +32,6 @@ __all__ = [
 ]  # fmt: skip
 MARKDOWN = Kind("a verdict in Markdown", starts_with(WHOLE_VERDICT))
 KINDS = {"baseline": BASELINE, "repair": REPAIRED, "markdown": MARKDOWN}
-
-
-@public
-def passages(model: Model) -> list[str]:
-    """Returns up to three of the built-in texts: those that this model predicts best."""
-    return familiar(model)
-
-
-@public
-def passage_ids(model: Model, tokens: Annotated[int, Within(2)] = 64) -> tuple[list[int], int]:
-    """Returns the ids of the first of `passages`, and the index of the first to score, as `model.losses` takes them.
-
-    For a model that predicts text only in its own turn, the opening of that turn comes first.
-    """
-    return familiar_ids(model, tokens)
-
-
-@public
-def openings(model: Model, chat: bool = False, given: Sequence[str] = ()) -> list[str]:
-    """Returns those `given`, or the first few words of each of `passages`, as prompts for `generate` with this `chat`.
-
-    For a model that predicts text only in its own turn, a raw prompt begins with the opening of that turn.
-    """
-    frame = "" if chat else frame_for(model)
-    return [frame + text for text in given or map(opening, familiar(model))]
 
 
 @public

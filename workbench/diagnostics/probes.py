@@ -1,22 +1,22 @@
 """The texts that diagnoses run a model on, and how well it predicts them."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
+from workbench.arguments import Within, public
 from workbench.files.source import packaged
 from workbench.model import Model
 from workbench.text.turn import REQUEST, has_turn, only_in_turn, turn_opening
 from workbench.text.vocabulary import utf8
 
-SAMPLE_TOKENS = 47  # of a passage, to tell how well a model knows it
-
-# In bits a byte, on the passage that a model predicts best. Sound ones as small as stories260K and SmolLM2-135M take
+# In bits a byte, on the excerpt that a model predicts best. Sound ones as small as stories260K and SmolLM2-135M take
 # 0.5 to 0.7, and with Q or K in the wrong order they take 1.5 or more. Counting letter triples takes about 3.
 FLUENT, BEYOND_DOUBT = 1.25, 0.9
-PASSAGE_TOKENS = 96
+AS_FAMILIAR = 0.35  # nats a character more than the best text costs, within which a model knows another as well
+EXCERPT_TOKENS, SAMPLE_TOKENS = 96, 47  # to judge a model by, and to choose among texts
 FEWEST_TOKENS = 16  # the first few have no context, so on fewer even a sound model seems to predict nothing
 REQUESTS = {
     "facts": "Explain the water cycle.",
@@ -44,52 +44,16 @@ def opening(text: str) -> str:
     return text[:44].rpartition(" ")[0] or text[:12]
 
 
-def known_texts() -> list[str]:
-    return [probe("rights"), probe("story"), probe("facts"), paragraphs("rus")[0], paragraphs("jpn")[0]]
-
-
 def framed(model: Model, text: str, frame: str, tokens: int) -> tuple[list[int], int]:
     """The ids of a frame and of so many tokens of the text after it, and the index of the first to score."""
     first = max(1, len(model.tokenizer.encode(frame)))
     return model.tokenizer.encode(frame + text)[: min(first + tokens, model.config.context_length)], first
 
 
-def sample_losses(model: Model, text: str, frame: str) -> np.ndarray:
-    ids, first = framed(model, text, frame, SAMPLE_TOKENS)
-    return model.losses(ids, first) if ids[first:] else np.array([math.inf])
-
-
-def frame_for(model: Model) -> str:
-    """The opening of the model's own turn, if it predicts some text only there. Otherwise it needs no frame."""
-    if not has_turn(model.tokenizer):
-        return ""
-    turn = turn_opening(model.tokenizer)
-    for text in known_texts()[:3]:
-        raw, in_turn = (float(sample_losses(model, text, frame).mean()) for frame in ("", turn))
-        if only_in_turn(raw, in_turn, model.config.vocab_size):
-            return turn
-    return ""
-
-
-def familiar(model: Model) -> list[str]:
-    """Up to three passages that the model predicts about as well as any, by its loss for each character."""
-    costs, frame = {}, frame_for(model)
-    for text in known_texts():
-        ids, first = framed(model, text, frame, SAMPLE_TOKENS)
-        cost = float(sample_losses(model, text, frame).sum()) / max(1, len(model.tokenizer.decode(ids[first:])))
-        costs[text] = cost if math.isfinite(cost) else math.inf
-    return [text for text, cost in costs.items() if cost <= min(costs.values()) + 0.35][:3]
-
-
-def familiar_ids(model: Model, tokens: int) -> tuple[list[int], int]:
-    """The start of a familiar passage, in the frame that the model needs, and the index of its first id to score."""
-    return framed(model, familiar(model)[0], frame_for(model), tokens - 1)
-
-
-class Passage(NamedTuple):
+class Excerpt(NamedTuple):
     ids: list[int]
-    first: int = 1  # the tokens before this one are given, and not scored
-    weight: float = 1.0  # how many bytes of English one byte of it is worth
+    first: int  # the tokens before this one are given, and not scored
+    weight: float  # how many bytes of English one byte of it is worth
 
     def losses(self, model: Model) -> np.ndarray:
         return np.nan_to_num(model.losses(self.ids, self.first), nan=100.0, posinf=100.0)
@@ -99,26 +63,69 @@ class Passage(NamedTuple):
         size = self.weight * len(utf8(model.tokenizer.decode(self.ids[self.first :])))
         return float(self.losses(model).sum()) / math.log(2) / max(1, size)
 
-    def opening(self, tokens: int) -> "Passage":
-        return self._replace(ids=self.ids[: self.first + tokens])
 
-
-def passage(model: Model, text: str, request: str | None, weight: float = 1.0) -> Iterator[Passage]:
+def excerpt(model: Model, text: str, request: str | None, weight: float = 1.0) -> Iterator[Excerpt]:
     """The text as the answer to a request, or raw without one. Nothing, if the context has no room for it."""
-    ids, first = framed(model, text, turn_opening(model.tokenizer, request) if request else "", PASSAGE_TOKENS)
+    ids, first = framed(model, text, turn_opening(model.tokenizer, request) if request else "", EXCERPT_TOKENS)
     if len(ids) >= first + FEWEST_TOKENS:
-        yield Passage(ids, first, weight)
+        yield Excerpt(ids, first, weight)
 
 
-def english(model: Model, chat: bool = False) -> list[Passage]:
-    asked = REQUESTS if chat else dict.fromkeys(REQUESTS)
-    return [each for name, request in asked.items() for each in passage(model, probe(name), request)]
+def english(model: Model, chat: bool = False) -> Iterator[Excerpt]:
+    for name, request in REQUESTS.items():
+        yield from excerpt(model, probe(name), request if chat else None)
 
 
-def others(model: Model, chat: bool = False) -> Iterator[Passage]:
+def not_english(model: Model, chat: bool) -> Iterator[Excerpt]:
     """For a model that knows only code or another language."""
     request = REQUEST if chat else None
-    yield from passage(model, probe("code"), request)
+    yield from excerpt(model, probe("code"), request)
     size = {language: len("".join(paragraphs(language, 0)).encode()) for language in ("eng", *OTHER_LANGUAGES)}
     for language in OTHER_LANGUAGES:  # the translations all say the same, in more bytes or fewer
-        yield from passage(model, "\n".join(paragraphs(language)[:2]), request, size["eng"] / size[language])
+        yield from excerpt(model, "\n".join(paragraphs(language)[:2]), request, size["eng"] / size[language])
+
+
+def sample_losses(model: Model, ids: list[int], first: int) -> np.ndarray:
+    return model.losses(ids, first) if ids[first:] else np.array([math.inf])
+
+
+def frame_for(model: Model) -> str:
+    """The opening of the model's own turn, if it predicts some text only there. Otherwise it needs no frame."""
+    if not has_turn(model.tokenizer):
+        return ""
+    turn = turn_opening(model.tokenizer)
+    for text in map(probe, REQUESTS):
+        raw, in_turn = (sample_losses(model, *framed(model, text, frame, SAMPLE_TOKENS)).mean() for frame in ("", turn))
+        if only_in_turn(raw, in_turn, model.config.vocab_size):
+            return turn
+    return ""
+
+
+@public
+def passages(model: Model) -> list[str]:
+    """Returns up to three of the built-in texts: those that this model predicts best."""
+    costs, frame = {}, frame_for(model)
+    for text in probe("rights"), probe("story"), probe("facts"), paragraphs("rus")[0], paragraphs("jpn")[0]:
+        ids, first = framed(model, text, frame, SAMPLE_TOKENS)
+        cost = float(sample_losses(model, ids, first).sum()) / max(1, len(model.tokenizer.decode(ids[first:])))
+        costs[text] = cost if math.isfinite(cost) else math.inf
+    return [text for text, cost in costs.items() if cost <= min(costs.values()) + AS_FAMILIAR][:3]
+
+
+@public
+def passage_ids(model: Model, tokens: Annotated[int, Within(2)] = 64) -> tuple[list[int], int]:
+    """Returns the ids of the first of `passages`, and the index of the first to score, as `model.losses` takes them.
+
+    For a model that predicts text only in its own turn, the opening of that turn comes first.
+    """
+    return framed(model, passages(model)[0], frame_for(model), tokens - 1)
+
+
+@public
+def openings(model: Model, chat: bool = False, given: Sequence[str] = ()) -> list[str]:
+    """Returns those `given`, or the first few words of each of `passages`, as prompts for `generate` with this `chat`.
+
+    For a model that predicts text only in its own turn, a raw prompt begins with the opening of that turn.
+    """
+    frame = "" if chat else frame_for(model)
+    return [frame + text for text in given or map(opening, passages(model))]

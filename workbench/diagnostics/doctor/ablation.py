@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.diagnostics.doctor.repair import Finding
 from workbench.diagnostics.doctor.suspects import Change, Suspect
-from workbench.diagnostics.probes import BEYOND_DOUBT, FLUENT, Passage, english, others
+from workbench.diagnostics.probes import BEYOND_DOUBT, FLUENT, Excerpt, english, not_english
 from workbench.display.document import cell
 from workbench.display.progress import progress
 from workbench.files.edit import Edit
@@ -18,68 +18,61 @@ from workbench.model import Model
 from workbench.text.turn import has_turn
 
 BUDGET = 4e9  # weights times suspects: all are tried on a tiny model, and the likeliest on a large one
-OPENING_TOKENS = 32
+SCREEN_TOKENS, FINALISTS = 32, 3  # every suspect is screened on so few, and so many of the best are tested in full
 LEAST_GAIN, LEAST_GAIN_IF_OUTLIER = 0.1, 0.02  # nats a token
 LEAST_SCORE = 2.5  # standard errors of the paired differences
 MOST_CONFIRMED = 4
 
 
-def perplexity(losses: np.ndarray) -> float:
-    return math.exp(min(700.0, losses.mean()))
+def losses(model: Model, excerpts: Sequence[Excerpt]) -> np.ndarray:
+    return np.concatenate([each.losses(model) for each in excerpts])
 
 
-def clearly_better(before: np.ndarray, after: np.ndarray, least: float) -> bool:
-    gain = before - after
-    return bool(gain.mean() > max(least, LEAST_SCORE * gain.std() / math.sqrt(len(gain))))
+def perplexity(model: Model, excerpts: Sequence[Excerpt]) -> float:
+    return math.exp(min(700.0, losses(model, excerpts).mean()))
+
+
+def changed(model: Model, *changes: Change) -> Model:
+    parts = model.parts
+    for change in changes:
+        parts = parts.with_tensors(change(parts.tensors))
+    return replace(model, parts=parts)
 
 
 class Ablation:
     """A model is scored only on text that it knows. On other text, damage that makes it less sure would look good."""
 
     def __init__(self, model: Model, chat: bool) -> None:
-        """With `chat`, each passage is the model's own answer to a request."""
-        self.model, self.confirmed, self.passages = model, list[Suspect](), english(model, chat)
-        self.chat, self.as_it_is = chat, self.best([])
-        self.affordable = int(BUDGET / sum(math.prod(tensor.shape) for tensor in model.parts.tensors.values()))
+        """With `chat`, each excerpt is the model's own answer to a request."""
+        self.model, self.chat, self.confirmed = model, chat, list[Suspect]()
+        self.excerpts = list(english(model, chat))
+        self.as_it_is = self.best_rate(model)
+        self.affordable = int(BUDGET / sum(math.prod(tensor.shape) for tensor in model.tensors.values()))
 
     def look_further(self) -> None:
-        """Adds a passage of code or of another language, if the model knows one."""
-        known = (each for each in others(self.model, self.chat) if each.bits_per_byte(self.model) < FLUENT)
-        self.passages += islice(known, 1)
-        self.as_it_is = self.best([])
+        """Adds an excerpt of code or of another language, if the model knows one."""
+        known = (each for each in not_english(self.model, self.chat) if each.bits_per_byte(self.model) < FLUENT)
+        self.excerpts += islice(known, 1)
+        self.as_it_is = self.best_rate(self.model)
 
-    def changed(self, changes: Sequence[Change]) -> Model:
-        parts = self.model.parts
-        for change in changes:
-            parts = parts.with_tensors(change(parts.tensors))
-        return replace(self.model, parts=parts)
+    def mended(self, but: Suspect | None = None) -> Model:
+        """With all that is confirmed undone."""
+        return changed(self.model, *(suspect.undo for suspect in self.confirmed if suspect is not but))
 
-    def rates(self, changes: Sequence[Change]) -> list[float]:
-        model = self.changed(changes)
-        return [each.bits_per_byte(model) for each in self.passages]
+    def best_rate(self, model: Model) -> float:
+        return min((each.bits_per_byte(model) for each in self.excerpts), default=math.inf)
 
-    def best(self, changes: Sequence[Change]) -> float:
-        return min(self.rates(changes), default=math.inf)
-
-    def known(self, changes: Sequence[Change]) -> list[Passage]:
-        """The passages that the changed model predicts, best first."""
-        rates = self.rates(changes)
-        return [self.passages[index] for index in np.argsort(rates) if rates[index] < FLUENT]
-
-    def score(self, changes: Sequence[Change], passages: Sequence[Passage]) -> np.ndarray:
-        model = self.changed(changes)
-        return np.concatenate([each.losses(model) for each in passages])
-
-    @property
-    def undone(self) -> list[Change]:
-        return [suspect.undo for suspect in self.confirmed]
+    def known(self, model: Model) -> list[Excerpt]:
+        """The excerpts that it predicts, best first."""
+        rates = [each.bits_per_byte(model) for each in self.excerpts]
+        return [self.excerpts[index] for index in np.argsort(rates) if rates[index] < FLUENT]
 
     def test_all(self, suspects: Sequence[Suspect]) -> None:
         """Leaves out the far-fetched ones only if the rest settle the matter, and none of them is a rival to those."""
         if len(suspects) > self.affordable:
             self.test([suspect for suspect in suspects if not suspect.far_fetched])
-            contested = {suspect.subject for suspect in suspects if suspect.far_fetched}
-            if self.best(self.undone) < BEYOND_DOUBT and not contested & {each.subject for each in self.confirmed}:
+            rivalled = {s.subject for s in suspects if s.far_fetched} & {s.subject for s in self.confirmed}
+            if self.best_rate(self.mended()) < BEYOND_DOUBT and not rivalled:
                 return
             self.confirmed.clear()  # on a broken model, a wrong change often helps a little
         self.test(suspects)
@@ -87,46 +80,44 @@ class Ablation:
     def test(self, suspects: Sequence[Suspect]) -> None:
         """Confirms, one at a time, whichever suspect's undoing helps most, for as long as that clearly helps."""
         while suspects and len(self.confirmed) < MOST_CONFIRMED:
-            opening = [each.opening(OPENING_TOKENS) for each in self.known(self.undone)[:1] or self.passages]
-            before = self.score(self.undone, opening).mean()
-            gains = {
-                s: before - self.score([*self.undone, s.undo], opening).mean() for s in progress(suspects, "Probing")
-            }
-            hopeful = sorted((s for s in suspects if gains[s] > LEAST_GAIN / 2), key=lambda s: -gains[s])
-            outlier = [suspect for suspect in suspects if suspect.outlier]
-            found = next(
-                (suspect for suspect in dict.fromkeys(hopeful[:3] + outlier) if self.is_significant(suspect)), None
-            )
-            if found is None:
+            if not (found := next(filter(self.is_significant, self.finalists(suspects)), None)):
                 return
             self.confirmed.append(found)
             suspects = [suspect for suspect in suspects if suspect is not found]
-            if len(suspects) > self.affordable and self.best(self.undone) < BEYOND_DOUBT:
+            if len(suspects) > self.affordable and self.best_rate(self.mended()) < BEYOND_DOUBT:
                 suspects = [suspect for suspect in suspects if not suspect.far_fetched]
 
+    def finalists(self, suspects: Sequence[Suspect]) -> list[Suspect]:
+        """Those whose undoing helps most on a few tokens, and then those that statistics alone make likely."""
+        model = self.mended()
+        screen = [e._replace(ids=e.ids[: e.first + SCREEN_TOKENS]) for e in self.known(model)[:1] or self.excerpts]
+        before = losses(model, screen).mean()
+        gains = {s: before - losses(changed(model, s.undo), screen).mean() for s in progress(suspects, "Probing")}
+        hopeful = sorted((s for s in suspects if gains[s] > LEAST_GAIN / 2), key=lambda s: -gains[s])
+        return list(dict.fromkeys(hopeful[:FINALISTS] + [suspect for suspect in suspects if suspect.outlier]))
+
     def is_significant(self, suspect: Suspect) -> bool:
-        others = [other.undo for other in self.confirmed if other is not suspect]
-        passages = self.known([*others, suspect.undo]) or self.passages
-        after = self.score([*others, suspect.undo], passages)
-        least = LEAST_GAIN_IF_OUTLIER if suspect.outlier else LEAST_GAIN
-        return clearly_better(self.score(others, passages), after, least) and all(
-            after.mean() < self.score([*others, rival], passages).mean() for rival in suspect.rivals
-        )
+        damaged = self.mended(but=suspect)
+        mended = changed(damaged, suspect.undo)
+        excerpts = self.known(mended) or self.excerpts
+        after = losses(mended, excerpts)
+        gain, least = losses(damaged, excerpts) - after, LEAST_GAIN_IF_OUTLIER if suspect.outlier else LEAST_GAIN
+        if gain.mean() <= max(least, LEAST_SCORE * gain.std() / math.sqrt(len(gain))):
+            return False
+        return all(after.mean() < losses(changed(damaged, rival), excerpts).mean() for rival in suspect.rivals)
 
     def findings(self) -> Iterator[Finding]:
         """A confirmed suspect counts only if the model ends up understanding the probe, and still needs it then."""
         for suspect in self.confirmed[:-1]:
             if not self.is_significant(suspect):
                 self.confirmed.remove(suspect)
-        if not (passages := self.known(self.undone)):
+        mended = self.mended()
+        if not (excerpts := self.known(mended)):
             self.confirmed.clear()
-            return
-        mended, after = self.changed(self.undone).parts.tensors, perplexity(self.score(self.undone, passages))
         for suspect in self.confirmed:
-            before = perplexity(self.score([other.undo for other in self.confirmed if other is not suspect], passages))
+            before, after = perplexity(self.mended(but=suspect), excerpts), perplexity(mended, excerpts)
             evidence = f"With that undone, the probe's perplexity falls from {cell(before)} to {cell(after)}."
-            touched = suspect.undo(mended).keys()
-            stored = as_stored(touched, mended, self.model.file.tensors, self.model.config)
+            stored = as_stored(suspect.undo(mended.tensors).keys(), mended.tensors, mended.file.tensors, mended.config)
             edit = Edit(suspect.repair, tensors=stored) if suspect.repair else None
             yield Finding("error", suspect.subject, f"{suspect.damage} {evidence}", edit, before, after)
 
@@ -137,4 +128,4 @@ def framings(model: Model) -> list[Ablation]:
     for test in tests:
         if all(each.as_it_is >= FLUENT for each in tests):
             test.look_further()
-    return sorted((test for test in tests if test.passages), key=lambda test: min(test.as_it_is, FLUENT))
+    return sorted((test for test in tests if test.excerpts), key=lambda test: min(test.as_it_is, FLUENT))

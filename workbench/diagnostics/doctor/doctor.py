@@ -226,11 +226,11 @@ class Examination:
         for test in tests:
             test.test_all(nominees(model, wild, test.affordable))
             self.findings += test.findings()
-            if known := test.known(test.undone):
-                self.fluent, self.chat, self.perplexity = True, test.chat, perplexity(test.score([], known))
+            if known := test.known(test.mended()):
+                self.fluent, self.chat, self.perplexity = True, test.chat, perplexity(model, known)
                 return
         best = min(tests, key=lambda test: test.as_it_is)
-        self.chat, self.perplexity = best.chat, perplexity(best.score([], best.passages))
+        self.chat, self.perplexity = best.chat, perplexity(model, best.excerpts)
         self.not_fluent(best.as_it_is)
 
     def not_fluent(self, rate: float) -> None:

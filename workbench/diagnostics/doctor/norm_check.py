@@ -8,13 +8,12 @@ from workbench.arguments import public
 from workbench.diagnostics.doctor.doctor import RUN, Diagnosis, doctor
 from workbench.diagnostics.doctor.repair import Finding
 from workbench.diagnostics.inspect import NORM_NAME
-from workbench.diagnostics.probes import familiar_ids
+from workbench.diagnostics.probes import passage_ids
 from workbench.display.document import Part, Row, cell, command_line
 from workbench.measure.perplexity import exp
 from workbench.model import Model
 from workbench.result import Advice, Skipped, Verdict, result
 
-TOKENS = 64
 LEAST_RISE = 1.1  # of perplexity under a wrong shift: on so short a text, less could be chance
 QUESTION = "whether the norm weights are right"
 
@@ -80,7 +79,7 @@ def doubt(diagnosis: Diagnosis, rise: float) -> str:
 @public
 def check_norms(model: Model) -> NormCheck:
     """The doctor's verdict on the norm weights alone. A pass also needs a shift of 1 either way to harm the model."""
-    ids, first = familiar_ids(model, TOKENS)
+    ids, first = passage_ids(model)
     precise = model.precise()
     engines = precise, precise.with_fault("norm_plus_one"), precise.with_fault("norm_minus_one")
     stored, *shifted = (exp(float(engine.losses(ids, first).mean())) for engine in engines)
