@@ -8,7 +8,7 @@ from pathlib import Path
 from workbench.arguments import PathLike, public
 from workbench.diagnostics.check.baseline import BASELINE
 from workbench.diagnostics.doctor.norm_check import check_norms
-from workbench.diagnostics.doctor.repair import REPAIRED
+from workbench.diagnostics.doctor.result import REPAIRED
 from workbench.diagnostics.probes import openings, passage_ids, passages
 from workbench.diagnostics.symptoms import entropy, side_by_side, symptoms
 from workbench.display.checks import CheckFailed, conclude

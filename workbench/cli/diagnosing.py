@@ -54,7 +54,7 @@ def doctor(
     markdown: Markdown = False,
 ) -> None:
     """Is my file right?"""
-    from workbench.diagnostics.doctor.repair import REPAIRED
+    from workbench.diagnostics.doctor.result import REPAIRED
 
     repair = repair and output_path(repair, REPAIRED, [source])
     diagnosis = wb.doctor(source, probe=probe, backend=backend)

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from workbench.diagnostics.doctor.repair import Finding
+from workbench.diagnostics.doctor.result import Finding
 from workbench.diagnostics.doctor.suspects import Change, Suspect
 from workbench.diagnostics.probes import BEYOND_DOUBT, FLUENT, Excerpt, english, not_english
 from workbench.display.document import cell

@@ -9,7 +9,7 @@ from gguf import TokenType
 from workbench.arguments import PathLike, public
 from workbench.diagnostics.doctor import structure, suspects
 from workbench.diagnostics.doctor.ablation import framings, perplexity
-from workbench.diagnostics.doctor.repair import REPAIRED, SEVERITIES, Finding, Repair, write_repaired
+from workbench.diagnostics.doctor.result import REPAIRED, SEVERITIES, Finding, Repair, write_repaired
 from workbench.diagnostics.doctor.scan import DEAD_ROWS, check_unused, check_values, scan
 from workbench.diagnostics.doctor.structure import check_layers
 from workbench.diagnostics.doctor.suspects import Suspect

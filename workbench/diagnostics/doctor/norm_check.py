@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from workbench.arguments import public
 from workbench.diagnostics.doctor.doctor import RUN, Diagnosis, doctor
-from workbench.diagnostics.doctor.repair import Finding
+from workbench.diagnostics.doctor.result import Finding
 from workbench.diagnostics.inspect import NORM_NAME
 from workbench.diagnostics.probes import passage_ids
 from workbench.display.document import Part, Row, cell, command_line

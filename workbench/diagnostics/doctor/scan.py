@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.diagnostics.doctor.repair import Finding
+from workbench.diagnostics.doctor.result import Finding
 from workbench.display.document import some
 from workbench.kernels.quantized import FLOATS, QuantizedTensor
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from gguf import GGUFValueType as Value
 
-from workbench.diagnostics.doctor.repair import Finding
+from workbench.diagnostics.doctor.result import Finding
 from workbench.display.document import some, spans
 from workbench.files import keys as key
 from workbench.files.container import GGUFFile

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from gguf import TokenType
 
-from workbench.diagnostics.doctor.repair import Finding
+from workbench.diagnostics.doctor.result import Finding
 from workbench.display.document import some
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
