@@ -10,6 +10,7 @@ dependencies:
   - huggingface_hub
   - ipywidgets
   - jupyterlab
+  - lazy-loader
   - matplotlib-base
   - nbconvert-core
   - pandas

@@ -1,12 +1,14 @@
-"""Choosing a back end."""
+"""Choosing a back end, and showing its kernels."""
 
 import importlib.util
 import os
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 
+from workbench.arguments import public
 from workbench.errors import WorkbenchError, unknown
 from workbench.kernels.gpu.card import check_card, free_bytes
 from workbench.kernels.gpu.planes import packed_bytes
@@ -15,6 +17,7 @@ from workbench.kernels.reference import Backend
 
 Device = str | int | torch.device
 BACKENDS = ("reference", "cpu", "triton")
+CLASSES = {"CpuBackend": "cpu", "TritonBackend": "triton"}
 VARIABLE = "WORKBENCH_BACKEND"
 NOT_BUILT = "The C kernels are not built. Install a C compiler, then install gguf-workbench again."
 
@@ -97,3 +100,20 @@ def make_backend(name: str = "auto", device: Device | None = None, threads: int 
         if (fitting, name) == ("cpu", "reference"):
             warnings.warn(f"Using the slow reference back end. {NOT_BUILT}", stacklevel=1)
     return backend_class(name)(choose_device(name, device), threads)
+
+
+@public
+def triton_source(kernel: str) -> str:
+    """Returns the file that holds a Triton kernel and its launcher, such as "norm" or "matvec". It needs no Triton."""
+    files = {path.stem: path for path in sorted(Path(__file__).with_name("gpu").glob("*.py"))}
+    sources = {name: text for name, path in files.items() if "@triton.jit" in (text := path.read_text("utf-8"))}
+    if kernel not in sources:
+        raise unknown("kernel", kernel, sources)
+    return sources[kernel]
+
+
+def __getattr__(name: str) -> type[Backend]:
+    """Either of the faster back ends may be absent, so each is imported on first use."""
+    if name not in CLASSES:
+        raise AttributeError(name)
+    return backend_class(CLASSES[name])
