@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
-from workbench.errors import WorkbenchError, unknown
-from workbench.full_card import explaining_a_full_card
+from workbench.errors import WorkbenchError, explaining_a_full_card, unknown
 
 F = TypeVar("F", bound=Callable[..., Any])
 UNIONS, LISTS = (typing.Union, types.UnionType), (Iterable, Sequence, list, tuple)

@@ -11,8 +11,7 @@ import typer
 
 from workbench.cli import diagnosing, notebooks, running, validating  # noqa: F401 (each adds its commands)
 from workbench.cli.common import app
-from workbench.errors import WorkbenchError, one_line
-from workbench.full_card import explaining_a_full_card
+from workbench.errors import WorkbenchError, explaining_a_full_card, one_line
 
 
 def main() -> None:

@@ -16,8 +16,7 @@ from torch import Tensor
 from workbench.engine.decoder import Decoder
 from workbench.engine.memory import room
 from workbench.engine.parts import Parts
-from workbench.errors import WorkbenchError
-from workbench.full_card import is_full
+from workbench.errors import WorkbenchError, is_full
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import BATCH, Activation, Backend, Matrix
 from workbench.kernels.select import make_backend

@@ -11,8 +11,7 @@ from torch import Tensor
 from workbench.diagnostics.check.baseline import BUCKETS, Baseline, distance, group_of
 from workbench.diagnostics.check.probes import Probe
 from workbench.display.progress import progress
-from workbench.errors import WorkbenchError
-from workbench.full_card import is_full
+from workbench.errors import WorkbenchError, is_full
 from workbench.numerics.tolerance import MARGIN, TOP_K, held_in
 from workbench.runners.engines import Engine
 from workbench.runners.importing import described

@@ -10,8 +10,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.diagnostics.doctor.doctor import doctor
-from workbench.errors import WorkbenchError
-from workbench.full_card import FULL, is_full
+from workbench.errors import FULL, WorkbenchError, is_full
 from workbench.measure.evaluation.evaluate import NO_ITEMS, prepare
 from workbench.measure.evaluation.settings import EvalSettings
 from workbench.measure.perplexity import perplexity
