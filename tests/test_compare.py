@@ -184,7 +184,7 @@ def test_a_text_in_a_file(tmp_path):
 
 def test_slices_change_nothing(llama, monkeypatch):
     whole = wb.compare(*llama, IDS)
-    monkeypatch.setattr("workbench.diagnostics.compare.activations.SLICE_VALUES", 7 * 4096)
+    monkeypatch.setattr("workbench.diagnostics.compare.pairing.SLICE_VALUES", 7 * 4096)
     sliced = wb.compare(*llama, IDS)
     assert sliced.kl == pytest.approx(whole.kl, abs=1e-4)
     assert sliced.logits.top_agreement == pytest.approx(whole.logits.top_agreement)

@@ -9,7 +9,7 @@ from support import ROOT, edited
 
 import workbench as wb
 from workbench.diagnostics.compare.opening import open_side
-from workbench.diagnostics.compare.settings import compare_settings
+from workbench.numerics.settings import compare_settings
 
 IDS = list(range(300, 340))
 TAP = "blk.1.attn_heads"

@@ -13,7 +13,7 @@ from checkpoints import perturbed
 from support import edited
 
 import workbench as wb
-from workbench.runners.stages import Rounding, run_stages
+from workbench.runners.layers import Rounding, run_stages
 
 LOG = wb.notebook.example_log().read_text()
 IDS = list(range(3, 19))

@@ -13,7 +13,7 @@ from workbench.cli import main
 from workbench.diagnostics.probes import probe
 from workbench.kernels.quantized import Quant
 from workbench.measure.depths import depth_curves
-from workbench.numerics.tolerance import exactly, roughly
+from workbench.runners.rounding import exactly, roughly
 
 FILE = "specimen:gemma3"
 

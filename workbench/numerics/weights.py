@@ -9,7 +9,7 @@ import torch
 
 from workbench.display.progress import progress
 from workbench.kernels.quantized import CODEBOOKS, Quant, QuantizedTensor
-from workbench.numerics.tolerance import rounding_error
+from workbench.runners.rounding import rounding_error
 
 IDENTICAL, NOISE = "identical", "quantization noise"
 ALLOWANCE = 2.5  # times the typical error, since real weights have heavier tails than normal ones

@@ -1,104 +1,128 @@
-"""JSON over HTTP, to a server that may be slow, busy or endless."""
+"""An OpenAI-compatible server, asked for completions with the log-probabilities of its likeliest tokens."""
 
-import http.client
-import json
-import os
-import threading
-import time
-import urllib.error
-import urllib.parse
-import urllib.request
-from concurrent.futures import Future
-from http import HTTPStatus
-from typing import Any
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from workbench.errors import WorkbenchError
+from workbench.runners.engines import Chunks, Engine
+from workbench.runners.http import Refused, Server
+from workbench.text.vocabulary import utf8
 
-KEY_VARIABLE = "WORKBENCH_API_KEY"  # never OPENAI_API_KEY: that holds a key to a paid account, for one server only
-LONGEST_REPLY = 16 << 20  # bytes. With log-probabilities, 48 tokens take about 20 KB.
-BUSY = (429, 503)
-FIRST_PAUSE = 0.5  # seconds, doubled for each retry, unless the server names a time
-
-
-class Refused(WorkbenchError):
-    """The server is there, and answered with an error or with something else than a completion."""
-
-    failed = False
-
-
-class Failed(Refused):
-    """It broke on the request, where a refusal only shows what it does not offer. That may be the very bug."""
-
-    failed = True
+TOP = 20  # the most log-probabilities for one token that OpenAI's interface allows
+# Nothing between the logits and the choice. Servers ignore the fields that they do not know.
+NO_PENALTIES: dict[str, Any] = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repeat_penalty": 1.0,
+    "repetition_penalty": 1.0,
+}
+PLAIN = {"temperature": 0, "cache_prompt": False, "reasoning_format": "none"}
+WITH_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}  # vLLM's; llama-server always gives them
+LISTED = ("tokens", "token_logprobs", "top_logprobs")  # the older shape of logprobs
 
 
-class Server:
-    def __init__(self, url: str, timeout: float) -> None:
+class Choice(NamedTuple):
+    """One token of a completion."""
+
+    id: int | None
+    piece: bytes
+    logprob: float
+    top: list[tuple[int | None, float]]
+
+
+class Completion(NamedTuple):
+    text: str
+    choices: list[Choice]
+    prompt_tokens: int | None
+    prompt_ids: list[int] | None
+
+
+def model_field(server: Server, name: str | None) -> dict[str, str]:
+    """What a request needs to reach the model: the name that was given, or else the server's only one."""
+    try:
+        names = [name] if name else [str(entry["id"]) for entry in server.ask("v1/models")["data"]]
+    except (Refused, KeyError, TypeError):
+        return {}
+    if len(names) > 1:
+        raise WorkbenchError(
+            f"The server has several models. Name one with --model: {server.hidden(', '.join(names))}."
+        )
+    return {"model": names[0]} if any(names) else {}
+
+
+class Completer:
+    def __init__(self, server: Server, name: str | None, vocab_size: int, ids: Mapping[bytes, int]) -> None:
+        """`ids` are by what each token prints, for a server that names its tokens only so."""
+        self.server, self.vocab_size, self.ids = server, vocab_size, ids
+        self.named = model_field(server, name)
+
+    def token(self, entry: Mapping[str, Any]) -> tuple[int | None, bytes, float]:
+        piece = bytes(entry["bytes"]) if entry.get("bytes") else utf8(entry["token"])
+        id = int(piece[9:]) if piece.startswith(b"token_id:") else entry.get("id", self.ids.get(piece))
+        logprob = -math.inf if entry["logprob"] is None else float(entry["logprob"])
+        return id if isinstance(id, int) and 0 <= id < self.vocab_size else None, piece, logprob
+
+    def choices(self, logprobs: Mapping[str, Any]) -> list[Choice]:
+        entries = logprobs.get("content") or [
+            {
+                "token": token,
+                "logprob": own,
+                "top_logprobs": [{"token": t, "logprob": p} for t, p in (top or {}).items()],
+            }
+            for token, own, top in zip(*(logprobs.get(name) or () for name in LISTED), strict=False)
+        ]
+        return [Choice(*self.token(e), [self.token(top)[::2] for top in e.get("top_logprobs") or [e]]) for e in entries]
+
+    def complete(self, prompt: str | list, tokens: int = 1, **settings: Any) -> Completion:
+        """A prompt is a text, ids or chat messages. The server's own penalties stay on unless they are set."""
+        chat = isinstance(prompt, list) and isinstance(prompt[0], Mapping)
+        asked = (
+            {"messages": prompt, "logprobs": True, "top_logprobs": TOP} if chat else {"prompt": prompt, "logprobs": TOP}
+        )
+        body = PLAIN | WITH_IDS | self.named | asked | {"max_tokens": tokens} | settings
+        reply = self.server.ask("v1/chat/completions" if chat else "v1/completions", body)
         try:
-            parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid or parts.username or parts.query:
-            raise WorkbenchError(f"The endpoint must look like http://localhost:8080. A key goes in {KEY_VARIABLE}.")
-        if not 0 < timeout < 1e6:
-            raise WorkbenchError(f"The timeout must be a positive number of seconds, not {timeout}.")
-        path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-        self.root, self.timeout = f"{parts.scheme}://{parts.netloc}{path}", timeout
-        self.key = os.environ.get(KEY_VARIABLE, "").strip()
+            choice = reply["choices"][0]
+            return Completion(
+                (choice["message"]["content"] if chat else choice["text"]) or "",
+                self.choices(choice.get("logprobs") or {}),
+                (reply.get("usage") or {}).get("prompt_tokens"),
+                choice.get("prompt_token_ids") or reply.get("prompt_token_ids"),
+            )
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError):
+            raise Refused(f"The reply of {self.server.root} holds no completion: {self.server.hidden(reply)}") from None
 
-    def hidden(self, text: object) -> str:
-        """Some servers quote a key that they refuse."""
-        return " ".join((str(text).replace(self.key, "[key]") if self.key else str(text)).split())[:300]
+    def takes_ids(self, ids: list[int]) -> bool:
+        """Whether it runs a prompt of ids as it is, and says which tokens it finds likely."""
+        with suppress(Refused):
+            made = self.complete(ids, **NO_PENALTIES)
+            named = any(id is not None for choice in made.choices for id, _ in choice.top)
+            return (named or not made.text) and bool(made.choices) and made.prompt_tokens in (None, len(ids))
+        return False
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """The reply. The timeout is for all of it, with any retries."""
-        url, data = f"{self.root}/{path}", json.dumps(body).encode() if body else None
-        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-        if self.key:
-            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
-        deadline, pause = time.monotonic() + self.timeout, FIRST_PAUSE
-        while True:
-            status, retry_after, reply = self.exchange(request, deadline)
-            if status not in BUSY:
-                break
-            pause, wait = 2 * pause, int(retry_after) if retry_after.isdecimal() and int(retry_after) else pause
-            if time.monotonic() + wait > deadline:
-                raise WorkbenchError(f"{url} stayed busy (HTTP {status}) for the {self.timeout:g} s of the timeout.")
-            time.sleep(wait)
-        if status in (401, 403):
-            raise WorkbenchError(f"{url} answered HTTP {status}. Put its API key in {KEY_VARIABLE}.")
-        if len(reply) > LONGEST_REPLY:
-            raise WorkbenchError(f"{url} sent over {LONGEST_REPLY >> 20} MB, which is no reply to a short probe.")
-        if status >= 300:
-            kind = Failed if status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED else Refused
-            raise kind(f"{url} answered HTTP {status}: {self.hidden(reply.decode(errors='replace'))}")
-        try:
-            return json.loads(reply)
-        except (ValueError, RecursionError):
-            raise Refused(f"{url} did not answer in JSON. Is it an OpenAI-compatible server?") from None
+    def row(self, choice: Choice | None) -> Tensor:
+        """Log-probabilities. A token that is left out has -inf if it is less likely than all others, and else NaN."""
+        top = choice.top if choice else []
+        row = torch.full([self.vocab_size], -math.inf if top and all(id is not None for id, _ in top) else math.nan)
+        for id, logprob in top:
+            if id is not None:
+                row[id] = logprob
+        return row
 
-    def exchange(self, request: urllib.request.Request, deadline: float) -> tuple[int, str, bytes]:
-        """The status, Retry-After and body. A socket's timeout starts again with each byte, so a thread reads."""
-        outcome = Future[tuple[int, str, bytes]]()
+    def run(self, chunks: Chunks) -> Tensor:
+        """A server that keeps its last prompt's cache runs only each new chunk."""
+        ids, rows = list[int](), []
+        for chunk in chunks:
+            made = self.complete([*ids, *chunk], cache_prompt=bool(ids), **NO_PENALTIES)
+            ids += chunk
+            rows.append(self.row(next(iter(made.choices), None)))
+        return torch.stack(rows)
 
-        def read() -> None:
-            try:
-                try:
-                    response = urllib.request.urlopen(request, timeout=self.timeout)
-                except urllib.error.HTTPError as refusal:
-                    response = refusal
-                with response:
-                    body = response.read(LONGEST_REPLY + 1)
-                outcome.set_result((response.status, response.headers.get("Retry-After", ""), body))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=read, daemon=True).start()
-        try:
-            return outcome.result(max(0, deadline - time.monotonic()))
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            url, reason = request.full_url, getattr(error, "reason", error)
-            if isinstance(reason, TimeoutError):
-                raise WorkbenchError(f"{url} timed out after {self.timeout:g} s. Raise the timeout.") from None
-            raise WorkbenchError(f"Cannot reach {url}: {self.hidden(reason)}. Is the server running?") from None
+    @property
+    def engine(self) -> Engine:
+        return Engine(self.server.root, self.run, sparse=True)

@@ -13,8 +13,8 @@ from workbench.errors import WorkbenchError
 from workbench.model import Model
 from workbench.output import Kind, starts_with
 from workbench.result import Skipped
-from workbench.runners.completions import NO_PENALTIES, PLAIN, model_field
-from workbench.runners.server import Refused, Server
+from workbench.runners.http import Refused, Server
+from workbench.runners.server import NO_PENALTIES, PLAIN, model_field
 from workbench.text.chat import template_variables
 
 NEW_TOKENS = 48

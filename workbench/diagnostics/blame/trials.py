@@ -15,8 +15,8 @@ from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, FaultSpec
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, Hypothesis, Search, rounded
-from workbench.numerics.tolerance import roughly
 from workbench.result import Skipped
+from workbench.runners.rounding import roughly
 
 # A pace is a share of what the leader paid for the same text, and a slack. A hypothesis that costs more has lost.
 # To improve, it must save a little: where a fault makes a model chaotic, an int8 engine's own pays 0.75 of a wrong one.

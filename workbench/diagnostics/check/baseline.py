@@ -22,8 +22,9 @@ from torch import Tensor
 from workbench.diagnostics.check.probes import Probe, long_probes, short_probes
 from workbench.errors import WorkbenchError, explained
 from workbench.model import Model
-from workbench.numerics.tolerance import PRECISIONS, TOP_K, pooled
+from workbench.numerics.tolerance import TOP_K, pooled
 from workbench.output import Kind, atomic, holds_array
+from workbench.runners.rounding import PRECISIONS
 
 FORMAT_KEY, FORMAT = "baseline_version", 1
 BASELINE = Kind("a baseline", holds_array(FORMAT_KEY))

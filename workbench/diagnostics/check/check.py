@@ -10,17 +10,17 @@ import torch
 from workbench.arguments import Within, as_path, public
 from workbench.diagnostics.check.baseline import Baseline
 from workbench.diagnostics.check.endpoint import check_server
-from workbench.diagnostics.check.ladder import Ladder
 from workbench.diagnostics.check.logits import check_logits
+from workbench.diagnostics.check.prober import Ladder
 from workbench.diagnostics.check.result import Check
 from workbench.diagnostics.check.sources import open_source, with_serving
 from workbench.errors import WorkbenchError, unknown
 from workbench.model import Model
-from workbench.numerics.tolerance import PRECISIONS
 from workbench.result import Skipped
 from workbench.runners.engines import Engine, answered, own_engine, transformers_engine
+from workbench.runners.http import Server
 from workbench.runners.importing import imported
-from workbench.runners.server import Server
+from workbench.runners.rounding import PRECISIONS
 
 IMPORT_PATH = re.compile(r"[^:]+:[^\W\d]\w*")  # MODULE:FUNCTION, where a server has a number after its colon
 

@@ -7,9 +7,9 @@ import numpy as np
 from workbench.diagnostics.blame.blame import blame
 from workbench.diagnostics.blame.collect import gather
 from workbench.diagnostics.check.baseline import Baseline
-from workbench.diagnostics.check.ladder import Ladder
 from workbench.diagnostics.check.logits import check_logits
 from workbench.diagnostics.check.precision import infer_precision
+from workbench.diagnostics.check.prober import Ladder
 from workbench.diagnostics.check.probes import STAGES
 from workbench.diagnostics.check.result import Check
 from workbench.diagnostics.check.serving import Finding, Serving
@@ -17,9 +17,9 @@ from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import faults_named
 from workbench.model import Model
 from workbench.result import Skipped
-from workbench.runners.completions import Completer
 from workbench.runners.engines import own_engine
-from workbench.runners.server import Server
+from workbench.runners.http import Server
+from workbench.runners.server import Completer
 
 
 def check_server(baseline: Baseline, server: Server, served_model: str | None, precision: str | None) -> Check:

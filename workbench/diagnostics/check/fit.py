@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from workbench.diagnostics.check.baseline import distance, group_of
-from workbench.diagnostics.check.ladder import Ladder, exceeds
+from workbench.diagnostics.check.prober import Ladder, exceeds
 from workbench.diagnostics.check.probes import SINGLES, Probe
 from workbench.display.progress import progress
 from workbench.faults.catalogue import FAULTS
@@ -18,7 +18,8 @@ from workbench.faults.scopes import PHASES
 from workbench.files.family import Has
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
-from workbench.numerics.tolerance import LEFT, MARGIN, exactly, pooled, with_rounding
+from workbench.numerics.tolerance import LEFT, MARGIN, pooled
+from workbench.runners.rounding import exactly, with_rounding
 
 NOT_FINITE = 1e4  # stands for such a logit, so that an overflow can be fitted too
 OURS = 0.03  # the share of an error that our own fast arithmetic may leave, before the exact run decides

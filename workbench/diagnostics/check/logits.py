@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from workbench.diagnostics.check.fit import Fit
-from workbench.diagnostics.check.ladder import LOGIT_STAGES, Ladder
 from workbench.diagnostics.check.precision import infer_precision, partly_bfloat16
+from workbench.diagnostics.check.prober import LOGIT_STAGES, Ladder
 from workbench.diagnostics.check.probes import Probe
 from workbench.diagnostics.check.result import Check
 from workbench.display.document import Row
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
-from workbench.numerics.tolerance import MARGIN, PRECISIONS
+from workbench.numerics.tolerance import MARGIN
 from workbench.result import Skipped
+from workbench.runners.rounding import PRECISIONS
 
 FORGETS = "The first probe was right, and is wrong when it is asked again: something outlives a call."
 LONE_TOKEN = "The same token is right at the start of a longer chunk, so only the path for one token is wrong."

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.diagnostics.check.ladder import TRACE, Ladder, exceeds
+from workbench.diagnostics.check.prober import TRACE, Ladder, exceeds
 from workbench.numerics.tolerance import MARGIN
 
 ALIKE = ("bfloat16", "int8")  # their errors are too near in size to be told apart

@@ -13,14 +13,14 @@ import numpy as np
 from workbench.diagnostics.blame.audit import parting, text_faults, tidy
 from workbench.diagnostics.blame.collect import likely_variables
 from workbench.diagnostics.check.baseline import Baseline
-from workbench.diagnostics.check.ladder import REROUTED, exceeds
+from workbench.diagnostics.check.prober import REROUTED, exceeds
 from workbench.diagnostics.probes import paragraphs, probe
 from workbench.errors import WorkbenchError
 from workbench.model import Model
 from workbench.numerics.tolerance import MARGIN, TOP_K
 from workbench.result import Skipped
-from workbench.runners.completions import NO_PENALTIES, Choice, Completer, Completion
-from workbench.runners.server import Refused
+from workbench.runners.http import Refused
+from workbench.runners.server import NO_PENALTIES, Choice, Completer, Completion
 from workbench.text.tokenizer import Tokenizer
 
 TEXTS = ["Hello", "Internationalization isn't straightforward", "Ça coûte 1375 €  à\tTōkyō: 東京, Москва 🙂 and"]

@@ -24,9 +24,9 @@ from workbench.engine.cache import CHUNK
 from workbench.errors import WorkbenchError
 from workbench.kernels.select import make_backend, meaning_of
 from workbench.model import Model, as_model
-from workbench.numerics.tolerance import PRECISIONS, exactly, with_rounding
 from workbench.numerics.weights import NOISE, compare_weights
 from workbench.runners.checkpoint import checkpoint_ids, open_checkpoint
+from workbench.runners.rounding import PRECISIONS, exactly, with_rounding
 
 LONG = 1024  # tokens, or as many as it takes to pass the window and the original context
 PAST = 64  # tokens by which the long text passes each of those

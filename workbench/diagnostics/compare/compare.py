@@ -7,15 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.arguments import public
-from workbench.diagnostics.compare.activations import Pairing, TapError, same_arithmetic
 from workbench.diagnostics.compare.coverage import gaps, remarks
 from workbench.diagnostics.compare.fit import applicable, fitted
 from workbench.diagnostics.compare.graph.compare import compare_graphs
 from workbench.diagnostics.compare.inside import layout_of, look_inside
 from workbench.diagnostics.compare.opening import RUN_IT_YOURSELF, open_side
+from workbench.diagnostics.compare.pairing import Pairing, TapError, same_arithmetic
 from workbench.diagnostics.compare.precision import infer_precision, is_shown, taken_as
 from workbench.diagnostics.compare.result import Comparison, first_difference
-from workbench.diagnostics.compare.settings import compare_settings
 from workbench.diagnostics.compare.sides import (
     LlamaCppSide,
     LogitsSide,
@@ -30,9 +29,10 @@ from workbench.engine.memory import check_room
 from workbench.errors import Unsupported, WorkbenchError, unknown
 from workbench.model import Prompt
 from workbench.numerics.search import name_of
-from workbench.numerics.tolerance import PRECISIONS, in_llama_cpp
+from workbench.numerics.settings import compare_settings
 from workbench.numerics.weights import WeightDifference, compare_weights
 from workbench.result import Skipped
+from workbench.runners.rounding import PRECISIONS, in_llama_cpp
 
 CONTROL_RUNS = 3  # exact, with the other side's weights, and with rounding
 

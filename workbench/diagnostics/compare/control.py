@@ -7,7 +7,7 @@ from typing import Any
 from workbench.diagnostics.compare.sides import Side, Taps, run
 from workbench.engine.parts import Parts
 from workbench.model import Model
-from workbench.numerics.tolerance import PRECISIONS, with_rounding
+from workbench.runners.rounding import PRECISIONS, with_rounding
 
 
 def taking_over(parts: Parts, side: Side, names: Sequence[str]) -> Parts:

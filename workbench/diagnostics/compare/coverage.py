@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Sequence
 
-from workbench.diagnostics.compare.activations import Pairing
+from workbench.diagnostics.compare.pairing import Pairing
 from workbench.diagnostics.compare.sides import BaseSide, SavedSide
 from workbench.display.document import some
 from workbench.files.specs import Rope

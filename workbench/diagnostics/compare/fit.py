@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from workbench.diagnostics.compare.activations import Pairing, TapError, relative_error
+from workbench.diagnostics.compare.pairing import Pairing, TapError, relative_error
 from workbench.engine.cache import CHUNK
 from workbench.engine.run import then_decoded
 from workbench.engine.taps import LAYER_TAPS, Taps

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.diagnostics.compare.activations import TapError, relative_error, token_errors
+from workbench.diagnostics.compare.pairing import TapError, relative_error, token_errors
 from workbench.diagnostics.compare.sides import Side
 from workbench.display.document import spans
 from workbench.numerics.tolerance import LEFT, MARGIN

@@ -1,7 +1,8 @@
 """How saved activations were computed, where nobody says. A fault must not pass for coarse arithmetic."""
 
-from workbench.diagnostics.compare.activations import Pairing
-from workbench.numerics.tolerance import MARGIN, PRECISIONS, held_in
+from workbench.diagnostics.compare.pairing import Pairing
+from workbench.numerics.tolerance import MARGIN
+from workbench.runners.rounding import PRECISIONS, held_in
 
 FIRST_PRODUCTS = ("blk.0.q", "blk.0.k", "blk.0.v")
 BEFORE_ANY_PRODUCT = ("embed", "blk.0.attn_norm")

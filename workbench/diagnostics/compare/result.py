@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from workbench.diagnostics.compare.activations import TapError
 from workbench.diagnostics.compare.inside import Inside
-from workbench.diagnostics.compare.settings import SettingDifference
+from workbench.diagnostics.compare.pairing import TapError
 from workbench.display.document import Part, Row, Table, some
 from workbench.errors import WorkbenchError, unknown
 from workbench.numerics.logits import LogitDifference
+from workbench.numerics.settings import SettingDifference
 from workbench.numerics.weights import WeightDifference
 from workbench.result import Advice, Verdict, result
 

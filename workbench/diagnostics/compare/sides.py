@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.diagnostics.compare.settings import Settings, settings_of
 from workbench.engine.memory import activation_bytes
 from workbench.engine.run import Logits
 from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace
@@ -19,12 +18,13 @@ from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import FLOAT_TYPES
 from workbench.kernels.select import BACKENDS
 from workbench.model import Model
-from workbench.numerics.tolerance import in_llama_cpp
-from workbench.runners import hooks
+from workbench.numerics.settings import Settings, settings_of
+from workbench.runners import conversion as hooks
 from workbench.runners.checkpoint import Checkpoint, checkpoint_ids
 from workbench.runners.llama_cpp.llama_cpp import LlamaCpp
 from workbench.runners.llama_cpp.log import read_log
 from workbench.runners.llama_cpp.logits import as_in_base, read_base
+from workbench.runners.rounding import in_llama_cpp
 
 TAP_NAME = re.compile(rf"embed|output_norm|logits|blk\.\d{{1,3}}\.(?:{'|'.join(LAYER_TAPS)})")
 

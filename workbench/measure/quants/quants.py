@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import numpy as np
 
 from workbench.arguments import Positive, Threads, Within, public
-from workbench.diagnostics.compare.settings import compare_settings, settings_of
 from workbench.display.document import Part, Row, Table, some
 from workbench.errors import WorkbenchError, unknown
 from workbench.files.source import Source
@@ -20,6 +19,7 @@ from workbench.measure.perplexity import Chunks, Context, chunks_of
 from workbench.measure.quants.kinship import check_kinship
 from workbench.measure.quants.loss_map import LossMap, loss_map
 from workbench.model import Model, as_model
+from workbench.numerics.settings import compare_settings, settings_of
 from workbench.result import Advice, Verdict, result
 
 CONTEXT = 512  # llama-perplexity's default

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from workbench.diagnostics.compare.graph.divergence import Agreement, Parting
 from workbench.diagnostics.compare.graph.match import Match, rms
-from workbench.diagnostics.compare.graph.parting import Agreement, Parting
 from workbench.diagnostics.compare.graph.references import rounding_between, walk_along
 from workbench.diagnostics.compare.graph.relations import Weights, layer_of
 from workbench.diagnostics.compare.graph.result import GraphComparison, Suspect
@@ -18,10 +18,10 @@ from workbench.engine.memory import check_room
 from workbench.files.container import GGUFFile
 from workbench.kernels.quantized import FLOATS
 from workbench.model import Prompt
-from workbench.numerics.tolerance import PRECISIONS, coarsest_type, rounding_error
 from workbench.result import Skipped
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
 from workbench.runners.llama_cpp.llama_cpp import LlamaCpp
+from workbench.runners.rounding import PRECISIONS, coarsest_type, rounding_error
 
 COARSE = 0.025  # rounding beyond that of 6 bits hides too much for a pass
 QUANTIZED_ERROR = 0.3  # the most that quantization makes of the first products

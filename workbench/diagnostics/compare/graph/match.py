@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from workbench.numerics.tolerance import MARGIN
+from workbench.runners.layers import Value
 from workbench.runners.llama_cpp.graph import Graph, Node
 from workbench.runners.llama_cpp.log import CORNER, PRINT_ERROR, PrintedNode
-from workbench.runners.stages import Value
 
 QUANTILES = 16  # of each token's features, in a sketch
 CANDIDATES = 4  # nodes with the nearest sketches, which are then compared in full

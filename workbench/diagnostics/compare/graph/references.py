@@ -12,10 +12,10 @@ from workbench.diagnostics.compare.sides import LlamaCppSide, LogSide, Side, Tra
 from workbench.display.progress import progress
 from workbench.engine.taps import tap_names
 from workbench.kernels.quantized import FLOATS, Quant
-from workbench.numerics.tolerance import PRECISIONS, coarsest_type, rounding_error, with_rounding
+from workbench.runners.layers import Rounding, Stage, Value, relative, run_stages
 from workbench.runners.llama_cpp.graph import Graph
 from workbench.runners.llama_cpp.log import PrintedNode
-from workbench.runners.stages import Rounding, Stage, Value, relative, run_stages
+from workbench.runners.rounding import PRECISIONS, coarsest_type, rounding_error, with_rounding
 
 GELU_TABLE = 5e-4  # ggml takes GELU from a table of float16, in its tanh form
 DEFAULTS = 1e-3  # a cache of float16, and flash attention's sums in it

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from workbench.kernels.quantized import DECODABLE, FLOATS, QuantizedTensor
-from workbench.numerics.tolerance import rounding_error
 from workbench.numerics.weights import ALLOWANCE, classify, row_moments
-from workbench.runners.stages import layers_of
+from workbench.runners.layers import layers_of
+from workbench.runners.rounding import rounding_error
 
 EQUAL, NO_PARTNER, REORDERED, IN_PART = "equal", "no partner", "reordered", "equal in part"
 PART = "split or joined"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 
-from workbench.diagnostics.compare.activations import TapError
+from workbench.diagnostics.compare.pairing import TapError
 from workbench.diagnostics.compare.result import Comparison
 from workbench.display.document import Part, Row, Table
 from workbench.result import Advice, result

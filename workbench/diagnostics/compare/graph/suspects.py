@@ -8,8 +8,8 @@ from typing import Any
 
 import gguf
 
+from workbench.diagnostics.compare.graph.divergence import Parting
 from workbench.diagnostics.compare.graph.keys import keys
-from workbench.diagnostics.compare.graph.parting import Parting
 from workbench.diagnostics.compare.graph.relations import EQUAL, NO_PARTNER, PART, REORDERED, Weights, layer_of
 from workbench.diagnostics.compare.graph.result import Accused, Suspect, SuspectRank
 from workbench.files.container import GGUFFile

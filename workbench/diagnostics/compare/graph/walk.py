@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from workbench.diagnostics.compare.graph.divergence import Agreement, Parting
 from workbench.diagnostics.compare.graph.match import HIGHEST_FLOOR, Index, Match, floors_of, is_telling
-from workbench.diagnostics.compare.graph.parting import Agreement, Parting
 from workbench.diagnostics.compare.graph.result import Pair, tap_of
-from workbench.runners.stages import Stage, Value
+from workbench.runners.layers import Stage, Value
 
 GROSS = 10.0  # times the floor: no such error could be gone a layer later, if it had been one
 

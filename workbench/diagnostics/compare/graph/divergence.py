@@ -10,8 +10,8 @@ from itertools import islice
 
 from workbench.diagnostics.compare.graph.match import Match, is_telling
 from workbench.diagnostics.compare.graph.result import Pair
+from workbench.runners.layers import Stage, Value
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
-from workbench.runners.stages import Stage, Value
 
 RELATED = 0.7  # the greatest `distance` at which a node is a wrong version of a value, and not another value
 NEAR = 0.3  # the same, where the stage's result agrees, so that any fault must be slight

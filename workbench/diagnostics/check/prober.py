@@ -12,10 +12,11 @@ from workbench.diagnostics.check.baseline import BUCKETS, Baseline, distance, gr
 from workbench.diagnostics.check.probes import Probe
 from workbench.display.progress import progress
 from workbench.errors import WorkbenchError, is_full
-from workbench.numerics.tolerance import MARGIN, TOP_K, held_in
+from workbench.numerics.tolerance import MARGIN, TOP_K
 from workbench.runners.engines import Engine
+from workbench.runners.http import Refused
 from workbench.runners.importing import described
-from workbench.runners.server import Refused
+from workbench.runners.rounding import held_in
 
 LOGIT_STAGES = ("single_token", "mask", "attention", "cache", "long_context")
 RUN = 8  # neighbouring rows, whose errors are averaged before they are held against MARGIN

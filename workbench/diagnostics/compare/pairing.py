@@ -14,8 +14,9 @@ from workbench.diagnostics.compare.sides import BaseSide, Side, Taps
 from workbench.engine.taps import tap_names
 from workbench.errors import WorkbenchError
 from workbench.numerics.logits import LogitDifference
-from workbench.numerics.tolerance import MARGIN, PRECISIONS
+from workbench.numerics.tolerance import MARGIN
 from workbench.numerics.weights import NOISE, WeightDifference
+from workbench.runners.rounding import PRECISIONS
 
 SAME_ARITHMETIC = 1e-6  # the floor where one back end runs both sides on the same weights
 SLICE_VALUES = 1 << 24  # of one tap at once: 64 tokens of Gemma's logits

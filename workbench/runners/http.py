@@ -1,0 +1,104 @@
+"""JSON over HTTP, to a server that may be slow, busy or endless."""
+
+import http.client
+import json
+import os
+import threading
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from concurrent.futures import Future
+from http import HTTPStatus
+from typing import Any
+
+from workbench.errors import WorkbenchError
+
+KEY_VARIABLE = "WORKBENCH_API_KEY"  # never OPENAI_API_KEY: that holds a key to a paid account, for one server only
+LONGEST_REPLY = 16 << 20  # bytes. With log-probabilities, 48 tokens take about 20 KB.
+BUSY = (429, 503)
+FIRST_PAUSE = 0.5  # seconds, doubled for each retry, unless the server names a time
+
+
+class Refused(WorkbenchError):
+    """The server is there, and answered with an error or with something else than a completion."""
+
+    failed = False
+
+
+class Failed(Refused):
+    """It broke on the request, where a refusal only shows what it does not offer. That may be the very bug."""
+
+    failed = True
+
+
+class Server:
+    def __init__(self, url: str, timeout: float) -> None:
+        try:
+            parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid or parts.username or parts.query:
+            raise WorkbenchError(f"The endpoint must look like http://localhost:8080. A key goes in {KEY_VARIABLE}.")
+        if not 0 < timeout < 1e6:
+            raise WorkbenchError(f"The timeout must be a positive number of seconds, not {timeout}.")
+        path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
+        self.root, self.timeout = f"{parts.scheme}://{parts.netloc}{path}", timeout
+        self.key = os.environ.get(KEY_VARIABLE, "").strip()
+
+    def hidden(self, text: object) -> str:
+        """Some servers quote a key that they refuse."""
+        return " ".join((str(text).replace(self.key, "[key]") if self.key else str(text)).split())[:300]
+
+    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """The reply. The timeout is for all of it, with any retries."""
+        url, data = f"{self.root}/{path}", json.dumps(body).encode() if body else None
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        if self.key:
+            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
+        deadline, pause = time.monotonic() + self.timeout, FIRST_PAUSE
+        while True:
+            status, retry_after, reply = self.exchange(request, deadline)
+            if status not in BUSY:
+                break
+            pause, wait = 2 * pause, int(retry_after) if retry_after.isdecimal() and int(retry_after) else pause
+            if time.monotonic() + wait > deadline:
+                raise WorkbenchError(f"{url} stayed busy (HTTP {status}) for the {self.timeout:g} s of the timeout.")
+            time.sleep(wait)
+        if status in (401, 403):
+            raise WorkbenchError(f"{url} answered HTTP {status}. Put its API key in {KEY_VARIABLE}.")
+        if len(reply) > LONGEST_REPLY:
+            raise WorkbenchError(f"{url} sent over {LONGEST_REPLY >> 20} MB, which is no reply to a short probe.")
+        if status >= 300:
+            kind = Failed if status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED else Refused
+            raise kind(f"{url} answered HTTP {status}: {self.hidden(reply.decode(errors='replace'))}")
+        try:
+            return json.loads(reply)
+        except (ValueError, RecursionError):
+            raise Refused(f"{url} did not answer in JSON. Is it an OpenAI-compatible server?") from None
+
+    def exchange(self, request: urllib.request.Request, deadline: float) -> tuple[int, str, bytes]:
+        """The status, Retry-After and body. A socket's timeout starts again with each byte, so a thread reads."""
+        outcome = Future[tuple[int, str, bytes]]()
+
+        def read() -> None:
+            try:
+                try:
+                    response = urllib.request.urlopen(request, timeout=self.timeout)
+                except urllib.error.HTTPError as refusal:
+                    response = refusal
+                with response:
+                    body = response.read(LONGEST_REPLY + 1)
+                outcome.set_result((response.status, response.headers.get("Retry-After", ""), body))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=read, daemon=True).start()
+        try:
+            return outcome.result(max(0, deadline - time.monotonic()))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            url, reason = request.full_url, getattr(error, "reason", error)
+            if isinstance(reason, TimeoutError):
+                raise WorkbenchError(f"{url} timed out after {self.timeout:g} s. Raise the timeout.") from None
+            raise WorkbenchError(f"Cannot reach {url}: {self.hidden(reason)}. Is the server running?") from None

@@ -1,0 +1,129 @@
+"""What rounding alone does to a model. It is simulated, and never taken from the engine that is being judged."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
+from workbench.kernels.reference import FLOAT_TYPES, Activation, Backend, Matrix
+from workbench.model import Model
+
+
+class Precision(NamedTuple):
+    at_taps: float  # the relative error of each stored activation
+    overall: float  # of a whole step, with what Rounding adds to its products
+
+
+# Finest first. int8 rounds the input of each quantized product, as llama.cpp and the cpu back end do. A side that is
+# "unquantized" ran the checkpoint, so its weights differ from the file's by the file's quantization.
+PRECISIONS = {
+    "float32": Precision(2e-6, 2e-6),
+    "float16": Precision(3e-4, 3e-4),
+    "bfloat16": Precision(2.5e-3, 2.5e-3),
+    "int8": Precision(2e-3, 1e-2),
+    "unquantized": Precision(2.5e-3, 5e-2),
+}
+INT8_BLOCK = 32  # activations that share a scale
+INT8_STEP = 1 / 127 / 12**0.5  # the error of rounding to 8 bits, as a share of the largest value in a block
+FLOAT_ERRORS = {Quant.F32: 1e-7, Quant.F16: 2.5e-4, Quant.BF16: 2e-3, Quant.MXFP4: 0.12, Quant.NVFP4: 0.1}
+
+
+def rounding_error(quant: Quant) -> float:
+    """The typical relative error of a type. It doubles with each bit lost, from 0.55% at 8 bits."""
+    if quant in FLOAT_ERRORS:
+        return FLOAT_ERRORS[quant]
+    bits = re.match(r"[IT]?Q(\d)", quant.name)
+    return min(0.5, 0.0055 * 2.0 ** (8 - int(bits[1]))) if bits else 0.1
+
+
+def coarsest_type(tensors: Mapping[str, QuantizedTensor]) -> Quant:
+    return max((tensor.quant for tensor in tensors.values()), key=rounding_error, default=Quant.F32)
+
+
+def in_llama_cpp(tensors: Mapping[str, QuantizedTensor]) -> str:
+    """The precision in which llama.cpp runs these weights, with its default cache of float16."""
+    quant = coarsest_type(tensors)
+    return "bfloat16" if quant == Quant.BF16 else "float16" if quant in FLOATS else "int8"
+
+
+def held_in(*values: Tensor) -> str:
+    """The coarsest float type that holds any one of these float32 tensors exactly."""
+    holding = (name for kind, name in FLOAT_TYPES.items() if any(torch.equal(x.to(kind).float(), x) for x in values))
+    return next(holding, "float32")
+
+
+class Rounding(Backend):
+    """Noise of relative size e in a matrix changes a product as much as the same noise in its input does."""
+
+    def __init__(self, precision: str) -> None:
+        super().__init__()
+        self.simulated, self.generator = precision, torch.Generator().manual_seed(0)
+
+    def noise(self, x: Tensor) -> Tensor:
+        return torch.randn(x.shape, generator=self.generator)
+
+    def jitter(self, x: Tensor) -> Tensor:
+        return x * (1 + PRECISIONS[self.simulated].at_taps * self.noise(x))
+
+    def through(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if self.simulated != "unquantized":
+            return x
+        return x + self.noise(x) * x.square().mean(-1, keepdim=True).sqrt() * rounding_error(matrix.tensor.quant)
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        return self.through(super().embed(table, ids), table)
+
+    def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
+        if self.simulated == "int8" and any(matrix.tensor.quant not in FLOATS for matrix in matrices):
+            groups = x.reshape(-1, max(matrix.tensor.block_weights for matrix in matrices))
+            error = (groups.abs().amax(1, keepdim=True) * INT8_STEP).minimum(groups.abs())  # at most, it becomes 0
+            x = (groups + self.noise(groups) * error).view_as(x)
+        return [Backend.linear(self, self.through(x, matrix), matrix)[0] for matrix in matrices]
+
+
+def exactly(model: Model) -> Model:
+    """Never on a card, whose kernels may be the ones that are being judged."""
+    return model if model.precision == "float32" and model.backend.name != "triton" else model.on("reference")
+
+
+def with_rounding(model: Model, precision: str) -> Model:
+    """The model in exact arithmetic, with one kind of rounding and no other change."""
+    backend = Rounding(precision)
+    return replace(model, backend=backend, parts=model.parts.at("*", backend.jitter))
+
+
+def in_eight_bits(x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+    """The input of a product as `cpu` and llama.cpp round it, which is only for quantized weights."""
+    if all(matrix.tensor.quant in FLOATS for matrix in matrices):
+        return x
+    blocks = x.reshape(-1, INT8_BLOCK)
+    step = blocks.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+    return ((blocks / step).round() * step).view_as(x)
+
+
+class EightBitInputs(Backend):
+    """Goes in front of a back end that has no int8 of its own. Rounding twice changes nothing."""
+
+    precision = blocks_only = "int8"
+
+    def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
+        return super().linear(in_eight_bits(x, matrices), *matrices)
+
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, activation: Activation) -> Tensor:
+        return super().gated_linear(in_eight_bits(x, [gate, up]), gate, up, activation)
+
+
+def roughly(model: Model) -> Model:
+    """The same at full speed, for an engine of unknown precision: int8 in the products, and bfloat16 at each tap.
+
+    Limits were set with this much noise, so it must be the same on every back end.
+    """
+    if (backend := model.backend).precision != "int8":
+        backend = copy.copy(backend)  # which shares the packed weights
+        backend.__class__ = type(f"{backend.name} with int8", (EightBitInputs, type(backend)), {})
+    return replace(model, backend=backend, parts=model.parts.at("*", lambda x: x.bfloat16()))
