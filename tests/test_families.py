@@ -10,7 +10,7 @@ import torch
 from support import ROOT, edited
 
 import workbench as wb
-from workbench.files import families, family
+from workbench.files import families
 from workbench.files.container import open_gguf
 
 STEMS = {re.match(r"gpt.oss|[a-z]+", name)[0] for each in families.TABLE for name in each.checkpoint_types}
@@ -49,7 +49,7 @@ def test_a_name_would_be_noticed(source):
     assert names_in(source)
 
 
-@pytest.mark.parametrize("record", [family.Family, family.TokenizerDefaults, family.WindowRule])
+@pytest.mark.parametrize("record", [families.Family, families.TokenizerDefaults, families.WindowRule])
 def test_a_record_is_frozen_and_has_no_defaults(record):
     assert record.__dataclass_params__.frozen
     assert all(f.default is f.default_factory is dataclasses.MISSING for f in dataclasses.fields(record))

@@ -12,7 +12,7 @@ from support import ROOT, edited, random_blocks
 import workbench as wb
 from workbench.engine.parts import Parts
 from workbench.faults.misreadings import nibble_order
-from workbench.files.nibbles import NIBBLES
+from workbench.files.conventions import NIBBLES
 from workbench.kernels.quantized import Quant
 
 IDS = np.random.default_rng(0).integers(4096, size=48).tolist()

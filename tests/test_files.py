@@ -14,8 +14,8 @@ from support import SHARED, edited
 
 import workbench as wb
 from workbench.files.container import open_gguf
+from workbench.files.edit import write_gguf
 from workbench.files.source import resolve
-from workbench.files.writer import write_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -11,7 +11,7 @@ from support import edited, peer
 import workbench as wb
 from workbench.diagnostics.probes import probe
 from workbench.files.container import open_gguf
-from workbench.files.writer import write_gguf
+from workbench.files.edit import write_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
 KEY, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"

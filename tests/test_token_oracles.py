@@ -19,7 +19,7 @@ from vocabularies import TEXTS, sentencepiece_keys
 
 import workbench as wb
 from workbench.diagnostics.probes import paragraphs, probe
-from workbench.files.writer import write_gguf
+from workbench.files.edit import write_gguf
 from workbench.text.pre_tokenizers import PRE_TOKENIZERS
 
 LANGUAGES = ["eng", "spa", "rus", "arb", "hin", "tha", "jpn", "kor"]

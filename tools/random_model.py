@@ -12,8 +12,8 @@ import numpy as np
 
 from workbench.files.config import read_config
 from workbench.files.container import open_gguf
+from workbench.files.edit import write_gguf
 from workbench.files.tensors import expected_tensors
-from workbench.files.writer import write_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
 COMMON = {"context_length": 32768, "attention.layer_norm_rms_epsilon": 1e-6}

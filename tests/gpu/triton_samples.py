@@ -7,7 +7,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from workbench.files.writer import write_gguf
+from workbench.files.edit import write_gguf
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 
 # Where a block keeps its float16 fields. Any other byte may hold anything.

@@ -15,8 +15,7 @@ from workbench.display.document import Part, Row, Table
 from workbench.errors import Unsupported, WorkbenchError, unknown
 from workbench.files.config import read_config
 from workbench.files.container import open_gguf
-from workbench.files.families import FAMILIES
-from workbench.files.family import Family
+from workbench.files.families import FAMILIES, Family
 from workbench.files.publishers import adapted
 from workbench.files.settings import Setting
 from workbench.files.source import DEFAULT_SOURCE, Source

@@ -8,7 +8,7 @@ from workbench.engine.feed_forward import feed_forward
 from workbench.engine.per_layer import PerLayerInput
 from workbench.engine.rope import RotaryEmbedding
 from workbench.engine.weights import Weights
-from workbench.files.family import Has
+from workbench.files.families import Has
 from workbench.files.specs import AttentionSpec, Config, Rope
 
 

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from workbench.engine.cache import Cache
 from workbench.engine.weights import Weights
-from workbench.files.rope import LONG_FACTORS, SHORT_FACTORS
-from workbench.files.specs import Rope
+from workbench.files.specs import LONG_FACTORS, SHORT_FACTORS, Rope
 from workbench.kernels.reference import CosSin
 
 

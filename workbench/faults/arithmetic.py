@@ -10,9 +10,8 @@ from workbench.engine.parts import Parts
 from workbench.faults import misreadings, mistakes, positions
 from workbench.faults.fault import GITHUB, LLAMA_CPP, TRANSFORMERS, VLLM, Fault
 from workbench.files import keys as key
-from workbench.files.families import architectures_where
-from workbench.files.family import Has
-from workbench.files.nibbles import NIBBLES
+from workbench.files.conventions import NIBBLES
+from workbench.files.families import Has, architectures_where
 from workbench.files.specs import AttentionSpec, DeltaNetSpec
 from workbench.kernels.quantized import DECODABLE, FLOATS, Quant
 

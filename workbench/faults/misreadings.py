@@ -8,8 +8,7 @@ from workbench.engine.memory import room
 from workbench.engine.parts import Parts
 from workbench.errors import Unsupported
 from workbench.faults.scopes import NotApplicable
-from workbench.files.conventions import interleaved_rows, reordered
-from workbench.files.nibbles import GGUF_ORDER, NIBBLES, PAIRS, repacked
+from workbench.files.conventions import GGUF_ORDER, NIBBLES, PAIRS, interleaved_rows, reordered, repacked
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
 PROJECTIONS = ("attn_[qkv]", "attn_qkv", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "ffn_*_exps", "ffn_*_shexp")

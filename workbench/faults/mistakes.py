@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench.engine.parts import Parts
 from workbench.engine.taps import QUERIES, RESULTS
 from workbench.files.conventions import reordered
-from workbench.files.family import Family
+from workbench.files.families import Family
 from workbench.files.specs import AttentionSpec
 from workbench.kernels.quantized import Quant, QuantizedTensor
 

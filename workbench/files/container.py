@@ -20,7 +20,7 @@ from workbench.kernels.mapping import MappedFile
 from workbench.kernels.quantized import QuantizedTensor, row_bytes
 
 if TYPE_CHECKING:
-    from workbench.files.quirks import Adaptation
+    from workbench.files.publishers import Adaptation
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-\d{5}(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
 HASHED_AT_ONCE = 16 << 20  # bytes

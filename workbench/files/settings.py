@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 
 from workbench.errors import Unsupported, WorkbenchError
-from workbench.files.family import Family
+from workbench.files.families import Family
 
 T = TypeVar("T")
 REQUIRED: Any = object()

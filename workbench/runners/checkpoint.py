@@ -14,8 +14,7 @@ from torch import Tensor
 from workbench.engine.memory import room
 from workbench.errors import WorkbenchError
 from workbench.files.conventions import VALUE_COLUMNS, VALUE_HEAD_KINDS, interleaved_rows, value_head_order
-from workbench.files.families import TABLE
-from workbench.files.family import Has
+from workbench.files.families import TABLE, Has
 from workbench.kernels.quantized import QuantizedTensor
 
 FAMILY_OF_TYPE = {model_type: family for family in TABLE for model_type in family.checkpoint_types}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.files.conventions import tiled_rows
-from workbench.files.family import Has
+from workbench.files.families import Has
 from workbench.runners.checkpoint import Checkpoint
 
 

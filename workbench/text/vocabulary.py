@@ -9,7 +9,7 @@ from gguf import TokenType
 
 from workbench.errors import Unsupported
 from workbench.files.container import GGUFFile
-from workbench.files.family import TokenizerDefaults
+from workbench.files.families import TokenizerDefaults
 from workbench.files.settings import Settings
 
 SPACE = "▁"

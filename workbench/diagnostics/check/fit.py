@@ -15,7 +15,7 @@ from workbench.display.progress import progress
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import FaultSpec
 from workbench.faults.scopes import PHASES
-from workbench.files.family import Has
+from workbench.files.families import Has
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.numerics.tolerance import LEFT, MARGIN, pooled

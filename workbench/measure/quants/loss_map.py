@@ -12,7 +12,7 @@ from workbench.arguments import Within, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.faults.fault import Fault
-from workbench.files.fused import LAYER_TENSOR, parts_of
+from workbench.files.tensors import LAYER_TENSOR, parts_of
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.measure.divergence import predictions
 from workbench.measure.perplexity import Chunks

@@ -17,7 +17,7 @@ import gguf
 from workbench.display.document import Part, Passage, Row, Span, Table, spans
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
-from workbench.files.fused import LAYER_TENSOR
+from workbench.files.tensors import LAYER_TENSOR
 from workbench.kernels.quantized import FLOATS, Quant, row_bytes
 from workbench.numerics.weights import ALLOWANCE
 from workbench.result import Result, result
