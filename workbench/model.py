@@ -39,9 +39,8 @@ from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import Device, backend_class, meaning_of
 from workbench.text.chat import template_variables
-from workbench.text.load_tokenizer import read_tokenizer
 from workbench.text.reasoning import Piece, ReasoningSplitter
-from workbench.text.tokenizer import Messages, Tokenizer
+from workbench.text.tokenizer import Messages, Tokenizer, read_tokenizer
 
 Prompt = str | Sequence[int] | Messages
 LOGIT_ROWS = 64  # how many positions' logits to hold at once, where they are only a step to something smaller

@@ -22,7 +22,7 @@ from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.files.tensors import select_tensors
 from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 from workbench.result import Result, result
-from workbench.text.load_tokenizer import read_tokenizer
+from workbench.text.tokenizer import read_tokenizer
 
 NORM_NAME = re.compile(r"(?P<tower>.*?)(?:blk\.(?P<layer>\d{1,4})\.)?(?P<kind>[^.]*(?:norm|ln)[^.]*)\.weight")
 
