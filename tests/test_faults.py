@@ -11,7 +11,7 @@ from support import ROOT, edited, random_blocks
 
 import workbench as wb
 from workbench.engine.parts import Parts
-from workbench.faults.misreadings import nibble_order
+from workbench.faults.mistakes import nibble_order
 from workbench.files.conventions import NIBBLES
 from workbench.kernels.quantized import Quant
 

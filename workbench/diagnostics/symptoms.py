@@ -14,7 +14,7 @@ from workbench.display.colours import FAINT
 from workbench.display.document import Columns, Part, Passage, Row, Span, Table
 from workbench.engine.generation import Generation
 from workbench.faults.catalogue import faults_named
-from workbench.faults.scopes import NotApplicable
+from workbench.faults.fault import NotApplicable
 from workbench.model import Model
 from workbench.result import Result, result
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from workbench.engine.parts import Parts
-from workbench.faults import misreadings, mistakes, positions
+from workbench.faults import mistakes
 from workbench.faults.fault import GITHUB, LLAMA_CPP, TRANSFORMERS, VLLM, Fault
 from workbench.files import keys as key
 from workbench.files.conventions import NIBBLES
@@ -238,7 +238,7 @@ ARITHMETIC = (
     ),
     Fault(
         "nibble_order", "Reads a block's nibbles alternating, low then high.",
-        misreadings.nibble_order,
+        mistakes.nibble_order,
         needs=(
             "tensors of a 4-bit or 5-bit type",
             lambda parts: any(t.quant in NIBBLES for t in parts.tensors.values()),
@@ -368,7 +368,7 @@ ARITHMETIC = (
     ),
     Fault(
         "position_offset", "Decodes at positions that are off by the given number.",
-        positions.position_offset, default=lambda parts: 1, whole=True,
+        mistakes.position_offset, default=lambda parts: 1, whole=True,
         values=("prompt", "-prompt", -8, -4, -2, -1, 1, 2, 4, 8, 16, 64),
         symptom="The first token is right. Then words are skipped or repeated.",
         fix="A new token's position is the number of tokens in the cache before it.",
@@ -376,10 +376,10 @@ ARITHMETIC = (
     ),
     Fault(
         "rope_low_precision", "Computes RoPE's positions and angles in bfloat16.",
-        positions.turning(lambda position, radians, _: (position.bfloat16() * radians.bfloat16()).float()),
+        mistakes.turning(lambda position, radians, _: (position.bfloat16() * radians.bfloat16()).float()),
         variants={
-            "positions": positions.turning(lambda position, radians, _: position.bfloat16().float() * radians),
-            "angles": positions.turning(lambda position, radians, _: (position * radians).bfloat16().float()),
+            "positions": mistakes.turning(lambda position, radians, _: position.bfloat16().float() * radians),
+            "angles": mistakes.turning(lambda position, radians, _: (position * radians).bfloat16().float()),
         },
         symptom="Short texts are fine, and those past 256 tokens get worse.",
         fix="Compute the angles, their cosines and their sines in float32, with autocast off.",
@@ -394,8 +394,8 @@ ARITHMETIC = (
     ),
     Fault(
         "qk_row_order", "Reorders the rows of K as if it had the given number of heads.",
-        partial(misreadings.qk_row_order, "k"),
-        variants={letters: partial(misreadings.qk_row_order, letters) for letters in ("q", "qk")},
+        partial(mistakes.qk_row_order, "k"),
+        variants={letters: partial(mistakes.qk_row_order, letters) for letters in ("q", "qk")},
         default=lambda parts: 1, whole=True, values=(1, 2, 3, 4, 6, 8, 12, 16, 32),
         symptom="Right at the first position, and loops after it.",
         fix="Reorder Q by the query heads and K by the KV heads, and only for Llama and Mistral.",
@@ -403,14 +403,14 @@ ARITHMETIC = (
     ),
     Fault(
         "weights_transposed", "Reads the layers' matrices column by column.",
-        misreadings.weights_transposed,
+        mistakes.weights_transposed,
         symptom="Junk, though every value is finite.",
         fix="A GGUF lists a tensor's fastest axis first. The bytes are row by row, one row for each output.",
         first_visible_at="q", misreads=DECODABLE, report=GITHUB + "paiml/aprender/issues/155",
     ),
     Fault(
         "nibble_sign", "Reads Q4_0's codes as two's complement.",
-        misreadings.nibble_sign,
+        mistakes.nibble_sign,
         needs=("Q4_0 tensors", lambda parts: any(t.quant == Quant.Q4_0 for t in parts.tensors.values())),
         symptom="Junk, though every value is finite.",
         fix="A code is unsigned, and the weight is scale * (code - 8).",
@@ -418,7 +418,7 @@ ARITHMETIC = (
     ),
     Fault(
         "shard_repeated", "Has each of the given number of ranks load the first shard of Q, K, V, gate and up.",
-        misreadings.shard_repeated, variants={"columns": misreadings.first_shard_alone},
+        mistakes.shard_repeated, variants={"columns": mistakes.first_shard_alone},
         default=lambda parts: 2, whole=True, values=(2, 3, 4, 8),
         symptom="Right on one device, and junk with tensor parallelism.",
         fix="Rank r takes the r-th slice of each sharded matrix.",

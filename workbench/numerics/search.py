@@ -16,8 +16,7 @@ from workbench.engine.parts import Parts
 from workbench.engine.taps import LAYER_TAPS
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.faults.catalogue import FAULTS, inject
-from workbench.faults.fault import Fault, FaultSpec
-from workbench.faults.scopes import PHASES, layer_scopes
+from workbench.faults.fault import PHASES, Fault, FaultSpec, layer_scopes
 from workbench.kernels.quantized import Quant
 from workbench.model import Model
 from workbench.result import Skipped

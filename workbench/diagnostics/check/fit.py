@@ -13,8 +13,7 @@ from workbench.diagnostics.check.prober import Ladder, exceeds
 from workbench.diagnostics.check.probes import SINGLES, Probe
 from workbench.display.progress import progress
 from workbench.faults.catalogue import FAULTS
-from workbench.faults.fault import FaultSpec
-from workbench.faults.scopes import PHASES
+from workbench.faults.fault import PHASES, FaultSpec
 from workbench.files.families import Has
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
