@@ -8,7 +8,7 @@ import torch
 from support import scripted
 
 import workbench as wb
-from workbench.engine.sampling import Sampler
+from workbench.engine.generation import Sampler
 
 PROMPT = "All human beings are born"
 

@@ -3,7 +3,7 @@
 import pytest
 
 import workbench as wb
-from workbench.engine import cgroups
+from workbench.engine import memory
 from workbench.engine.memory import USABLE, room
 
 MB, NO_LIMIT = 10**6, 2**63 - 4096
@@ -16,8 +16,8 @@ def contain(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
 
-    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(cgroups, "MOUNTS", tmp_path)
+    monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(memory, "MOUNTS", tmp_path)
     return contain
 
 

@@ -17,14 +17,12 @@ from torch.nn.functional import cross_entropy
 from workbench.arguments import Count, Threads, Within, public
 from workbench.engine.cache import check_fits
 from workbench.engine.decoder import Decoder
-from workbench.engine.generation import Continuation, Generation, Seat, decode_many, decode_one
+from workbench.engine.generation import Continuation, Generation, Sampler, Seat, decode_many, decode_one
 from workbench.engine.load_report import LoadReport, report_load
 from workbench.engine.memory import activation_bytes, check_room
 from workbench.engine.parts import Parts
-from workbench.engine.placement import place, proven
+from workbench.engine.placement import SelfTest, place, proven
 from workbench.engine.run import Chunks, Logits, run, then_decoded
-from workbench.engine.sampling import Sampler
-from workbench.engine.self_test import SelfTest
 from workbench.engine.taps import Taps, Trace
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import inject

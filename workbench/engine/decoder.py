@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from workbench.engine.cache import CHUNK, Cache
-from workbench.engine.layer import Layer
+from workbench.engine.layer import Layer, PerLayerEmbedding
 from workbench.engine.parts import Parts
-from workbench.engine.per_layer import PerLayerEmbedding
-from workbench.engine.rope import RotaryEmbedding
-from workbench.engine.step import Run, Step
+from workbench.engine.step import RotaryEmbedding, Run, Step
 from workbench.engine.taps import ReachedError, Taps
 from workbench.engine.weights import Weights
 from workbench.kernels.quantized import FLOATS

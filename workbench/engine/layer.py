@@ -2,14 +2,149 @@
 
 from collections.abc import Mapping
 
-from workbench.engine.attention import Attention
-from workbench.engine.delta_net import DeltaNet
-from workbench.engine.feed_forward import feed_forward
-from workbench.engine.per_layer import PerLayerInput
-from workbench.engine.rope import RotaryEmbedding
-from workbench.engine.weights import Weights
+import torch
+from torch import Tensor
+
+from workbench.engine.mixers import Attention, DeltaNet
+from workbench.engine.step import RotaryEmbedding
+from workbench.engine.taps import Taps
+from workbench.engine.weights import Linear, Weights
 from workbench.files.families import Has
-from workbench.files.specs import AttentionSpec, Config, Rope
+from workbench.files.specs import AttentionSpec, Config, ExpertsSpec, LayerSpec, Rope
+from workbench.kernels.reference import BATCH, Activation
+
+LEAST_TOTAL = 2**-14  # of the chosen experts' weights, as in llama.cpp
+NO_TAPS = Taps(())
+
+
+class MLP:
+    """down(act(gate(x)) * up(x))"""
+
+    def __init__(self, gate_up: Linear, down: Linear, activation: Activation, name: str = "") -> None:
+        self.gate_up, self.down, self.activation, self.name = gate_up, down, activation, name
+
+    @classmethod
+    def of(cls, weights: Weights, suffix: str, activation: Activation) -> "MLP":
+        gate_up = weights.linear(f"ffn_gate{suffix}", f"ffn_up{suffix}")
+        return cls(gate_up, weights.linear(f"ffn_down{suffix}"), activation, weights.prefix)
+
+    def hidden(self, x: Tensor) -> Tensor:
+        return self.gate_up.gated(x, self.activation)
+
+    def __call__(self, x: Tensor, residual: Tensor, tap: Taps) -> Tensor:
+        return self.down(tap(self.name, "ffn_act", self.hidden(x)))[0]
+
+
+class Mixture:
+    """Each token goes to its top experts alone, and through any shared one."""
+
+    def __init__(self, spec: ExpertsSpec, weights: Weights, activation: Activation) -> None:
+        self.spec, self.weights, self.activation = spec, weights, activation
+        self.router, self.router_bias = weights.floats("ffn_gate_inp.weight"), weights.optional("ffn_gate_inp.bias")
+        self.experts: dict[int, MLP] = {}
+        gate_up, down = weights.chooser("ffn_gate_exps", "ffn_up_exps"), weights.chooser("ffn_down_exps")
+        self.choosers = (gate_up, down) if gate_up and down else None
+        if spec.shared_size:
+            self.shared = MLP.of(weights, "_shexp", activation)
+            self.shared_gate = weights.floats("ffn_gate_inp_shexp.weight")
+
+    def expert(self, index: int) -> MLP:
+        """An expert is packed when it is first chosen."""
+        if index not in self.experts:
+            gate_up = self.weights.expert(index, "ffn_gate_exps", "ffn_up_exps")
+            self.experts[index] = MLP(gate_up, self.weights.expert(index, "ffn_down_exps"), self.activation)
+        return self.experts[index]
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the weights of each token's experts, and which they are: both [tokens, used]."""
+        probs, chosen = torch.nn.functional.linear(x, self.router, self.router_bias).softmax(-1).topk(self.spec.used)
+        if self.spec.renormalize:
+            probs = probs / probs.sum(-1, keepdim=True).clamp(min=LEAST_TOTAL)
+        return probs, chosen
+
+    def mix(self, x: Tensor, probs: Tensor, chosen: Tensor, tap: Taps) -> Tensor:
+        """Returns the weighted sum of each token's experts."""
+        if self.choosers and chosen.numel() <= BATCH * self.spec.count:  # with more, sharing an expert's reads pays
+            gate_up, down = (choose(chosen.flatten()) for choose in self.choosers)
+            hidden = gate_up.gated(x.repeat_interleave(self.spec.used, 0), self.activation)
+            (outs,) = down(tap(self.weights.prefix, "ffn_act", hidden.view(len(x), -1)).view_as(hidden))
+        else:
+            outs = self.expert_by_expert(x, chosen, tap)
+        return (outs.view(*chosen.shape, -1) * probs[..., None]).sum(1)
+
+    def expert_by_expert(self, x: Tensor, chosen: Tensor, tap: Taps) -> Tensor:
+        """Returns a row for each pair of token and expert. The pairs are sorted, so that each expert runs once."""
+        indices, order = chosen.flatten().sort(stable=True)
+        present, counts = (each.tolist() for each in indices.unique_consecutive(return_counts=True))
+        experts, unsort = list(map(self.expert, present)), order.argsort()
+        inputs = x[order // self.spec.used].split_with_sizes(counts)
+        hidden = [expert.hidden(rows) for expert, rows in zip(experts, inputs, strict=True)]
+        if tap:
+            tapped = tap(self.weights.prefix, "ffn_act", torch.cat(hidden)[unsort].view(len(x), -1))
+            hidden = list(tapped.view(len(order), -1)[order].split_with_sizes(counts))
+        return torch.cat([expert.down(rows)[0] for expert, rows in zip(experts, hidden, strict=True)])[unsort]
+
+    def __call__(self, x: Tensor, residual: Tensor, tap: Taps) -> Tensor:
+        out = self.mix(x, *self.route(x), tap)
+        if self.spec.shared_size:
+            out += (x @ self.shared_gate).sigmoid()[:, None] * self.shared(x, residual, NO_TAPS)
+        return out
+
+
+class MLPBesideMixture:
+    """The experts and their router each take the residual stream through a norm of their own."""
+
+    def __init__(self, mlp: MLP, mixture: Mixture, weights: Weights, config: Config) -> None:
+        self.mlp, self.mixture, self.ops, self.eps = mlp, mixture, weights.ops, config.norm_eps
+        self.router_norm = weights.floats("ffn_gate_inp.scale") * config.hidden_size**-0.5
+        self.after_mlp, self.before_experts, self.after_experts = (
+            weights.floats(f"{name}.weight") for name in ("post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2")
+        )
+
+    def __call__(self, x: Tensor, residual: Tensor, tap: Taps) -> Tensor:
+        norm, eps = self.ops.rms_norm, self.eps
+        dense = self.mlp(x, residual, tap)
+        probs, chosen = self.mixture.route(norm(residual, self.router_norm, eps))
+        routed = self.mixture.mix(norm(residual, self.before_experts, eps), probs, chosen, NO_TAPS)
+        return norm(dense, self.after_mlp, eps) + norm(routed, self.after_experts, eps)
+
+
+def feed_forward(spec: LayerSpec, weights: Weights, config: Config) -> MLP | Mixture | MLPBesideMixture:
+    """Returns a function of the normed stream and the stream itself."""
+    if spec.experts is None:
+        return MLP.of(weights, "", config.activation)
+    mixture = Mixture(spec.experts, weights, config.activation)
+    if not spec.intermediate_size:
+        return mixture
+    return MLPBesideMixture(MLP.of(weights, "", config.activation), mixture, weights, config)
+
+
+class PerLayerEmbedding:
+    def __init__(self, weights: Weights, config: Config) -> None:
+        self.ops, self.config = weights.ops, config
+        self.table = weights.ops.table(weights.tensors["per_layer_token_embd.weight"])
+        self.projection = weights.linear("per_layer_model_proj")
+        self.norm = weights.floats("per_layer_proj_norm.weight")
+
+    def __call__(self, ids: Tensor, embedded: Tensor) -> Tensor:
+        """Returns [layers, tokens, per_layer_size]: the table's rows, blended with a projection of the embedding."""
+        config = self.config
+        projected = self.projection(embedded)[0] * config.hidden_size**-0.5
+        looked_up = self.ops.embed(self.table, ids) * config.per_layer_size**0.5
+        blended = (self.ops.rms_norm(projected, self.norm, config.norm_eps) + looked_up) * 2**-0.5
+        return blended.view(len(ids), config.num_layers, -1).transpose(0, 1).contiguous()
+
+
+class PerLayerInput:
+    """A third branch of a layer."""
+
+    def __init__(self, weights: Weights, config: Config) -> None:
+        self.ops, self.activation = weights.ops, config.activation
+        self.gate, self.projection = weights.linear("inp_gate"), weights.linear("proj")
+        self.post_norm = weights.floats("post_norm.weight")
+
+    def __call__(self, x: Tensor, embedding: Tensor) -> Tensor:
+        return self.projection(self.ops.gate(self.gate(x)[0], embedding, self.activation))[0]
 
 
 class Layer:

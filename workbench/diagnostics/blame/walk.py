@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from workbench.diagnostics.blame.samples import Sample
-from workbench.engine.sampling import greedy
+from workbench.engine.generation import greedy
 from workbench.text.tokenizer import Tokenizer
 from workbench.text.vocabulary import utf8
 
