@@ -16,8 +16,7 @@ import numpy as np
 from workbench.errors import WorkbenchError, explained
 from workbench.files.header import AGAIN, OpaqueTensor, parse_header
 from workbench.files.source import Source, resolve
-from workbench.kernels.mapping import MappedFile
-from workbench.kernels.quantized import QuantizedTensor, row_bytes
+from workbench.kernels.quantized import MappedFile, QuantizedTensor, row_bytes
 
 if TYPE_CHECKING:
     from workbench.files.publishers import Adaptation
