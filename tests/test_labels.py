@@ -2,8 +2,8 @@
 
 import pytest
 
+from workbench.display.measure_plots import Dot, quality_against_cost, score_intervals
 from workbench.display.quant_plots import kl_against_size
-from workbench.display.validation_plots import Dot, quality_against_cost, score_intervals
 
 STEM, TAIL = "Meta-Llama-3.1-8B-Instruct-abliterated-long-context", "imatrix-calibrated-on-wikitext-and-code.gguf"
 

@@ -195,7 +195,7 @@ def llama_cpps_kl(reference, files, text, folder):
     return [float(re.search(r"Mean +KLD: +([\d.]+)", done.stdout + done.stderr)[1]) for done in runs]
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_kl_and_a_recipe_by_llama_cpps_own_tools(tmp_path):
     reference, stock, text = peer("models/smol-f16.gguf"), peer("models/smol-Q4_0.gguf"), default_text()[:5600]
     ours = wb.quants(reference, stock, text).table.kl[0]
@@ -208,7 +208,7 @@ def test_kl_and_a_recipe_by_llama_cpps_own_tools(tmp_path):
     assert ours == pytest.approx(theirs, rel=0.15) and improved < 0.8 * theirs
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_the_errors_of_the_types_are_llama_quantizes(tmp_path):
     reference, names = peer("models/smol-f16.gguf"), {q: f"blk.{i + 5}.ffn_down.weight" for i, q in enumerate(ERRORS)}
     flags = [word for quant, name in names.items() for word in ("--tensor-type", f"{name}={quant.name}")]

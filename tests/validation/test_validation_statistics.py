@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from workbench.measure.evaluation import statistics
-from workbench.measure.evaluation.statistics import BETTER, MATCHES, TOO_FEW, WORSE
+from workbench.numerics import statistics
+from workbench.numerics.statistics import BETTER, MATCHES, TOO_FEW, WORSE
 
 
 @pytest.mark.parametrize(("correct", "total"), [(0, 10), (4, 10), (10, 10), (69, 164), (355, 541)])

@@ -113,7 +113,7 @@ def wait_until(condition):
 
 @pytest.mark.slow
 def test_a_scheduler_without_workers_is_explained(scheduler, monkeypatch):
-    monkeypatch.setattr("workbench.measure.sweeps.cluster.PATIENCE", 1)
+    monkeypatch.setattr("workbench.measure.cluster.PATIENCE", 1)
     with pytest.raises(wb.WorkbenchError, match="has no workers"):
         wb.sweep("specimen:gemma2", scheduler=scheduler.scheduler_address)
 

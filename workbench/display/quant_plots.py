@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 
 from workbench.display.colours import BAD, FAINT, GOOD, SERIES
 from workbench.display.figure import Figure, labels, plot, row_labels
-from workbench.display.validation_plots import MARKERS
+from workbench.display.measure_plots import MARKERS
 
 LEAST_KL = 1e-6  # a logarithmic axis has no 0
 DECADES = 3  # that the map's colours span

@@ -8,7 +8,7 @@ from typing import Any
 from workbench.arguments import Count, public
 from workbench.display.document import Part, Row, Table
 from workbench.kernels.select import make_backend, offers_card, usable_backends
-from workbench.measure.benchmark import Throughput, time_rounds
+from workbench.measure.speed import Throughput, time_rounds
 from workbench.model import Model
 from workbench.result import Result, result
 

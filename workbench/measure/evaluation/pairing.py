@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from workbench.display.document import Row
-from workbench.measure.evaluation import statistics
 from workbench.measure.evaluation.journal import Item
 from workbench.measure.evaluation.scores import Score
-from workbench.measure.evaluation.statistics import BETTER, WORSE, Estimate
 from workbench.measure.perplexity import Perplexity, exp
+from workbench.numerics import statistics
+from workbench.numerics.statistics import BETTER, WORSE, Estimate
 
 BASELINE, UNPAIRED = "baseline", "not comparable"
 EXCERPT = 80

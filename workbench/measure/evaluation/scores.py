@@ -9,9 +9,9 @@ from typing import Any
 from workbench.diagnostics.judge.judge import judge
 from workbench.display.document import Part, Row, Table
 from workbench.errors import unknown
-from workbench.measure.evaluation import statistics
 from workbench.measure.evaluation.journal import Item
-from workbench.measure.evaluation.statistics import Estimate
+from workbench.numerics import statistics
+from workbench.numerics.statistics import Estimate
 from workbench.result import Skipped, Verdict, plain, result
 
 

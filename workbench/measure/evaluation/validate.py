@@ -12,16 +12,16 @@ from workbench.errors import WorkbenchError
 from workbench.faults.fault import Fault
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import DEFAULT_SOURCE, Source, packaged
-from workbench.measure.benchmark import benchmark
 from workbench.measure.divergence import BackendNoise, Divergence, Predictions, backend_noise, predictions
 from workbench.measure.evaluation import pairing, published
 from workbench.measure.evaluation.evaluate import prepare, run
 from workbench.measure.evaluation.pairing import BASELINE, UNPAIRED, Line
 from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import EvalSettings, names
-from workbench.measure.evaluation.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.measure.perplexity import Chunks, Context, Perplexity, chunks_of, cut, score_chunks
+from workbench.measure.speed import benchmark
 from workbench.model import Model, as_model
+from workbench.numerics.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.result import Advice, Skipped, Verdict, result
 from workbench.text.turn import has_turn
 
@@ -98,7 +98,7 @@ class Validation(Verdict):
 
     def plot(self) -> Any:
         """Each score with its interval, and any figure that was published for the same model."""
-        from workbench.display.validation_plots import Dot, score_intervals
+        from workbench.display.measure_plots import Dot, score_intervals
 
         files = {model.name: model._file for model in self.models}
         panels: dict[str, list[Dot]] = {}
@@ -110,7 +110,7 @@ class Validation(Verdict):
 
     def plot_costs(self) -> Any:
         """Quality against size and speed, for the files as they are."""
-        from workbench.display.validation_plots import Dot, quality_against_cost
+        from workbench.display.measure_plots import Dot, quality_against_cost
 
         costs = {m.name: (m.size, m.tokens_per_second) for m in self.models if m.tokens_per_second is not None}
         if not costs:

@@ -11,14 +11,14 @@ from workbench.arguments import Positive, Threads, Within, public
 from workbench.display.document import Part, Row, Table, some
 from workbench.errors import WorkbenchError, unknown
 from workbench.files.source import Source
-from workbench.measure.benchmark import time_rounds
 from workbench.measure.divergence import BackendNoise, Divergence, backend_noise, predictions
-from workbench.measure.evaluation import statistics
 from workbench.measure.evaluation.validate import default_text, distinct_name, listed, name_of_text
 from workbench.measure.perplexity import Chunks, Context, chunks_of
 from workbench.measure.quants.kinship import check_kinship
 from workbench.measure.quants.loss_map import LossMap, loss_map
+from workbench.measure.speed import time_rounds
 from workbench.model import Model, as_model
+from workbench.numerics import statistics
 from workbench.numerics.settings import compare_settings, settings_of
 from workbench.result import Advice, Verdict, result
 

@@ -122,7 +122,7 @@ def sweep(
     work = list(lay_out(list(dict.fromkeys(map(os.fspath, files))), mistakes, jobs, shards))
     if scheduler:
         with needing("dask"):
-            from workbench.measure.sweeps.cluster import perform_on
+            from workbench.measure.cluster import perform_on
     outcomes = perform_on(scheduler, plan, work) if scheduler else perform_here(plan, work)
     rows: list[Row] = [{name: row.get(name) for name in COLUMNS} for outcome in outcomes for row in outcome.rows]
     gaps = [

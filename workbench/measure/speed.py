@@ -13,7 +13,7 @@ from workbench.arguments import Count, PathLike, Positive, as_path, public
 from workbench.display.document import Part, Row, Table, cell
 from workbench.display.progress import progress
 from workbench.engine.cache import Cache, check_fits
-from workbench.engine.sampling import greedy
+from workbench.engine.generation import greedy
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.measure.llama_bench import Peer, Round, find_peer, own_peak, run_round
 from workbench.model import Model, as_model
