@@ -2,20 +2,36 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: report test test-slow lint gpu-check
+# Each worker has one thread. It starts on a run of neighbouring tests, so a module's fixtures are seldom made twice.
+WORKERS ?= 2
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+PARALLEL := -n $(WORKERS) --dist worksteal --durations 15
+HEAVY := --workers $(WORKERS) $(if $(IF_CHANGED),--if-changed)
+
+.PHONY: report test test-slow test-kernels benchmarks peers lint gpu-check
 
 report: $(INSTALLED)
 	$(BIN)/workbench report
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow"
+	$(ONE_THREAD) $(BIN)/pytest -m "not slow" $(PARALLEL)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(ONE_THREAD) $(BIN)/pytest -m "slow and not kernels and not benchmark" $(PARALLEL)
+
+test-kernels: $(INSTALLED)
+	$(ONE_THREAD) $(BIN)/python tools/heavy_suite.py kernels $(HEAVY)
+
+benchmarks: peers
+	$(ONE_THREAD) $(BIN)/python tools/heavy_suite.py benchmark $(HEAVY)
+
+peers: $(INSTALLED)
+	$(BIN)/python tools/install_peers.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 # This installs nothing, so that it runs with no network. Without a .venv it takes the machine's own packages.

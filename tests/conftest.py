@@ -6,6 +6,14 @@ from support import SHARED
 import workbench as wb
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+pytest_plugins = ["skips"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("benchmark") or item.get_closest_marker("kernels"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

@@ -7,21 +7,22 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import platformdirs
 import pytest
 import torch
 
 import workbench as wb
 from workbench.files.container import open_gguf
-from workbench.files.writer import write_gguf
+from workbench.files.edit import write_gguf
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
-PEERS = Path(os.environ.get("WORKBENCH_PEERS", ROOT.parent / "peers"))
+PEERS = Path(os.environ.get("WORKBENCH_PEERS", platformdirs.user_cache_path("gguf-workbench") / "peers")).absolute()
 
 
 def peer(name):
-    """A program or model under $WORKBENCH_PEERS, which docs/development.md describes. The name may be a pattern."""
+    """A program or model under $WORKBENCH_PEERS, as `make peers` installs them. The name may be a pattern."""
     path = max(PEERS.glob(name), default=None)
     if path is None:
         pytest.skip(f"{name} is not under $WORKBENCH_PEERS")

@@ -234,7 +234,7 @@ def test_a_bad_line_is_named(tmp_path, gemma2, line, cause):
         wb.blame(gemma2, tmp_path / "s.jsonl")
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 @pytest.mark.parametrize("case", ["case-02.jsonl", "case-07.jsonl", "case-10.jsonl", "case-12.jsonl"])
 def test_text_from_other_engines(shared, case):
     answer = json.loads((shared / "cases/blame/answers.json").read_text())[case]

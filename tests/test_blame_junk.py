@@ -9,7 +9,7 @@ from support import edited, norm_names, peer
 import workbench as wb
 from workbench.kernels.quantized import QuantizedTensor
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.benchmark
 PROMPT_SETS = [
     ["It was a dark and stormy night", "Rewrite this sentence about a bust of", "Write a blog post about how to"],
     ["The capital of France is", "Once upon a time", "def fibonacci(n):"],

@@ -199,7 +199,7 @@ def test_what_cannot_fit_is_refused_before_it_runs(gemma2, monkeypatch):
             work(IDS)
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @pytest.mark.parametrize(
     ("work", "most"), [("model.trace(ids)", 1.2), ("wb.compare(model, model.on('reference'), ids)", 0.5)]
@@ -258,12 +258,12 @@ def test_a_comparison_names_its_back_ends(gemma2):
     assert wb.compare("specimen:gemma2", gemma2, "All").backend == "reference and cpu"
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_smollm_against_its_checkpoint():
     assert wb.compare(peer("models/smol"), peer("models/smol-Q4_K_M.gguf")).ok
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_a_lora_on_smollm():
     source = open_checkpoint(str(peer("models/smol")))
     for layer in source.model.layers:

@@ -364,7 +364,7 @@ def test_llama_cpp_runs_the_specimens_and_a_repaired_file(tmp_path):
         assert "born free and equal" in done.stdout, done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 @pytest.mark.parametrize("damage", ["attn_q and attn_k", "blk.11.ffn_norm.weight"])
 def test_smollm(tmp_path, damage):
     source = peer("models/smol-Q8_0.gguf")
@@ -375,7 +375,7 @@ def test_smollm(tmp_path, damage):
     assert after == pytest.approx(before, rel=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 @pytest.mark.parametrize("words", ["head count were 6", "neighbouring pairs, as signed"])
 def test_smollm_packed_wrongly(tmp_path, words):
     source = peer("models/smol-Q4_0.gguf")

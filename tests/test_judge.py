@@ -136,7 +136,7 @@ def test_a_long_text_that_ends_in_junk_is_gibberish():
     assert len(junk) < 0.2 * len(prose) and wb.judge(prose) and "salad" in wb.judge(prose + junk).summary
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_a_really_broken_model_is_caught_and_a_sound_one_is_not():
     """Broken means that the sound model finds the output very unlikely. The weights never saw these faults."""
     model = wb.load(peer("models/smol-Q8_0.gguf"), "cpu")
@@ -157,13 +157,13 @@ def test_a_really_broken_model_is_caught_and_a_sound_one_is_not():
     assert judge_cases.flagged([each.text for each in model.generate_many(prompts, 40, 0.8, top_k=40, seed=0)]) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_real_texts_are_seldom_accused():
     shares = {kind: judge_cases.flagged(texts) for kind, texts in judge_cases.real_texts(random.Random(1)).items()}
     assert {kind: share for kind, share in shares.items() if share > 0.01} == {}
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_each_kind_of_junk_is_caught():
     shares = {kind: judge_cases.flagged(texts) for kind, texts in judge_cases.junk_texts(random.Random(1)).items()}
     shares.pop("Cyrillic pieces", None)  # which the verdict says that it has not checked
@@ -188,7 +188,7 @@ def test_a_model_that_knows_one_text_is_not_asked(gemma2):
     assert (judgement.backend, wb.judge(probe("facts")).backend) == (gemma2.backend.name, None)
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_a_sound_model_catches_real_words_in_no_order():
     model, words = wb.load(peer("models/smol-Q4_K_M.gguf")), sorted(set(probe("story").split()))
     shuffled = " ".join(random.Random(0).sample(words, 40))
@@ -212,7 +212,7 @@ def test_script_shares_count_letters_only():
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4"])
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_the_symptom_is_reproduced(name):
     """The manual's table, less what another processor's rounding can change."""
     row = re.search(rf"\| `{name}` .* \| (\d+) \| (\d+) \| (\d+) \|", (ROOT / "docs/notebooks.md").read_text())

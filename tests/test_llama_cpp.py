@@ -38,6 +38,11 @@ def conda():
     return peer("llama/lib/libllama.so").parents[1]
 
 
+def build_for(checkpoint):
+    """conda-forge's build is too old for the tensors of this Qwen3.5."""
+    return native() if checkpoint == "qwen35" else conda()
+
+
 @pytest.fixture
 def tiny(tmp_path):
     """A checkpoint that is loaded already, and its GGUF."""
@@ -49,7 +54,7 @@ def tiny(tmp_path):
 def test_a_converters_bug_is_placed_and_named(shared, name):
     cases = shared / "cases/converter-bugs"
     answer = json.loads((cases / "answers.json").read_text())[name]
-    found = wb.compare(cases / answer["checkpoint"], wb.llama_cpp(cases / name, build=native()))
+    found = wb.compare(cases / answer["checkpoint"], wb.llama_cpp(cases / name, build=build_for(answer["checkpoint"])))
     assert (found.ok, found.layer, found.suspects[0]) == (False, answer["layer"], CULPRITS[name][0])
     assert found.evidence[0].evidence.startswith(CULPRITS[name][1])
     assert found.first_differing.mismatch and not found.last_agreeing.mismatch
@@ -58,10 +63,11 @@ def test_a_converters_bug_is_placed_and_named(shared, name):
 @pytest.mark.parametrize("name", ["granite", "olmo2", "lfm2", "gemma4-shared-kv", "qwen35"])
 def test_a_healthy_file_passes(shared, name):
     (file,) = shared.glob(f"cases/*/{name}.gguf")
-    found = wb.compare(shared / "cases/converter-bugs" / name, wb.llama_cpp(file, build=native()))
+    found = wb.compare(shared / "cases/converter-bugs" / name, wb.llama_cpp(file, build=build_for(name)))
     assert (found.ok, found.layer, found.suspects, found.taps[-1].tap) == (True, None, [], "logits")
 
 
+@pytest.mark.benchmark
 @pytest.mark.parametrize("build", [native, conda])
 @pytest.mark.parametrize("culprit", SMOL_BUGS)
 def test_a_bug_in_a_published_model(tmp_path, culprit, build):
@@ -73,6 +79,7 @@ def test_a_bug_in_a_published_model(tmp_path, culprit, build):
     assert (found.ok, found.layer, found.suspects[0]) == (False, layer, culprit)
 
 
+@pytest.mark.benchmark
 @pytest.mark.parametrize(("quant", "ok"), [("f16", True), ("Q8_0", True), ("Q4_K_M", False)])
 def test_a_published_model_is_not_accused_of_its_quantization(quant, ok):
     found = wb.compare(peer("models/smol"), wb.llama_cpp(peer(f"models/smol-{quant}.gguf"), build=conda()))
@@ -82,7 +89,7 @@ def test_a_published_model_is_not_accused_of_its_quantization(quant, ok):
 
 def test_another_pre_tokenizer_fails(tmp_path):
     file = edited(tmp_path / "m.gguf", peer("models/smol-Q8_0.gguf"), keys={"tokenizer.ggml.pre": "llama-bpe"})
-    found = wb.compare(peer("models/smol"), wb.llama_cpp(file, build=native()), text="Hello")
+    found = wb.compare(peer("models/smol"), wb.llama_cpp(file, build=conda()), text="Hello")
     assert (found.ok, found.layer) == (False, None) and "the tokenizers part" in found.summary
 
 
@@ -113,7 +120,7 @@ def test_a_static_build(tmp_path, tiny):
 def test_rounding_and_experts_raise_no_alarm(tmp_path, case):
     model = random_model(case)
     file = write(tmp_path / "m.gguf", case, model, Quant.Q8_0)
-    found = wb.compare(wb.llama_cpp(file, build=native()), model, text=list(range(5, 70)))
+    found = wb.compare(wb.llama_cpp(file, build=conda()), model, text=list(range(5, 70)))
     assert found.layer is None and not found.first_differing, found
 
 
@@ -144,7 +151,7 @@ def test_a_row_that_the_text_does_not_use(tmp_path, tiny):
     ],
 )
 def test_faults_anywhere(tmp_path, tiny, tensors, layer, evidence):
-    found = wb.compare(tiny[0], wb.llama_cpp(edited(tmp_path / "bad.gguf", tiny[1], tensors=tensors), build=native()))
+    found = wb.compare(tiny[0], wb.llama_cpp(edited(tmp_path / "bad.gguf", tiny[1], tensors=tensors), build=conda()))
     assert (found.ok, found.layer, found.suspects[:1]) == (False, layer, list(tensors))
     assert found.evidence[0].evidence.startswith(evidence) and found.plot() and found.plot_inside()
 
@@ -160,12 +167,13 @@ def test_a_window_beyond_the_text_is_no_pass_if_it_differs(tmp_path):
         assert (found.ok, found.undecided) == (window == 512, window != 512) and "sliding window" in found.summary
 
 
-def test_against_our_engine_and_another_build(tmp_path, tiny):
+@pytest.mark.parametrize("build", [native, conda])
+def test_against_our_engine_and_another_build(tmp_path, tiny, build):
     good = tiny[1]
     bad = edited(tmp_path / "bad.gguf", good, tensors={"blk.1.ffn_down.weight": lambda w: -w})
     for reference in good, wb.llama_cpp(good, build=conda()):
-        assert wb.compare(reference, wb.llama_cpp(good, build=native())).ok
-        assert wb.compare(reference, wb.llama_cpp(bad, build=native())).layer == 1
+        assert wb.compare(reference, wb.llama_cpp(good, build=build())).ok
+        assert wb.compare(reference, wb.llama_cpp(bad, build=build())).layer == 1
 
 
 def test_what_llama_cpp_cannot_run_is_a_message(tmp_path, tiny):
@@ -224,4 +232,4 @@ def test_what_the_real_tools_write(tmp_path):
         for saved in tmp_path / f"data/llamacpp-{file.stem}.bin", tmp_path / "base":
             assert wb.compare(saved, good).first_mismatch == ("logits" if file is bad else None)
             assert wb.compare(model, saved).ok == (file is good)
-            assert wb.compare(wb.llama_cpp(good, build=native()), saved).ok == (file is good)
+            assert wb.compare(wb.llama_cpp(good, build=conda()), saved).ok == (file is good)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not on the PATH")]
+pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not on the PATH")]
 NATIVE = ROOT / "kernels/cpu/native"
 SHARED_SOURCES = [NATIVE / "module.c", NATIVE / "codebooks.c"]  # by every instruction set
 FLAGS = ["-fPIC", "-fopenmp", "-Wno-psabi", f"-I{NATIVE}", f"-I{sysconfig.get_path('include')}"]

@@ -143,7 +143,7 @@ def llama_cpp_chunks(path, text, folder, context=256):
     return zip(ids.tolist(), torch.from_numpy(logs), strict=True)
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 @pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
 def test_cpu_is_as_accurate_as_llama_cpp(tmp_path, quant):
     """Both are measured against exact arithmetic on the same tokens, since the KL depends on the text."""

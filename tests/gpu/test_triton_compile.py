@@ -70,7 +70,7 @@ def small_kernels(ops):
 
 def case(work, *, capabilities=SHARED_BYTES, quick=False, **options):
     name = "-".join([work.__name__, *(f"{key}={getattr(value, 'name', value)}" for key, value in options.items())])
-    marks = {sm: () if quick and sm == 90 else pytest.mark.slow for sm in capabilities}
+    marks = {sm: () if quick and sm == 90 else pytest.mark.kernels for sm in capabilities}
     return [pytest.param(partial(work, **options), sm, id=f"{name}-sm_{sm}", marks=marks[sm]) for sm in capabilities]
 
 

@@ -22,8 +22,8 @@ def python(*arguments, **environment):
     "file",
     [
         "test_triton_kernels.py",
-        pytest.param("test_triton_models.py", marks=pytest.mark.slow),
-        pytest.param("test_triton_families.py", marks=pytest.mark.slow),
+        pytest.param("test_triton_models.py", marks=pytest.mark.kernels),
+        pytest.param("test_triton_families.py", marks=pytest.mark.kernels),
     ],
 )
 def test_parity_under_the_interpreter(file):
@@ -38,7 +38,7 @@ def test_gpu_check_says_when_there_is_no_gpu():
     assert "CUDA GPU" in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.kernels
 def test_gpu_checks_benchmark_at_a_tiny_size(tmp_path):
     code = f"""
 import gpu_check, pathlib, triton_samples as samples, workbench as wb

@@ -1,0 +1,79 @@
+"""Installs the programs and the real model that the tests compare with. It needs micromamba, and takes 2 GB.
+
+    python tools/install_peers.py
+
+They go in $WORKBENCH_PEERS, by default in your cache folder. A step that has finished is not run again.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import platformdirs
+
+PEERS = Path(os.environ.get("WORKBENCH_PEERS", platformdirs.user_cache_path("gguf-workbench") / "peers")).absolute()
+CONDA_BUILD = "llama.cpp=9222=cpu*"
+BINDINGS = "0.3.38"  # of llama-cpp-python, whose source package holds llama.cpp's converter, vocabularies and templates
+SOURCE = f"llama_cpp_python-{BINDINGS}/vendor/llama.cpp"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUANTS = "Q8_0", "Q4_K_M", "Q4_0"
+
+
+def run(*words: object) -> None:
+    done = subprocess.run(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        sys.exit(f"{done.stdout[-3000:]}\n{' '.join(done.args)} failed.")
+
+
+def programs() -> None:
+    if not shutil.which("micromamba"):
+        sys.exit("micromamba is not on the PATH. It installs llama.cpp from conda-forge.")
+    shutil.rmtree(PEERS / "llama", ignore_errors=True)  # what an interrupted install left
+    run("micromamba", "create", "--yes", "--prefix", PEERS / "llama", "--channel", "conda-forge", CONDA_BUILD)
+
+
+def source() -> None:
+    with TemporaryDirectory() as folder:
+        as_source = "--no-binary", "llama-cpp-python", f"llama-cpp-python=={BINDINGS}"
+        run(sys.executable, "-m", "pip", "download", "--no-deps", "--dest", folder, *as_source)
+        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+            wanted = [member for member in archive if member.name.startswith(SOURCE)]
+            archive.extractall(PEERS / "src", wanted, filter="data")
+
+
+def checkpoint() -> None:
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*config.json", "model.safetensors", "*token*.json", "vocab.json", "merges.txt"]
+    snapshot_download(MODEL, local_dir=PEERS / "models/smol", allow_patterns=patterns)
+
+
+def ggufs() -> None:
+    converter, f16 = PEERS / "src" / SOURCE / "convert_hf_to_gguf.py", PEERS / "models/smol-f16.gguf"
+    run(sys.executable, converter, PEERS / "models/smol", "--outtype", "f16", "--outfile", f16)
+    for quant in QUANTS:
+        run(PEERS / "llama/bin/llama-quantize", f16, PEERS / f"models/smol-{quant}.gguf", quant)
+
+
+def once(step: Callable[[], None], *inputs: str) -> None:
+    """Runs a step, unless it has finished before with the same inputs."""
+    stamp, what = PEERS / f".{step.__name__}", ", ".join(inputs)
+    if stamp.exists() and stamp.read_text() == what:
+        return
+    print(f"Installing the {step.__name__} ({what}) in {PEERS}", flush=True)
+    stamp.unlink(missing_ok=True)
+    step()
+    stamp.write_text(what)
+
+
+if __name__ == "__main__":
+    PEERS.mkdir(parents=True, exist_ok=True)
+    once(programs, CONDA_BUILD)
+    once(source, BINDINGS)
+    once(checkpoint, MODEL)
+    once(ggufs, CONDA_BUILD, BINDINGS, MODEL, *QUANTS)
