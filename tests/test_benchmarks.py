@@ -1,10 +1,7 @@
-"""The shares of right verdicts, each with its pass mark."""
+"""The shares of right verdicts that the docs claim, each held just under its claim."""
 
 import json
 import runpy
-import subprocess
-import sys
-import time
 
 import checkpoints
 import pytest
@@ -12,22 +9,31 @@ import torch
 import transformers as hf
 import wrong_engines
 from servers import program
-from support import ROOT, peer
+from support import ROOT, SHARED, peer
 
 import workbench as wb
 from workbench.faults.fault import FaultSpec
 from workbench.runners.checkpoint import open_checkpoint
 from workbench.runners.engines import transformers_engine
 
-pytestmark = pytest.mark.slow
-FIELD_MARK = 10  # of 12 faults
+pytestmark = pytest.mark.benchmark
+BLAME = runpy.run_path(str(ROOT / "tools/blame_benchmark.py"))
+SLACK = 2  # cases that another processor's rounding may turn, since it changes the text too
+MOST_CALLED_HEALTHY = 2  # each changes one close choice, just as rounding does
+FIELD = SHARED / "cases/field/answers.json"
+FIELD_CASES = json.loads(FIELD.read_text()) if FIELD.exists() else {"absent": None}
 
 
-def test_blame_on_faults_planted_in_a_specimen():
-    command = [sys.executable, ROOT / "tools/blame_benchmark.py", "specimen:gemma4"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    print(done.stdout)
-    assert done.returncode == 0, done.stderr[-2000:]
+def test_blame_on_faults_planted_in_the_specimens():
+    recorded, right = json.loads((ROOT / "tests/verdicts/blame.json").read_text()), BLAME["RIGHT"]
+    found = {(source, case): kind for source in recorded for case, kind in BLAME["outcomes"](source).items()}
+    before = {(source, case): kind for source, cases in recorded.items() for case, kind in cases.items()}
+    worse = {case: found.get(case, "the same text") for case in before if before[case] == right != found.get(case)}
+    assert len(worse) <= SLACK, worse
+    assert [case for case in worse if case[1] not in wb.FAULTS] == [], "a healthy engine did not pass"
+    assert [case for case, kind in found.items() if kind == BLAME["WRONG"]] == []
+    called_healthy = [case for case, kind in found.items() if kind == "healthy"]
+    assert len(called_healthy) <= MOST_CALLED_HEALTHY, called_healthy
 
 
 @pytest.mark.parametrize(
@@ -41,27 +47,23 @@ def test_blame_on_faults_planted_in_a_specimen():
     ],
 )
 def test_the_benchmarks_quiet_faults_are_not_called_healthy(specimen, fault):
-    benchmark, model = runpy.run_path(str(ROOT / "tools/blame_benchmark.py")), wb.load(f"specimen:{specimen}", "cpu")
-    result = wb.blame(model, benchmark["samples_from"](model.on("reference").with_fault(fault), benchmark["PROMPTS"]))
+    model = wb.load(f"specimen:{specimen}", "cpu")
+    result = wb.blame(model, BLAME["samples_from"](model.on("reference").with_fault(fault), BLAME["PROMPTS"]))
     assert result.undecided and f"whether it has {fault}" in result.summary
 
 
-def test_blame_on_bugs_rebuilt_from_public_reports(shared):
-    named = 0
-    for case, answer in json.loads((shared / "cases/field/answers.json").read_text()).items():
-        start = time.monotonic()
-        result = wb.blame(peer(f"models/{answer['model']}"), shared / "cases/field" / case)
-        print(f"{case}, {time.monotonic() - start:.0f} s: {result.summary}")
-        found = [FaultSpec.parse(fault).fault for fault in result.faults]
-        truth = [FaultSpec.parse(answer["fault"].split()[0]).fault] if answer["fault"] else []
-        assert result.ok == (not truth) and found in ([], truth), f"{case}: {result.summary}"
-        named += bool(found)
-    assert named >= FIELD_MARK
+@pytest.mark.parametrize("case", FIELD_CASES)
+def test_blame_on_bugs_rebuilt_from_public_reports(shared, case):
+    answer = FIELD_CASES[case]
+    result = wb.blame(peer(f"models/{answer['model']}"), shared / "cases/field" / case)
+    truth = [FaultSpec.parse(answer["fault"].split()[0]).fault] if answer["fault"] else []
+    assert result.ok == (not truth), result.summary
+    assert [FaultSpec.parse(fault).fault for fault in result.faults] == truth, result.summary
 
 
 def test_check_on_bugs_that_are_in_no_table(tmp_path):
     source = checkpoints.random_model("llama3")
-    assert wrong_engines.passes(source, checkpoints.write(tmp_path / "m.gguf", "llama3", source))
+    assert wrong_engines.missed(source, checkpoints.write(tmp_path / "m.gguf", "llama3", source)) == []
 
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16])
@@ -82,7 +84,7 @@ def test_check_does_not_accuse_a_cache_of_16_bits(kind, passes):
 
 def test_check_passes_llama_server_on_a_real_model():
     source = peer("models/smol-Q4_K_M.gguf")
-    with program([peer("llama/bin/llama-server"), "-m", source, "--host", "127.0.0.1", "-t", 2], "/health") as url:
+    with program([peer("llama/bin/llama-server"), "-m", source, "--host", "127.0.0.1", "-t", 1], "/health") as url:
         assert wb.check(source, url).ok
 
 

@@ -2,7 +2,7 @@
 
     python tests/wrong_engines.py CHECKPOINT GGUF
 
-That prints what `check` makes of each, and exits with 1 under the pass mark.
+That prints what `check` makes of each, and exits with 1 if it misses one.
 """
 
 import sys
@@ -18,7 +18,6 @@ import workbench as wb
 from workbench.runners.checkpoint import open_checkpoint
 from workbench.runners.engines import transformers_engine
 
-PASS_MARK = 0.9  # the share of the bugs whose stage is right
 BUGS = {}  # from a name to the stage that should fail, the layer if it is in one, and what makes it
 
 
@@ -185,18 +184,19 @@ def decode_reads_one_page(model):
     yield masking(lambda query, key, _: (key <= query) & ((key > query - 128) | (len(query) > 1)))
 
 
-def passes(model, source):
-    """No bug may be passed, or be given a known fault's name, and nearly all must fail at their own stage."""
-    right, misleading = 0, 0
+def missed(model, source):
+    """The bugs that do not fail at their own stage, or that are given a known fault's name."""
+    names = []
     for name, (stage, *_) in BUGS.items():
         start = time.monotonic()
         with wrong(model, name) as engine:
             result = wb.check(source, engine)
-        right, misleading = right + (result.stage == stage), misleading + bool(result.ok or result.faults)
+        if result.stage != stage or result.faults:
+            names.append(name)
         print(f"{name} ({stage}), {time.monotonic() - start:.0f} s: {result.summary}", flush=True)
-    print(f"The stage is right for {right} of {len(BUGS)}.")
-    return right >= PASS_MARK * len(BUGS) and not misleading
+    print(f"The verdict is right for {len(BUGS) - len(names)} of {len(BUGS)}.")
+    return names
 
 
 if __name__ == "__main__":
-    sys.exit(not passes(open_checkpoint(sys.argv[1]), sys.argv[2]))
+    sys.exit(bool(missed(open_checkpoint(sys.argv[1]), sys.argv[2])))

@@ -3,12 +3,11 @@
     python tools/blame_benchmark.py [MODEL ...]
 
 It prints Markdown: how many verdicts were right on each model, by default the specimens, and each one that was not.
-It exits with 1 unless every healthy engine passes, no wrong fault is named, and both pass marks are reached.
+`make benchmarks` holds the specimens to their recorded verdicts, in tests/verdicts/blame.json.
 """
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
@@ -21,10 +20,8 @@ from workbench.kernels.reference import Backend, Matrix
 from workbench.model import Model
 
 SPECIMENS = ["specimen:gemma2", "specimen:gemma3", "specimen:gemma4"]
-RIGHT, WRONG, SAME_TEXT = "right", "a wrong fault", "same text"
+RIGHT, WRONG = "right", "a wrong fault"
 OUTCOMES = (RIGHT, "ambiguous", "undecided", "unknown", "healthy", WRONG)
-PASS_MARK = 0.75  # of the faults that change the text: some print one token for ever, or change one close choice
-MOST_CALLED_HEALTHY = 2  # over all the models: each changes one close choice, just as rounding does
 NEW_TOKENS = 40
 PROMPTS = [
     ("Everyone", False),
@@ -67,33 +64,31 @@ def outcome(model: Model, samples: list[dict], truth: str | None) -> str:
     return RIGHT if result.verdict == "healthy" and truth is None else result.verdict
 
 
-def outcomes(source: str) -> Iterator[tuple[str | None, str]]:
-    """Yields each true fault, or None for a healthy run, with its outcome."""
+def outcomes(source: str) -> dict[str, str]:
+    """The outcome of each healthy run, as "healthy 1" and so on, and of each fault that changes the text."""
     model = wb.load(source, "cpu")
     engine = replace(model, backend=Unpacked(model.backend.device, model.backend.threads))
     runs = [samples_from(engine, prompts) for prompts in [PROMPTS, *HEALTHY_PROMPTS]]
-    for samples in runs:
-        yield None, outcome(model, samples, None)
+    found = {f"healthy {n}": outcome(model, samples, None) for n, samples in enumerate(runs, 1)}
     for name in tqdm([name for name, fault in wb.FAULTS.items() if not fault.why_not(model.parts)], source):
         samples = samples_from(engine.with_fault(name), PROMPTS)
-        yield name, SAME_TEXT if samples == runs[0] else outcome(model, samples, name)
+        if samples != runs[0]:
+            found[name] = outcome(model, samples, name)
+    return found
 
 
-def main(sources: list[str]) -> bool:
+def main(sources: list[str]) -> None:
     columns = ["Model", "Healthy engines passed", "Faults that changed the text", *(f"… {kind}" for kind in OUTCOMES)]
-    rows, missed, total, cleared = [columns, ["---"] * len(columns)], [], Counter[str](), True
+    rows, missed = [columns, ["---"] * len(columns)], []
     for source in sources:
-        found = list(outcomes(source))
-        healthy = [kind for truth, kind in found if truth is None]
-        counts = Counter(kind for truth, kind in found if truth and kind != SAME_TEXT)
-        total, cleared = total + counts, cleared and set(healthy) == {RIGHT}
+        found = outcomes(source)
+        healthy = [kind for case, kind in found.items() if case not in wb.FAULTS]
+        counts = Counter(kind for case, kind in found.items() if case in wb.FAULTS)
         passed = f"{healthy.count(RIGHT)} of {len(healthy)}"
         rows.append([source, passed, str(counts.total()), *(str(counts[kind]) for kind in OUTCOMES)])
-        missed += [f"- {source}, `{truth or 'healthy'}`: {kind}" for truth, kind in found if kind != RIGHT]
+        missed += [f"- {source}, `{case}`: {kind}" for case, kind in found.items() if kind != RIGHT]
     print(*(f"| {' | '.join(row)} |" for row in rows), "", *missed, sep="\n")
-    honest = cleared and not total[WRONG] and total["healthy"] <= MOST_CALLED_HEALTHY
-    return honest and total[RIGHT] >= PASS_MARK * total.total()
 
 
 if __name__ == "__main__":
-    sys.exit(not main(sys.argv[1:] or SPECIMENS))
+    main(sys.argv[1:] or SPECIMENS)
