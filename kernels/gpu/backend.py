@@ -12,15 +12,13 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from workbench.kernels.gpu import norm, recurrence
+from workbench.kernels.gpu.attention import decode_attention, prefill_attention, rotate_and_store
 from workbench.kernels.gpu.card import check_card
-from workbench.kernels.gpu.decode_attention import decode_attention
-from workbench.kernels.gpu.embed import embed
+from workbench.kernels.gpu.dequantize import embed
 from workbench.kernels.gpu.gate import gate as apply_gate
 from workbench.kernels.gpu.matmul import matmul
 from workbench.kernels.gpu.matvec import matvec
 from workbench.kernels.gpu.planes import PACKABLE, PANEL_ROWS, Planes, lay_out, repack
-from workbench.kernels.gpu.prefill_attention import prefill_attention
-from workbench.kernels.gpu.rope import rotate_and_store
 from workbench.kernels.gpu.tiles import INTERPRETER_TILES, Tiles, load_tiles
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import BATCH, KV, Activation, Backend, CosSin, Decay, KVCache, Matrix, Scoring

@@ -4,10 +4,14 @@
 masked: callers keep `octet` within the row, and rows past the end read the last panel again.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from workbench.kernels.gpu.overlap import COMPILED
+from workbench.kernels.gpu.launch import COMPILED, await_inputs, ceil_div, launch, power_of_two
+from workbench.kernels.gpu.planes import Planes
+from workbench.kernels.gpu.tiles import Tiles
 
 UNIT = tl.constexpr(2.0**-22)  # 2^-149 times the largest power of two in float32
 
@@ -156,3 +160,27 @@ def dequantize(rows: tl.tuple, octet: tl.tensor, L: tl.constexpr) -> tl.tensor:
     if L.bias:
         tile += (factor(rows, octet, L.bias, L.group_biases, L) * (1 / L.divisor))[:, :, None, None, None]
     return tl.reshape(tile, (a.shape[0], 8 * a.shape[1]))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def embed_kernel(
+    table: tl.tensor, ids: tl.tensor, out: tl.tensor, tokens: tl.tensor,
+    L: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Embedding lookup: out[token] = table[ids[token]], dequantizing only those rows."""
+    await_inputs()
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    octet = tl.program_id(1) * (COLUMNS // 8) + tl.arange(0, COLUMNS // 8)[None, :]
+    rows = locate(table, tl.load(ids + token, token < tokens, 0), L)
+    weights = dequantize(rows, tl.minimum(octet, L.octets - 1), L)
+    tl.store(out + token * L.columns + column, weights, (token < tokens) & (column < L.columns))
+
+
+def embed(table: Planes, ids: Tensor, tiles: Tiles) -> Tensor:
+    out = torch.empty(len(ids), table.layout.columns, device=ids.device)
+    columns = min(power_of_two(8 * table.layout.octets), tiles.elements)
+    tokens = tiles.elements // columns
+    grid = ceil_div(len(ids), tokens), ceil_div(table.layout.columns, columns)
+    launch(embed_kernel, grid, table.data, ids, out, len(ids), L=table.layout, TOKENS=tokens, COLUMNS=columns)
+    return out

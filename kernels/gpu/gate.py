@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.kernels.gpu.launch import ceil_div, launch
-from workbench.kernels.gpu.overlap import await_inputs
+from workbench.kernels.gpu.launch import await_inputs, ceil_div, launch
 from workbench.kernels.gpu.tiles import Tiles
 from workbench.kernels.reference import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from workbench.kernels.gpu.dequantize import dequantize, locate
 from workbench.kernels.gpu.gate import gated
-from workbench.kernels.gpu.launch import ceil_div, launch, three
-from workbench.kernels.gpu.overlap import COMPILED, await_inputs
+from workbench.kernels.gpu.launch import COMPILED, await_inputs, ceil_div, launch, three
 from workbench.kernels.gpu.planes import Planes
 from workbench.kernels.gpu.tiles import Tiles
 from workbench.kernels.reference import BATCH, Activation

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from workbench.kernels.gpu.dequantize import codes, factor, locate, raised
 from workbench.kernels.gpu.gate import gated
-from workbench.kernels.gpu.launch import ceil_div, launch, power_of_two, three
-from workbench.kernels.gpu.overlap import await_inputs, prefetch
+from workbench.kernels.gpu.launch import await_inputs, ceil_div, launch, power_of_two, prefetch, three
 from workbench.kernels.gpu.planes import Planes
 from workbench.kernels.gpu.tiles import Tiles
 from workbench.kernels.reference import Activation

@@ -7,8 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.kernels.gpu.launch import ceil_div, launch, power_of_two
-from workbench.kernels.gpu.overlap import await_inputs
+from workbench.kernels.gpu.launch import await_inputs, ceil_div, launch, power_of_two
 from workbench.kernels.gpu.tiles import Tiles
 
 

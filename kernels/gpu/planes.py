@@ -16,6 +16,7 @@ Where an octet is several words (8-bit codes, and floats), `low` has every octet
 
 from dataclasses import dataclass
 from functools import cache
+from math import ceil
 from typing import NamedTuple
 
 import gguf
@@ -24,7 +25,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from workbench.kernels.gpu.formats import FORMATS
-from workbench.kernels.gpu.launch import ceil_div
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 
 PACKABLE = FLOATS | frozenset(FORMATS)
@@ -65,7 +65,7 @@ class Planes(NamedTuple):
 
 @cache
 def lay_out(quant: Quant, rows: int, columns: int) -> Layout:
-    octets = ceil_div(columns, 8)
+    octets = ceil(columns / 8)
     if quant in FLOATS:
         bits = 8 * gguf.GGML_QUANT_SIZES[quant][1]
         return Layout(quant.name, rows, columns, octets, PANEL_ROWS * octets * bits, bits)
@@ -81,7 +81,7 @@ def lay_out(quant: Quant, rows: int, columns: int) -> Layout:
     for plane, size in row_bytes.items():
         if size:
             offsets[plane] = end
-            end += ceil_div(PANEL_ROWS * size, ALIGNMENT) * ALIGNMENT
+            end += ceil(PANEL_ROWS * size / ALIGNMENT) * ALIGNMENT
     zero = -min(form.levels) if form.levels else form.zero
     table = bytes(level + zero for level in form.levels)
     return Layout(
@@ -122,8 +122,8 @@ def split(stored: Tensor, quant: Quant, layout: Layout) -> dict[int, Tensor]:
 def repack(tensor: QuantizedTensor, device: torch.device) -> Planes:
     """Sends the file's bytes to the device a slice at a time, and rearranges them there."""
     layout = lay_out(tensor.quant, tensor.rows, tensor.columns)
-    data = torch.zeros(ceil_div(tensor.rows, PANEL_ROWS), layout.panel_bytes, dtype=torch.uint8, device=device)
-    at_once = ceil_div(PACK_WEIGHTS, PANEL_ROWS * tensor.columns)
+    data = torch.zeros(ceil(tensor.rows / PANEL_ROWS), layout.panel_bytes, dtype=torch.uint8, device=device)
+    at_once = ceil(PACK_WEIGHTS / (PANEL_ROWS * tensor.columns))
     for panels, part in zip(data.split(at_once), tensor.slices(PANEL_ROWS * at_once), strict=True):
         stored = pad(torch.from_numpy(part.data.copy()).to(device), (0, 0, 0, -part.rows % PANEL_ROWS))
         part.release()
