@@ -110,7 +110,7 @@ class TritonBackend(Backend):
         return self._multiply(x, [gate.packed, up.packed], activation)[0]
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return norm.rms_norm(x, weight, eps, self.tiles)
+        return norm.add_norm(x, None, None, weight, eps, self.tiles)[1]
 
     def add_norm(
         self, x: Tensor, branch: Tensor, branch_weight: Tensor | None, weight: Tensor, eps: float
@@ -118,13 +118,7 @@ class TritonBackend(Backend):
         return norm.add_norm(x, branch, branch_weight, weight, eps, self.tiles)
 
     def attend(
-        self,
-        q: Tensor,
-        kv: KV | None,
-        cos_sin: CosSin | None,
-        cache: KVCache,
-        start: Tensor,
-        scoring: Scoring,
+        self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, cache: KVCache, start: Tensor, scoring: Scoring
     ) -> Tensor:
         if len(q) == 1:
             return self._tiled(decode_attention, q, kv, cos_sin, [cache], start, scoring)

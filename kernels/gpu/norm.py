@@ -1,7 +1,5 @@
 """RMSNorm, x / sqrt(mean(x^2) + eps) * weight, alone or fused with the residual sum before it."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -35,24 +33,15 @@ def norm_kernel(
     tl.store(out + index, normalize(values, weights, eps, WIDTH), inside)
 
 
-def launch_norm(x: Tensor, *arguments: Any, width: int, tiles: Tiles) -> None:
-    rows, padded = x.numel() // width, power_of_two(width)
+def add_norm(
+    x: Tensor, branch: Tensor | None, branch_weight: Tensor | None, weight: Tensor, eps: float, tiles: Tiles
+) -> tuple[Tensor, Tensor]:
+    """Returns the sum and its norm. With no branch, the sum is x."""
+    total, out = None if branch is None else torch.empty_like(x), torch.empty_like(x)
+    rows, padded = x.numel() // len(weight), power_of_two(len(weight))
     at_once = max(1, tiles.elements // padded)
     launch(
-        norm_kernel, (ceil_div(rows, at_once),), x, *arguments, rows,
-        WIDTH=width, ROWS=at_once, PADDED=padded, num_warps=min(max(4, padded // 256), tiles.norm_warps),
+        norm_kernel, (ceil_div(rows, at_once),), x, branch, branch_weight, weight, total, out, float(eps), rows,
+        WIDTH=len(weight), ROWS=at_once, PADDED=padded, num_warps=min(max(4, padded // 256), tiles.norm_warps),
     )  # fmt: skip
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float, tiles: Tiles) -> Tensor:
-    out = torch.empty_like(x)
-    launch_norm(x, None, None, weight, None, out, float(eps), width=len(weight), tiles=tiles)
-    return out
-
-
-def add_norm(
-    x: Tensor, branch: Tensor, branch_weight: Tensor | None, weight: Tensor, eps: float, tiles: Tiles
-) -> tuple[Tensor, Tensor]:
-    total, out = torch.empty_like(x), torch.empty_like(x)
-    launch_norm(x, branch, branch_weight, weight, total, out, float(eps), width=len(weight), tiles=tiles)
-    return total, out
+    return x if total is None else total, out
