@@ -1,9 +1,9 @@
 """A plot's labels tell its files apart, however long their names are."""
 
+import pandas as pd
 import pytest
 
-from workbench.display.measure_plots import Dot, quality_against_cost, score_intervals
-from workbench.display.quant_plots import kl_against_size
+from workbench.display.measure_plots import kl_against_size, quality_against_cost, score_intervals
 
 STEM, TAIL = "Meta-Llama-3.1-8B-Instruct-abliterated-long-context", "imatrix-calibrated-on-wikitext-and-code.gguf"
 
@@ -18,11 +18,12 @@ STEM, TAIL = "Meta-Llama-3.1-8B-Instruct-abliterated-long-context", "imatrix-cal
     ],
 )
 def test_long_names_keep_what_tells_them_apart(names, telling):
-    panels = {"mmlu": [Dot(name, (0.5, 0.4, 0.6), "matches", True, []) for name in names]}
-    rows = score_intervals(panels, "")
+    line = {"benchmark": "mmlu", "score": 0.5, "low": 0.4, "high": 0.6, "correct": 5, "verdict": "matches"}
+    table = pd.DataFrame({"model": names, **line})
+    rows = score_intervals(table, {}, "")
     keyed = (
-        quality_against_cost(panels, dict.fromkeys(names, (1, 1.0))),
-        kl_against_size(dict.fromkeys(names, (1, 0.2, 0.1, 0.3)), None),
+        quality_against_cost(table, dict.fromkeys(names, (1, 1.0))),
+        kl_against_size(pd.DataFrame({"file": names, "size": 1, "kl": 0.2, "kl_low": 0.1, "kl_high": 0.3}), None),
     )
     ticks = [figure.axes[0].get_yticklabels() for figure in (rows, rows.draw_narrow())]
     for texts in *ticks, *(figure.legends[0].texts for figure in keyed):

@@ -21,7 +21,7 @@ from workbench.errors import unknown
 from workbench.faults.catalogue import FAULTS, find_fault
 from workbench.files.source import Source, packaged
 from workbench.files.source import read_passage as read_text
-from workbench.measure.depths import depth_curves
+from workbench.measure.speed import depth_curves
 from workbench.model import Model
 from workbench.output import Kind, atomic, output_path, starts_with
 

@@ -12,7 +12,7 @@ import workbench as wb
 from workbench.cli import main
 from workbench.diagnostics.probes import probe
 from workbench.kernels.quantized import Quant
-from workbench.measure.depths import depth_curves
+from workbench.measure.speed import depth_curves
 from workbench.runners.rounding import exactly, roughly
 
 FILE = "specimen:gemma3"

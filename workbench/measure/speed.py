@@ -1,10 +1,10 @@
-"""Tokens a second, with the ceiling that memory sets."""
+"""Tokens a second, with the ceiling that memory sets: at one depth of the context, or at several on each back end."""
 
 import math
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,14 @@ from workbench.display.progress import progress
 from workbench.engine.cache import Cache, check_fits
 from workbench.engine.generation import greedy
 from workbench.files.source import DEFAULT_SOURCE, Source
-from workbench.measure.llama_bench import Peer, Round, find_peer, own_peak, run_round
+from workbench.kernels.select import make_backend, offers_card, usable_backends
+from workbench.measure.llama_bench import LlamaBench, Round, own_peak
 from workbench.model import Model, as_model
 from workbench.result import Result, result
+
+PROMPT_TOKENS, NEW_TOKENS = 64, 16  # of a short run
+REFERENCE_TOKENS = 2  # that back end dequantizes every weight for each, so more would only take longer
+REFERENCE_BYTES = 400e6  # and it takes many seconds a token on a larger file
 
 
 @dataclass(frozen=True)
@@ -36,18 +41,9 @@ class Speeds:
     def row(self) -> Row:
         row: dict[str, Any] = {}
         for phase, rates in ("prefill", self.prefill), ("decode", self.decode):
-            row |= {f"{phase} tok/s": statistics.median(rates), f"{phase} spread": f"±{spread(rates):.0%}"}
+            half_range = (max(rates) - min(rates)) / 2
+            row |= {f"{phase} tok/s": median(rates), f"{phase} spread": f"±{half_range / median(rates):.0%}"}
         return row | {"peak MB": round(self.peak_memory / 1e6) or None}
-
-
-def spread(rates: Sequence[float]) -> float:
-    """Half the range, as a share of the median."""
-    return (max(rates) - min(rates)) / 2 / statistics.median(rates)
-
-
-def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    """Round by round, so that a change in the machine's load falls on both alike."""
-    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 @result
@@ -60,38 +56,26 @@ class Throughput(Result):
     new_tokens: int
     depth: int
     speeds: Speeds
-    peer: Speeds | None
     bytes_per_token: int  # the weights and the cache that one decoding step reads
     cache_bytes: int
-    bandwidth: float  # bytes a second, measured
+    bandwidth: float = math.nan  # bytes a second, measured
+    peer: Speeds | None = None
     peer_name: str = "llama.cpp"
-    _derived = (
-        "prefill_tokens_per_second",
-        "decode_tokens_per_second",
-        "bandwidth_share",
-        "prefill_ratio",
-        "decode_ratio",
-    )
+    prefill_ratio: float | None = None  # to the peer, round by round, so that a change of load falls on both alike
+    decode_ratio: float | None = None
+    _derived = ("prefill_tokens_per_second", "decode_tokens_per_second", "bandwidth_share")
 
     @property
     def prefill_tokens_per_second(self) -> float:
-        return statistics.median(self.speeds.prefill)
+        return median(self.speeds.prefill)
 
     @property
     def decode_tokens_per_second(self) -> float:
-        return statistics.median(self.speeds.decode)
+        return median(self.speeds.decode)
 
     @property
     def bandwidth_share(self) -> float:
         return self.decode_tokens_per_second * self.bytes_per_token / self.bandwidth
-
-    @property
-    def prefill_ratio(self) -> float | None:
-        return ratio(self.speeds.prefill, self.peer.prefill) if self.peer else None
-
-    @property
-    def decode_ratio(self) -> float | None:
-        return ratio(self.speeds.decode, self.peer.decode) if self.peer else None
 
     @property
     def summary(self) -> str:
@@ -105,17 +89,16 @@ class Throughput(Result):
         return {self.backend: self.speeds} | ({self.peer_name: self.peer} if self.peer else {})
 
     def plot(self) -> Any:
-        from workbench.display.speed_plots import speed_bars
+        from workbench.display.measure_plots import speed_bars
 
         return speed_bars({name: (speeds.prefill, speeds.decode) for name, speeds in self.programs().items()})
 
     def _rows(self) -> Sequence[Row]:
-        return [
-            {"program": name, "depth": self.depth, **speeds.row(), "cache MB": self.cache_bytes / 1e6,
-             "MB read per token": self.bytes_per_token / 1e6,
-             "share of bandwidth": f"{statistics.median(speeds.decode) * self.bytes_per_token / self.bandwidth:.1%}"}
-            for name, speeds in self.programs().items()
-        ]  # fmt: skip
+        sizes, rows = {"cache MB": self.cache_bytes / 1e6, "MB read per token": self.bytes_per_token / 1e6}, list[Row]()
+        for name, speeds in self.programs().items():
+            share = f"{median(speeds.decode) * self.bytes_per_token / self.bandwidth:.1%}"
+            rows.append({"program": name, "depth": self.depth, **speeds.row(), **sizes, "share of bandwidth": share})
+        return rows
 
     def _parts(self) -> Sequence[Part]:
         method = (
@@ -165,11 +148,11 @@ def time_round(model: Model, cache: Cache, prompt: list[int], new: list[int]) ->
         greedy(step(token)[0])
     decode = len(new) / (time.perf_counter() - began)
     cache.restore(at_depth)
-    return Round(prefill, decode, own_peak())
+    return prefill, decode, own_peak()
 
 
 def time_rounds(
-    model: Model, prompt_tokens: int, new_tokens: int, depth: int, repeats: int, peer: Peer | None = None
+    model: Model, prompt_tokens: int, new_tokens: int, depth: int, repeats: int, peer: LlamaBench | None = None
 ) -> Throughput:
     """All but the bandwidth, whose test array would count in the peak memory of any later run."""
     backend, length = model.backend, depth + max(prompt_tokens, new_tokens)
@@ -184,14 +167,19 @@ def time_rounds(
     for _ in progress(range(repeats), "Timing"):
         ours.append(time_round(model, cache, ids[:prompt_tokens], ids[:new_tokens]))
         if peer:
-            theirs.append(run_round(peer, model.file.paths[0], prompt_tokens, new_tokens, backend.threads))
-    return Throughput(
-        model.name, backend.name, backend.describe(), backend.threads, prompt_tokens, new_tokens, depth,
-        Speeds.of(ours), Speeds.of(theirs) if theirs else None,
-        bytes_per_token=weight_bytes_per_token(model) + cache_bytes_per_token(cache, depth + math.ceil(new_tokens / 2)),
-        cache_bytes=sum(2 * kv.keys.nbytes for kv in cache.kv.values()) + state_bytes(cache),
-        bandwidth=math.nan,
-    )  # fmt: skip
+            theirs.append(peer.time_round(model.file.paths[0], prompt_tokens, new_tokens, backend.threads))
+    read = weight_bytes_per_token(model) + cache_bytes_per_token(cache, depth + math.ceil(new_tokens / 2))
+    held = sum(2 * kv.keys.nbytes for kv in cache.kv.values()) + state_bytes(cache)
+    about = model.name, backend.name, backend.describe(), backend.threads
+    timed = Throughput(*about, prompt_tokens, new_tokens, depth, Speeds.of(ours), read, held)
+    if peer is None:
+        return timed
+    prefill, decode = np.median(np.array(ours)[:, :2] / np.array(theirs)[:, :2], axis=0).tolist()
+    return replace(timed, peer=Speeds.of(theirs), peer_name=peer.name, prefill_ratio=prefill, decode_ratio=decode)
+
+
+def decode_speed(model: Model) -> float:
+    return time_rounds(model, 1, min(NEW_TOKENS, model.config.context_length), 0, 3).decode_tokens_per_second
 
 
 @public
@@ -205,7 +193,70 @@ def benchmark(
     against: PathLike | None = None,
 ) -> Throughput:
     """Times prefill and decode with `depth` tokens in the cache. `against` is a llama-bench to take turns with."""
-    peer = find_peer(as_path(against), depth) if against else None
+    peer = LlamaBench(as_path(against), depth) if against else None
     model = as_model(model)
     timed = time_rounds(model, prompt_tokens, new_tokens, depth, repeats, peer)
-    return replace(timed, bandwidth=model.backend.bandwidth(), peer_name=peer.name if peer else timed.peer_name)
+    return replace(timed, bandwidth=model.backend.bandwidth())
+
+
+@result
+class DepthCurves(Result):
+    runs: list[Throughput]
+    skipped: list[str]
+
+    @property
+    def summary(self) -> str:
+        depths, backends = sorted({run.depth for run in self.runs}), dict.fromkeys(run.backend for run in self.runs)
+        return f"{self.runs[0].model} on {' and '.join(backends)}, with up to {depths[-1]:,} tokens in the context"
+
+    def plot(self) -> Any:
+        from workbench.display.measure_plots import speed_curves
+
+        return speed_curves([run.to_dict() for run in self.runs])
+
+    def _rows(self) -> Sequence[Row]:
+        return [row for run in self.runs for row in run._rows()]
+
+    def _parts(self) -> Sequence[Part]:
+        skipped = f"Not timed, to save time: {', '.join(self.skipped)}." if self.skipped else ""
+        return [Table("Runs", self._rows(), folded=True), skipped]
+
+
+@public
+def depth_curves(
+    model: Model, depths: Sequence[Count], seconds: float, repeats: int = 3, *, start: Throughput | None = None
+) -> DepthCurves:
+    """Each back end takes the depths in turn, for as long as the next is likely to fit in its `seconds`.
+
+    `start` is a benchmark of the model. It sets the token counts, and its own depth is not timed again.
+    """
+    prompt_tokens = start.prompt_tokens if start else min(PROMPT_TOKENS, model.config.context_length // 2)
+    most_new = start.new_tokens if start else min(NEW_TOKENS, prompt_tokens)
+    room = model.config.context_length - max(prompt_tokens, most_new)
+    runs, skipped = list[Throughput](), list[str]()
+    twins = {model.backend.name: model}
+    if offers_card() and "triton" not in twins and (chosen := model.on("auto")).backend.name == "triton":
+        twins["triton"] = chosen
+    for name in dict.fromkeys([*twins, *usable_backends()]):
+        if name == "reference" and runs and model.file.size > REFERENCE_BYTES:
+            skipped.append(name)
+            continue
+        deadline, twin, last = time.perf_counter() + seconds, twins.get(name) or model.on(name), None
+        new_tokens = min(REFERENCE_TOKENS, most_new) if name == "reference" else most_new
+        for depth in sorted({min(depth, room) for depth in depths} or {0}):
+            if last and time.perf_counter() + expected_seconds(last, depth) > deadline:
+                skipped.append(f"{name} at depth {depth}")
+                continue
+            timed = start and (start.backend, start.depth) == (name, depth)
+            last = start if start and timed else time_rounds(twin, prompt_tokens, new_tokens, depth, repeats)
+            runs.append(last)
+    backends = [twins[name].backend if name in twins else make_backend(name) for name in {run.backend for run in runs}]
+    bandwidths = {backend.name: backend.bandwidth() for backend in backends}
+    runs = [run if run is start else replace(run, bandwidth=bandwidths[run.backend]) for run in runs]
+    return DepthCurves(runs, skipped)
+
+
+def expected_seconds(run: Throughput, depth: int) -> float:
+    rounds = len(run.speeds.decode)
+    prefill = (depth + rounds * run.prompt_tokens) / run.prefill_tokens_per_second
+    return prefill + rounds * run.new_tokens / run.decode_tokens_per_second

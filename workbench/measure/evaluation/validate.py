@@ -19,7 +19,7 @@ from workbench.measure.evaluation.pairing import BASELINE, UNPAIRED, Line
 from workbench.measure.evaluation.scores import Score
 from workbench.measure.evaluation.settings import EvalSettings, names
 from workbench.measure.perplexity import Chunks, Context, Perplexity, chunks_of, cut, score_chunks
-from workbench.measure.speed import benchmark
+from workbench.measure.speed import decode_speed
 from workbench.model import Model, as_model
 from workbench.numerics.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.result import Advice, Skipped, Verdict, result
@@ -98,29 +98,19 @@ class Validation(Verdict):
 
     def plot(self) -> Any:
         """Each score with its interval, and any figure that was published for the same model."""
-        from workbench.display.measure_plots import Dot, score_intervals
+        from workbench.display.measure_plots import score_intervals
 
-        files = {model.name: model._file for model in self.models}
-        panels: dict[str, list[Dot]] = {}
-        for line in self._lines:
-            marks = [mark.value for mark in published.marks_for(files[line.model]) if mark.task == line.benchmark]
-            dot = Dot(line.model, line.score, line.verdict, line.correct is not None, marks)
-            panels.setdefault(line.benchmark, []).append(dot)
-        return score_intervals(panels, f"published in {published.CREDIT}")
+        marks = {(m.name, mark.task): mark.value for m in self.models for mark in published.marks_for(m._file)}
+        return score_intervals(self.table, marks, f"published in {published.CREDIT}")
 
     def plot_costs(self) -> Any:
         """Quality against size and speed, for the files as they are."""
-        from workbench.display.measure_plots import Dot, quality_against_cost
+        from workbench.display.measure_plots import quality_against_cost
 
-        costs = {m.name: (m.size, m.tokens_per_second) for m in self.models if m.tokens_per_second is not None}
+        costs = {m.name: (m.size / 1e6, m.tokens_per_second) for m in self.models if m.tokens_per_second is not None}
         if not costs:
             raise WorkbenchError("Every model here has a fault, and only files as they are have their speed measured.")
-        panels: dict[str, list[Dot]] = {}
-        for line in self._lines:
-            if line.model in costs:
-                dot = Dot(line.model, line.score, line.verdict, line.correct is not None, [])
-                panels.setdefault(line.benchmark, []).append(dot)
-        return quality_against_cost(panels, costs)
+        return quality_against_cost(self.table, costs)
 
     def _rows(self) -> Sequence[Row]:
         return self.rows
@@ -276,7 +266,7 @@ def validate(
                     noise = backend_noise(model, own)
             tokens = model.tokenizer.encode(passage, add_bos=False, special=False) if scored is not None else []
             evaluation = run(model, benchmarks)
-            speed = None if model.faults else benchmark(model, 1, 16).decode_tokens_per_second
+            speed = None if model.faults else decode_speed(model)
             name = distinct_name(model, [each.entrant.name for each in measured])
             entrant = Entrant(name, evaluation.sha256, model.file.size, model.faults, speed, model.file)
             measured.append(Measured(entrant, scored, found, tokens, evaluation.scores, model.backend.name))

@@ -83,7 +83,7 @@ class LossMap(Result):
 
     def plot(self) -> Any:
         """The KL of each matrix, by kind and layer."""
-        from workbench.display.quant_plots import kl_map
+        from workbench.display.measure_plots import kl_map
 
         return kl_map({(cell.kind, cell.layer): cell.kl for cell in self.cells}, self._reference.config.num_layers)
 

@@ -16,7 +16,7 @@ from workbench.measure.evaluation.validate import default_text, distinct_name, l
 from workbench.measure.perplexity import Chunks, Context, chunks_of
 from workbench.measure.quants.kinship import check_kinship
 from workbench.measure.quants.loss_map import LossMap, loss_map
-from workbench.measure.speed import time_rounds
+from workbench.measure.speed import decode_speed
 from workbench.model import Model, as_model
 from workbench.numerics import statistics
 from workbench.numerics.settings import compare_settings, settings_of
@@ -24,7 +24,6 @@ from workbench.result import Advice, Verdict, result
 
 CONTEXT = 512  # llama-perplexity's default
 MAP_TOKENS = 192  # a matrix's KL is then known to about a fifth, and matrices differ a hundredfold
-TIMED_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,9 @@ class Cost:
         if model.faults:  # as if it were written out
             size += stored - sum(tensor.data.size for tensor in model.file.tensors.values())
         _, low, high = statistics.mean(found.kl.ravel())
-        speed = time_rounds(model, 1, min(TIMED_TOKENS, model.config.context_length), 0, 3).decode_tokens_per_second
         return cls(
             name, size, 8 * stored / weights, found.mean_kl, max(low, 0), high, float(np.quantile(found.kl, 0.99)),
-            float(found.agrees.mean()), found.perplexity_ratio, speed,
+            float(found.agrees.mean()), found.perplexity_ratio, decode_speed(model),
         )  # fmt: skip
 
     def beats(self, other: "Cost") -> bool:
@@ -105,10 +103,9 @@ class Quants(Verdict):
 
     def plot(self) -> Any:
         """KL against size."""
-        from workbench.display.quant_plots import kl_against_size
+        from workbench.display.measure_plots import kl_against_size
 
-        points = {cost.file: (cost.size, cost.kl, cost.kl_low, cost.kl_high) for cost in self.files}
-        return kl_against_size(points, self.noise.kl if self.noise else None)
+        return kl_against_size(self.table, self.noise.kl if self.noise else None)
 
     @public
     def map(self, file: str | None = None, tokens: Annotated[int, Within(8)] = MAP_TOKENS) -> LossMap:
