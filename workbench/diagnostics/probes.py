@@ -53,7 +53,7 @@ def framed(model: Model, text: str, frame: str, tokens: int) -> tuple[list[int],
 class Excerpt(NamedTuple):
     ids: list[int]
     first: int  # the tokens before this one are given, and not scored
-    weight: float  # how many bytes of English one byte of it is worth
+    weight: float = 1.0  # how many bytes of English one byte of it is worth
 
     def losses(self, model: Model) -> np.ndarray:
         return np.nan_to_num(model.losses(self.ids, self.first), nan=100.0, posinf=100.0)

@@ -13,7 +13,7 @@ from workbench.diagnostics.probes import BEYOND_DOUBT, FLUENT, Excerpt, english,
 from workbench.display.document import cell
 from workbench.display.progress import progress
 from workbench.files.edit import Edit
-from workbench.files.fused import as_stored
+from workbench.files.tensors import as_stored
 from workbench.model import Model
 from workbench.text.turn import has_turn
 
@@ -35,7 +35,7 @@ def perplexity(model: Model, excerpts: Sequence[Excerpt]) -> float:
 def changed(model: Model, *changes: Change) -> Model:
     parts = model.parts
     for change in changes:
-        parts = parts.with_tensors(change(parts.tensors))
+        parts = parts.with_tensors({name: mend(parts.tensors[name]) for name, mend in change.items()})
     return replace(model, parts=parts)
 
 
@@ -117,7 +117,7 @@ class Ablation:
         for suspect in self.confirmed:
             before, after = perplexity(self.mended(but=suspect), excerpts), perplexity(mended, excerpts)
             evidence = f"With that undone, the probe's perplexity falls from {cell(before)} to {cell(after)}."
-            stored = as_stored(suspect.undo(mended.tensors).keys(), mended.tensors, mended.file.tensors, mended.config)
+            stored = as_stored(set(suspect.undo), mended.tensors, mended.file.tensors, mended.config)
             edit = Edit(suspect.repair, tensors=stored) if suspect.repair else None
             yield Finding("error", suspect.subject, f"{suspect.damage} {evidence}", edit, before, after)
 

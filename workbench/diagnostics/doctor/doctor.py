@@ -1,22 +1,21 @@
 """Runs every check on a file, and reports."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 from gguf import TokenType
 
-from workbench.arguments import PathLike, public
-from workbench.diagnostics.doctor import structure, suspects
+from workbench.arguments import public
+from workbench.diagnostics.doctor import structure
 from workbench.diagnostics.doctor.ablation import framings, perplexity
-from workbench.diagnostics.doctor.result import REPAIRED, SEVERITIES, Finding, Repair, write_repaired
+from workbench.diagnostics.doctor.result import NO_OFFSET, Checkup, Finding
 from workbench.diagnostics.doctor.scan import DEAD_ROWS, check_unused, check_values, scan
-from workbench.diagnostics.doctor.structure import check_layers
-from workbench.diagnostics.doctor.suspects import Suspect
+from workbench.diagnostics.doctor.suspects import Suspect, nominees, shifted_norms, wild_values
 from workbench.diagnostics.doctor.tokens import TEMPLATE, check_tokens
 from workbench.diagnostics.inspect import find_norms
 from workbench.diagnostics.probes import FLUENT
-from workbench.display.document import Part, Row, cell, some
+from workbench.display.document import some
 from workbench.display.progress import progress
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.config import read_config, why_not_runnable
@@ -29,109 +28,24 @@ from workbench.kernels.quantized import DECODABLE
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import meaning_of
 from workbench.model import Model, as_model, build
-from workbench.output import output_path
-from workbench.result import Advice, Skipped, Verdict, result
-from workbench.text.load_tokenizer import read_tokenizer
+from workbench.result import Skipped
 from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS
+from workbench.text.tokenizer import read_tokenizer
 
 RUN, PRE = "a run of the model", "tokenizer.ggml.pre"
 IN_LLAMA_CPP = "To run it in your own llama.cpp: `workbench compare CHECKPOINT FILE --llama-cpp DIR`."
+NOT_RUN = "It was not run, because of the errors. They may hide others."
 NOT_PROBED = "The probe was turned off, and only a run shows shifted norms and misplaced weights. Turn it back on."
-QUIRKY = "needs mending for other engines"
-NO_OFFSET = "The weights all centre on zero, so the converter's +1 is probably missing. No run confirmed it."
-FEWEST_NORMS, MOST_WILD = 12, 4  # the suspects of each kind that even a large model is put through
+SEVERITIES = ("error", "warning", "note")
 
 
-@result
-class Diagnosis(Verdict):
-    file: str
-    findings: list[Finding]  # the worst first
-    perplexity: float | None  # of the probe on the file as it is, if the model could be run
-    _file: GGUFFile
-    chat: bool = False  # whether the probe was framed as the model's own turn
-
-    @property
-    def _found(self) -> bool:
-        return any(finding.severity != "note" for finding in self.findings)
-
-    @property
-    def _headline(self) -> str:
-        faults = [finding for finding in self.findings if finding.severity != "note"]
-        if not faults:
-            return (
-                f"The header and values of {self.file} look sound"
-                if self.undecided
-                else f"No damage found in {self.file}"
-            )
-        if [finding.subject for finding in faults] == ["probe"]:
-            return f"{self.file} cannot predict plain text, and no cause was found"
-        mendable = sum(finding._edit is not None for finding in faults)
-        what = f"{self.file} {QUIRKY}" if self._only_quirks(faults) else f"Damage in {self.file}"
-        return f"{what}: {some([f.subject for f in faults], 2)} ({mendable} of {len(faults)} repairable)"
-
-    def _only_quirks(self, faults: Sequence[Finding]) -> bool:
-        """Whether these are all its publisher's ways, for which the loader allows."""
-        return {finding._edit for finding in faults} <= {change.edit for _, change in self._file.adaptations}
-
-    def _advice(self) -> Advice | None:
-        if not (faults := [finding for finding in self.findings if finding.severity != "note"]):
-            return None
-        first = min(faults, key=lambda f: (f.severity != "error", f.subject != "probe"))
-        lead = next((finding for finding in faults if finding.message == NO_OFFSET and finding is not first), None)
-        certain, others = first.severity == "error", [f.subject for f in faults if f not in (first, lead)]
-        state = "is damaged" if certain else "may be damaged"
-        headline = f"{self.file} {QUIRKY if self._only_quirks(faults) else state}"
-        one_name = " " not in first.subject  # and otherwise a list, which would bury the message
-        cause = f"{first.subject}: {first.message}" if one_name else f"{first.message} Found in: {first.subject}."
-        cause = f"In {lead.subject}: {lead.message} {first.message}" if lead and not certain else cause
-        cause += f" Also wrong: {some(others)}." if others else ""
-        left = [finding.subject for finding in faults if not finding._edit]
-        if len(left) == len(faults) or self._file.opaque:
-            remedy = "No edit can mend it." if certain else "No edit is known to mend it."
-            remedy += " Download or convert it again. To see where it parts from its checkpoint:"
-            return Advice(headline, cause, remedy, ["workbench", "compare", "CHECKPOINT", self.file], certain)
-        remedy = (
-            f"No edit can mend {some(left)}: download or convert the file again. To mend the rest:"
-            if left
-            else "Write a mended copy:"
-        )
-        mended = f"{self.file.removesuffix('.gguf')}-mended.gguf"
-        return Advice(headline, cause, remedy, ["workbench", "doctor", self.file, "--repair", mended], certain)
-
-    @public
-    def repair(self, out_path: PathLike, *, text_only: bool = True) -> Repair:
-        """Writes a new file with every edit that the findings call for. All else is copied byte for byte.
-
-        `text_only` leaves out the encoders and draft heads that ollama packs in, with which llama.cpp refuses a file.
-        """
-        return write_repaired(self._file, self.findings, output_path(out_path, REPAIRED, self._file.paths), text_only)
-
-    def _rows(self) -> Sequence[Row]:
-        return [
-            {
-                "severity": f.severity,
-                "subject": f.subject,
-                "message": f.message,
-                "repair": f._edit and f._edit.description,
-            }
-            for f in self.findings
-        ]
-
-    def _parts(self) -> Sequence[Part]:
-        reasons = {gap.reason for gap in self.unchecked}  # these are shown already
-        where = ", in the model's own turn" if self.chat else ""
-        probed = f"The probe's perplexity is {cell(self.perplexity)}{where}." if self.perplexity else ""
-        return [*(str(finding) for finding in self.findings if finding.message not in reasons), probed]
-
-
-class Examination:
+class Examiner:
     """The checks, in the order in which they are to be made, and what they have come to so far."""
 
     def __init__(self, file: GGUFFile) -> None:
         self.file = file
-        self.findings = [*structure.check_overlaps(file), *structure.check_key_types(file)]
-        self.findings += structure.check_adaptations(file)
-        self.checked, self.gaps = list[str](), list[Skipped]()
+        self.findings = list(structure.check_container(file))
+        self.checked, self.skipped = list[str](), list[Skipped]()
         self.doubts = list[str]()  # why a sound file might predict poorly when we run it
         self.perplexity: float | None = None
         self.backend: str | None = None
@@ -142,7 +56,7 @@ class Examination:
         if RUN in checks and "--llama-cpp" not in reason:
             reason = f"{reason} {IN_LLAMA_CPP}"
         self.findings.append(Finding("note", subject, reason))
-        self.gaps.append(Skipped(", ".join(checks), reason, essential=RUN in checks))
+        self.skipped.append(Skipped(", ".join(checks), reason, essential=RUN in checks))
 
     def check_settings(self) -> bool:
         """Returns whether the workbench knows this kind of model."""
@@ -151,7 +65,7 @@ class Examination:
         except Unsupported as error:
             subject = "general.architecture" if why_not_runnable(self.file) else "settings"
             self.unsupported(subject, str(error), "the settings", "the list of tensors", RUN)
-            self.findings += check_layers(self.file)
+            self.findings += structure.check_layers(self.file)
             self.checked.append("the layers against block_count and one another")
             return False
         except WorkbenchError as error:
@@ -168,12 +82,8 @@ class Examination:
 
     def check_tokenizer(self) -> np.ndarray:
         """Returns the ids of the tokens that text never becomes."""
-        pre = self.file.metadata.get(PRE)
-        if (
-            self.file.metadata.get("tokenizer.ggml.model") == "gpt2"
-            and isinstance(pre, str)
-            and pre not in PRE_TOKENIZERS
-        ):
+        kind, pre = self.file.metadata.get("tokenizer.ggml.model"), self.file.metadata.get(PRE)
+        if kind == "gpt2" and isinstance(pre, str) and pre not in PRE_TOKENIZERS:
             # They all split plain English much alike, so the other checks can go on.
             self.doubts.append(f"The workbench lacks the pre-tokenizer {pre!r}, so `load` refuses the file.")
             self.unsupported(PRE, self.doubts[-1], f"the pre-tokenizer {pre}")
@@ -189,7 +99,7 @@ class Examination:
         self.findings += (found := list(check_tokens(self.file, tokenizer)))
         if unrendered := [finding for finding in found if (finding.severity, finding.subject) == ("note", TEMPLATE)]:
             self.doubts.append("Its chat template takes no plain chat, so the text could not be put in its own turn.")
-            self.gaps.append(Skipped("the chat template", unrendered[0].message))
+            self.skipped.append(Skipped("the chat template", unrendered[0].message))
         self.checked.append("the vocabulary" if unrendered else "the vocabulary and the chat template")
         return np.flatnonzero(np.array(tokenizer.vocabulary.types) != TokenType.NORMAL)
 
@@ -200,7 +110,7 @@ class Examination:
         for name, tensor in progress(readable.items(), "Reading tensors"):
             found = scan(name, tensor)
             self.findings += check_unused(found) if name in unused else check_values(found, spare)
-            wild += suspects.wild_values(found)
+            wild += wild_values(found)
         self.checked.append(f"the values of {len(readable)} tensors")
         if unread := [name for name in [*self.file.tensors, *self.file.opaque] if name not in readable]:
             reason = f"Empty, or of a type that cannot be dequantized: {some(unread)}."
@@ -209,9 +119,7 @@ class Examination:
 
     def check_by_running(self, backend: str | Backend, wild: list[Suspect]) -> None:
         if any(finding.severity == "error" for finding in self.findings):
-            self.gaps.append(
-                Skipped(RUN, "It was not run, because of the errors. They may hide others.", essential=True)
-            )
+            self.skipped.append(Skipped(RUN, NOT_RUN, essential=True))
             return
         try:
             model = as_model(build(self.file, backend))
@@ -224,7 +132,7 @@ class Examination:
         self.checked.append(RUN)
         self.backend = model.backend.name
         for test in tests:
-            test.test_all(nominees(model, wild, test.affordable))
+            test.test_all(list(nominees(model.config, model.tensors, wild, test.affordable)))
             self.findings += test.findings()
             if known := test.known(test.mended()):
                 self.fluent, self.chat, self.perplexity = True, test.chat, perplexity(model, known)
@@ -240,27 +148,13 @@ class Examination:
         )
         if self.doubts:
             reason = " ".join([message, *self.doubts, IN_LLAMA_CPP])
-            self.gaps.append(Skipped("whether it predicts text", reason, essential=True))
+            self.skipped.append(Skipped("whether it predicts text", reason, essential=True))
             return
-        self.findings = [
-            replace(f, severity="warning", message=f.message.replace(DEAD_ROWS, "That may be why it predicts no text."))
-            if f.message.endswith(DEAD_ROWS)
-            else f
-            for f in self.findings
-        ]
+        for index, finding in enumerate(self.findings):
+            if finding.message.endswith(DEAD_ROWS):
+                accusing = finding.message.replace(DEAD_ROWS, "That may be why it predicts no text.")
+                self.findings[index] = Finding("warning", finding.subject, accusing)
         self.findings.append(Finding("warning", "probe", f"{message} Compare it with its checkpoint."))
-
-
-def nominees(model: Model, wild: list[Suspect], affordable: int) -> list[Suspect]:
-    tensors, norms = model.parts.tensors, find_norms(model.parts.tensors)
-    return [
-        *suspects.all_norms_shifted(norms, model.config.family),
-        *suspects.rows_misordered(model.config, tensors),
-        *suspects.heads_untiled(model.config, tensors),
-        *suspects.nibbles_mispacked(tensors),
-        *suspects.one_norm_shifted(norms)[: max(FEWEST_NORMS, affordable)],
-        *[suspect for suspect in wild if suspect.subject in tensors][:MOST_WILD],
-    ]
 
 
 def check_norm_offset(file: GGUFFile) -> Iterator[Finding]:
@@ -269,11 +163,11 @@ def check_norm_offset(file: GGUFFile) -> Iterator[Finding]:
     norms = [norm for norm in find_norms(file.tensors) if norm.name.startswith(("blk.", "output_norm."))]
     norms = [norm for norm in norms if family and family.offset_of(norm.name)]
     if norms and all(abs(norm.values.mean()) < 0.5 for norm in norms):
-        yield Finding("warning", suspects.shifted_norms(norms, -1).subject, NO_OFFSET)
+        yield Finding("warning", shifted_norms(norms, -1).subject, NO_OFFSET)
 
 
 @public
-def doctor(source: Source | Model = DEFAULT_SOURCE, *, probe: bool = True, backend: str = "auto") -> Diagnosis:
+def doctor(source: Source | Model = DEFAULT_SOURCE, *, probe: bool = True, backend: str = "auto") -> Checkup:
     """Examines a GGUF for damage. Without `probe` the model is not run, which can find damage but not rule it out.
 
     `backend` is for a source. A model has its own.
@@ -281,17 +175,17 @@ def doctor(source: Source | Model = DEFAULT_SOURCE, *, probe: bool = True, backe
     chosen = source.backend if isinstance(source, Model) else meaning_of(backend)
     file = adapted(source.file if isinstance(source, Model) else open_gguf(source))
     file.check_unchanged()
-    exam = Examination(file)
-    runnable = exam.check_settings()
-    wild = exam.check_values(exam.check_tokenizer())
+    examiner = Examiner(file)
+    runnable = examiner.check_settings()
+    wild = examiner.check_values(examiner.check_tokenizer())
     if runnable and probe:
-        exam.check_by_running(chosen, wild)
+        examiner.check_by_running(chosen, wild)
     elif runnable:
-        exam.gaps.append(Skipped(RUN, NOT_PROBED, essential=True))
-    if not exam.fluent:
-        exam.findings += check_norm_offset(file)
-    findings = sorted(exam.findings, key=lambda finding: SEVERITIES.index(finding.severity))
-    return Diagnosis(
-        file.name, findings, exam.perplexity, file, exam.chat,
-        checked=exam.checked, unchecked=exam.gaps, backend=exam.backend,
+        examiner.skipped.append(Skipped(RUN, NOT_PROBED, essential=True))
+    if not examiner.fluent:
+        examiner.findings += check_norm_offset(file)
+    findings = sorted(examiner.findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    return Checkup(
+        file.name, findings, examiner.perplexity, file, examiner.chat,
+        checked=examiner.checked, unchecked=examiner.skipped, backend=examiner.backend,
     )  # fmt: skip

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from workbench.arguments import public
-from workbench.diagnostics.doctor.doctor import RUN, Diagnosis, doctor
-from workbench.diagnostics.doctor.result import Finding
+from workbench.diagnostics.doctor.doctor import RUN, doctor
+from workbench.diagnostics.doctor.result import Checkup, Finding
 from workbench.diagnostics.inspect import NORM_NAME
 from workbench.diagnostics.probes import passage_ids
 from workbench.display.document import Part, Row, cell, command_line
-from workbench.measure.perplexity import exp
 from workbench.model import Model
 from workbench.result import Advice, Skipped, Verdict, result
 
@@ -22,21 +23,19 @@ QUESTION = "whether the norm weights are right"
 class NormCheck(Verdict):
     stored: float  # perplexity, with the weights as they are
     shifted: float  # and the lower of those with 1 more and with 1 less
-    _damage: Diagnosis  # with only the doctor's errors in norm weights
+    _damage: Checkup  # with only the doctor's errors in norm weights
     _derived = ("remedy",)
 
     @property
     def _found(self) -> bool:
-        return bool(self._damage.findings)
+        return self._damage._found
 
     @property
     def _headline(self) -> str:
         if advice := self._advice():
             return advice.cause.removesuffix(".")
-        return (
-            f"Perplexity is {cell(self.stored)} with the norm weights as stored, "
-            f"and at best {cell(self.shifted)} with 1 more or less"
-        )
+        stored, shifted = cell(self.stored), cell(self.shifted)
+        return f"Perplexity is {stored} with the norm weights as stored, and at best {shifted} with 1 more or less"
 
     @property
     def summary(self) -> str:
@@ -48,7 +47,7 @@ class NormCheck(Verdict):
         return f"{advice.remedy} {command_line(advice.command)}" if advice else ""
 
     def _advice(self) -> Advice | None:
-        return self._damage._advice() if self._found else None
+        return self._damage._advice()
 
     def _rows(self) -> Sequence[Row]:
         return [{"weights": "as stored", "perplexity": self.stored}, {"weights": "shifted", "perplexity": self.shifted}]
@@ -61,14 +60,14 @@ def about_norms(finding: Finding) -> bool:
     return finding.severity != "note" and bool(NORM_NAME.fullmatch(finding.subject) or " norms (" in finding.subject)
 
 
-def doubt(diagnosis: Diagnosis, rise: float) -> str:
+def doubt(checkup: Checkup, rise: float) -> str:
     """Why the weights cannot be called right, although the doctor has confirmed nothing against them."""
-    leads = [f"The doctor's lead: {finding.message}" for finding in diagnosis.findings if about_norms(finding)]
-    if errors := [finding for finding in diagnosis.findings if finding.severity == "error"]:
+    leads = [f"The doctor's lead: {finding.message}" for finding in checkup.findings if about_norms(finding)]
+    if errors := [finding for finding in checkup.findings if finding.severity == "error"]:
         return " ".join([f"Other damage may hide the effect of a shift, so mend it first. {errors[0]}", *leads])
-    if diagnosis.undecided or RUN not in diagnosis.checked:
-        return " ".join([*dict.fromkeys(gap.reason for gap in diagnosis.unchecked), *leads])
-    if any(finding.subject == "probe" for finding in diagnosis.findings):
+    if checkup.undecided or RUN not in checkup.checked:
+        return " ".join([*dict.fromkeys(each.reason for each in checkup.unchecked), *leads])
+    if any(finding.subject == "probe" for finding in checkup.findings):
         lost = "The model cannot predict plain text with or without a shift of 1, so no run shows which is right."
         return " ".join([lost, *leads, "Compare the file with its checkpoint."])
     if not rise > LEAST_RISE:
@@ -79,15 +78,14 @@ def doubt(diagnosis: Diagnosis, rise: float) -> str:
 @public
 def check_norms(model: Model) -> NormCheck:
     """The doctor's verdict on the norm weights alone. A pass also needs a shift of 1 either way to harm the model."""
-    ids, first = passage_ids(model)
-    precise = model.precise()
+    precise, (ids, first) = model.precise(), passage_ids(model)
     engines = precise, precise.with_fault("norm_plus_one"), precise.with_fault("norm_minus_one")
-    stored, *shifted = (exp(float(engine.losses(ids, first).mean())) for engine in engines)
-    best = min(math.inf if math.isnan(each) else each for each in shifted)
-    diagnosis = doctor(model)
-    errors = [finding for finding in diagnosis.findings if finding.severity == "error" and about_norms(finding)]
-    reason = "" if errors else doubt(diagnosis, best / stored)
+    stored, more, less = (float(torch.tensor(engine.losses(ids, first)).double().mean().exp()) for engine in engines)
+    shifted = min(math.inf if math.isnan(each) else each for each in (more, less))
+    checkup = doctor(model)
+    errors = [finding for finding in checkup.findings if finding.severity == "error" and about_norms(finding)]
+    reason = "" if errors else doubt(checkup, shifted / stored)
     return NormCheck(
-        stored, best, replace(diagnosis, findings=errors), checked=[] if reason else [QUESTION],
+        stored, shifted, replace(checkup, findings=errors), checked=[] if reason else [QUESTION],
         unchecked=[Skipped(QUESTION, reason, essential=True)] if reason else [], backend=model.backend.name,
     )  # fmt: skip

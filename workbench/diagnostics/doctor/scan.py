@@ -46,6 +46,10 @@ class Scan:
             return f" in expert {some([str(expert) for expert in np.unique(rows // self.tensor.shape[1])])}"
         return f" in row {rows[0]:,}" if rows[0] == rows[-1] else f" between rows {rows[0]:,} and {rows[-1]:,}"
 
+    def wild(self, limit: float) -> str:
+        where, peak = self.where(np.flatnonzero((self.peaks > limit).any(1))), self.peaks.max()
+        return f"Wild values{where} reach {peak:.3g}, where the typical block peaks at {self.typical_peak:.3g}."
+
 
 def scan(name: str, tensor: QuantizedTensor) -> Scan:
     group = math.gcd(tensor.columns, 32)
@@ -92,7 +96,7 @@ def check_values(found: Scan, spare_rows: np.ndarray) -> Iterator[Finding]:
     yield from check_zeros(found, spare_rows)
     limit = found.typical_peak * (WILD_IN_MATRIX if len(found.tensor.shape) > 1 else WILD_IN_VECTOR)
     if found.peaks.max() > limit and not (found.name.startswith("rope_") or found.name.endswith(".ssm_a")):
-        yield Finding("error", found.name, describe_wild(found, limit))
+        yield Finding("error", found.name, found.wild(limit))
 
 
 def check_unused(found: Scan) -> Iterator[Finding]:
@@ -102,10 +106,3 @@ def check_unused(found: Scan) -> Iterator[Finding]:
     yield from holes
     if not holes and not np.isfinite(found.peaks).all():
         yield Finding("note", found.name, "It holds NaN or infinity, but the language model does not use it.")
-
-
-def describe_wild(found: Scan, limit: float) -> str:
-    where = found.where(np.flatnonzero((found.peaks > limit).any(1)))
-    return (
-        f"Wild values{where} reach {found.peaks.max():.3g}, where the typical block peaks at {found.typical_peak:.3g}."
-    )

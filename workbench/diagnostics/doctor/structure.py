@@ -1,7 +1,6 @@
 """Checks of the tensor list and the keys. The workbench's loader forgives much of this; other engines do not."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,22 +11,21 @@ from workbench.display.document import some, spans
 from workbench.files import keys as key
 from workbench.files.container import GGUFFile
 from workbench.files.edit import Edit, set_key
-from workbench.files.fused import split_fused
 from workbench.files.publishers import Oddity, missing, oddities
 from workbench.files.specs import Config
 from workbench.files.tensors import (
     beside_the_model,
     expected_tensors,
     past_the_last_layer,
+    split_fused,
     tensor_problems,
     unused_tensors,
 )
 
 SIZE_KEYS = ("_length", "_count", "_count_kv", "_token_id", ".sliding_window", ".vocab_size")
 YARN_TUNING = re.compile(r"\.rope\.scaling\.(?:yarn_|beta_)")
-# What comes of a required key that is missing. The loader refuses a file that lacks one with no value to assume.
+# What comes of a required key that is missing, where llama.cpp does not refuse the file.
 EFFECTS = {
-    key.EPSILON: "llama.cpp refuses the file",
     key.ATTENTION_SOFTCAP: "an engine may leave out this soft cap",
     key.FINAL_SOFTCAP: "an engine may leave out this soft cap",
     key.WINDOW: "an engine may use no window",
@@ -38,21 +36,28 @@ HARMS = {
     "misreads": "llama.cpp misreads the file",
     "misleads": "An engine that obeys the key goes wrong",
 }
-
 Shapes = dict[str, tuple[int, ...]]  # of one layer's tensors, by their names within it
 IN_A_LAYER = re.compile(r"blk\.(\d{1,4})\.(.+)")
 MOST_LAYERS = 512  # as in llama.cpp
 
 
-def check_adaptations(file: GGUFFile) -> Iterator[Finding]:
+def check_container(file: GGUFFile) -> Iterator[Finding]:
+    for first, second in file.overlaps():
+        yield Finding("error", second, f"It overlaps {first}: an offset is wrong, so one holds the other's bytes.")
+    if narrowed := {name: value for name, value in file.metadata.items() if has_wrong_type(file, name)}:
+        edit = Edit(f"Stored {len(narrowed)} keys as uint32 or float32.", narrowed)
+        yield Finding("note", some(list(narrowed)), "Not stored as uint32 or float32, as llama.cpp requires.", edit)
     for quirk, change in file.adaptations:
         if quirk.harm:
             yield Finding("warning", change.subject, f"{quirk.why}. {HARMS[quirk.harm]}.", change.edit)
 
 
-def check_overlaps(file: GGUFFile) -> Iterator[Finding]:
-    for first, second in file.overlaps():
-        yield Finding("error", second, f"It overlaps {first}: an offset is wrong, so one holds the other's bytes.")
+def has_wrong_type(file: GGUFFile, name: str) -> bool:
+    if not name.startswith((f"{file.architecture}.", "tokenizer.ggml.")):
+        return False
+    value, kind = file.metadata[name], int.from_bytes(file.encoded[name][:4], "little")
+    is_size = name.endswith(SIZE_KEYS) and type(value) is int and 0 <= value < 1 << 32
+    return kind == Value.FLOAT64 or (is_size and kind != Value.UINT32)
 
 
 def check_tensor_list(file: GGUFFile, config: Config) -> Iterator[Finding]:
@@ -86,55 +91,43 @@ def check_usual_tensors(file: GGUFFile, config: Config) -> Iterator[Finding]:
             yield Finding("error", some(absent), "It is missing, and other layers have theirs.")
 
 
-def check_key_types(file: GGUFFile) -> Iterator[Finding]:
-    narrowed = {
-        name: value
-        for name, value in file.metadata.items()
-        if name.startswith((f"{file.architecture}.", "tokenizer.ggml."))
-        for kind in [int.from_bytes(file.encoded[name][:4], "little")]
-        if kind == Value.FLOAT64
-        or (name.endswith(SIZE_KEYS) and type(value) is int and 0 <= value < 1 << 32 and kind != Value.UINT32)
-    }
-    if narrowed:
-        edit = Edit(f"Stored {len(narrowed)} keys as uint32 or float32.", narrowed)
-        yield Finding("note", some(list(narrowed)), "Not stored as uint32 or float32, as llama.cpp requires.", edit)
-
-
 def check_settings(file: GGUFFile, config: Config) -> Iterator[Finding]:
     family, found = config.family, list[Oddity]()
     for name in family.required_keys:
         value = family.assumed_keys.get(name)
         if value and name == key.ROPE_BASE:  # the file may have it under another name
             value = config.rope.base
-        found += missing(file, name, EFFECTS.get(name, "llama.cpp refuses the file"), value)
+        found += missing(file, name, EFFECTS.get(name, HARMS["refuses"]), value)
     for severity, subject, message, mend, value in [*found, *oddities(file, config)]:
         yield Finding(severity, subject, message, set_key(subject, value) if mend else None)
     if config.rope.yarn_context and (tuning := [name for name in file.metadata if YARN_TUNING.search(name)]):
         yield Finding("note", some(tuning), "transformers and the workbench obey this. llama.cpp may not.")
 
 
-def shapes_by_layer(file: GGUFFile) -> dict[int, Shapes]:
-    layers = defaultdict[int, Shapes](dict)
+def check_layers(file: GGUFFile) -> Iterator[Finding]:
+    """What holds in any architecture, for a file whose own list of tensors is not known."""
+    layers: dict[int, Shapes] = {}
     for name in [*file.tensors, *file.opaque]:
         if found := IN_A_LAYER.fullmatch(name):
-            layers[int(found[1])][found[2]] = file.tensors[name].shape if name in file.tensors else ()
-    return dict(layers)
+            layers.setdefault(int(found[1]), {})[found[2]] = file.tensors[name].shape if name in file.tensors else ()
+    yield from check_sizes(file, layers)
+    yield from check_odd_layers(layers)
 
 
 def check_sizes(file: GGUFFile, layers: dict[int, Shapes]) -> Iterator[Finding]:
-    key = f"{file.architecture}.block_count"
-    if layers and type(count := file.metadata.get(key)) is int:
+    name = f"{file.architecture}.block_count"
+    if layers and type(count := file.metadata.get(name)) is int:
         if beyond := sorted(layer for layer in layers if layer >= count):
-            yield Finding("error", key, f"It is {count}, but there are tensors of layer {spans(beyond)}.")
+            yield Finding("error", name, f"It is {count}, but there are tensors of layer {spans(beyond)}.")
         # The layers that predict further tokens are counted, and may be left out.
         spare = file.metadata.get(f"{file.architecture}.nextn_predict_layers")
         needed = min(count - (spare if type(spare) is int else 0), MOST_LAYERS)
         if absent := [layer for layer in range(needed) if layer not in layers]:
-            yield Finding("warning", key, f"It is {count}, but layer {spans(absent)} has no tensors of its own.")
-    key, table = f"{file.architecture}.embedding_length", file.tensors.get("token_embd.weight")
+            yield Finding("warning", name, f"It is {count}, but layer {spans(absent)} has no tensors of its own.")
+    name, table = f"{file.architecture}.embedding_length", file.tensors.get("token_embd.weight")
     norm = file.tensors.get("output_norm.weight")
-    if table and norm and type(width := file.metadata.get(key)) is int and table.columns == norm.columns != width:
-        yield Finding("error", key, f"It is {width}, but the embedding and the last norm have {table.columns}.")
+    if table and norm and type(width := file.metadata.get(name)) is int and table.columns == norm.columns != width:
+        yield Finding("error", name, f"It is {width}, but the embedding and the last norm have {table.columns}.")
 
 
 def check_odd_layers(layers: dict[int, Shapes]) -> Iterator[Finding]:
@@ -150,9 +143,3 @@ def check_odd_layers(layers: dict[int, Shapes]) -> Iterator[Finding]:
                 message = f"It {found}, where the layers that are otherwise alike have {list(usual[odd[0]])}."
                 yield Finding("warning", some([f"blk.{layer}.{kind}" for kind in odd]), message)
                 break
-
-
-def check_layers(file: GGUFFile) -> Iterator[Finding]:
-    layers = shapes_by_layer(file)
-    yield from check_sizes(file, layers)
-    yield from check_odd_layers(layers)

@@ -23,19 +23,14 @@ ANSWER = "Fine, thanks."
 
 
 def check_count(file: GGUFFile, tokenizer: Tokenizer) -> Iterator[Finding]:
-    vocabulary, count = tokenizer.vocabulary, len(file.metadata[KEY + "tokens"])
-    if count != len(tokenizer):
-        lists = {"tokens": vocabulary.tokens, "token_type": np.array(vocabulary.types, np.int32)}
-        lists |= {"scores": np.array(vocabulary.scores, np.float32)} if vocabulary.scores else {}
-        keys = {KEY + name: value for name, value in lists.items()}
-        edit = Edit(
-            f"{'Cut' if count > len(tokenizer) else 'Padded'} the vocabulary to {len(tokenizer):,} tokens.", keys
-        )
-        message = (
-            f"There are {count:,} tokens for {len(tokenizer):,} rows of token_embd, so llama.cpp refuses the file."
-        )
+    vocabulary, count, rows = tokenizer.vocabulary, len(file.metadata[KEY + "tokens"]), len(tokenizer)
+    if count != rows:
+        keys = {KEY + "tokens": vocabulary.tokens, KEY + "token_type": np.array(vocabulary.types, np.int32)}
+        keys |= {KEY + "scores": np.array(vocabulary.scores, np.float32)} if vocabulary.scores else {}
+        edit = Edit(f"{'Cut' if count > rows else 'Padded'} the vocabulary to {rows:,} tokens.", keys)
+        message = f"There are {count:,} tokens for {rows:,} rows of token_embd, so llama.cpp refuses the file."
         yield Finding("warning", KEY + "tokens", message, edit)
-    if len(vocabulary.ids) < len(tokenizer):
+    if len(vocabulary.ids) < rows:
         repeated = [repr(token) for token, count in Counter(vocabulary.tokens).items() if count > 1]
         yield Finding("warning", KEY + "tokens", f"Duplicate tokens, which llama.cpp refuses: {some(repeated)}.")
 
