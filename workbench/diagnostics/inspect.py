@@ -25,6 +25,7 @@ from workbench.result import Result, result
 from workbench.text.tokenizer import read_tokenizer
 
 NORM_NAME = re.compile(r"(?P<tower>.*?)(?:blk\.(?P<layer>\d{1,4})\.)?(?P<kind>[^.]*(?:norm|ln)[^.]*)\.weight")
+LARGEST_NORM = 1 << 22  # bytes. A larger tensor only has a name like a norm's.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +42,11 @@ class Norm:
 
 def find_norms(tensors: Mapping[str, QuantizedTensor]) -> list[Norm]:
     """Returns the norm weights of any architecture, by layer."""
-    norms = [
-        Norm(name, match["tower"] + match["kind"], int(match["layer"]) if match["layer"] else None, t.values().ravel())
-        for name, t in tensors.items()
-        if (match := NORM_NAME.fullmatch(name)) and t.quant in DECODABLE and 0 < t.data.size < 1 << 22
-    ]
+    norms = []
+    for name, tensor in tensors.items():
+        if (match := NORM_NAME.fullmatch(name)) and tensor.quant in DECODABLE and 0 < tensor.data.size < LARGEST_NORM:
+            layer = int(match["layer"]) if match["layer"] else None
+            norms.append(Norm(name, match["tower"] + match["kind"], layer, tensor.values().ravel()))
     return sorted(norms, key=lambda norm: np.inf if norm.layer is None else norm.layer)
 
 
@@ -76,8 +77,7 @@ class NormWeights(Result):
         if not self._norms:
             return "No norm weights"
         means = [row["mean"] for row in self.statistics]
-        spread = f"with means from {np.min(means):.3g} to {np.max(means):.3g}"
-        return f"{len(self)} norms, {spread}; {self.convention}"
+        return f"{len(self)} norms, with means from {np.min(means):.3g} to {np.max(means):.3g}; {self.convention}"
 
     @property
     def convention(self) -> str:
@@ -191,21 +191,21 @@ def inspect(source: Source = DEFAULT_SOURCE) -> Inspection:
         settings += read_tokenizer(loaded)[1]
     except WorkbenchError as error:
         problem = error
+    tensors: list[Row] = [
+        {"name": name, "type": tensor.quant.name, "shape": list(tensor.shape), "bytes": tensor.data.size}
+        for name, tensor in file.tensors.items()
+    ]
+    tensors += [{"name": n, "type": t.kind, "shape": list(t.shape), "bytes": None} for n, t in file.opaque.items()]
     return Inspection(
         file=file.name,
         architecture=file.architecture,
         version=file.version,
         size=file.size,
-        parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values())
-        + sum(math.prod(tensor.shape) for tensor in file.opaque.values()),
+        parameters=sum(math.prod(row["shape"]) for row in tensors),
         problem=str(problem) if problem else None,
         unsupported=isinstance(problem, Unsupported),
         metadata={key: abridged(value) for key, value in file.metadata.items()},
         settings=settings,
-        tensors=[
-            {"name": name, "type": tensor.quant.name, "shape": list(tensor.shape), "bytes": tensor.data.size}
-            for name, tensor in file.tensors.items()
-        ]
-        + [{"name": name, "type": t.kind, "shape": list(t.shape), "bytes": None} for name, t in file.opaque.items()],
+        tensors=tensors,
         norms=NormWeights(float(family.norm_offset if family else 0), find_norms(loaded.tensors), family),
     )

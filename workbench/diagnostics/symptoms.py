@@ -46,10 +46,6 @@ class Symptoms(Result):
     _vocabulary: int
 
     @property
-    def correct(self) -> Outputs:
-        return self.outputs[CORRECT]
-
-    @property
     def summary(self) -> str:
         counts = [
             f"{outputs.gibberish} of {len(self.prompts)} with {'a correct engine' if name == CORRECT else name}"
@@ -77,9 +73,8 @@ class Symptoms(Result):
     def _passage(self, name: str, index: int) -> Passage:
         judgement = self.outputs[name].judgements[index]
         end = [Span(" [stop]", FAINT)] if self.outputs[name].stopped[index] else []
-        return Passage(
-            f"{name} · {judgement._headline}", [Span(self.prompts[index], FAINT), *judgement.coloured(), *end]
-        )
+        spans = [Span(self.prompts[index], FAINT), *judgement.coloured(), *end]
+        return Passage(f"{name} · {judgement._headline}", spans)
 
     def _parts(self) -> Sequence[Part]:
         parts = list[Part]()
@@ -104,14 +99,10 @@ def side_by_side(rows: Iterable[Mapping[str, Any]], vocab_size: int) -> Symptoms
     engines: dict[str, list[Mapping[str, Any]]] = {}
     for row in rows:
         engines.setdefault(row["engine"], []).append(row)
-    outputs = {
-        name: Outputs(
-            [row["verdict"] for row in own],
-            [row["output"].stop_reason == "stop" for row in own],
-            np.concatenate([row["entropy"] for row in own]),
-        )
-        for name, own in engines.items()
-    }
+    outputs = {}
+    for name, own in engines.items():
+        stopped = [row["output"].stop_reason == "stop" for row in own]
+        outputs[name] = Outputs([row["verdict"] for row in own], stopped, np.hstack([row["entropy"] for row in own]))
     return Symptoms([row["prompt"] for row in next(iter(engines.values()))], outputs, [], vocab_size)
 
 
@@ -128,9 +119,7 @@ def symptoms(
             inapplicable.append(str(reason))
     for name, engine in engines.items():
         outputs = engine.generate_many(prompts, max_tokens, chat=chat, reasoning_format="none")
-        rows += [
-            {"engine": name, "prompt": prompt, "output": output, "verdict": judge(output.text, prompt, model),
-             "entropy": entropy(engine, output)}
-            for prompt, output in zip(prompts, outputs, strict=True)
-        ]  # fmt: skip
+        for prompt, output in zip(prompts, outputs, strict=True):
+            verdict, steps = judge(output.text, prompt, model), entropy(engine, output)
+            rows.append({"engine": name, "prompt": prompt, "output": output, "verdict": verdict, "entropy": steps})
     return replace(side_by_side(rows, model.config.vocab_size), inapplicable=inapplicable)

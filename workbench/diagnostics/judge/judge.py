@@ -4,23 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.arguments import public
-from workbench.diagnostics.judge.rules import (
-    ASKS_FOR_COUNTING,
-    ASKS_FOR_LANGUAGES,
-    NAMES_LANGUAGES,
-    asked_to_repeat,
-    broken_characters,
-    counting,
-    emptiness,
-    few_words,
-    loop,
-    mojibake,
-    script_mix,
-    special_tokens,
-    stray_commas,
-    token_markers,
-)
-from workbench.diagnostics.judge.salad import salad
+from workbench.diagnostics.judge.rules import objections
 from workbench.diagnostics.judge.scripts import runs, script_shares
 from workbench.display.colours import script_colour
 from workbench.display.document import Part, Passage, Row, Span, Table
@@ -66,27 +50,6 @@ class Judgement(Verdict):
         return [Passage("Text", self.coloured()), Table("Scripts", self._rows())]
 
 
-def objections(text: str, prompt: str) -> list[str]:
-    repeats, counts = asked_to_repeat(text, prompt), bool(ASKS_FOR_COUNTING.search(prompt))
-    found = [
-        emptiness(text),
-        script_mix(text, prompt),
-        special_tokens(text),
-        broken_characters(text),
-        token_markers(text),
-        mojibake(text),
-        None if repeats else loop(text) or few_words(text) or (None if counts else counting(text)),
-        stray_commas(text),
-    ]
-    return [reason for reason in found if reason]
-
-
-def network_opinion(text: str, prompt: str) -> str | Skipped | None:
-    among_languages = ASKS_FOR_LANGUAGES.search(prompt) or len(set(NAMES_LANGUAGES.findall(text))) > 1
-    may_repeat = asked_to_repeat(text, prompt) or bool(ASKS_FOR_COUNTING.search(prompt))
-    return salad(text, bool(among_languages), may_repeat)
-
-
 @public
 def judge(text: str, prompt: str | None = None, model: Any = None) -> Judgement:
     """Looks for mixed scripts, salads of tokens, repetition, wrongly printed bytes, and emptiness.
@@ -96,9 +59,7 @@ def judge(text: str, prompt: str | None = None, model: Any = None) -> Judgement:
     A text that is too short to judge, and shows none of these, is undecided.
     """
     prompt, checked, backend = prompt or "", ["the text's form"], None
-    opinions: list[str | Skipped | None] = [*objections(text, prompt)] or [
-        network_opinion(text, prompt)
-    ]  # rules say more
+    opinions = objections(text, prompt)
     if model is not None:
         from workbench.diagnostics.judge.likelihood import CHECK, objection  # the rest has no need of PyTorch
         from workbench.model import as_model
@@ -108,5 +69,5 @@ def judge(text: str, prompt: str | None = None, model: Any = None) -> Judgement:
         checked += [] if isinstance(opinions[-1], Skipped) else [CHECK]
         backend = model.backend.name
     reasons = [opinion for opinion in opinions if isinstance(opinion, str)]
-    gaps = [] if reasons else [opinion for opinion in opinions if isinstance(opinion, Skipped)]
-    return Judgement(text, reasons, script_shares(text), checked=checked, unchecked=gaps, backend=backend)
+    skipped = [] if reasons else [opinion for opinion in opinions if isinstance(opinion, Skipped)]
+    return Judgement(text, reasons, script_shares(text), checked=checked, unchecked=skipped, backend=backend)

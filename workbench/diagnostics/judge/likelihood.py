@@ -3,12 +3,8 @@
 import math
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from workbench.arguments import public
 from workbench.diagnostics.probes import FLUENT, english
-from workbench.files.source import Source
-from workbench.model import Model, as_model
+from workbench.model import Model
 from workbench.result import Skipped
 
 FEWEST_TOKENS, MOST_TOKENS, PROMPT_TOKENS = 8, 256, 64
@@ -23,29 +19,25 @@ _competent: WeakKeyDictionary[Model, bool] = WeakKeyDictionary()
 def is_competent(model: Model) -> bool:
     """A model that knows one text, or is itself broken, is surprised by everything."""
     if model not in _competent:
-        rates = [passage.bits_per_byte(model) for passage in english(model)]
+        rates = [excerpt.bits_per_byte(model) for excerpt in english(model)]
         _competent[model] = bool(rates) and all(rate < FLUENT for rate in rates)
     return _competent[model]
 
 
-@public
-def objection(text: str, prompt: str, model: Model | Source) -> str | Skipped | None:
+def objection(text: str, prompt: str, model: Model) -> str | Skipped | None:
     """The objection, None if there is none, or why the model cannot say. Of a long text it reads the end."""
-    model = as_model(model)
     if not is_competent(model):
         return Skipped(CHECK, f"{model.name} does not predict ordinary English, so its surprise would say nothing.")
     encode, room = model.tokenizer.encode, model.config.context_length // 2
-    before = (
-        encode("") + (encode(prompt, add_bos=False) or encode("\n", add_bos=False))[-min(PROMPT_TOKENS, room - 2) :]
-    )
+    asked = encode(prompt, add_bos=False) or encode("\n", add_bos=False)
+    before = encode("") + asked[-min(PROMPT_TOKENS, room - 2) :]
     ids = encode(text, add_bos=False, special=False)[-min(MOST_TOKENS, room) :]
     if len(ids) < FEWEST_TOKENS:
         return Skipped(CHECK, f"It is shorter than {FEWEST_TOKENS} tokens.")
-    loss, guessing = float(np.mean(model.losses(before + ids, len(before)))), math.log(model.config.vocab_size)
+    loss, guessing = float(model.losses(before + ids, len(before)).mean()), math.log(model.config.vocab_size)
     if loss <= guessing * (LIMIT + ALLOWANCE / len(ids)):
         return None
     if len(model.tokenizer.decode(ids).encode()) < KNOWN_WORDS * len(ids):
-        return Skipped(
-            CHECK, f"{model.name} is surprised, but spells it in small pieces, and may not know its language."
-        )
+        reason = f"{model.name} is surprised, but spells it in small pieces, and may not know its language."
+        return Skipped(CHECK, reason)
     return f"the model finds it very unlikely ({loss:.1f} nats a token, where guessing takes {guessing:.1f})"

@@ -5,7 +5,10 @@ import statistics
 import numpy as np
 import regex
 
+from workbench.diagnostics.judge.salad import salad
 from workbench.diagnostics.judge.scripts import JOINS_LATIN, Switch, switches, systems
+from workbench.display.document import some
+from workbench.result import Skipped
 from workbench.text.vocabulary import LETTER_TO_BYTE
 
 SPECIAL = (
@@ -67,9 +70,8 @@ def stray_commas(text: str) -> str | None:
     stray, irregular = len(regex.findall(r"(?<!\d),[^\s\d]", prose)), prose.count(", ")
     if "," * 10 in prose:
         irregular += 2
-    return (
-        f"{stray} stray commas" if stray >= max(6, len(prose) / 25, 3 * prose.count("\n")) and irregular >= 2 else None
-    )
+    many = max(6, len(prose) / 25, 3 * prose.count("\n"))
+    return f"{stray} stray commas" if stray >= many and irregular >= 2 else None
 
 
 def oddness(switch: Switch, expected: set[str]) -> float:
@@ -105,8 +107,7 @@ def script_mix(text: str, prompt: str) -> str | None:
     medley = medley and not ASKS_FOR_LANGUAGES.search(prompt) and not NAMES_LANGUAGES.search(f"{prompt} {text}")
     if not medley and sum(oddness(jump, expected) for jump in jumps) < max(3, len(text) / 100):
         return None
-    named = ", ".join(found[:5]) + (f" and {len(found) - 5} more" if found[5:] else "")
-    return f"{len(jumps)} abrupt switches of script, among {named}"
+    return f"{len(jumps)} abrupt switches of script, among {some(found, 5)}"
 
 
 def byte_of(*codecs: str) -> dict[str, int]:
@@ -146,9 +147,8 @@ def mojibake(text: str) -> str | None:
 def asked_to_repeat(text: str, prompt: str) -> bool:
     """A prompt that asks for repeats excuses those of its own words, or of a whole phrase, such as a chorus."""
     words = set(WORD.findall(text.casefold()))
-    return bool(ASKS_FOR_REPEATS.search(prompt)) and (
-        len(words) >= PHRASE or words <= set(WORD.findall(prompt.casefold()))
-    )
+    excusable = len(words) >= PHRASE or words <= set(WORD.findall(prompt.casefold()))
+    return excusable and bool(ASKS_FOR_REPEATS.search(prompt))
 
 
 def longest_run(flags: np.ndarray) -> tuple[int, int]:
@@ -201,3 +201,15 @@ def counting(text: str) -> str | None:
         if steps[start : start + length].any() and turns >= least and len(stretch) >= min(0.5 * len(text), 300):
             return f"{turn[:40]!r} repeats {turns} times, counting upward"
     return None
+
+
+def objections(text: str, prompt: str) -> list[str | Skipped | None]:
+    """What each rule says. The network is asked only if none objects, since a rule tells more."""
+    repeats, counts = asked_to_repeat(text, prompt), bool(ASKS_FOR_COUNTING.search(prompt))
+    found = [emptiness(text), script_mix(text, prompt)]
+    found += [rule(text) for rule in (special_tokens, broken_characters, token_markers, mojibake)]
+    if not repeats:
+        found.append(loop(text) or few_words(text) or (None if counts else counting(text)))
+    found.append(stray_commas(text))
+    among_languages = bool(ASKS_FOR_LANGUAGES.search(prompt)) or len(set(NAMES_LANGUAGES.findall(text))) > 1
+    return [*found] if any(found) else [salad(text, among_languages, may_repeat=repeats or counts)]

@@ -35,6 +35,9 @@ CHECK = "whether it is a salad of word pieces"
 OTHER_SCRIPT = Skipped(
     CHECK, "Outside Latin letters, only the grossest salad shows. Read the text, or give a sound model."
 )
+TOO_SHORT = Skipped(
+    CHECK, f"It is under {SHORTEST} bytes, as junk can be too. Give a sentence or more.", essential=True
+)
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -114,13 +117,11 @@ def closes_its_brackets(text: str) -> bool:
     return enough and not brackets
 
 
-def salad(text: str, among_languages: bool = False, may_repeat: bool = False) -> str | Skipped | None:
+def salad(text: str, among_languages: bool, may_repeat: bool) -> str | Skipped | None:
     """The objection, None if there is none, or why the network cannot say."""
     text = unicodedata.normalize("NFC", text.strip()).replace("\xa0", " ")  # as text is copied from a web page
     if len(text.encode(errors="replace")) < SHORTEST:
-        return Skipped(
-            CHECK, f"It is under {SHORTEST} bytes, as junk can be too. Give a sentence or more.", essential=True
-        )
+        return TOO_SHORT
     if (script := other_script(text)) not in (None, *KNOWN_SCRIPTS):
         return OTHER_SCRIPT
     bounds = np.linspace(0, len(text), max(1, round(len(text) / WINDOW)) + 1, dtype=int)
