@@ -14,8 +14,8 @@ from support import ROOT, edited, norm_names
 
 import workbench as wb
 from workbench.display.checks import VERDICT_TYPE
-from workbench.display.settings import Settings
-from workbench.display.stale import variables
+from workbench.display.controls import KeptSettings
+from workbench.display.kernel import variables
 from workbench.report import NOTEBOOKS, defaults, notebook_path
 
 OUTSIDE = {"IPython.display", "ipywidgets", "pandas", "torch", "triton", "triton.language", *sys.stdlib_module_names}
@@ -161,7 +161,7 @@ def test_a_choice_is_kept_unless_its_menu_now_opens_elsewhere(monkeypatch):
     def layers(first):
         return wb.notebook.explore(lambda layer: layer, layer=ipywidgets.Dropdown(options=range(4), value=first))
 
-    kept = Settings(None)
+    kept = KeptSettings(None)
     monkeypatch.setattr("workbench.display.controls.of_this_cell", lambda: (kept, "cell"))
     layers(1).controls["layer"].value = 3
     assert (layers(1).values(), layers(2).values()) == ({"layer": 3}, {"layer": 2})

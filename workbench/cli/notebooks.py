@@ -1,6 +1,5 @@
 """The commands that run the notebooks."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +23,9 @@ def lab(
     source: Annotated[str | None, Option(help="The model to point the copies at.")] = None,
 ) -> None:
     """Copy the notebooks to a folder and open JupyterLab there. Other options go to JupyterLab."""
+    from jupyterlab.labapp import LabApp
+
+    from workbench.display.controls import drop_widgets
     from workbench.report import copy_notebooks
 
     if str(folder).startswith("-"):
@@ -34,7 +36,9 @@ def lab(
     settings = {"--ServerApp.root_dir": folder.absolute(), "--LabApp.default_url": "/lab/tree/start.ipynb"}
     own = {word.partition("=")[0] for word in context.args}
     options = [f"{name}={value}" for name, value in settings.items() if name not in own]
-    os.execv(sys.executable, [sys.executable, "-m", "workbench.display.lab", *options, *context.args])
+    server = LabApp.initialize_server([*options, *context.args])
+    server.contents_manager.register_pre_save_hook(drop_widgets)  # it runs after any hook of the user's
+    server.start()
 
 
 @app.command()

@@ -1,21 +1,27 @@
 """Controls in a notebook, and what is left of them when it is opened without its kernel."""
 
 import base64
+import functools
+import json
+import os
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import ipywidgets
+from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
 from traitlets import TraitError
 
 from workbench.display.document import escape_html, to_html
 from workbench.display.progress import StatusLine, status_line
-from workbench.display.settings import SETTINGS_TYPE, of_this_cell
 from workbench.errors import WorkbenchError
+from workbench.output import atomic
 
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+SETTINGS_TYPE = "application/vnd.gguf-workbench.settings+json"
 HINT = "Run this cell to get its controls."
 # A widget's state dies with its kernel, so each result also goes to a plain output, which is saved with the notebook.
 # The style of the live widget hides that copy; the style of the copy hides a widget that did not come back.
@@ -34,10 +40,8 @@ SAVED = (
 def as_html(bundle: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
     """Returns the richest form of an output that HTML can hold."""
     if image := bundle.get("image/png"):
-        data, about = (
-            image if isinstance(image, str) else base64.b64encode(image).decode(),
-            metadata.get("image/png", {}),
-        )
+        data = image if isinstance(image, str) else base64.b64encode(image).decode()
+        about = metadata.get("image/png", {})
         size = f'width="{about.get("width", "")}" style="max-width:100%;height:auto"'
         return f'<img {size} alt="{escape_html(about.get("alt", ""))}" src="data:image/png;base64,{data}">'
     return bundle.get("text/html") or f"<pre>{escape_html(bundle.get('text/plain', ''))}</pre>"
@@ -53,16 +57,59 @@ def item_html(item: Any) -> str:
 def make_control(name: str, choice: Any) -> Any:
     if isinstance(choice, ipywidgets.Widget):
         control = choice
-    elif isinstance(choice, str):
-        control = (
-            ipywidgets.Textarea(choice, rows=4) if "\n" in choice else ipywidgets.Text(choice, continuous_update=False)
-        )
-    else:
+    elif not isinstance(choice, str):
         control = ipywidgets.Dropdown(options=list(choice))
+    elif "\n" in choice:
+        control = ipywidgets.Textarea(choice, rows=4)
+    else:
+        control = ipywidgets.Text(choice, continuous_update=False)
     control.description = control.description or name
     control.layout.width, control.layout.max_width = "40em", "98%"
     control.style.description_width = "7em"
     return control
+
+
+class KeptSettings(dict[str, Any]):
+    """What a reader has typed or chosen in each cell's controls, for the next run of that cell in any kernel.
+
+    Running a cell clears its outputs, and a restart empties the kernel, so each change is written among the notebook's
+    checkpoints. A notebook that was renamed or mailed comes without those, and has the settings that it was saved with.
+    """
+
+    def __init__(self, notebook: Path | None) -> None:
+        self.path = notebook and notebook.parent / ".ipynb_checkpoints" / f"{notebook.stem}-controls.json"
+        for cell in stored(notebook).get("cells", ()):
+            for output in cell.get("outputs", ()):
+                self.update(output.get("data", {}).get(SETTINGS_TYPE, {}))
+        self.update(stored(self.path))
+
+    def keep(self, cell: str, settings: Any) -> None:
+        self[cell] = settings
+        if self.path:
+            with suppress(OSError, WorkbenchError):  # in a folder that is read-only, they last as long as the kernel
+                self.path.parent.mkdir(exist_ok=True)
+                with atomic(self.path) as stream:
+                    stream.write(json.dumps(self).encode())
+
+
+def stored(path: Path | None) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes()) if path else {}
+    return {}
+
+
+@functools.cache
+def of_this_kernel() -> KeptSettings:
+    notebook = os.environ.get("JPY_SESSION_NAME")  # Jupyter's server sets it to the notebook's path
+    return KeptSettings(Path(notebook) if notebook else None)
+
+
+def of_this_cell() -> tuple[KeptSettings, str]:
+    """Returns the settings and the running cell's id. Outside a kernel, nothing is kept."""
+    shell: Any = get_ipython()
+    if not hasattr(shell, "kernel"):
+        return KeptSettings(None), ""
+    return of_this_kernel(), shell.kernel.get_parent()["metadata"].get("cellId", "")
 
 
 class Explorer(ipywidgets.VBox):
@@ -81,9 +128,8 @@ class Explorer(ipywidgets.VBox):
             buttons[0].on_click(self.run)
         for control in controls.values():
             control.observe(self.clear if buttons else self.refresh, "value")
-        super().__init__(
-            [*controls.values(), *buttons, ipywidgets.HTML(WHILE_LIVE.format(name=self.name)), self.output]
-        )
+        style = ipywidgets.HTML(WHILE_LIVE.format(name=self.name))
+        super().__init__([*controls.values(), *buttons, style, self.output])
         self.add_class(self.name)
         # A restored result is worked out once the controls show, so that the reader can interrupt it and change them.
         self.due = self.was_run if buttons else self.values() != self.defaults
