@@ -10,6 +10,8 @@ from typing import Literal
 
 from workbench.files import keys as key
 
+Activation = Literal["gelu", "silu", "clamped_swiglu"]
+
 
 class Has(Flag):
     """What a family adds to the plainest decoder, where no key of its files says so."""
@@ -59,7 +61,7 @@ class TokenizerDefaults:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Family:
-    """No field has a default: a new family that inherited a rule in silence would be a porting fault of our own."""
+    """No field has a default: a family states each rule, or names the family that it takes the rest from."""
 
     architecture: str  # general.architecture
     title: str
@@ -67,14 +69,13 @@ class Family:
     unshifted_norms: tuple[str, ...]  # but for these kinds
     ffn_norm: str  # what a file calls the norm before the feed-forward network
     rope_interleaved: bool  # the converter reorders Q and K, so that pair j is (2j, 2j + 1)
-    activation: Literal["gelu", "silu", "clamped_swiglu"]
+    activation: Activation
     scales_embedding: bool  # by sqrt(hidden_size)
     attention_scale: float | None  # None for 1/sqrt(head_dim)
     window: WindowRule | None
     features: Has
     tokenizer: TokenizerDefaults
     checkpoint_types: tuple[str, ...]  # transformers' model_type
-    checkpoint_names: Mapping[str, str]  # from a weight's name there, without its layer, to the GGUF's
     required_keys: tuple[str, ...]  # that a sound file has, beside the sizes that every model needs
     assumed_keys: Mapping[str, float]  # the further keys that are read, and what each is when absent; 0 is off
 
@@ -86,6 +87,12 @@ class Family:
 
     def reads(self, key: str) -> bool:
         return key in self.required_keys or key in self.assumed_keys
+
+    @property
+    def checkpoint_names(self) -> Mapping[str, str]:
+        """Without norms on its branches, a checkpoint's norm after attention is the one before the next branch."""
+        after_attention = "post_attention_norm" if self.has(Has.POST_NORMS) else self.ffn_norm
+        return CHECKPOINT_NAMES | {"post_attention_layernorm": after_attention}
 
     def is_unshifted(self, norm: str) -> bool:
         return any(kind in norm.split(".") for kind in self.unshifted_norms)
@@ -142,21 +149,23 @@ QWEN_TOKENIZER = replace(PLAIN_TOKENIZER, pre_tokenizer="qwen2")
 QWEN35_TOKENIZER = replace(PLAIN_TOKENIZER, pre_tokenizer="qwen35")
 TEKKEN_TOKENIZER = replace(PLAIN_TOKENIZER, pre_tokenizer="tekken")
 
-# A module's name stands for its .weight and its .bias. A weight with no module of its own is named in full.
-USUAL_NAMES = {
+# From a weight's name in a checkpoint, without its layer, to the GGUF's. A module's name stands for its .weight and
+# its .bias. A weight with no module of its own is named in full.
+CHECKPOINT_NAMES = {
     "embed_tokens": "token_embd", "norm": "output_norm", "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v",
     "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm", "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm", "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down", "mlp.gate": "ffn_gate_inp", "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
-    "mlp.experts.down_proj": "ffn_down_exps.weight",
-}
-FUSED_NAMES = USUAL_NAMES | {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_gate_up"}
-POST_NORM_NAMES = USUAL_NAMES | {
-    "post_attention_layernorm": "post_attention_norm", "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
-GEMMA4_NAMES = POST_NORM_NAMES | {
+    "self_attn.qkv_proj": "attn_qkv", "self_attn.sinks": "attn_sinks.weight",
+    "pre_feedforward_layernorm": "ffn_norm", "post_feedforward_layernorm": "post_ffw_norm",
+    "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down",
+    "mlp.gate_up_proj": "ffn_gate_up",
+    # Experts
+    "mlp.gate": "ffn_gate_inp", "mlp.router": "ffn_gate_inp", "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "mlp.experts.down_proj": "ffn_down_exps.weight", "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp", "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    # Gemma 4
     "embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj",
     "per_layer_projection_norm": "per_layer_proj_norm", "per_layer_input_gate": "inp_gate",
     "per_layer_projection": "proj", "post_per_layer_input_norm": "post_norm",
@@ -164,128 +173,85 @@ GEMMA4_NAMES = POST_NORM_NAMES | {
     "router.per_expert_scale": "ffn_down_exps.scale", "experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "experts.down_proj": "ffn_down_exps.weight", "post_feedforward_layernorm_1": "post_ffw_norm_1",
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2", "post_feedforward_layernorm_2": "post_ffw_norm_2",
-}
-GPT_OSS_NAMES = USUAL_NAMES | {
-    "post_attention_layernorm": "post_attention_norm", "self_attn.sinks": "attn_sinks.weight",
-    "mlp.router": "ffn_gate_inp", "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
-    "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
-}
-DELTA_NET_NAMES = USUAL_NAMES | {
-    "post_attention_layernorm": "post_attention_norm", "linear_attn.in_proj_qkv": "attn_qkv",
-    "linear_attn.in_proj_z": "attn_gate", "linear_attn.in_proj_a": "ssm_alpha", "linear_attn.in_proj_b": "ssm_beta",
-    "linear_attn.conv1d": "ssm_conv1d", "linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias",
-    "linear_attn.norm": "ssm_norm", "linear_attn.out_proj": "ssm_out", "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    "mlp.shared_expert.gate_proj": "ffn_gate_shexp", "mlp.shared_expert.up_proj": "ffn_up_shexp",
-    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    # The delta-net
+    "linear_attn.in_proj_qkv": "attn_qkv", "linear_attn.in_proj_z": "attn_gate", "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta", "linear_attn.conv1d": "ssm_conv1d", "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias", "linear_attn.norm": "ssm_norm", "linear_attn.out_proj": "ssm_out",
 }
 
-TABLE = (
-    Family(
-        architecture="gemma", title="Gemma", norm_offset=1, unshifted_norms=(), ffn_norm="ffn_norm",
-        rope_interleaved=False, activation="gelu", scales_embedding=True, attention_scale=None,
-        window=None, features=Has.TIED_OUTPUT,
-        tokenizer=GEMMA_TOKENIZER, checkpoint_types=("gemma",), checkpoint_names=USUAL_NAMES,
-        required_keys=(key.EPSILON,), assumed_keys={key.EPSILON: 1e-6},
-    ),
-    Family(
-        architecture="gemma2", title="Gemma 2", norm_offset=1, unshifted_norms=(), ffn_norm="ffn_norm",
-        rope_interleaved=False, activation="gelu", scales_embedding=True, attention_scale=None,
-        window=WindowRule(period=2, rope_base=None), features=Has.POST_NORMS | Has.TIED_OUTPUT,
-        tokenizer=GEMMA_TOKENIZER, checkpoint_types=("gemma2",), checkpoint_names=POST_NORM_NAMES,
-        required_keys=(key.EPSILON, key.ATTENTION_SOFTCAP, key.FINAL_SOFTCAP, key.WINDOW),
-        assumed_keys={key.EPSILON: 1e-6, key.ATTENTION_SOFTCAP: 50.0, key.FINAL_SOFTCAP: 30.0, key.WINDOW: 4096},
-    ),
-    Family(
-        architecture="gemma3", title="Gemma 3", norm_offset=1, unshifted_norms=(), ffn_norm="ffn_norm",
-        rope_interleaved=False, activation="gelu", scales_embedding=True, attention_scale=None,
-        window=WindowRule(period=6, rope_base=1e4), features=Has.POST_NORMS | Has.QK_NORM,
-        tokenizer=GEMMA_TOKENIZER, checkpoint_types=("gemma3_text",), checkpoint_names=POST_NORM_NAMES,
-        required_keys=(key.EPSILON, key.ROPE_BASE),
-        assumed_keys={key.EPSILON: 1e-6, key.ROPE_BASE: 1e6, key.FINAL_SOFTCAP: 0, key.WINDOW: 0},
-    ),
-    Family(
-        architecture="gemma4", title="Gemma 4", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
-        rope_interleaved=False, activation="gelu", scales_embedding=True, attention_scale=1.0,
-        window=WindowRule(period=6, rope_base=1e4),
-        features=Has.POST_NORMS | Has.QK_NORM | Has.V_NORM | Has.K_AS_V | Has.LAYER_SCALE | Has.MLP_BESIDE_EXPERTS
-        | Has.PROPORTIONAL_ROPE,
-        tokenizer=GEMMA4_TOKENIZER, checkpoint_types=("gemma4_text", "gemma4_unified_text"),
-        checkpoint_names=GEMMA4_NAMES,
-        required_keys=(key.EPSILON, key.ROPE_BASE, key.WINDOW, key.WINDOW_PATTERN, key.LOCAL_HEAD_DIM), assumed_keys={
-            key.EPSILON: 1e-6, key.ROPE_BASE: 1e6, key.FINAL_SOFTCAP: 0, key.SHARED_KV_LAYERS: 0, key.PER_LAYER_SIZE: 0,
-        },
-    ),
-    Family(
-        architecture="gpt-oss", title="gpt-oss", norm_offset=0, unshifted_norms=(), ffn_norm="post_attention_norm",
-        rope_interleaved=False, activation="clamped_swiglu", scales_embedding=False, attention_scale=None,
-        window=WindowRule(period=2, rope_base=None),
-        features=Has.ATTENTION_SINKS | Has.QKV_BIASES | Has.OUTPUT_BIASES | Has.TRANSPOSED_EXPERTS,
-        tokenizer=HARMONY_TOKENIZER, checkpoint_types=("gpt_oss",), checkpoint_names=GPT_OSS_NAMES,
-        required_keys=(key.ROPE_BASE, key.WINDOW, key.EXPERTS), assumed_keys={},
-    ),
-    Family(
-        architecture="llama", title="Llama", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
-        rope_interleaved=True, activation="silu", scales_embedding=False, attention_scale=None,
-        window=None, features=Has.LONG_ROPE,
-        tokenizer=PLAIN_TOKENIZER, checkpoint_types=("llama", "mistral"), checkpoint_names=USUAL_NAMES,
-        required_keys=(), assumed_keys={},
-    ),
-    Family(
-        architecture="mistral3", title="Mistral 3", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
-        rope_interleaved=True, activation="silu", scales_embedding=False, attention_scale=None,
-        window=None, features=Has.NOTHING,
-        tokenizer=TEKKEN_TOKENIZER, checkpoint_types=("ministral3",), checkpoint_names=USUAL_NAMES,
-        required_keys=(key.ROPE_BASE,), assumed_keys={key.TEMPERATURE_SCALE: 0, key.YARN_LOG_MULTIPLIER: 0},
-    ),
-    Family(
-        architecture="phi3", title="Phi-3", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
-        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
-        window=WindowRule(period=0, rope_base=None), features=Has.FUSED_GATE_UP | Has.LONG_ROPE,
-        tokenizer=PHI3_TOKENIZER, checkpoint_types=("phi3",), checkpoint_names=FUSED_NAMES,
-        required_keys=(), assumed_keys={key.WINDOW: 0},
-    ),
-    Family(
-        architecture="qwen2", title="Qwen2", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
-        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
-        window=None, features=Has.QKV_BIASES,
-        tokenizer=QWEN_TOKENIZER, checkpoint_types=("qwen2",), checkpoint_names=USUAL_NAMES,
-        required_keys=(key.ROPE_BASE,), assumed_keys={},
-    ),
-    Family(
-        architecture="qwen3", title="Qwen3", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
-        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
-        window=None, features=Has.QK_NORM,
-        tokenizer=QWEN_TOKENIZER, checkpoint_types=("qwen3",), checkpoint_names=USUAL_NAMES,
-        required_keys=(key.ROPE_BASE,), assumed_keys={},
-    ),
-    Family(
-        architecture="qwen3moe", title="Qwen3 MoE", norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm",
-        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
-        window=None, features=Has.QK_NORM,
-        tokenizer=QWEN_TOKENIZER, checkpoint_types=("qwen3_moe",), checkpoint_names=USUAL_NAMES,
-        required_keys=(key.ROPE_BASE, key.EXPERTS), assumed_keys={},
-    ),
-    Family(
-        architecture="qwen35", title="Qwen3.5", norm_offset=1, unshifted_norms=("ssm_norm",),
-        ffn_norm="post_attention_norm",
-        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
-        window=None, features=Has.QK_NORM | Has.ATTENTION_GATE,
-        tokenizer=QWEN35_TOKENIZER, checkpoint_types=("qwen3_5_text",), checkpoint_names=DELTA_NET_NAMES,
-        required_keys=(key.ROPE_BASE, key.MROPE_SECTIONS),
-        assumed_keys={key.ATTENTION_INTERVAL: 4, key.DRAFT_LAYERS: 0},
-    ),
-    Family(
-        architecture="qwen35moe", title="Qwen3.5 MoE", norm_offset=1, unshifted_norms=("ssm_norm",),
-        ffn_norm="post_attention_norm",
-        rope_interleaved=False, activation="silu", scales_embedding=False, attention_scale=None,
-        window=None, features=Has.QK_NORM | Has.ATTENTION_GATE | Has.SHARED_EXPERT,
-        tokenizer=QWEN35_TOKENIZER, checkpoint_types=("qwen3_5_moe_text",), checkpoint_names=DELTA_NET_NAMES,
-        required_keys=(key.ROPE_BASE, key.MROPE_SECTIONS, key.EXPERTS),
-        assumed_keys={key.ATTENTION_INTERVAL: 4, key.DRAFT_LAYERS: 0},
-    ),
+# The first of a line states every rule. Its successors state what they changed.
+GEMMA = Family(
+    architecture="gemma", title="Gemma", checkpoint_types=("gemma",), tokenizer=GEMMA_TOKENIZER,
+    norm_offset=1, unshifted_norms=(), ffn_norm="ffn_norm", activation="gelu", scales_embedding=True,
+    rope_interleaved=False, attention_scale=None, window=None, features=Has.TIED_OUTPUT,
+    required_keys=(key.EPSILON,), assumed_keys={key.EPSILON: 1e-6},
+)
+GEMMA2 = replace(
+    GEMMA, architecture="gemma2", title="Gemma 2", checkpoint_types=("gemma2",),
+    window=WindowRule(period=2, rope_base=None), features=Has.POST_NORMS | Has.TIED_OUTPUT,
+    required_keys=(key.EPSILON, key.ATTENTION_SOFTCAP, key.FINAL_SOFTCAP, key.WINDOW),
+    assumed_keys={key.EPSILON: 1e-6, key.ATTENTION_SOFTCAP: 50.0, key.FINAL_SOFTCAP: 30.0, key.WINDOW: 4096},
+)
+GEMMA3 = replace(
+    GEMMA2, architecture="gemma3", title="Gemma 3", checkpoint_types=("gemma3_text",),
+    window=WindowRule(period=6, rope_base=1e4), features=Has.POST_NORMS | Has.QK_NORM,
+    required_keys=(key.EPSILON, key.ROPE_BASE),
+    assumed_keys={key.EPSILON: 1e-6, key.ROPE_BASE: 1e6, key.FINAL_SOFTCAP: 0, key.WINDOW: 0},
+)
+GEMMA4 = replace(
+    GEMMA3, architecture="gemma4", title="Gemma 4", checkpoint_types=("gemma4_text", "gemma4_unified_text"),
+    tokenizer=GEMMA4_TOKENIZER, norm_offset=0, attention_scale=1.0,
+    features=GEMMA3.features | Has.V_NORM | Has.K_AS_V | Has.LAYER_SCALE | Has.MLP_BESIDE_EXPERTS
+    | Has.PROPORTIONAL_ROPE,
+    required_keys=(key.EPSILON, key.ROPE_BASE, key.WINDOW, key.WINDOW_PATTERN, key.LOCAL_HEAD_DIM), assumed_keys={
+        key.EPSILON: 1e-6, key.ROPE_BASE: 1e6, key.FINAL_SOFTCAP: 0, key.SHARED_KV_LAYERS: 0, key.PER_LAYER_SIZE: 0,
+    },
+)
+GPT_OSS = Family(
+    architecture="gpt-oss", title="gpt-oss", checkpoint_types=("gpt_oss",), tokenizer=HARMONY_TOKENIZER,
+    norm_offset=0, unshifted_norms=(), ffn_norm="post_attention_norm", activation="clamped_swiglu",
+    scales_embedding=False, rope_interleaved=False, attention_scale=None, window=WindowRule(period=2, rope_base=None),
+    features=Has.ATTENTION_SINKS | Has.QKV_BIASES | Has.OUTPUT_BIASES | Has.TRANSPOSED_EXPERTS,
+    required_keys=(key.ROPE_BASE, key.WINDOW, key.EXPERTS), assumed_keys={},
+)
+LLAMA = Family(
+    architecture="llama", title="Llama", checkpoint_types=("llama", "mistral"), tokenizer=PLAIN_TOKENIZER,
+    norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm", activation="silu", scales_embedding=False,
+    rope_interleaved=True, attention_scale=None, window=None, features=Has.LONG_ROPE,
+    required_keys=(), assumed_keys={},
+)
+MISTRAL3 = replace(
+    LLAMA, architecture="mistral3", title="Mistral 3", checkpoint_types=("ministral3",), tokenizer=TEKKEN_TOKENIZER,
+    features=Has.NOTHING,
+    required_keys=(key.ROPE_BASE,), assumed_keys={key.TEMPERATURE_SCALE: 0, key.YARN_LOG_MULTIPLIER: 0},
+)
+PHI3 = replace(
+    LLAMA, architecture="phi3", title="Phi-3", checkpoint_types=("phi3",), tokenizer=PHI3_TOKENIZER,
+    rope_interleaved=False, window=WindowRule(period=0, rope_base=None), features=Has.FUSED_GATE_UP | Has.LONG_ROPE,
+    assumed_keys={key.WINDOW: 0},
+)
+QWEN2 = replace(
+    LLAMA, architecture="qwen2", title="Qwen2", checkpoint_types=("qwen2",), tokenizer=QWEN_TOKENIZER,
+    rope_interleaved=False, features=Has.QKV_BIASES, required_keys=(key.ROPE_BASE,),
+)
+QWEN3 = replace(QWEN2, architecture="qwen3", title="Qwen3", checkpoint_types=("qwen3",), features=Has.QK_NORM)
+QWEN3_MOE = replace(
+    QWEN3, architecture="qwen3moe", title="Qwen3 MoE", checkpoint_types=("qwen3_moe",),
+    required_keys=(*QWEN3.required_keys, key.EXPERTS),
+)
+QWEN35 = replace(
+    QWEN3, architecture="qwen35", title="Qwen3.5", checkpoint_types=("qwen3_5_text",), tokenizer=QWEN35_TOKENIZER,
+    norm_offset=1, unshifted_norms=("ssm_norm",), ffn_norm="post_attention_norm",
+    features=QWEN3.features | Has.ATTENTION_GATE,
+    required_keys=(key.ROPE_BASE, key.MROPE_SECTIONS), assumed_keys={key.ATTENTION_INTERVAL: 4, key.DRAFT_LAYERS: 0},
+)
+QWEN35_MOE = replace(
+    QWEN35, architecture="qwen35moe", title="Qwen3.5 MoE", checkpoint_types=("qwen3_5_moe_text",),
+    features=QWEN35.features | Has.SHARED_EXPERT, required_keys=(*QWEN35.required_keys, key.EXPERTS),
 )
 # fmt: on
 
+TABLE = (GEMMA, GEMMA2, GEMMA3, GEMMA4, GPT_OSS, LLAMA, MISTRAL3, PHI3, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE)
 FAMILIES = {family.architecture: family for family in TABLE}
 ARCHITECTURES = tuple(FAMILIES)
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
-from workbench.files.families import Family
+from workbench.files.families import Activation, Family
 
-Activation = Literal["gelu", "silu", "clamped_swiglu"]
 LONG_FACTORS, SHORT_FACTORS = "rope_factors_long.weight", "rope_factors_short.weight"  # LongRoPE's tensors
 
 
