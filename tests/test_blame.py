@@ -411,3 +411,9 @@ def test_log_probabilities_do_not_make_a_fault_look_chaotic(gemma3):
         samples.append({"prompt": prompt, "ids": made.ids, "logprobs": logprobs})
     result = wb.blame(gemma3, samples)
     assert (result.verdict, result.faults) == ("unknown", [])
+
+
+def test_samples_hold_what_python_programs_have_at_hand():
+    record = {"prompt": np.arange(3), "output": "a\udcff", "token_ids": (np.int64(4), 5), "temperature": 1}
+    (sample,) = read_samples(record).values()
+    assert (sample.prompt_ids, sample.output, sample.ids, sample.chat) == ([0, 1, 2], "a\udcff", [4, 5], False)

@@ -14,8 +14,14 @@ from support import edited, peer, run
 
 import workbench as wb
 from workbench.cli import app
-from workbench.diagnostics.blame.collect import gather, probes, without_echo
+from workbench.diagnostics.blame.collect import collect_samples, probes, without_echo
 from workbench.files.source import resolve
+from workbench.runners.runner import Options
+from workbench.runners.server import Completion, Server, Token
+
+
+def gather(model, url, **options):
+    return collect_samples(model, Server(url, Options(**options)))
 
 
 def engine(model, shape):
@@ -77,9 +83,9 @@ def test_a_busy_server_is_asked_again_for_the_same(gemma2):
 
 @pytest.mark.parametrize("ending", ["<think>\n", "<|sep|><|open|>think<|sep|>", "[THINK]"])
 def test_an_echo_of_the_prompts_end_is_cut_unless_it_was_generated(ending):
-    record, prompt = {"output": f"{ending}Hm"}, f"<|user|>Hi<|assistant|>{ending}"
-    assert without_echo(record, prompt) == "Hm"
-    assert without_echo(record | {"logprobs": {"content": [{"token": ending}]}}, prompt) == record["output"]
+    made, prompt = Completion(f"{ending}Hm", [], {}, False), f"<|user|>Hi<|assistant|>{ending}"
+    assert without_echo(made, prompt) == "Hm"
+    assert without_echo(made._replace(tokens=[Token(0, ending.encode())]), prompt) == made.text
 
 
 @pytest.mark.slow

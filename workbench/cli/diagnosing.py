@@ -1,9 +1,7 @@
 """The commands that diagnose."""
 
-import json
 import sys
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +11,7 @@ import workbench as wb
 from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load
 from workbench.errors import WorkbenchError, explained
 from workbench.files.source import DEFAULT_SOURCE, decode_text, read_passage
-from workbench.output import atomic, output_path
+from workbench.output import output_path
 
 ServedModel = Annotated[str | None, Option("--model", help="The server's name for the model.")]
 Timeout = Annotated[float, Option(help="Seconds to wait for each reply, in all.")]
@@ -110,19 +108,14 @@ def blame(
     markdown: Markdown = False,
 ) -> None:
     """Is my engine right? A server's API key is read from WORKBENCH_API_KEY."""
-    from workbench.diagnostics.blame.collect import SAMPLES, gather
-
     if (samples is None) == (endpoint is None):
         raise WorkbenchError("Give a file of samples or --endpoint URL, and not both.")
-    kept = save_samples and output_path(save_samples, SAMPLES, [source, samples])
-    model = load(source, backend, threads)
-    gathered, gaps = gather(model, endpoint, served_model=served_model, timeout=timeout) if endpoint else ([], [])
-    if gathered and kept:
-        with atomic(kept) as stream:
-            stream.writelines(f"{json.dumps(sample)}\n".encode() for sample in gathered)
-    others = [load(other, backend, threads) for other in quantization or ()]
-    verdict = wb.blame(model, samples or gathered, quantizations=others)
-    finish(replace(verdict, _endpoint=endpoint or "")._with_gaps(gaps), as_json, markdown)
+    given = samples or (f"{endpoint}" if "://" in f"{endpoint}" else f"http://{endpoint}")
+    model, *others = (load(each, backend, threads) for each in [source, *(quantization or ())])
+    verdict = wb.blame(
+        model, given, quantizations=others, served_model=served_model, timeout=timeout, save_samples=save_samples
+    )
+    finish(verdict, as_json, markdown)
 
 
 @app.command()

@@ -23,16 +23,13 @@ FIRST_PAUSE = 0.5  # seconds, doubled for each retry, unless the server names a 
 class Refused(WorkbenchError):
     """The server is there, and answered with an error or with something else than a completion."""
 
-    failed = False
+    def __init__(self, message: str, status: int = HTTPStatus.OK) -> None:
+        super().__init__(message)
+        # It broke on the request, where a refusal only shows what it does not offer. That may be the very bug.
+        self.failed = status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
 
 
-class Failed(Refused):
-    """It broke on the request, where a refusal only shows what it does not offer. That may be the very bug."""
-
-    failed = True
-
-
-class Server:
+class Client:
     def __init__(self, url: str, timeout: float) -> None:
         try:
             parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
@@ -71,8 +68,7 @@ class Server:
         if len(reply) > LONGEST_REPLY:
             raise WorkbenchError(f"{url} sent over {LONGEST_REPLY >> 20} MB, which is no reply to a short probe.")
         if status >= 300:
-            kind = Failed if status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED else Refused
-            raise kind(f"{url} answered HTTP {status}: {self.hidden(reply.decode(errors='replace'))}")
+            raise Refused(f"{url} answered HTTP {status}: {self.hidden(reply.decode(errors='replace'))}", status)
         try:
             return json.loads(reply)
         except (ValueError, RecursionError):

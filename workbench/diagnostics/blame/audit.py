@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 import numpy as np
 
 from workbench.diagnostics.blame.replay import Route
-from workbench.diagnostics.blame.samples import FIELDS, Sample
+from workbench.diagnostics.blame.samples import Sample, Written
 from workbench.display.document import some
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import FaultSpec
 from workbench.model import Model
+from workbench.numerics.tokens import diverging, is_among, readings
 from workbench.result import Skipped
 from workbench.text.tokenizer import Tokenizer
 
 LONGEST_STOP = 40  # characters that a stop string may have cut from an output, and not from its ids
 MISSPELT = 0.85  # difflib's ratio: "logprob" and "temprature" are above it, and "id" is below
-QUOTED = 24  # characters of two texts, from where they part
 
 
 def tidy(text: str) -> str:
@@ -30,11 +30,6 @@ def spellings(ids: Sequence[int], tokenizer: Tokenizer) -> list[str]:
     return [tidy(tokenizer.decode(ids, special)) for special in (False, True)]
 
 
-def parting(spelt: str, text: str) -> str:
-    at = next((at for at, (x, y) in enumerate(zip(spelt, text, strict=False)) if x != y), min(len(spelt), len(text)))
-    return f"{spelt[at : at + QUOTED]!r} against {text[at : at + QUOTED]!r}, from character {at}"
-
-
 def output_conflict(sample: Sample, tokenizer: Tokenizer) -> str | None:
     if not (sample.ids and sample.output):
         return None
@@ -42,16 +37,12 @@ def output_conflict(sample: Sample, tokenizer: Tokenizer) -> str | None:
     cut = LONGEST_STOP if sample.stopped else 0
     if any(text.startswith(output) and len(text) - len(output) <= cut for text in spelt):
         return None
-    return f"its ids do not spell its output: {parting(spelt[0], output)}"
+    return f"its ids do not spell its output: {diverging(spelt[0], output)}"
 
 
 def tokenized_alike(sample: Sample, tokenizer: Tokenizer) -> bool:
-    """Whether this tokenizer gives what the engine says of its prompt. BOS is optional if a template has none."""
-    text = sample.text(tokenizer)
-    ours = [tokenizer.encode(text)]
-    if sample.chat and not tokenizer.template_has_bos:
-        ours.append(tokenizer.encode(text, add_bos=False))
-    return sample.prompt_ids in ours if sample.prompt_ids else sample.prompt_tokens in [len(ids) for ids in ours]
+    """Whether this tokenizer gives what the engine says of its prompt."""
+    return is_among(readings(tokenizer, sample.text(tokenizer), sample.chat), sample.prompt_ids, sample.prompt_tokens)
 
 
 def rewritten_chat(sample: Sample, tokenizer: Tokenizer) -> bool:
@@ -91,13 +82,13 @@ def audit(
 
     A count of tokens is weak evidence, so it names only a fault that the replay leaves `plausible`.
     """
-    tokenizer, faults, gaps = model.tokenizer, list[str](), list(unknown_fields(samples))
+    tokenizer, faults, skipped = model.tokenizer, list[str](), list(unknown_fields(samples))
     if conflicts := [f"{place}: {why}" for place, s in samples.items() if (why := output_conflict(s, tokenizer))]:
         faults += text_faults(
             model, ["detokenizer"], lambda t: not any(output_conflict(s, t) for s in samples.values())
         )
     if any(sample.prompt_ids and not sample.prompt for sample in samples.values()):
-        gaps.append(Skipped("the tokenizer", "A prompt is given as ids alone. Give its text too."))
+        skipped.append(Skipped("the tokenizer", "A prompt is given as ids alone. Give its text too."))
 
     told = {place: s for place, s in samples.items() if s.prompt and (s.prompt_ids or s.prompt_tokens)}
 
@@ -106,7 +97,9 @@ def audit(
 
     rewritten = [place for place, sample in told.items() if rewritten_chat(sample, tokenizer)]
     if rewritten and not explaining(["template"]):
-        gaps.append(Skipped("the chat template", f"{some(rewritten)}: prompt_ids spell another chat than it writes."))
+        skipped.append(
+            Skipped("the chat template", f"{some(rewritten)}: prompt_ids spell another chat than it writes.")
+        )
         told = {place: sample for place, sample in told.items() if place not in rewritten}
     if odd := [place for place, sample in told.items() if not tokenized_alike(sample, tokenizer)]:
         named = [name for name in explaining(["template", "tokenizer"]) if name in plausible or told[odd[0]].prompt_ids]
@@ -114,14 +107,15 @@ def audit(
             conflicts.append(f"{odd[0]}: the engine's tokens for the prompt are not the file's")
             faults += named
         else:  # servers count in their own ways
-            gaps.append(Skipped("the prompts' tokens", f"{some(odd)}: the engine counts other tokens than we do."))
-    return conflicts, faults, gaps
+            skipped.append(Skipped("the prompts' tokens", f"{some(odd)}: the engine counts other tokens than we do."))
+    return conflicts, faults, skipped
 
 
 def unknown_fields(samples: Mapping[str, Sample]) -> Iterator[Skipped]:
+    fields = Written.model_fields
     for name in dict.fromkeys(name for sample in samples.values() for name in sample.unknown_fields):
-        close = difflib.get_close_matches(name.lower(), FIELDS, n=1, cutoff=MISSPELT)
-        reason = f'Did you mean "{close[0]}"?' if close else f"The fields that are read are {', '.join(FIELDS)}."
+        close = difflib.get_close_matches(name.lower(), fields, n=1, cutoff=MISSPELT)
+        reason = f'Did you mean "{close[0]}"?' if close else f"The fields that are read are {', '.join(fields)}."
         yield Skipped(f'the field "{name}"', reason, essential=bool(close))
 
 

@@ -1,12 +1,14 @@
 """`blame`: read the samples, replay them under each hypothesis, score the best, and decide."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
-from workbench.arguments import public
+from workbench.arguments import PathLike, public
 from workbench.diagnostics.blame.audit import audit, broken_reference, unread
+from workbench.diagnostics.blame.collect import SAMPLES, collect_samples
 from workbench.diagnostics.blame.decide import Answer, Decision, as_if_sampled, decide
 from workbench.diagnostics.blame.doubts import doubts, lost_outputs
 from workbench.diagnostics.blame.pasted import unpasted
@@ -21,7 +23,10 @@ from workbench.faults.catalogue import FAULTS
 from workbench.files.source import Source
 from workbench.model import Model, as_model
 from workbench.numerics.search import HEALTHY, Hypothesis, name_of, shape_of
+from workbench.output import atomic, output_path
 from workbench.result import Skipped
+from workbench.runners.runner import Options
+from workbench.runners.server import Server
 
 RUNNERS_UP = 3  # that are replayed to the end, so that their figures compare with the winner's
 QUOTED_PROMPT = 80  # characters
@@ -35,13 +40,20 @@ CHAOS = (
 
 
 @public
-def blame(model: Model | Source, samples: Samples, *, quantizations: Sequence[Model | Source] = ()) -> Blame:
+def blame(
+    model: Model | Source, samples: Samples, *, quantizations: Sequence[Model | Source] = (),
+    served_model: str | None = None, timeout: float = 120, save_samples: PathLike | None = None,
+) -> Blame:  # fmt: skip
     """Names the fault, if any, of the engine that printed the samples from this file.
 
     A sample is {"prompt": ..., "output": ...}, and may add "chat", "temperature", "ids", "logprobs" and more. `samples`
-    is a list of them, or the path of a file of JSON or JSON Lines. Every fault in FAULTS is considered, in each of its
-    scopes. `quantizations` are other files of the same model, which the engine may have run instead.
+    is a list of them, the path of a file of JSON or JSON Lines, or the URL of a server to collect them from. Every
+    fault in FAULTS is considered, in each of its scopes. `quantizations` are other files of the same model, which the
+    engine may have run instead.
     """
+    if Server.recognizes(samples):
+        server = Server(str(samples), Options(served_model=served_model, timeout=timeout))
+        return blame_server(model, server, quantizations, save_samples)
     parsed, sources = read_samples(samples), [model, *quantizations]
     models = [without_suppressed(as_model(each)) for each in sources]
     parsed, tidied = unpasted(models[0], parsed)
@@ -64,6 +76,17 @@ def blame(model: Model | Source, samples: Samples, *, quantizations: Sequence[Mo
             return found if trials is given else replace(found, notes=[note, *found.notes], _other_file=True)
     tried = [f"No fault fits with {', '.join(other.model.name for other in others)} either."] if others else []
     return replace(results[given], notes=results[given].notes + tried)
+
+
+def blame_server(
+    source: Model | Source, server: Server, quantizations: Sequence[Model | Source] = (), save: PathLike | None = None
+) -> Blame:
+    kept, model = output_path(save, SAMPLES) if save else None, as_model(source)
+    samples, skipped = collect_samples(model, server)
+    if kept:
+        with atomic(kept) as stream:
+            stream.writelines(f"{json.dumps(sample)}\n".encode() for sample in samples)
+    return replace(blame(model, samples, quantizations=quantizations), _endpoint=server.name)._with_gaps(skipped)
 
 
 def without_suppressed(model: Model) -> Model:

@@ -1,36 +1,44 @@
 """What an engine was asked and what it printed."""
 
 import json
-import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
 
 from workbench.arguments import PathLike, unwrapped
 from workbench.display.document import some
 from workbench.errors import WorkbenchError
-from workbench.files.source import read_text
+from workbench.files.source import decode_text, read_text
+from workbench.runners.runner import start_of
+from workbench.runners.server import MALFORMED, Token, read_logprobs
 from workbench.text.tokenizer import Tokenizer
-from workbench.text.vocabulary import utf8
 
 Samples = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]  # each is checked as it is read
-NUMBER = (int, float)
 NOT_SPACE = re.compile(r"\S")
-FIELDS = (
-    "prompt", "messages", "output", "chat", "chat_template_kwargs", "temperature", "prompt_ids", "prompt_tokens",
-    "ids", "output_ids", "token_ids", "logprobs", "finish_reason",
-)  # fmt: skip
+JSON_OBJECTS = re.compile(r"\s*(\[\s*)?\{")
 
 
-class Entry(NamedTuple):
-    """One token's log-probability. The token is known by its bytes if they are given, and otherwise by its place."""
+class Written(BaseModel, strict=True, extra="allow"):
+    """A sample as users write it. Each description completes an error's "must be"."""
 
-    logprob: float
-    piece: bytes | None = None
-    id: int | None = None
+    prompt: str | list[Mapping] | list[int] | None = Field(None, description="text, messages or token ids")
+    messages: list[Mapping] | None = Field(None, description="a list of messages")
+    output: str | None = Field(None, description="text")
+    chat: bool | None = Field(None, description="true or false")
+    chat_template_kwargs: Mapping[str, Any] | None = Field(None, description="an object of the template's variables")
+    temperature: float | None = Field(None, ge=0, allow_inf_nan=False, description="a number, 0 or more")
+    prompt_ids: list[int] | None = Field(None, description="a list of token ids")
+    prompt_tokens: int | None = Field(None, description="a count")
+    ids: list[int] | None = Field(None, description="a list of token ids")
+    output_ids: list[int] | None = Field(None, description="a list of token ids")
+    token_ids: list[int] | None = Field(None, description="a list of token ids")
+    logprobs: Any = None
+    finish_reason: Any = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Sample:
     temperature: float | None = None  # if it was not given, the text is taken to be greedy
     prompt_ids: list[int] | None = None
     ids: list[int] | None = None  # of the output
-    entries: tuple[Entry, ...] = ()
+    entries: Sequence[Token] = ()  # the output's tokens, with their log-probabilities
     stopped: bool = False  # the engine says that it met a stop token
     variables: Mapping[str, Any] | None = None  # for the chat template
     prompt_tokens: int | None = None  # by the engine's count
@@ -55,67 +63,50 @@ class Sample:
         return tokenizer.render_chat(self.prompt, **self.variables or {}) if templated else str(self.prompt)
 
 
-def field(record: Mapping[str, Any], name: str, kinds: tuple[type, ...], what: str) -> Any:
-    value = unwrapped(record.get(name))
-    if value is not None and not isinstance(value, kinds):
-        raise WorkbenchError(f'"{name}" must be {what}, not {value!r:.40}')
-    return value
+def is_samples(given: Any) -> bool:
+    """Whether this is meant as samples, well formed or not."""
+    if isinstance(given, Mapping):
+        return not given.keys().isdisjoint(["prompt", "messages", "output"])
+    if isinstance(given, list | tuple):
+        return all(isinstance(each, Mapping) for each in given)
+    return bool(JSON_OBJECTS.match(decode_text(start_of(given, 1024), "replace")))
 
 
-def token_ids(record: Mapping[str, Any], *names: str) -> list[int] | None:
-    name = next((name for name in names if record.get(name) is not None), names[0])
-    ids = field(record, name, (list, tuple), "a list of token ids")
-    ids = list(map(unwrapped, ids or ()))
-    if not all(type(id) is int for id in ids):
-        raise WorkbenchError(f'"{name}" must be a list of token ids')
-    return ids or None
-
-
-def read_entries(logprobs: Any) -> tuple[Entry, ...]:
-    """From a list of numbers, or from either shape that OpenAI-compatible servers give."""
+def validated(record: Any) -> Written:
+    if not isinstance(record, Mapping):
+        raise WorkbenchError('it must be an object with "prompt" and "output"')
+    fields = {str(name): unwrapped(value) for name, value in record.items()}
+    fields |= {name: list(map(unwrapped, value)) for name, value in fields.items() if isinstance(value, list | tuple)}
     try:
-        if isinstance(logprobs, Mapping) and "token_logprobs" in logprobs:
-            pairs = zip(logprobs["tokens"], logprobs["token_logprobs"], strict=True)
-            logprobs = [{"token": token, "logprob": logprob} for token, logprob in pairs]
-        elif isinstance(logprobs, Mapping):
-            logprobs = logprobs["content"]
-        return tuple(map(read_entry, logprobs or ()))
-    except (KeyError, TypeError, ValueError):
-        raise WorkbenchError('"logprobs" must be a list of numbers, or a server\'s logprobs object') from None
-
-
-def read_entry(item: Any) -> Entry:
-    if not isinstance(item, Mapping):
-        return Entry(math.nan if item is None else float(item))
-    piece = bytes(list(item["bytes"])) if item.get("bytes") else utf8(item["token"])
-    return Entry(read_entry(item["logprob"]).logprob, piece, item["id"] if type(item.get("id")) is int else None)
+        return Written.model_validate(fields)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        wanted = Written.model_fields[name].description
+        raise WorkbenchError(f'"{name}" must be {wanted}, not {fields[name]!r:.40}') from None
 
 
 def read_sample(record: Any) -> Sample:
-    if not isinstance(record, Mapping):
-        raise WorkbenchError('it must be an object with "prompt" and "output"')
-    prompt = field(record, "prompt", (str, list), "text") or field(record, "messages", (list,), "a list") or ""
-    output, prompt_ids = field(record, "output", (str,), "text"), token_ids(record, "prompt_ids")
-    ids = token_ids(record, "ids", "output_ids", "token_ids")
-    unknown = tuple(str(name) for name in record if name not in FIELDS)
+    given = validated(record)
+    prompt: Any = given.prompt or given.messages or ""
+    prompt_ids, ids = given.prompt_ids, given.ids or given.output_ids or given.token_ids
+    if isinstance(prompt, list) and isinstance(prompt[0], int):
+        prompt, prompt_ids = "", prompt_ids or prompt
+    unknown = tuple(given.model_extra or ())
     instead = f", and {some([json.dumps(name) for name in unknown])} cannot stand for it" if unknown else ""
-    if not (prompt or prompt_ids or record.get("prompt") == ""):
+    if not (prompt or prompt_ids or given.prompt == ""):
         raise WorkbenchError(f'it has no "prompt"{instead}')
-    if output is None and ids is None:
+    if given.output is None and not ids:
         raise WorkbenchError(f'it has no "output"{instead}')
-    if isinstance(prompt, list) and not all(isinstance(turn, Mapping) for turn in prompt):
-        prompt, prompt_ids = "", prompt_ids or token_ids(record, "prompt")
-    temperature = field(record, "temperature", NUMBER, "a number")
-    if temperature is not None and not 0 <= temperature < math.inf:
-        raise WorkbenchError(f'"temperature" must be 0 or more, not {temperature}')
-    chat = bool(field(record, "chat", (bool,), "true or false")) or any(isinstance(turn, Mapping) for turn in prompt)
-    entries = read_entries(unwrapped(record.get("logprobs")))
-    variables = field(record, "chat_template_kwargs", (Mapping,), "an object")
-    if variables and not all(isinstance(name, str) and name not in ("self", "messages") for name in variables):
+    if {"self", "messages"} & set(given.chat_template_kwargs or ()):
         raise WorkbenchError('"chat_template_kwargs" must name variables of the template')
+    try:
+        entries = tuple(read_logprobs(given.logprobs))
+    except MALFORMED:
+        raise WorkbenchError('"logprobs" must be a list of numbers, or a server\'s logprobs object') from None
     return Sample(
-        prompt, output or "", chat, temperature, prompt_ids, ids, entries, record.get("finish_reason") == "stop",
-        variables, field(record, "prompt_tokens", (int,), "a count"), unknown, record.get("finish_reason") == "length",
+        prompt, given.output or "", given.chat or isinstance(prompt, list), given.temperature, prompt_ids or None,
+        ids or None, entries, given.finish_reason == "stop", given.chat_template_kwargs, given.prompt_tokens, unknown,
+        given.finish_reason == "length",
     )  # fmt: skip
 
 

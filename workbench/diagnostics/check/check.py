@@ -18,9 +18,10 @@ from workbench.errors import WorkbenchError, unknown
 from workbench.model import Model
 from workbench.result import Skipped
 from workbench.runners.engines import Engine, answered, own_engine, transformers_engine
-from workbench.runners.http import Server
 from workbench.runners.importing import imported
 from workbench.runners.rounding import PRECISIONS
+from workbench.runners.runner import Options
+from workbench.runners.server import Server
 
 IMPORT_PATH = re.compile(r"[^:]+:[^\W\d]\w*")  # MODULE:FUNCTION, where a server has a number after its colon
 
@@ -47,7 +48,9 @@ def check(
         gap = Skipped("an engine", "None was given.", essential=True)
         checked = Check(baseline.about.name, "no engine", None, [], None, [], unchecked=[gap], _baseline=baseline)
     elif isinstance(engine, str) and "://" in engine:
-        checked = check_server(with_serving(baseline), Server(engine, timeout), served_model, precision)
+        checked = check_server(
+            with_serving(baseline), Server(engine, Options(backend, served_model, timeout)), precision
+        )
     else:
         checked = check_logits(Ladder(baseline, open_engine(engine, baseline)), precision)
     inputs = [each for each in (source, engine) if isinstance(each, str | os.PathLike)]

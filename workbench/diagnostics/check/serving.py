@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.diagnostics.blame.audit import parting, text_faults, tidy
-from workbench.diagnostics.blame.collect import likely_variables
+from workbench.diagnostics.blame.audit import text_faults, tidy
 from workbench.diagnostics.check.baseline import Baseline
 from workbench.diagnostics.check.prober import REROUTED, exceeds
 from workbench.diagnostics.probes import paragraphs, probe
 from workbench.errors import WorkbenchError
 from workbench.model import Model
+from workbench.numerics.tokens import diverging, is_among, likely_variables, readings
 from workbench.numerics.tolerance import MARGIN, TOP_K
 from workbench.result import Skipped
 from workbench.runners.http import Refused
-from workbench.runners.server import NO_PENALTIES, Choice, Completer, Completion
+from workbench.runners.server import NO_PENALTIES, Completion, Server, Token
 from workbench.text.tokenizer import Tokenizer
 
 TEXTS = ["Hello", "Internationalization isn't straightforward", "Ça coûte 1375 €  à\tTōkyō: 東京, Москва 🙂 and"]
@@ -35,7 +35,7 @@ PRINTED_LOGPROB = 0.01  # what a server's rounding may do to one
 Prompt = str | list[dict[str, str]]
 
 
-class Finding(NamedTuple):
+class Failure(NamedTuple):
     stage: str
     detail: str
     prompt: Any  # the input that shows it
@@ -43,16 +43,12 @@ class Finding(NamedTuple):
     samples: Sequence[dict[str, Any]] = ()  # for `blame` to name the fault from
 
 
-def readings(tokenizer: Tokenizer, prompt: Prompt) -> list[list[int]]:
+def sound_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[list[int]]:
     """The ids that a sound server may make of a prompt."""
     if isinstance(prompt, str) and not tokenizer.always_chat:
-        return [tokenizer.encode(prompt)]
+        return readings(tokenizer, prompt, chat=False)
     texts = dict.fromkeys(tokenizer.render_chat(prompt, **variables) for variables in likely_variables())
-    return [
-        tokenizer.encode(text, bos)
-        for text in texts
-        for bos in ([None] if tokenizer.template_has_bos else [None, False])
-    ]
+    return [ids for text in texts for ids in readings(tokenizer, text, chat=True)]
 
 
 def sure_continuations(model: Model) -> Iterator[tuple[list[int], int, str]]:
@@ -79,7 +75,7 @@ def expectations(model: Model) -> dict[str, Any]:
     prompts: list[Prompt] = [*TEXTS, probe("code")]
     with suppress(WorkbenchError):  # it has no template that works
         prompts += [tokenizer.render_chat(CHATS[0]), *(chat for chat in CHATS if tokenizer.render_chat(chat))]
-    read = [(prompt, readings(tokenizer, prompt)) for prompt in prompts]
+    read = [(prompt, sound_ids(tokenizer, prompt)) for prompt in prompts]
     return {
         "prompts": [(prompt, ids) for prompt, ids in read if len(ids[0]) <= room],
         "dated": any(word in (tokenizer.chat_template or "") for word in ("date_string", "strftime_now")),
@@ -88,68 +84,66 @@ def expectations(model: Model) -> dict[str, Any]:
     }
 
 
-def apart(a: Choice, b: Choice) -> float:
+def top_of(token: Token) -> dict[int | None, float]:
+    return {each.id: each.logprob for each in token.top if each.id is not None}
+
+
+def apart(a: Token, b: Token) -> float:
     """Between two lists of likely tokens, in logits. One that a list leaves out is at most as likely as its last."""
-    first, second = ({id: logprob for id, logprob in choice.top if id is not None} for choice in (a, b))
+    first, second = list(top_of(a).items())[:TOP_K], top_of(b)
     if not (first and second):
         return 0.0
-    gaps = [second[id] - p if id in second else max(0, p - b.top[-1][1]) for id, p in list(first.items())[:TOP_K]]
+    gaps = [second[id] - p if id in second else max(0, p - b.top[-1].logprob) for id, p in first]
     return float(np.sqrt(np.square(np.nan_to_num(gaps, posinf=0, neginf=0)).mean()))
 
 
 class Serving:
-    def __init__(self, baseline: Baseline, server: Completer, noise: float) -> None:
+    def __init__(self, baseline: Baseline, server: Server, noise: float) -> None:
         self.baseline, self.server, self.expected = baseline, server, baseline.about.serving
-        self.floor, self.gaps, self.passed = MARGIN * noise + PRINTED_LOGPROB, list[Skipped](), list[str]()
+        self.tolerance, self.skipped, self.passed = MARGIN * noise + PRINTED_LOGPROB, list[Skipped](), list[str]()
 
     def read_as(self, made: Completion, ids: list[int]) -> bool:
         """Whether the server took a prompt for these ids. Its counts tell, but two prompts may be as long."""
-        if made.prompt_ids or made.prompt_tokens not in (None, len(ids)):
-            return made.prompt_ids == ids
+        told, count = made.prompt
+        if told or count not in (None, len(ids)):
+            return is_among([ids], told, count)
         direct = self.server.complete(ids, **NO_PENALTIES)
-        return not (made.choices and direct.choices) or apart(direct.choices[0], made.choices[0]) <= self.floor
+        return not (made.tokens and direct.tokens) or apart(direct.tokens[0], made.tokens[0]) <= self.tolerance
 
-    def prompts(self, stage: str) -> Finding | None:
+    def prompts(self, stage: str) -> Failure | None:
         planned = [(p, ids) for p, ids in self.expected["prompts"] if isinstance(p, str) == (stage == "tokenizer")]
         if stage == "template" and self.expected["dated"] and not self.baseline.model:
-            self.gaps.append(
+            self.skipped.append(
                 Skipped("the template", "It writes today's date, so give the GGUF in place of the baseline.")
             )
             return None
         try:
             made = [(prompt, self.server.complete(prompt, **NO_PENALTIES)) for prompt, _ in planned]
         except Refused as refusal:
-            self.gaps.append(Skipped(f"the {stage}", str(refusal), essential=refusal.failed))
+            self.skipped.append(Skipped(f"the {stage}", str(refusal), essential=refusal.failed))
             return None
 
         def agrees(tokenizer: Tokenizer) -> bool:
-            return all(any(self.read_as(each, ids) for ids in readings(tokenizer, prompt)) for prompt, each in made)
+            return all(any(self.read_as(each, ids) for ids in sound_ids(tokenizer, prompt)) for prompt, each in made)
 
         for (prompt, theirs), (_, ours) in zip(made, planned, strict=True):
             if not any(self.read_as(theirs, ids) for ids in ours):
                 model = self.baseline.model
                 faults = text_faults(model, ["template", "tokenizer"], agrees) if model else []
-                return Finding(stage, self.misreading(prompt, theirs, ours[0]), prompt, faults)
+                return Failure(stage, self.misreading(prompt, theirs, ours[0]), prompt, faults)
         self.passed += [stage] if planned else []
         return None
 
     def misreading(self, prompt: Prompt, theirs: Completion, ours: list[int]) -> str:
-        model, server = self.baseline.model, self.server
-        with suppress(Refused, KeyError, TypeError):  # llama-server will say what it made of a prompt
-            if isinstance(prompt, str):
-                ids = (
-                    theirs.prompt_ids
-                    or server.server.ask("tokenize", {"content": prompt, "add_special": True})["tokens"]
-                )
-                if ids != ours:
-                    return f"The server reads it as {ids}, and the file as {ours}."
-            elif model:
-                text = str(server.server.ask("apply-template", server.named | {"messages": prompt})["prompt"])
-                if text != (right := model.tokenizer.render_chat(prompt)):
-                    return f"The server's template and the file's give {parting(text, right)}."
-        counts = (
-            f"counts {theirs.prompt_tokens} tokens in it, and " if theirs.prompt_tokens not in (None, len(ours)) else ""
-        )
+        model, (told, count) = self.baseline.model, theirs.prompt
+        if isinstance(prompt, str):
+            if (ids := told or self.server.reading_of(prompt)) not in (None, ours):
+                return f"The server reads it as {ids}, and the file as {ours}."
+        elif model:
+            text, right = self.server.reading_of(prompt), model.tokenizer.render_chat(prompt)
+            if text not in (None, right):
+                return f"The server's template and the file's give {diverging(text, right)}."
+        counts = "" if count in (None, len(ours)) else f"counts {count} tokens in it, and "
         return f"The server {counts}answers it otherwise than the file's {len(ours)} ids for it."
 
     def completions(self) -> Iterator[tuple[list[int], Completion]]:
@@ -164,52 +158,51 @@ class Serving:
             if room > len(ids) + 1:
                 yield ids, self.server.complete(ids, min(NEW_TOKENS, room - len(ids)), **NO_PENALTIES)
 
-    def decoding(self, completions: Sequence[tuple[list[int], Completion]]) -> Finding | None:
+    def decoding(self, completions: Sequence[tuple[list[int], Completion]]) -> Failure | None:
         """Prompts alone never reach the decode kernels of a server that keeps no cache between requests."""
         ratios, worst = [], None
         for prompt, made in completions:
             # llama-server leaves out a token that ends inside a character, so only the steps before any such count.
-            steps = list(itertools.takewhile(lambda c: c.id is not None and c.piece.isascii(), made.choices))
+            steps = list(itertools.takewhile(lambda c: c.id is not None and (c.piece or b"").isascii(), made.tokens))
             for step in (step for step in RECHECKED if step < len(steps)):
-                ids = [*prompt, *(choice.id for choice in steps[:step])]
-                if again := self.server.complete(ids, **NO_PENALTIES).choices:
-                    ratios.append(MARGIN * apart(again[0], steps[step]) / self.floor)
+                ids = [*prompt, *(token.id for token in steps[:step])]
+                if again := self.server.complete(ids, **NO_PENALTIES).tokens:
+                    ratios.append(MARGIN * apart(again[0], steps[step]) / self.tolerance)
                     worst = worst or ((prompt, made, step) if ratios[-1] > MARGIN else None)
         if worst and exceeds(np.array(ratios), REROUTED if self.baseline.about.experts else 0):
             prompt, made, step = worst
             detail = (
                 f"Token {step + 1} of a completion has other log-probabilities than the same text gives as a prompt."
             )
-            return Finding("cache", detail, prompt, samples=[sample(*each) for each in completions])
+            return Failure("cache", detail, prompt, samples=[sample(*each) for each in completions])
         return None
 
-    def sampler(self, completions: Sequence[tuple[list[int], Completion]]) -> Finding | None:
+    def sampler(self, completions: Sequence[tuple[list[int], Completion]]) -> Failure | None:
         """With a temperature of 0 and no other setting, each token must be the likeliest, until a stop token."""
-        runs = [(ids, plain, self.server.complete(ids, len(plain.choices) or 1)) for ids, plain in completions]
+        runs = [(ids, plain, self.server.complete(ids, len(plain.tokens) or 1)) for ids, plain in completions]
         samples = [sample(ids, usual) for ids, _, usual in runs]
         for ids, plain, usual in runs:
-            for step, choice in enumerate(usual.choices):
-                if (lead := max(logprob for _, logprob in choice.top) - choice.logprob) > PRINTED_LOGPROB:
-                    detail = f"At a temperature of 0, token {step + 1} is {lead:.2g} nats less likely than the best."
-                    return Finding("sampler", detail, ids, samples=samples)
-                if choice.id in self.expected.get("stops", ()) and usual.choices[step + 1 :]:
-                    return Finding(
-                        "sampler", f"It goes on after the stop token {choice.id}.", ids, ["stop_token_missing"]
-                    )
-            pairs = zip(plain.choices, usual.choices, strict=False)
-            step, (ours, theirs) = next(
-                ((n, pair) for n, pair in enumerate(pairs) if pair[0].piece != pair[1].piece), (0, (None, None))
-            )
-            if ours and theirs and ours.logprob - dict(ours.top).get(theirs.id, -np.inf) > self.floor:
-                detail = f"Token {step + 1} changes when the penalties are turned off, so one is on by default."
-                return Finding("sampler", detail, ids, samples=samples)
-        if any(usual.choices for *_, usual in runs):
+            for step, token in enumerate(usual.tokens, 1):
+                if (lead := max(each.logprob for each in token.top) - token.logprob) > PRINTED_LOGPROB:
+                    detail = f"At a temperature of 0, token {step} is {lead:.2g} nats less likely than the best."
+                    return Failure("sampler", detail, ids, samples=samples)
+                if token.id in self.expected.get("stops", ()) and usual.tokens[step:]:
+                    detail = f"It goes on after the stop token {token.id}."
+                    return Failure("sampler", detail, ids, ["stop_token_missing"])
+            for step, (ours, theirs) in enumerate(zip(plain.tokens, usual.tokens, strict=False), 1):
+                if ours.piece == theirs.piece:
+                    continue
+                if ours.logprob - top_of(ours).get(theirs.id, -np.inf) > self.tolerance:
+                    detail = f"Token {step} changes when the penalties are turned off, so one is on by default."
+                    return Failure("sampler", detail, ids, samples=samples)
+                break
+        if any(usual.tokens for *_, usual in runs):
             self.passed.append("sampler")
         else:
-            self.gaps.append(Skipped("the sampler", "The server gave no completion with log-probabilities."))
+            self.skipped.append(Skipped("the sampler", "The server gave no completion with log-probabilities."))
         return None
 
-    def detokenizer(self) -> Finding | None:
+    def detokenizer(self) -> Failure | None:
         made = [
             (ids, text, self.server.complete(ids, count, **NO_PENALTIES).text)
             for ids, count, text in self.expected["continuations"]
@@ -218,15 +211,13 @@ class Serving:
             if tidy(printed) != tidy(right):
                 model = self.baseline.model
                 faults = text_faults(model, ["detokenizer"], prints(model, made)) if model else []
-                return Finding(
-                    "detokenizer", f"The right tokens give {parting(tidy(printed), tidy(right))}.", ids, faults
-                )
+                detail = f"The right tokens give {diverging(tidy(printed), tidy(right))}."
+                return Failure("detokenizer", detail, ids, faults)
         if made:
             self.passed.append("detokenizer")
         else:
-            self.gaps.append(
-                Skipped("the detokenizer", "No prompt was found after which this model is sure to leave ASCII.")
-            )
+            reason = "No prompt was found after which this model is sure to leave ASCII."
+            self.skipped.append(Skipped("the detokenizer", reason))
         return None
 
 

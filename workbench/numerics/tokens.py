@@ -1,0 +1,77 @@
+"""Whether two engines make the same tokens of a prompt, and what sound ones may differ in."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.result import Skipped
+from workbench.runners.runner import Runner
+from workbench.text.chat import template_variables
+from workbench.text.tokenizer import Tokenizer
+
+QUOTED = 24  # characters of two texts, from where they diverge
+# A checkpoint may keep either of these in its template or in its tokenizer's class.
+CONVENTIONS = {
+    "BOS": "It belongs if the chat template starts with it, as Gemma's does; see tokenizer.ggml.add_bos_token.",
+    "leading space": "It also keeps runs of spaces. If none belongs, set tokenizer.ggml.add_space_prefix to false.",
+}
+
+
+@dataclass(frozen=True)
+class TokenDifference:
+    position: int
+    a: int | None  # None where those ids have ended
+    b: int | None
+
+    def __str__(self) -> str:
+        return f"the tokenizers diverge at position {self.position}, with id {self.a} in A and {self.b} in B"
+
+
+def first_difference(a: Sequence, b: Sequence) -> TokenDifference | None:
+    pairs = enumerate(itertools.zip_longest(a, b))
+    return next((TokenDifference(position, x, y) for position, (x, y) in pairs if x != y), None)
+
+
+def diverging(a: str, b: str) -> str:
+    at = difference.position if (difference := first_difference(a, b)) else len(a)
+    return f"{a[at : at + QUOTED]!r} against {b[at : at + QUOTED]!r}, from character {at}"
+
+
+def diff_tokens(a: Runner, b: Runner, texts: Sequence[str]) -> TokenDifference | Skipped | None:
+    """Returns the first difference, if there is one. A runner that has run already gives the ids of that one text."""
+    try:
+        ids = {runner: [runner.ids] if runner.ids else runner.tokenize(texts) for runner in (a, b)}
+    except WorkbenchError as error:
+        return Skipped("the tokenizers", str(error))
+    if not all(ids.values()):
+        return Skipped("the tokenizers", "The text that was run is not known.")
+    if not (difference := next(filter(None, map(first_difference, ids[a], ids[b])), None)):
+        return None
+    for checkpoint, port in (a, b), (b, a):
+        for start, allowed in checkpoint.conventions(texts).items() if texts else ():
+            # Where the workbench has read the port's template, that settles it.
+            may_belong = not port.model or (start == "BOS" and port.model.tokenizer.template_has_bos)
+            if may_belong and allowed in (ids[port], [each[1:] for each in ids[port]]):
+                reason = f"The ids agree but for one that {port.name} adds. {CONVENTIONS[start]}"
+                return Skipped(f"whether a {start} belongs", reason)
+    return difference
+
+
+def likely_variables() -> list[dict[str, Any]]:
+    """Returns what a sound server may give a template beside the messages, least first."""
+    dates = [{}, {"date_string": f"{date.today():%d %b %Y}"}]
+    return [template_variables(enable, dated) for dated in dates for enable in (None, True, False)]
+
+
+def readings(tokenizer: Tokenizer, text: str, chat: bool) -> list[list[int]]:
+    """The ids that a sound engine may make of a text. Before a chat, BOS is optional if the template has none."""
+    optional = chat and not tokenizer.template_has_bos
+    return [tokenizer.encode(text, add_bos) for add_bos in ([None, False] if optional else [None])]
+
+
+def is_among(sound: Sequence[list[int]], ids: list[int] | None, count: int | None) -> bool:
+    """Whether an engine's reading is one of the sound ones: by its ids, or if it tells no more, by their number."""
+    return ids in sound if ids else any(len(each) == count for each in sound)
