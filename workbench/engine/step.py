@@ -10,7 +10,7 @@ from torch import Tensor
 from workbench.engine.cache import Cache
 from workbench.engine.taps import Taps
 from workbench.engine.weights import Weights
-from workbench.files.specs import LONG_FACTORS, SHORT_FACTORS, Rope
+from workbench.files.specs import LONG_ROPE, Rope
 from workbench.kernels.reference import CosSin
 
 
@@ -38,7 +38,7 @@ class RotaryEmbedding:
     """One for all the layers that rotate alike."""
 
     def __init__(self, spec: Rope, weights: Weights) -> None:
-        names = ("rope_freqs.weight",) * 2 if spec.long_after is None else (SHORT_FACTORS, LONG_FACTORS)
+        names = ("rope_freqs.weight",) * 2 if spec.long_after is None else LONG_ROPE
         divisors = [weights.optional(name) if spec.divided else None for name in names]
         self.spec = spec
         self.short, self.long = (frequencies(spec, each).to(weights.ops.device) for each in divisors)

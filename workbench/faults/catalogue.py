@@ -8,8 +8,7 @@ from workbench.faults.arithmetic import ARITHMETIC
 from workbench.faults.fault import Fault, FaultSpec
 from workbench.faults.text import TEXT
 
-KNOWN = (*ARITHMETIC, *TEXT)
-FAULTS: dict[str, Fault] = {fault.name: fault for fault in KNOWN}
+FAULTS: dict[str, Fault] = {fault.name: fault for fault in (*ARITHMETIC, *TEXT)}
 
 
 def find_fault(given: str | Fault) -> tuple[Fault, float | str | None]:

@@ -22,6 +22,10 @@ from workbench.kernels.quantized import Quant, QuantizedTensor
 EMBEDDING = "token_embd.weight"
 SCALE_ERROR_AT_27B = 1.146  # sqrt(168 / 128): by this much the two attention scales differ in Gemma 3 27B
 EARLIER_PROMPT = "Here is a recipe for lentil soup, with two onions and a pinch of cumin."
+PROMPTS_ADDED = {"prompt": 1, "-prompt": -1}  # the prompt's length is counted twice, or not at all
+PROJECTIONS = ("attn_[qkv]", "attn_qkv", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "ffn_*_exps", "ffn_*_shexp")
+SHARDED_BY_ROW = ("attn_[qkv]", "ffn_gate", "ffn_up", "ffn_gate_exps", "ffn_up_exps")
+TRANSPOSED_BYTES = 4  # for each weight: float16, and a back end's packed copy of that
 
 
 def _embedding_of(parts: Parts, levels: np.ndarray, scale: float) -> Parts:
@@ -141,9 +145,6 @@ def recurrent_state_kept(parts: Parts) -> Parts:
     return parts.with_config(primed_by=tuple(ids))
 
 
-PROMPTS_ADDED = {"prompt": 1, "-prompt": -1}  # the prompt's length is counted twice, or not at all
-
-
 def turning(angles: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Callable[[Parts], Parts]:
     """`angles` takes the positions, the radians per position, and the length of each token's prompt."""
     return lambda parts: parts.with_ropes(angles=angles)
@@ -154,11 +155,6 @@ def position_offset(parts: Parts, offset: float | str) -> Parts:
         return (position + (PROMPTS_ADDED[offset] * prompt if isinstance(offset, str) else offset)) * radians
 
     return turning(angles)(parts)
-
-
-PROJECTIONS = ("attn_[qkv]", "attn_qkv", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "ffn_*_exps", "ffn_*_shexp")
-SHARDED_BY_ROW = ("attn_[qkv]", "ffn_gate", "ffn_up", "ffn_gate_exps", "ffn_up_exps")
-TRANSPOSED_BYTES = 4  # for each weight: float16, and a back end's packed copy of that
 
 
 def nibble_order(parts: Parts) -> Parts:

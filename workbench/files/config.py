@@ -19,11 +19,25 @@ from workbench.files.mixers import read_mixers
 from workbench.files.settings import Setting, Settings
 from workbench.files.specs import Config, ExpertsSpec, LayerSpec
 
-DENSE_SIZE, EXPERT_SIZE = "feed_forward_length", "expert_feed_forward_length"
+DENSE_SIZE = "feed_forward_length"
 SHARED_EXPERT_SIZE = "expert_shared_feed_forward_length"
 OTHER_WAYS = (
     "`workbench compare CHECKPOINT FILE --llama-cpp DIR` runs any other in your own llama.cpp, and `workbench check "
     "CHECKPOINT` tests an engine with no GGUF. `inspect` and `doctor` read any file without running it."
+)
+# Outside the architecture's own keys, these describe a transform of the weights or an activation.
+MATHS_PREFIXES = ("prism.", "xielu.", "lilicorr.", "diffusion.")
+# They describe another tower or head, repeat what the tensors show, or qualify a setting that is not in use.
+HARMLESS = re.compile(
+    r"(?:vision|audio|mm|classifier)\..*|vocab_size|pooling_type|tensor_data_layout|attention\.layer_norm_epsilon"
+    r"|feed_forward_length|expert_used_count|expert_feed_forward_length|rope\.(?:local\.|global\.)?freq_base(?:_swa)?"
+    r"|rope\.scale_linear|rope\.scaling\.(?:finetuned|original_context_length|(?:yarn_)?beta_(?:fast|slow))"
+)
+# The words of which llama.cpp's keys are made. A key with none of them is probably a publisher's own remark.
+MATHS_WORDS = re.compile(
+    "act|alpha|attention|attn|beta|bias|block|cap|clamp|clip|conv|count|dense|dim|embed|eps|expert|factor|feat|ffn|gat"
+    "|head|hidden|interval|kernel|layer|length|logit|loop|mask|moe|mult|norm|offset|parallel|rank|residual|rope|rot"
+    "|scal|shift|size|ssm|temp|window"
 )
 
 
@@ -56,8 +70,8 @@ def read_feed_forward(
         yield from ((size, None) for size in sizes(DENSE_SIZE))
         return
     used = keys.size("expert_used_count", most=count)
-    if EXPERT_SIZE in keys:
-        expert_sizes = sizes(EXPERT_SIZE)
+    if key.EXPERT_SIZE in keys:
+        expert_sizes = sizes(key.EXPERT_SIZE)
     else:
         expert_sizes = [size // used if always else size for size in sizes(DENSE_SIZE)]
     dense_sizes = sizes(DENSE_SIZE) if family.has(Has.MLP_BESIDE_EXPERTS) else [0] * layers
@@ -99,7 +113,7 @@ def read_config(file: GGUFFile) -> tuple[Config, list[Setting]]:
     if "token_embd.weight" not in file.tensors:
         raise WorkbenchError("The tensor token_embd.weight is missing. Convert the model again.")
     family = FAMILIES[file.architecture]
-    keys = Settings.of_family(file.metadata, family)
+    keys = Settings(file.metadata, f"{family.architecture}.", family)
     for quirk, change in file.adaptations:
         keys.repair(change.subject, change.value, quirk.why)
     blocks, hidden_size = keys.size("block_count", most=512), keys.size("embedding_length")
@@ -125,22 +139,6 @@ def read_config(file: GGUFFile) -> tuple[Config, list[Setting]]:
     return config, keys.log
 
 
-# Outside the architecture's own keys, these describe a transform of the weights or an activation.
-MATHS_PREFIXES = ("prism.", "xielu.", "lilicorr.", "diffusion.")
-# They describe another tower or head, repeat what the tensors show, or qualify a setting that is not in use.
-HARMLESS = re.compile(
-    r"(?:vision|audio|mm|classifier)\..*|vocab_size|pooling_type|tensor_data_layout|attention\.layer_norm_epsilon"
-    r"|feed_forward_length|expert_used_count|expert_feed_forward_length|rope\.(?:local\.|global\.)?freq_base(?:_swa)?"
-    r"|rope\.scale_linear|rope\.scaling\.(?:finetuned|original_context_length|(?:yarn_)?beta_(?:fast|slow))"
-)
-# The words of which llama.cpp's keys are made. A key with none of them is probably a publisher's own remark.
-MATHS_WORDS = re.compile(
-    "act|alpha|attention|attn|beta|bias|block|cap|clamp|clip|conv|count|dense|dim|embed|eps|expert|factor|feat|ffn|gat"
-    "|head|hidden|interval|kernel|layer|length|logit|loop|mask|moe|mult|norm|offset|parallel|rank|residual|rope|rot"
-    "|scal|shift|size|ssm|temp|window"
-)
-
-
 def changes_nothing(value: Any, neutral: Any) -> bool:
     """llama.cpp reads a number that is 0 as unset. A flag that is false says something."""
     if isinstance(value, str | list):
@@ -151,26 +149,19 @@ def changes_nothing(value: Any, neutral: Any) -> bool:
 
 
 def check_unread(keys: Settings, neutral: Mapping[str, Any]) -> None:
-    """`neutral` has, for some keys, the value that agrees with what the decoder does anyway."""
-    if refused := list(sort_unread(keys, neutral)):
-        shown = some([f"{name} = {keys.metadata[name]!r:.30}" for name in refused])
+    """Refuses the keys that may be settings, and logs those that look like none."""
+    read, refused = {setting.name for setting in keys.log}, []
+    for name, value in keys.metadata.items():
+        own = name.removeprefix(keys.prefix)
+        unread = own != name and name not in read
+        unknown = unread and not (HARMLESS.fullmatch(own) or changes_nothing(value, neutral.get(own)))
+        if name.startswith(MATHS_PREFIXES) or (unknown and MATHS_WORDS.search(own)):
+            refused.append(f"{name} = {value!r:.30}")
+        elif unknown:
+            keys.log.append(Setting(name, f"{value!r:.60}", "ignored", "unknown, and taken to be a remark"))
+    if refused:
         raise Unsupported(
-            f"These keys change the arithmetic in a way that the workbench cannot run: {shown}. "
+            f"These keys change the arithmetic in a way that the workbench cannot run: {some(refused)}. "
             "Without them it would be another model. To run it in your own llama.cpp: "
             "`workbench compare CHECKPOINT FILE --llama-cpp DIR`."
         )
-
-
-def sort_unread(keys: Settings, neutral: Mapping[str, Any]) -> Iterator[str]:
-    """Yields the names to refuse, and logs those that are unknown but look like no setting."""
-    read = {setting.name for setting in keys.log}
-    for name, value in keys.metadata.items():
-        key = name.removeprefix(keys.prefix)
-        if name.startswith(MATHS_PREFIXES):
-            yield name
-        elif key == name or name in read or HARMLESS.fullmatch(key) or changes_nothing(value, neutral.get(key)):
-            continue
-        elif MATHS_WORDS.search(key):
-            yield name
-        else:
-            keys.ignore(name, "unknown, and taken to be a remark")

@@ -11,10 +11,9 @@ from workbench.files.container import GGUFFile
 from workbench.files.families import Family, Has
 from workbench.files.publishers import scales_by_hidden_size
 from workbench.files.settings import Settings
-from workbench.files.specs import LONG_FACTORS, SHORT_FACTORS, AttentionSpec, DeltaNetSpec, Rope
+from workbench.files.specs import LONG_ROPE, AttentionSpec, DeltaNetSpec, Rope
 
-HEADS, KV_HEADS = "attention.head_count", "attention.head_count_kv"
-ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
+HEADS = "attention.head_count"
 RECURRENT_LAYERS = "attention.recurrent_layers"
 
 
@@ -35,7 +34,7 @@ def read_yarn(keys: Settings, rope: Rope, context: int) -> Rope:
     usual = (1 + growth) / (1 + growth * keys.optional_number(key.YARN_LOG_MULTIPLIER))
     return replace(
         rope,
-        yarn_context=keys.size(ORIGINAL_CONTEXT, context),
+        yarn_context=keys.size(key.ORIGINAL_CONTEXT, context),
         magnitude=rope.magnitude * keys.number("rope.scaling.yarn_attn_factor", usual),
         beta_fast=number("beta_fast", rope.beta_fast),
         beta_slow=number("beta_slow", rope.beta_slow),
@@ -63,13 +62,15 @@ def read_ropes(
     file: GGUFFile, keys: Settings, family: Family, head_dim: int, local_head_dim: int, context: int
 ) -> tuple[Rope, Rope]:
     """Returns the RoPE of the global layers, and that of the local ones."""
-    base = keys.number(keys.first_present(key.ROPE_BASE, "rope.global.freq_base"), keys.assumed.get(key.ROPE_BASE, 1e4))
+    base = keys.number(keys.first_present(key.ROPE_BASE, "rope.global.freq_base"), 1e4)
     magnitude = keys.number("rope.scaling.attn_factor") if "rope.scaling.attn_factor" in keys else 1.0
     plain = Rope(read_pairs(keys, "rope.dimension_count", head_dim), family.rope_interleaved, base, magnitude=magnitude)
-    if family.has(Has.LONG_ROPE) and (LONG_FACTORS in file.tensors or SHORT_FACTORS in file.tensors):
-        plain = replace(plain, long_after=keys.size(ORIGINAL_CONTEXT, context))
+    if family.has(Has.LONG_ROPE) and any(name in file.tensors for name in LONG_ROPE):
+        plain = replace(plain, long_after=keys.size(key.ORIGINAL_CONTEXT, context))
     if temperature := keys.optional_number(key.TEMPERATURE_SCALE):
-        plain = replace(plain, temperature_scale=temperature, temperature_length=keys.size(ORIGINAL_CONTEXT, context))
+        plain = replace(
+            plain, temperature_scale=temperature, temperature_length=keys.size(key.ORIGINAL_CONTEXT, context)
+        )
     if family.reads(key.MROPE_SECTIONS) and key.MROPE_SECTIONS in keys:
         keys.array(key.MROPE_SECTIONS)  # they share the pairs out among an image's axes, which for text are one
     rope = read_scaling(keys, plain, context)
@@ -107,12 +108,12 @@ def read_attention(
     """Returns the spec of each of these `layers`, in a file of so many `blocks`."""
     heads = keys.sizes(HEADS, blocks, layers, most=hidden_size)
     kv_heads = heads
-    if KV_HEADS in keys:
-        kv_heads = keys.sizes(KV_HEADS, blocks, layers)
+    if key.KV_HEADS in keys:
+        kv_heads = keys.sizes(key.KV_HEADS, blocks, layers)
     else:
-        keys.assume(keys.prefix + KV_HEADS, heads[layers[0]], "one for each query head")
+        keys.assume(keys.prefix + key.KV_HEADS, heads[layers[0]], "one for each query head")
     if uneven := [heads[layer] for layer in layers if heads[layer] % kv_heads[layer]]:
-        raise keys.impossible(KV_HEADS, f"it must divide the {uneven[0]} query heads")
+        raise keys.impossible(key.KV_HEADS, f"it must divide the {uneven[0]} query heads")
 
     by_heads = hidden_size // heads[layers[0]]
     head_dim = local_head_dim = read_head_dim(keys, "", by_heads, "hidden size / heads")

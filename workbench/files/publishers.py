@@ -164,8 +164,8 @@ GEMMA2_FINAL_SOFTCAP = 30.0
 LONG_CONTEXT = 131072  # of Gemma 3 from 4B up and Llama from 3.1 on, which both scale RoPE to reach it
 
 MODEL, PRE, ADD_BOS = (f"tokenizer.ggml.{name}" for name in ("model", "pre", "add_bos_token"))
-TEMPLATE, KV_HEADS, EXPERT_SIZE = "tokenizer.chat_template", "attention.head_count_kv", "expert_feed_forward_length"
-SCALING, FACTOR, ORIGINAL = (f"rope.scaling.{name}" for name in ("type", "factor", "original_context_length"))
+TEMPLATE = "tokenizer.chat_template"
+SCALING, FACTOR = "rope.scaling.type", "rope.scaling.factor"
 GEMMA3, GEMMA4, GPT_OSS, MISTRAL3 = ("gemma3",), ("gemma4",), ("gpt-oss",), ("mistral3",)
 QWEN35 = ("qwen35", "qwen35moe")
 NO_PRE = (holds(MODEL, "gpt2"), holds(PRE, None, "", "default"))
@@ -193,7 +193,7 @@ def four_sections(file: GGUFFile) -> np.ndarray | None:
 
 
 def one_head_count(file: GGUFFile) -> int | None:
-    counts = value_of(file, KV_HEADS)
+    counts = value_of(file, key.KV_HEADS)
     by_layer = isinstance(counts, np.ndarray) and counts.min(initial=1) == 0 and len(np.unique(counts)) == 2
     return int(counts.max()) if by_layer and counts.max() < 1 << 32 else None
 
@@ -223,11 +223,12 @@ QUIRKS = (
     Quirk(GPT_OSS, renamed("attn_out", "attn_output"), "refuses", OWN_NAME),
     Quirk(GPT_OSS, renamed("attn_sinks", "attn_sinks.weight"), "refuses", OWN_NAME),
     Quirk(GPT_OSS, renamed("ffn_norm", "post_attention_norm"), "refuses", OWN_NAME),
-    Quirk(GPT_OSS, computed(EXPERT_SIZE, size_of_experts), "refuses", "ollama left it out", (lacks(EXPERT_SIZE),)),
+    Quirk(GPT_OSS, computed(key.EXPERT_SIZE, size_of_experts), "refuses", "ollama left it out",
+          (lacks(key.EXPERT_SIZE),)),
     Quirk(GPT_OSS, given(SCALING, "yarn"), "misreads", "ollama left it out, and the scaling is not linear",
           (lacks(SCALING), has(FACTOR))),
     Quirk(GPT_OSS, given("rope.scaling.yarn_truncate", False), None, "The first gpt-oss files are older than the key",
-          (lacks("rope.scaling.yarn_truncate"), holds(FACTOR, 32), holds(ORIGINAL, 4096))),
+          (lacks("rope.scaling.yarn_truncate"), holds(FACTOR, 32), holds(key.ORIGINAL_CONTEXT, 4096))),
 
     Quirk(MISTRAL3, moved("rope.scaling_beta", key.TEMPERATURE_SCALE), "misreads", OWN_NAME),
     Quirk(MISTRAL3, moved("rope.scaling.mscale_all_dim", key.YARN_LOG_MULTIPLIER), "misreads", OWN_NAME),
@@ -239,7 +240,8 @@ QUIRKS = (
     Quirk(MISTRAL3, dropped("spatial_merge_size", "image_token_index"), None, "It is for images"),
 
     Quirk(QWEN35, computed(key.MROPE_SECTIONS, four_sections), "refuses", "ollama wrote three sections, for four"),
-    Quirk(QWEN35, computed(KV_HEADS, one_head_count), "refuses", "ollama lists it by layer, with 0 for a delta-net"),
+    Quirk(QWEN35, computed(key.KV_HEADS, one_head_count), "refuses",
+          "ollama lists it by layer, with 0 for a delta-net"),
     Quirk(QWEN35, renamed("ssm_dt", "ssm_dt.bias"), "refuses", OWN_NAME),
     Quirk(QWEN35, dropped("ssm.v_head_reordered"), None, "The value heads are in llama.cpp's order",
           (holds("ssm.v_head_reordered", True),)),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -26,13 +26,8 @@ class Setting:
 class Settings:
     metadata: dict[str, Any]
     prefix: str
+    family: Family | None = None  # its assumed keys come before any default that a reader gives
     log: list[Setting] = field(default_factory=list)
-    family: Family | None = None
-    assumed: dict[str, Any] = field(default_factory=dict)  # for absent keys, before any default that a reader gives
-
-    @classmethod
-    def of_family(cls, metadata: dict[str, Any], family: Family) -> Self:
-        return cls(metadata, f"{family.architecture}.", family=family, assumed=dict(family.assumed_keys))
 
     @property
     def as_in_family(self) -> str:
@@ -52,9 +47,6 @@ class Settings:
         self.log.append(Setting(name, value, "repaired", note))
         return value
 
-    def ignore(self, name: str, note: str) -> None:
-        self.log.append(Setting(name, f"{self.metadata[name]!r:.60}", "ignored", note))
-
     def unsupported(self, key: str, limit: str) -> Unsupported:
         return Unsupported(
             f"The setting {self.prefix}{key} is {self.metadata.get(self.prefix + key)!r:.60}, but {limit}."
@@ -67,8 +59,8 @@ class Settings:
     def get(self, key: str, kinds: tuple[type, ...], need: str, default: Any = REQUIRED, note: str = "") -> Any:
         name = self.prefix + key
         if name not in self.metadata:
-            if key in self.assumed:
-                return self.assume(name, self.assumed[key], self.as_in_family)
+            if self.family and key in self.family.assumed_keys:
+                return self.assume(name, self.family.assumed_keys[key], self.as_in_family)
             if default is REQUIRED:
                 raise WorkbenchError(f"The required key {name} is missing. Convert the model again.")
             return self.assume(name, default, note or "not in the file")
@@ -105,7 +97,7 @@ class Settings:
         return values
 
     def _is_on(self, key: str) -> bool:
-        return bool(self.family and self.family.reads(key) and (key in self or self.assumed.get(key) != 0))
+        return bool(self.family and self.family.reads(key) and (key in self or self.family.assumed_keys.get(key) != 0))
 
     def optional_size(self, key: str) -> int:
         """Returns a size that only some families have, or 0."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench.files.families import Activation, Family
 
-LONG_FACTORS, SHORT_FACTORS = "rope_factors_long.weight", "rope_factors_short.weight"  # LongRoPE's tensors
+LONG_ROPE = ("rope_factors_short.weight", "rope_factors_long.weight")  # the tensors of its divisors
 
 
 @dataclass(frozen=True)

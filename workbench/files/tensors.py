@@ -15,17 +15,11 @@ import numpy as np
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.container import GGUFFile
 from workbench.files.families import Has
-from workbench.files.specs import (
-    LONG_FACTORS,
-    SHORT_FACTORS,
-    AttentionSpec,
-    Config,
-    DeltaNetSpec,
-    ExpertsSpec,
-    LayerSpec,
-)
+from workbench.files.specs import LONG_ROPE, AttentionSpec, Config, DeltaNetSpec, ExpertsSpec, LayerSpec
 from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 
+Tensors = Mapping[str, QuantizedTensor]
+LAYER_TENSOR = re.compile(r"blk\.(?P<layer>\d{1,9})\.(?P<kind>[^.]+)(?:\.(?P<suffix>.+))?")
 OTHER_TOWERS = ("v.", "mm.", "a.", "model.vision_tower.", "model.audio_tower.")
 DRAFT_HEAD = "mtp."  # as ollama keeps it, outside the layers
 DRAFTING = "belongs to a head that drafts further tokens"
@@ -138,7 +132,7 @@ def expected_tensors(config: Config) -> Iterator[Expected]:
         yield from matrix("per_layer_model_proj", per_token, hidden)
         yield from norms(config.per_layer_size, "per_layer_proj_norm")
     if config.rope.long_after:
-        yield from (Expected(name, pairs) for name in (SHORT_FACTORS, LONG_FACTORS))
+        yield from (Expected(name, pairs) for name in LONG_ROPE)
     else:
         yield Expected("rope_freqs.weight", pairs, "required" if has(Has.PROPORTIONAL_ROPE) else "optional")
     for layer, spec in enumerate(config.layer_specs):
@@ -217,10 +211,6 @@ def select_tensors(file: GGUFFile, config: Config) -> tuple[dict[str, QuantizedT
             f"workbench's {config.architecture} of {config.num_layers} layers, and results might be wrong without it."
         )
     return used, {name: reason for name, reason in unused.items() if reason}
-
-
-Tensors = Mapping[str, QuantizedTensor]
-LAYER_TENSOR = re.compile(r"blk\.(?P<layer>\d{1,9})\.(?P<kind>[^.]+)(?:\.(?P<suffix>.+))?")
 
 
 def fusions(config: Config, layer: int) -> dict[str, dict[str, int]]:

@@ -36,7 +36,7 @@ def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-class Generation(Extension):
+class GenerationTag(Extension):
     """{% generation %} marks the assistant's text for training, and prints what it encloses."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -50,7 +50,9 @@ def serve(seconds: float) -> None:
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, Generation])
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
+    )
     jinja.globals.update(raise_exception=raise_exception, strftime_now=strftime_now)
     jinja.filters["tojson"] = tojson
     compiled = functools.lru_cache(jinja.from_string)
