@@ -11,7 +11,6 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -65,8 +64,7 @@ class Decay(NamedTuple):
     bias: Tensor  # [heads]
 
 
-@dataclass
-class KVCache:
+class KVCache(NamedTuple):
     """Keys and values as [kv_heads, slots, features]. Position p lives in slot p % slots.
 
     A back end may pad the features, and may order each run of CACHE_MULTIPLE slots as it likes.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -70,7 +71,7 @@ class Cache:
             x[:, : given.shape[1]] = given
 
     def _tensors(self) -> list[Tensor]:
-        return [x for pair in [*self.states.values(), *((kv.keys, kv.values) for kv in self.kv.values())] for x in pair]
+        return [*chain(*self.states.values(), *self.kv.values())]
 
     def save(self) -> Snapshot:
         """Returns what `restore` needs to take back any number of later tokens."""
@@ -90,7 +91,7 @@ class Cache:
     def _overwritten(self) -> list[Tensor]:
         """Returns what later tokens may write over. A global layer only ever appends."""
         sliding = [self.kv[i] for i, spec in self.config.attention.items() if spec.window and i in self.kv]
-        return [x for pair in [*self.states.values(), *((kv.keys, kv.values) for kv in sliding)] for x in pair]
+        return [*chain(*self.states.values(), *sliding)]
 
     def _reallocate(self, capacity: int) -> None:
         for layer, spec in self.config.attention.items():

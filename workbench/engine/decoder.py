@@ -153,9 +153,8 @@ class Decoder:
             for cache in caches:
                 cache.reserve(cache.length + 1)
             # A cache moves when it grows, and LongRoPE's factors go by the length that is planned.
-            if (
-                built_in := tuple((cache.capacity, cache.planned > long_after > 0) for cache in caches)
-            ) not in captured:
+            built_in = tuple((cache.capacity, cache.planned > long_after > 0) for cache in caches)
+            if built_in not in captured:
                 captured.clear()
                 changing = [x for cache in caches for state in cache.states.values() for x in state]
                 captured[built_in] = self.ops.capture(run, changing) if self.capturable else run

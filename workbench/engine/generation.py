@@ -17,6 +17,9 @@ from workbench.result import Result, result
 from workbench.text.reasoning import Piece, ReasoningSplitter, undecided_tail
 from workbench.text.tokenizer import Tokenizer
 
+Seat = tuple[Cache, Callable[..., Tensor]]  # a cache, and the step that was recorded on it
+KEPT_TOKENS = 4096  # a larger cache is not kept for the next sequence: its memory is worth more than a recording
+
 
 def greedy(logits: Tensor) -> int:
     return int(logits.numpy().argmax() if logits.is_cpu else logits.argmax())  # NumPy's is ten times as fast
@@ -49,10 +52,6 @@ class Sampler:
 
     def _draw(self, probs: Tensor) -> int:
         return int(torch.multinomial(probs, 1, generator=self.generator))
-
-
-Seat = tuple[Cache, Callable[..., torch.Tensor]]  # a cache, and the step that was recorded on it
-KEPT_TOKENS = 4096  # a larger cache is not kept for the next sequence: its memory is worth more than a recording
 
 
 @result
@@ -95,7 +94,7 @@ class Continuation:
         self.characters = codecs.getincrementaldecoder("utf-8")("replace")
         self.held = ""  # text that may turn out to be the start of a stop string
 
-    def advance(self, logits: torch.Tensor) -> Piece:
+    def advance(self, logits: Tensor) -> Piece:
         if self.tokenizer.suppressed_ids:
             logits[list(self.tokenizer.suppressed_ids)] = -torch.inf
         token = self.sampler(logits, self.prompt, self.ids)

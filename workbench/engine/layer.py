@@ -14,7 +14,7 @@ from workbench.files.specs import AttentionSpec, Config, ExpertsSpec, LayerSpec,
 from workbench.kernels.reference import BATCH, Activation
 
 LEAST_TOTAL = 2**-14  # of the chosen experts' weights, as in llama.cpp
-NO_TAPS = Taps(())
+NO_TAPS = Taps()
 
 
 class MLP:
@@ -51,8 +51,8 @@ class Mixture:
     def expert(self, index: int) -> MLP:
         """An expert is packed when it is first chosen."""
         if index not in self.experts:
-            gate_up = self.weights.expert(index, "ffn_gate_exps", "ffn_up_exps")
-            self.experts[index] = MLP(gate_up, self.weights.expert(index, "ffn_down_exps"), self.activation)
+            gate_up = self.weights.linear("ffn_gate_exps", "ffn_up_exps", expert=index)
+            self.experts[index] = MLP(gate_up, self.weights.linear("ffn_down_exps", expert=index), self.activation)
         return self.experts[index]
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,6 +120,8 @@ def feed_forward(spec: LayerSpec, weights: Weights, config: Config) -> MLP | Mix
 
 
 class PerLayerEmbedding:
+    """Each token brings a small vector for every layer, which the residual stream there gates."""
+
     def __init__(self, weights: Weights, config: Config) -> None:
         self.ops, self.config = weights.ops, config
         self.table = weights.ops.table(weights.tensors["per_layer_token_embd.weight"])
@@ -159,8 +161,7 @@ class Layer:
         self.feed_forward = feed_forward(spec, weights, config)
         self.per_layer_input = PerLayerInput(weights, config) if config.per_layer_size else None
         self.attn_norm, self.ffn_norm = weights.floats("attn_norm.weight"), weights.floats(f"{family.ffn_norm}.weight")
-        self.post_attention_norm = (
-            weights.optional("post_attention_norm.weight") if family.has(Has.POST_NORMS) else None
-        )
+        post_norms = family.has(Has.POST_NORMS)  # without them, post_attention_norm may be the name of ffn_norm
+        self.post_attention_norm = weights.optional("post_attention_norm.weight") if post_norms else None
         self.post_ffw_norm = weights.optional("post_ffw_norm.weight")
         self.output_scale = weights.optional("layer_output_scale.weight")

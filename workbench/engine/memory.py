@@ -13,6 +13,7 @@ import psutil
 from workbench.errors import WorkbenchError
 from workbench.files.specs import AttentionSpec, Config
 
+USABLE = 0.8  # of the available memory; the rest is for a forward pass's own arrays
 MEMBERSHIP, MOUNTS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -45,19 +46,12 @@ def groups(hierarchy: Hierarchy) -> set[Path]:
 
 
 def left_in(group: Path, hierarchy: Hierarchy) -> float:
+    """In bytes. It is infinite where there is no limit, or no Linux."""
     if (limit := words(group / hierarchy.limit)) in ([], ["max"]):
         return math.inf
     used, stat = sum(map(int, words(group / hierarchy.usage))), words(group / "memory.stat")
     cached = sum(int(size) for name, size in zip(stat[::2], stat[1::2], strict=True) if name in hierarchy.page_cache)
     return max(0, int(limit[0]) - max(0, used - cached))
-
-
-def left_by_limits() -> float:
-    """In bytes. It is infinite where there is no limit, or no Linux."""
-    return min(left_in(group, hierarchy) for hierarchy in HIERARCHIES for group in groups(hierarchy))
-
-
-USABLE = 0.8  # of the available memory; the rest is for a forward pass's own arrays
 
 
 def activation_bytes(config: Config) -> int:
@@ -76,7 +70,8 @@ def activation_bytes(config: Config) -> int:
 
 def room() -> float:
     """The bytes that a piece of work may take."""
-    return USABLE * min(psutil.virtual_memory().available, left_by_limits())
+    limits = [left_in(group, hierarchy) for hierarchy in HIERARCHIES for group in groups(hierarchy)]
+    return USABLE * min(psutil.virtual_memory().available, *limits)
 
 
 def check_room(what: str, tokens: int, bytes_per_token: int) -> None:

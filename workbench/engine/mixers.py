@@ -10,6 +10,8 @@ from workbench.engine.weights import Weights
 from workbench.files.specs import AttentionSpec, DeltaNetSpec
 from workbench.kernels.reference import KV, CosSin, Decay, Scoring
 
+L2_EPS = 1e-6
+
 
 class Attention:
     def __init__(self, layer: int, spec: AttentionSpec, rope: RotaryEmbedding, weights: Weights, eps: float) -> None:
@@ -78,9 +80,6 @@ class Attention:
             last = start + len(queries) - 1
             heads += [self.ops.attend(query, None, None, own, last, self.scoring) for query in queries.split(1)]
         return torch.cat(heads)
-
-
-L2_EPS = 1e-6
 
 
 def joined(parts: list[Tensor]) -> Tensor:

@@ -23,6 +23,7 @@ from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import BATCH, Activation, Backend, Matrix
 from workbench.kernels.select import Device, check_room_on_card, make_backend, meaning_of, offers_card
 
+COPIES = 3  # of the weights, at the peak of `blame`: a fault that rewrites them has its own. `doctor` holds 1.5.
 TEXT = "The ferry left the harbour at six, and by noon the passengers could see the white cliffs of the island ahead. "
 PROMPT, STEPS = BATCH + 4, 4  # tokens: too many for a batch's tiles, and then enough to replay a graph
 # Limits on a relative error.
@@ -137,9 +138,6 @@ class SelfTest:
                 raise WorkbenchError("The model does not fit in the card's free memory.") from None
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[-300:].rstrip('.')}"
             raise WorkbenchError(f"The kernels do not run on this card, so it fails its self-test. {cause}.") from error
-
-
-COPIES = 3  # of the weights, at the peak of `blame`: a fault that rewrites them has its own. `doctor` holds 1.5.
 
 
 def on_the_cpu_instead(reason: WorkbenchError, threads: int | None) -> Backend:

@@ -35,7 +35,7 @@ def frequencies(rope: Rope, divisors: Tensor | None) -> Tensor:
 
 
 class RotaryEmbedding:
-    """One for all the layers that rotate alike."""
+    """How far each pair of features turns at each position. There is one for all the layers that rotate alike."""
 
     def __init__(self, spec: Rope, weights: Weights) -> None:
         names = ("rope_freqs.weight",) * 2 if spec.long_after is None else LONG_ROPE

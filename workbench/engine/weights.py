@@ -51,28 +51,24 @@ class Weights:
     def optional(self, name: str) -> Tensor | None:
         return self.floats(name) if self.prefix + name in self.tensors else None
 
-    def linear(self, *names: str) -> Linear:
-        matrices = [self.ops.matrix(self.tensors[f"{self.prefix}{name}.weight"]) for name in names]
-        scales, biases = ([self.optional(f"{name}.{kind}") for name in names] for kind in ("scale", "bias"))
-        return Linear(self.ops, matrices, scales, biases)
+    def linear(self, *names: str, expert: int | None = None) -> Linear:
+        """With `expert`, each name is of a stack, and this takes that one's share."""
+        tensors = [self.tensors[f"{self.prefix}{name}.weight"] for name in names]
+        vectors = self.scales_and_biases(names)
+        if expert is not None:
+            tensors = [stack.matrices[expert] for stack in tensors]
+            vectors = [[x if x is None else x[expert].clone() for x in kind] for kind in vectors]
+        return Linear(self.ops, [self.ops.matrix(tensor) for tensor in tensors], *vectors)
 
-    def expert(self, index: int, *names: str) -> Linear:
-        """Returns the same for one expert of each stack."""
-
-        def own(name: str) -> Tensor | None:
-            stack = self.optional(name)
-            return None if stack is None else stack[index].clone()
-
-        matrices = [self.ops.matrix(self.tensors[f"{self.prefix}{name}.weight"].matrices[index]) for name in names]
-        scales, biases = ([own(f"{name}.{kind}") for name in names] for kind in ("scale", "bias"))
-        return Linear(self.ops, matrices, scales, biases)
+    def scales_and_biases(self, names: Sequence[str]) -> list[list[Tensor | None]]:
+        return [[self.optional(f"{name}.{kind}") for name in names] for kind in ("scale", "bias")]
 
     def chooser(self, *names: str) -> Callable[[Tensor], Linear] | None:
-        """Returns a function from each token's expert to the same, if the back end can choose among these stacks."""
+        """Returns a function from each token's expert to a Linear, if the back end can choose among these stacks."""
         choosers = [each for name in names if (each := self.ops.chooser(self.tensors[f"{self.prefix}{name}.weight"]))]
         if len(choosers) < len(names):
             return None
-        vectors = [[self.optional(f"{name}.{kind}") for name in names] for kind in ("scale", "bias")]
+        vectors = self.scales_and_biases(names)
 
         def choose(experts: Tensor) -> Linear:
             scales, biases = ([x if x is None else x.view(len(x), -1)[experts] for x in kind] for kind in vectors)
