@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import pkgutil
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,8 +17,8 @@ from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import Backend
 
 Device = str | int | torch.device
-BACKENDS = ("reference", "cpu", "triton")
-CLASSES = {"CpuBackend": "cpu", "TritonBackend": "triton"}
+# Either of the faster ones may be absent, so each is imported on first use.
+BACKENDS = {"reference": "reference:Backend", "cpu": "cpu.backend:CpuBackend", "triton": "gpu.backend:TritonBackend"}
 VARIABLE = "WORKBENCH_BACKEND"
 NOT_BUILT = "The C kernels are not built. Install a C compiler, then install gguf-workbench again."
 
@@ -84,12 +85,7 @@ def backend_class(name: str) -> type[Backend]:
         raise unknown("back end", name, ("auto", *BACKENDS))
     if reason := why_unavailable(name):
         raise WorkbenchError(f"The {name} back end is not available. {reason}")
-    kind = Backend
-    if name == "cpu":
-        from workbench.kernels.cpu.backend import CpuBackend as kind
-    elif name == "triton":
-        from workbench.kernels.gpu.backend import TritonBackend as kind
-    return kind
+    return pkgutil.resolve_name(f"workbench.kernels.{BACKENDS[name]}")
 
 
 def make_backend(name: str = "auto", device: Device | None = None, threads: int | None = None) -> Backend:
@@ -113,7 +109,8 @@ def triton_source(kernel: str) -> str:
 
 
 def __getattr__(name: str) -> type[Backend]:
-    """Either of the faster back ends may be absent, so each is imported on first use."""
-    if name not in CLASSES:
-        raise AttributeError(name)
-    return backend_class(CLASSES[name])
+    """For `wb.kernels.CpuBackend` and `wb.kernels.TritonBackend`."""
+    for backend, home in BACKENDS.items():
+        if home.endswith(f":{name}"):
+            return backend_class(backend)
+    raise AttributeError(name)
