@@ -15,7 +15,7 @@ from support import ROOT, edited, norm_names, peer, run
 
 import workbench as wb
 from workbench.files.source import resolve
-from workbench.report import USUAL, defaults
+from workbench.report.notebooks import USUAL, defaults
 
 pytestmark = in_chromium
 FIGURES = {"index": 1, "gibberish": 1, "norms": 4, "doctor": 0, "compare": 3, "blame": 1, "throughput": 2}
@@ -23,7 +23,7 @@ SCREENS = {"wide": {"width": 1280, "height": 800}, "narrow": {"width": 390, "hei
 # For each kind of file: the command's status, the verdict, and the model as every page must give it.
 CASES = {
     "healthy": (0, "gemma2.gguf passes every check", ["gemma2 specimen", "1.64 million", "Q4_0", "1.4 MB"]),
-    "damaged": (1, "my model.gguf is damaged", ["gemma2 specimen", "1.64 million", "Q4_0", "1.4 MB"]),
+    "damaged": (1, "my model.gguf is damaged: all 17 norms", ["gemma2 specimen", "1.64 million", "Q4_0", "1.4 MB"]),
     "cut off": (2, "half.gguf does not load", ["half.gguf", "0.7 MB"]),
     "SmolLM2": (0, "smol-Q4_K_M.gguf passes every check", ["llama", "135 million", "Q4_K_M"]),
 }

@@ -13,10 +13,10 @@ from nbformat.v4 import new_code_cell, new_notebook
 from support import ROOT, edited, norm_names
 
 import workbench as wb
-from workbench.display.checks import VERDICT_TYPE
 from workbench.display.controls import KeptSettings
 from workbench.display.kernel import variables
-from workbench.report import NOTEBOOKS, defaults, notebook_path
+from workbench.report.notebooks import NOTEBOOKS, defaults, notebook_path
+from workbench.result import Conclusion
 
 OUTSIDE = {"IPython.display", "ipywidgets", "pandas", "torch", "triton", "triton.language", *sys.stdlib_module_names}
 # Our terms. A notebook that uses one sets it in italics somewhere, where it is explained.
@@ -73,7 +73,7 @@ def test_a_notebook_passes_under_papermill(tmp_path, name):
     quick = {"seconds": 1.0} if name == "throughput" else {}
     ran = papermill.execute_notebook(notebook_path(name), tmp_path / "out.ipynb", {"source": str(path), **quick})
     shown = [output.get("data", {}) for cell in ran.cells for output in cell.get("outputs", ())]
-    assert shown[-1][VERDICT_TYPE]["failed"] == {}
+    assert shown[-1][Conclusion.MEDIA_TYPE]["failed"] == {}
     assert not any("Error: " in data.get("text/html", "") for data in shown if "controls" in data.get("text/plain", ""))
 
 

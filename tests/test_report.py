@@ -13,8 +13,11 @@ from support import ROOT, edited, norm_names, run
 
 import workbench as wb
 from workbench.diagnostics.probes import probe
-from workbench.report import USUAL, Page, Report, share_out, write_report
+from workbench.report.notebooks import USUAL, share_out
+from workbench.report.page import Page
 from workbench.report.paths import redactor, spellings
+from workbench.report.verdict import Report
+from workbench.report.write import write_report
 from workbench.result import Advice
 
 NASTY = '"]\nraise SystemExit <script>alert(1)</script> {x}'
@@ -94,7 +97,7 @@ def test_no_page_accuses_an_instruct_model_that_cannot_predict_raw_text(tmp_path
     ],
 )
 def test_a_pass_claims_only_the_notebooks_that_ran(tmp_path, monkeypatch, names, title, scope):
-    monkeypatch.setattr("workbench.report.write.run_notebook", lambda name, *_: Page(name, "?", "", False, ok=True))
+    monkeypatch.setattr("workbench.report.write.run_notebook", lambda name, *_: Page(name, "", name=name))
     report = write_report("specimen:gemma2", tmp_path, names)
     assert (report.title, report.scope) == (title, scope) and scope in report.index.read_text()
 
@@ -102,7 +105,7 @@ def test_a_pass_claims_only_the_notebooks_that_ran(tmp_path, monkeypatch, names,
 def test_a_page_about_the_file_is_not_given_an_engines_fault_as_its_cause(tmp_path, monkeypatch):
     def failed(name, *_):
         advice = Advice("Wrong engine", "rope_pairing", "Pair them.") if name == "blame" else None
-        return Page(name, "?", "", False, failed=["mark"], found=["Junk"], _advice=advice)
+        return Page(name, "", advice, {"mark": "Junk"}, name=name)
 
     monkeypatch.setattr("workbench.report.write.run_notebook", failed)
     write_report("specimen:gemma2", tmp_path, ["gibberish", "blame"])
@@ -115,7 +118,7 @@ def test_a_page_about_the_file_is_not_given_an_engines_fault_as_its_cause(tmp_pa
     [(99_456, "99,456"), (1_640_000, "1.64 million"), (999_885_952, "1 billion"), (1_026 * 10**9, "1.03 trillion")],
 )
 def test_weights_are_counted_as_people_would(tmp_path, count, words):
-    assert Report(tmp_path, "m.gguf", None, "", {}, "", [], parameters=count).facts == [f"{words} weights"]
+    assert Report("m.gguf", [], tmp_path, {}, "", parameters=count).facts == [f"{words} weights"]
 
 
 def test_parameters_take_the_type_of_their_default():
@@ -147,7 +150,7 @@ def test_a_wrong_engine_is_the_cause_rather_than_a_warning_about_the_file(tmp_pa
     path = edited(tmp_path / "m.gguf", keys={"gemma2.attn_logit_softcapping": None})
     report = write_report(path, tmp_path, ["doctor", "blame"], {"samples": str(tmp_path / "s.jsonl")})
     assert [page.outcome for page in report.pages] == ["Fail", "Fail"] and "subtract 1" in report.remedy
-    assert report.title.startswith("The engine's text") and report.cause.startswith("norm_plus_one")
+    assert report.title.startswith("The engine is at fault: norm_plus_one") and report.cause.startswith("norm_plus_one")
 
 
 @pytest.mark.slow
@@ -169,7 +172,7 @@ def test_a_mistyped_parameter_is_no_finding_and_no_pass(tmp_path):
 
 def test_a_demonstration_decides_nothing(tmp_path, monkeypatch):
     def ran(name, *_):
-        return Page(name, "?", "said", name == "blame", failed=["x"] * (name == "blame"), ok=name != "blame", _body=".")
+        return Page(name, "said", None, {"x": ""} if name == "blame" else {}, name, "?", name == "blame", _body=".")
 
     monkeypatch.setattr("workbench.report.write.run_notebook", ran)
     report = write_report("specimen:gemma2", tmp_path, ["doctor", "blame"])
@@ -223,7 +226,7 @@ def test_a_key_in_an_engines_url_reaches_no_page(tmp_path):
 def test_the_command_is_safe_to_paste(tmp_path):
     file = "-x $(a) 'b'.gguf"
     advice = Advice("", "", "", ["workbench", "doctor", file, "--repair", "out.gguf"])
-    report = Report(tmp_path, file, 1, "", {}, "", [Page("doctor", "", "", False, _advice=advice)])
+    report = Report(file, [Page("doctor", "", advice)], tmp_path, {}, "")
     words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {report.command}"], text=True).splitlines()
     assert words == ["workbench", "doctor", f"./{file}", "--repair", "out.gguf"]
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import workbench as wb
-from workbench.report import Page, write_report
+from workbench.report.page import Page
+from workbench.report.write import write_report
 
 RELEASED_PAGE = Path(__file__).with_name("stored") / "page.html"
 MINE = "<!doctype html><title>My own page</title>"
@@ -22,7 +23,7 @@ def ran(monkeypatch):
 
     def run_notebook(name, *_):
         names.append(name)
-        return Page(name, "?", "Fine", False, ok=True, _body=".")
+        return Page(name, "Fine", name=name, _body=".")
 
     monkeypatch.setattr("workbench.report.write.run_notebook", run_notebook)
     return names

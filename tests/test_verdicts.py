@@ -1,5 +1,7 @@
 """What could not be checked is neither a pass nor a finding, and NaN is never a score."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import edited, run
@@ -8,7 +10,8 @@ from validation.validation_samples import write_data
 import workbench as wb
 from workbench.diagnostics.probes import probe
 from workbench.measure.evaluation.validate import validate
-from workbench.result import Skipped, Verdict, result
+from workbench.report.verdict import Report
+from workbench.result import Outcome, Skipped, Verdict, result
 
 
 @result
@@ -73,11 +76,30 @@ def test_an_assert_on_any_verdict_can_fail(nan_file):
     assert not Example(False, unchecked=[Skipped("the roof", "No ladder.", essential=True)])
 
 
-def test_no_verdict_has_a_truth_value_of_its_own():
+def descendants(kind):
+    return [each for child in kind.__subclasses__() for each in (child, *descendants(child))]
+
+
+def test_every_verdict_is_as_true_as_it_is_ok(monkeypatch):
     for name in wb.__all__:
         getattr(wb, name)
-    kinds = Verdict.__subclasses__()
-    assert len(kinds) >= 10 and all(kind.__bool__ is Verdict.__bool__ for kind in kinds)
+    kinds = descendants(Verdict)
+    assert Report in kinds and len(kinds) >= 14
+    for kind, ok in itertools.product(kinds, (True, False)):
+        with monkeypatch.context() as patch:
+            patch.setattr(kind, "ok", ok)
+            patch.setattr(kind, "__abstractmethods__", frozenset())
+            assert bool(object.__new__(kind)) is ok, kind
+
+
+@pytest.mark.parametrize(
+    ("wrong", "essential", "outcome"),
+    [(False, [], "Pass"), (False, [False], "Partial"), (False, [False, True], "Undecided"), (True, [True], "Fail")],
+)
+def test_a_verdict_has_one_outcome(wrong, essential, outcome):
+    verdict = Example(wrong, unchecked=[Skipped("the roof", "No ladder.", each) for each in essential])
+    assert verdict.outcome is Outcome(outcome) and verdict.to_dict()["outcome"] == outcome
+    assert bool(verdict) == verdict.ok == (outcome in ("Pass", "Partial"))
 
 
 def test_a_notebook_ends_undecided_with_an_undecided_verdict():

@@ -2,28 +2,33 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
+
+from IPython.display import display
 
 from workbench.arguments import PathLike, public
 from workbench.diagnostics.check.baseline import BASELINE
 from workbench.diagnostics.doctor.norm_check import check_norms
 from workbench.diagnostics.doctor.result import REPAIRED
 from workbench.diagnostics.probes import openings, passage_ids, passages
+from workbench.diagnostics.ruling import advice_of
 from workbench.diagnostics.symptoms import entropy, side_by_side, symptoms
-from workbench.display.checks import CheckFailed, conclude
 from workbench.display.controls import explore
+from workbench.display.document import Table, to_html, to_text
 from workbench.display.document import cell as rounded
 from workbench.display.kernel import begin
 from workbench.display.markdown import WHOLE_VERDICT
 from workbench.display.norm_plots import histograms
-from workbench.errors import unknown
+from workbench.errors import OneLine, unknown
 from workbench.faults.catalogue import FAULTS, find_fault
 from workbench.files.source import Source, packaged
 from workbench.files.source import read_passage as read_text
 from workbench.measure.speed import depth_curves
 from workbench.model import Model
 from workbench.output import Kind, atomic, output_path, starts_with
+from workbench.result import Conclusion, Verdict
 
 __all__ = [
     "CheckFailed", "applicable", "begin", "check_norms", "check_output", "conclude", "copy", "depth_curves", "entropy",
@@ -32,6 +37,43 @@ __all__ = [
 ]  # fmt: skip
 MARKDOWN = Kind("a verdict in Markdown", starts_with(WHOLE_VERDICT))
 KINDS = {"baseline": BASELINE, "repair": REPAIRED, "markdown": MARKDOWN}
+NO_FINDING = "The demonstration did not work on this model, which is no finding"
+
+
+class CheckFailed(OneLine, AssertionError):
+    def __init__(self, found: str, label: str = "Failed") -> None:
+        super().__init__(found)
+        self.label = label
+
+
+def conclude(
+    verdict: str, checks: Mapping[str, object], *, demonstration: bool = False, of: Verdict | None = None
+) -> None:
+    """Shows the checks, and fails the notebook with what was found if one does not hold.
+
+    `checks` maps each pass mark to whether it holds, or to a pair of that and what was found. A demonstration is kept
+    apart in a report. `of` is the result that the checks are about: if it is undecided, so is the notebook.
+    """
+    of = Conclusion("", verdict) if of is None else of
+    unsaid = [skipped.reason for skipped in of.unchecked if skipped.essential and skipped.reason not in verdict]
+    if of.undecided and unsaid:
+        verdict = " ".join([f"{verdict.removesuffix('.')}.", *dict.fromkeys(unsaid)])  # they say what to run next
+    rows, failed = [], {}
+    for mark, given in () if of.undecided else checks.items():
+        holds, found = given if isinstance(given, tuple) else (given, "")
+        if not holds:
+            found = failed[mark] = found or verdict
+        found = "See above" if found == verdict else found
+        rows.append({"result": "pass" if holds else "FAIL", "found": found, "needed": mark})
+    unchecked = [replace(skipped, essential=of.undecided) for skipped in of.unchecked]
+    record = Conclusion("", verdict, advice_of(of) if failed else None, failed, unchecked=unchecked)
+    parts = [Table("Checks", rows)]
+    shown = {"text/plain": to_text(verdict, parts), "text/html": to_html(verdict, parts)}
+    display(shown | {record.MEDIA_TYPE: record.to_dict()}, raw=True)
+    if of.undecided:
+        raise CheckFailed(verdict.removeprefix("Undecided. "), "Undecided")
+    if failed:
+        raise CheckFailed("; ".join(dict.fromkeys(failed.values())), NO_FINDING if demonstration else "Failed")
 
 
 @public
@@ -74,6 +116,6 @@ def write_text(path: PathLike, text: str, inputs: Iterable[PathLike] = ()) -> No
 @public
 def copy(folder: PathLike, source: Source | None = None) -> list[str]:
     """Copies the notebooks to a folder, all pointed at a source. Returns those that were there, and are left alone."""
-    from workbench.report import copy_notebooks  # which takes seconds to import
+    from workbench.report.notebooks import copy_notebooks  # nbformat takes a second to import
 
     return copy_notebooks(folder, source)

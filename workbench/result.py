@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -82,6 +83,14 @@ class Result(ABC):
         return document.to_html(self.summary, self._document())
 
 
+class Outcome(enum.StrEnum):
+    PASS = "Pass"
+    PARTIAL = "Partial"  # the checks that ran hold, and the answer does not hang on the others
+    FAIL = "Fail"
+    UNDECIDED = "Undecided"
+    DEMO = "Demo"  # a method was shown on a fault made on purpose, which says nothing about the file
+
+
 @dataclasses.dataclass(frozen=True)
 class Skipped:
     """A check that could not be made. It is neither a pass nor a finding."""
@@ -93,13 +102,20 @@ class Skipped:
 
 @dataclasses.dataclass(frozen=True)
 class Advice:
-    """What a report opens with when a verdict has found something."""
+    """What a diagnosis or a report opens with when a verdict has found something."""
 
     headline: str
     cause: str
     remedy: str = ""
     command: Sequence[str] = ()  # its words, with the model called by its file's name
     certain: bool = True  # or only a suspicion, which may have nothing to do with what other checks found
+    culprit: str = ""  # the fault, tensor, layer or stage, as nearly as it is known
+    named: bool = False  # the culprit is the cause itself, so no other tool need look
+    faults: Sequence[str] = ()
+
+    @property
+    def title(self) -> str:
+        return f"{self.headline}: {self.culprit}" if self.culprit else self.headline
 
 
 @result
@@ -122,7 +138,7 @@ class Verdict(Result):
 
     @property
     def undecided(self) -> bool:
-        return not self._found and any(gap.essential for gap in self.unchecked)
+        return not self._found and any(skipped.essential for skipped in self.unchecked)
 
     @property
     def ok(self) -> bool:
@@ -133,21 +149,54 @@ class Verdict(Result):
         return self.ok
 
     @property
+    def outcome(self) -> Outcome:
+        if self.ok:
+            return Outcome.PARTIAL if self.unchecked else Outcome.PASS
+        return Outcome.UNDECIDED if self.undecided else Outcome.FAIL
+
+    @property
     def summary(self) -> str:
         if not self.unchecked:
             return self._headline
-        gaps = "; ".join(dict.fromkeys(gap.check for gap in self.unchecked))
+        checks = "; ".join(dict.fromkeys(skipped.check for skipped in self.unchecked))
         if self.undecided:
-            return f"Undecided. Not checked: {gaps}. As for the rest: {self._headline}"
-        return f"{self._headline}. Not checked: {gaps}"
+            return f"Undecided. Not checked: {checks}. As for the rest: {self._headline}"
+        return f"{self._headline}. Not checked: {checks}"
 
     def _advice(self) -> Advice | None:
         return None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"summary": self.summary, "ok": self.ok, "undecided": self.undecided} | super().to_dict()
+        opening = {"summary": self.summary, "ok": self.ok, "undecided": self.undecided, "outcome": self.outcome.value}
+        return opening | super().to_dict()
 
     def _document(self) -> Sequence[Part]:
-        gaps = [f"Not checked: {gap.check}. {gap.reason}" for gap in self.unchecked]
+        reasons = [f"Not checked: {skipped.check}. {skipped.reason}" for skipped in self.unchecked]
         scope = {"Checked": "; ".join(self.checked), "Back end": self.backend}
-        return [*gaps, *self._parts(), " ".join(f"{label}: {text}." for label, text in scope.items() if text)]
+        return [*reasons, *self._parts(), " ".join(f"{label}: {text}." for label, text in scope.items() if text)]
+
+
+@result
+class Conclusion(Verdict):
+    """The record of any verdict, in plain values. A notebook's kernel sends its `to_dict` to the report."""
+
+    MEDIA_TYPE: ClassVar[str] = "application/vnd.gguf-workbench.verdict+json"
+    tool: str  # or the notebook
+    verdict: str
+    advice: Advice | None = None
+    failed: Mapping[str, str] = dataclasses.field(default_factory=dict)  # each pass mark missed, and what was found
+
+    @property
+    def _found(self) -> bool:
+        return bool(self.advice or self.failed)
+
+    @property
+    def _headline(self) -> str:
+        return self.verdict
+
+    @property
+    def summary(self) -> str:
+        return self.verdict  # which names what was not checked
+
+    def _rows(self) -> Sequence[Row]:
+        return [{"needed": mark, "found": found} for mark, found in self.failed.items()]

@@ -132,7 +132,7 @@ def test_commands(data, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_notebook_saves_its_table(tmp_path):
-    from workbench.report import run_notebook
+    from workbench.report.page import run_notebook
 
     page = run_notebook("validation", {"markdown_file": str(tmp_path / "table.md")})
     assert page.ok and "norm_plus_one on perplexity" in page.verdict

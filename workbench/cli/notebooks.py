@@ -26,7 +26,7 @@ def lab(
     from jupyterlab.labapp import LabApp
 
     from workbench.display.controls import drop_widgets
-    from workbench.report import copy_notebooks
+    from workbench.report.notebooks import copy_notebooks
 
     if str(folder).startswith("-"):
         context.args, folder = [str(folder), *context.args], Path("workbench-notebooks")
@@ -56,7 +56,8 @@ def report(
     markdown: Markdown = False,
 ) -> None:
     """Run the notebooks on a model and write an HTML report."""
-    from workbench.report import USUAL, write_report
+    from workbench.report.notebooks import USUAL
+    from workbench.report.write import write_report
 
     if lonely := [pair for pair in parameters or () if "=" not in pair]:
         raise WorkbenchError(f"-p {lonely[0]} needs a value.")

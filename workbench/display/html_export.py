@@ -10,6 +10,7 @@ import nbformat
 from bs4 import BeautifulSoup
 from nbconvert import HTMLExporter
 
+from workbench.display.document import command_line
 from workbench.display.figure import NARROW_TYPE
 from workbench.errors import printable
 
@@ -42,4 +43,5 @@ def cells_html(cells: Sequence[Any], lesson: bool = False) -> str:
 
 def page_html(report: Any, page: Any = None) -> bytes:
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE), autoescape=True, trim_blocks=True)
-    return printable(templates.get_template("report.html.j2").render(report=report, page=page)).encode()
+    html = templates.get_template("report.html.j2").render(report=report, page=page, command_line=command_line)
+    return printable(html).encode()

@@ -18,7 +18,7 @@ PAGE = Kind("a page of a report", lambda path: FOOTER.search(path.read_bytes()) 
 
 
 @dataclass(frozen=True)
-class Folder:
+class ReportFolder:
     path: Path
     inputs: Sequence[str]
 
@@ -52,7 +52,7 @@ class Folder:
 
 
 @contextmanager
-def held(path: Path, inputs: Sequence[str], announce: Callable[[str], object]) -> Iterator[Folder]:
+def held(path: Path, inputs: Sequence[str], announce: Callable[[str], object]) -> Iterator[ReportFolder]:
     """The folder, for one report at a time. The lock is on the folder itself, and ends with the process."""
     with explained(f"create {path}"):
         path.mkdir(parents=True, exist_ok=True)
@@ -64,6 +64,6 @@ def held(path: Path, inputs: Sequence[str], announce: Callable[[str], object]) -
             except BlockingIOError:
                 announce(f"Waiting for the report that is being written to {path}, which this one will replace")
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield Folder(path, inputs)
+        yield ReportFolder(path, inputs)
     finally:
         os.close(descriptor)

@@ -17,11 +17,19 @@ from workbench.files.source import Source, packaged, resolve
 USUAL = ("gibberish", "norms", "doctor", "compare", "blame", "throughput")
 LESSONS = ("start", "tutorial", "kernels")
 NOTEBOOKS = (*USUAL, "check", "port", "validation", "quants", *LESSONS)
-# Without this parameter, each only demonstrates.
+# Without this parameter, each only demonstrates, and the file is not tried against what it would have named.
 EVIDENCE = {
-    "compare": "other", "blame": "samples", "check": "engine", "port": "checkpoint", "validation": "candidates",
-    "quants": "files",
-}  # fmt: skip
+    "compare": ("other", "a reference"),
+    "blame": ("samples", "your engine"),
+    "check": ("engine", "your engine's logits"),
+    "port": ("checkpoint", "its checkpoint, in your llama.cpp"),
+    "validation": ("candidates", "other files' scores"),
+    "quants": ("files", "its quantizations"),
+}
+
+
+def notebook_of(page: str) -> str:
+    return page.partition(".")[0]
 
 
 def notebook_path(name: str) -> Path:
@@ -55,7 +63,7 @@ def typed(name: str, text: str, default: Any) -> Any:
 
 def share_out(names: Sequence[str], parameters: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """Gives each notebook the parameters that it has."""
-    known = {name: defaults(name) for name in names}
+    known = {name: defaults(notebook_of(name)) for name in names}
     for parameter in parameters:
         if not any(parameter in each for each in known.values()):
             raise unknown("parameter", parameter, sorted({key for each in known.values() for key in each}))

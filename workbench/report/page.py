@@ -4,7 +4,7 @@ import re
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,48 +14,40 @@ from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 from nbclient.exceptions import DeadKernelError
 
-from workbench.display.checks import VERDICT_TYPE
 from workbench.display.html_export import cells_html
-from workbench.report.notebooks import EVIDENCE, LESSONS, notebook_path, tagged
+from workbench.report.notebooks import EVIDENCE, LESSONS, notebook_of, notebook_path, tagged
 from workbench.report.paths import everywhere
-from workbench.result import Advice
+from workbench.result import Advice, Conclusion, Outcome, Skipped, result
 
 DIED = "Its kernel died, perhaps for lack of memory."
 PATIENCE = 900  # seconds for a kernel to start, and for a cell's outputs to arrive: a busy machine must stop no page
 
 
-@dataclass(frozen=True)
-class Page:
-    name: str
-    question: str
-    verdict: str
-    demonstration: bool  # it shows a method on a fault that was made on purpose, and says nothing about the file
+@result
+class Page(Conclusion):
+    name: str = ""  # its notebook's, with a number after a dot if the report runs that one again: compare.2
+    question: str = ""
+    demonstration: bool = False
     stopped: bool = False  # it did not reach its checks
-    undecided: bool = False  # it could not check what it was asked, which is neither a pass nor a failure
-    failed: list[str] = field(default_factory=list)  # the pass marks that were missed,
-    found: list[str] = field(default_factory=list)  # and what was found instead
-    unchecked: list[str] = field(default_factory=list)  # the checks that were not made
-    ok: bool = False
-    _advice: Advice | None = None
     _body: str = ""
-    _headline: str = ""  # the outputs of the cells tagged "headline", for the index
+    _pictures: str = ""  # the outputs of the cells tagged "headline", for the index
+
+    @property
+    def undecided(self) -> bool:
+        return self.stopped or super().undecided
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.DEMO if self.demonstration else super().outcome
 
     @property
     def said(self) -> str:
         """The verdict, or if a check failed, what was found."""
-        if self.undecided:
-            return self.verdict.removeprefix("Undecided. ")  # which its label says
         if self.failed and self.demonstration:
             return f"It did not work on this model. {self.verdict}"
-        return "; ".join(dict.fromkeys(self.found)) if self.failed and not self._advice else self.verdict
-
-    @property
-    def outcome(self) -> str:
-        if self.demonstration:
-            return "Demo"
-        if not self.ok:
-            return "Undecided" if self.undecided else "Fail"
-        return "Partial" if self.unchecked else "Pass"
+        if self.failed and not self.advice:
+            return "; ".join(dict.fromkeys(self.failed.values()))
+        return self.verdict.removeprefix("Undecided. ")  # which its label says
 
 
 class OwnPython(AsyncKernelManager):
@@ -79,11 +71,8 @@ def execute(notebook: Any, parameters: Mapping[str, Any]) -> list[Any]:
                 iopub_timeout=PATIENCE, extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
             )  # fmt: skip
         cells = nbformat.read(executed, 4).cells
-    cells = [cell for cell in cells if not tagged([cell], "papermill-error-cell-tag")]
-    stop = next(
-        (i for i, cell in enumerate(cells) if any(o.output_type == "error" for o in cell.get("outputs", ()))), None
-    )
-    return cells if stop is None else cells[: stop + 1]
+    # Papermill adds cells of its own that point to an error, and leaves the cells after it pending.
+    return [cell for cell in cells if cell.metadata.get("papermill", {}).get("status") not in (None, "pending")]
 
 
 def open_notebook(name: str) -> tuple[str, Any]:
@@ -96,27 +85,23 @@ def open_notebook(name: str) -> tuple[str, Any]:
     return title.removeprefix("# "), notebook
 
 
-def demonstrates(name: str, parameters: Mapping[str, Any]) -> bool:
-    return name in LESSONS or (name in EVIDENCE and not parameters.get(EVIDENCE[name]))
-
-
-def not_run(name: str, parameters: Mapping[str, Any], reason: str) -> Page:
-    return Page(name, open_notebook(name)[0], reason, demonstrates(name, parameters), stopped=True, undecided=True)
+def blank_page(name: str, parameters: Mapping[str, Any], reason: str) -> Page:
+    tool = notebook_of(name)
+    demonstration = tool in LESSONS or (tool in EVIDENCE and not parameters.get(EVIDENCE[tool][0]))
+    return Page(tool, reason, name=name, question=open_notebook(tool)[0], demonstration=demonstration, stopped=True)
 
 
 def run_notebook(name: str, parameters: Mapping[str, Any], redact: Callable[[str], str] = str) -> Page:
-    question, notebook = open_notebook(name)
-    cells = nbformat.from_dict(everywhere(redact, execute(notebook, parameters)))
+    page = blank_page(name, parameters, "")
+    cells = nbformat.from_dict(everywhere(redact, execute(open_notebook(page.tool)[1], parameters)))
+    page = replace(page, _body=cells_html(cells, page.tool in LESSONS))
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
-    ending = next((output.data[VERDICT_TYPE] for output in outputs if VERDICT_TYPE in output.get("data", ())), None)
-    demonstration, body = demonstrates(name, parameters), cells_html(cells, name in LESSONS)
-    if ending is None:
+    record = next((each.data[Page.MEDIA_TYPE] for each in outputs if Page.MEDIA_TYPE in each.get("data", ())), None)
+    if record is None:
         error = next((output.evalue or output.ename for output in outputs if output.output_type == "error"), DIED)
-        verdict = f"The notebook stopped. {error}"
-        return Page(name, question, verdict, demonstration, stopped=True, undecided=True, _body=body)
-    return Page(
-        name, question, ending.verdict, demonstration, undecided=ending.undecided, unchecked=ending.unchecked,
-        failed=list(ending.failed), found=list(ending.failed.values()), ok=not (ending.failed or ending.undecided),
-        _advice=ending.advice and Advice(**ending.advice), _body=body,
-        _headline=cells_html([nbformat.v4.new_code_cell(outputs=cell.outputs) for cell in tagged(cells, "headline")]),
+        return replace(page, verdict=f"The notebook stopped. {error}")
+    pictures = cells_html([nbformat.v4.new_code_cell(outputs=cell.outputs) for cell in tagged(cells, "headline")])
+    return replace(
+        page, verdict=record.verdict, advice=record.advice and Advice(**record.advice), failed=record.failed,
+        unchecked=[Skipped(**each) for each in record.unchecked], stopped=False, _pictures=pictures,
     )  # fmt: skip

@@ -1,32 +1,17 @@
 """What a report concludes: the model, one verdict, its cause, and what to do."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from workbench.display.document import Part, Passage, Row, Span, Table, command_line
+from workbench.diagnostics.ruling import Ruling, distance
+from workbench.display.document import Part, Row, Table
 from workbench.errors import one_line
 from workbench.report.notebooks import EVIDENCE, USUAL
 from workbench.report.page import Page
-from workbench.result import Advice, Verdict, result
+from workbench.result import Advice, Outcome, result
 
-# A damaged file fails most checks, so the verdict goes to the notebook that comes nearest to the cause.
-NEAREST_THE_CAUSE = (
-    "doctor", "port", "compare", "check", "blame", "validation", "quants", "a suspicion", "norms", "gibberish",
-    "throughput",
-)  # fmt: skip
-LEFT_OUT = {
-    "compare": "a reference",
-    "blame": "your engine",
-    "check": "your engine's logits",
-    "port": "its checkpoint, in your llama.cpp",
-    "validation": "other files' scores",
-    "quants": "its quantizations",
-}
 COUNTS = {"trillion": 1e12, "billion": 1e9, "million": 1e6}
-
-
-def distance(page: Page) -> int:
-    return NEAREST_THE_CAUSE.index("a suspicion" if page._advice and not page._advice.certain else page.name)
 
 
 def in_words(count: int) -> str:
@@ -35,77 +20,47 @@ def in_words(count: int) -> str:
 
 
 @result
-class Report(Verdict):
+class Report(Ruling):
+    _conclusions: Sequence[Page]
     index: Path
-    file: str
-    size: int | None
-    sha256: str
     versions: dict[str, str]
     made: str
-    pages: list[Page]
+    size: int | None = None
+    sha256: str = ""
     model: str = ""  # the name that the file gives it
     architecture: str = ""
     parameters: int = 0
     quantization: str = ""
     problem: str = ""  # why it does not load, if that is the file's fault
     _source: str = ""  # what a command should call it, if not by its file's name
-    _derived = ("cause", "remedy", "command")
+    _derived = ("cause", "faults", "remedy", "command", "pages")
 
     @property
-    def findings(self) -> list[Page]:
-        return [page for page in self.pages if not page.demonstration]
+    def pages(self) -> Sequence[Page]:
+        return self._conclusions
 
     @property
-    def demonstrations(self) -> list[Page]:
-        return [page for page in self.pages if page.demonstration]
-
-    @property
-    def evidence(self) -> Page | None:
-        return min((page for page in self.pages if page.outcome == "Fail"), key=distance, default=None)
-
-    @property
-    def _found(self) -> bool:
-        return bool(self.problem or self.evidence)
-
-    @property
-    def outcome(self) -> str:
-        if not self.ok:
-            return "Undecided" if self.undecided else "Fail"
-        return "Demo" if not self.checked else "Partial" if self.unchecked else "Pass"
+    def outcome(self) -> Outcome:
+        return Outcome.DEMO if self.ok and not self.checked else super().outcome
 
     def _advice(self) -> Advice | None:
-        return self.advice_for(self.evidence)
+        return self.advice_for(self._nearest)
 
     def advice_for(self, page: Page | None) -> Advice | None:
         """A failing page that knows no cause takes one that was found in the file, never one found in an engine."""
-        examine = "To look for the cause in the file:", ["workbench", "doctor", self.file]
-        examined = any(page.name == "doctor" for page in self.pages)
+        file = self._source or self.file  # a command is for a shell in the file's folder
+        examine = "To look for the cause in the file:", ["workbench", "doctor", file]
+        examined = any(each.tool == "doctor" for each in self.pages)
         of_the_file = sorted((each for each in self.pages if each.name in ("doctor", "norms")), key=distance)
-        if page and (advised := [each._advice for each in (page, *of_the_file) if each._advice]):
-            return advised[0]
+        if page is not None and (advised := [each.advice for each in (page, *of_the_file) if each.advice]):
+            return replace(advised[0], command=[file if word == self.file else word for word in advised[0].command])
         if self.problem:
             return Advice(f"{self.file} does not load", self.problem, *(() if examined else examine))
-        if page:
-            compare = "To see where it parts from its checkpoint:", ["workbench", "compare", "CHECKPOINT", self.file]
-            cause = f"Not known. {'. '.join(page.found)}."
-            return Advice(f"{self.file} fails the checks of {page.name}", cause, *(compare if examined else examine))
-        return None
-
-    def command_for(self, advice: Advice) -> str:
-        """For a shell in the file's folder."""
-        return command_line(self._source if word == self.file and self._source else word for word in advice.command)
-
-    @property
-    def cause(self) -> str:
-        return advice.cause if (advice := self._advice()) else ""
-
-    @property
-    def remedy(self) -> str:
-        return advice.remedy if (advice := self._advice()) else ""
-
-    @property
-    def command(self) -> str:
-        return self.command_for(advice) if (advice := self._advice()) else ""
+        if page is None:
+            return None
+        compare = "To see where it diverges from its checkpoint:", ["workbench", "compare", "CHECKPOINT", file]
+        cause = f"Not known. {'. '.join(page.failed.values())}."
+        return Advice(f"{self.file} fails the checks of {page.name}", cause, *(compare if examined else examine))
 
     @property
     def not_run(self) -> list[str]:
@@ -114,25 +69,25 @@ class Report(Verdict):
 
     @property
     def _headline(self) -> str:
+        """The verdict alone, where `summary` goes on to what was not checked."""
         if advice := self._advice():
-            return advice.headline
+            return advice.title
         if not self.checked:
             return f"Nothing about {self.file} was checked"
-        if self.not_run:
-            return f"{self.file} passes the checks of {', '.join(self.checked)}{' that ran' if self.unchecked else ''}"
-        return f"{self.file} passes every check{' that ran' if self.unchecked else ''}"
+        which = f"the checks of {', '.join(self.checked)}" if self.not_run else "every check"
+        return f"{self.file} passes {which}{' that ran' if self.unchecked else ''}"
 
     @property
     def title(self) -> str:
-        """The verdict alone, where `summary` goes on to what was not checked."""
         return f"No verdict on {self.file}" if self.undecided else self._headline
 
     @property
     def scope(self) -> str:
         """What a pass does not cover, and the parameter that would."""
-        left = [f"{LEFT_OUT[p.name]} (give -p {EVIDENCE[p.name]})" for p in self.demonstrations if p.name in EVIDENCE]
-        untried = f"The file was not tried against {' or '.join(left)}." if left else ""
-        return f"Not run: {', '.join(self.not_run)}. {untried}".strip() if self.not_run else untried
+        left = [EVIDENCE[page.tool] for page in self.pages if page.demonstration and page.tool in EVIDENCE]
+        untried = " or ".join(f"{what} (give -p {parameter})" for parameter, what in left)
+        not_run = f"Not run: {', '.join(self.not_run)}." if self.not_run else ""
+        return f"{not_run} The file was not tried against {untried}.".strip() if left else not_run
 
     @property
     def facts(self) -> list[str]:
@@ -145,18 +100,13 @@ class Report(Verdict):
 
     def _parts(self) -> Sequence[Part]:
         about = [self.model, self.file, *self.facts, self.sha256 and f"SHA-256 {self.sha256}"]
-        findings = [row for row in self._rows() if row["result"] != "Demo"]
-        demonstrations = [{"notebook": page.name, "shows": page.said} for page in self.demonstrations]
+        demonstrations = [{"notebook": page.name, "shows": page.said} for page in self.pages if page.demonstration]
         return [
             f"Model: {', '.join(filter(None, about))}.",
-            Table("Findings", findings, folded=True),
+            Table("Findings", [row for row in self._rows() if row["result"] is not Outcome.DEMO], folded=True),
             Table("Demonstrations, which say nothing about the file", demonstrations, folded=True),
             self.scope,
         ]
-
-    def _document(self) -> Sequence[Part]:
-        remedy = Passage(self.remedy, [Span(self.command)]) if self.command else self.remedy
-        return [self.cause and f"Cause: {self.cause}", remedy, *super()._document()]
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}\n\nWrote {one_line(str(self.index))}"

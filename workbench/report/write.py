@@ -16,12 +16,12 @@ from workbench.display.html_export import page_html
 from workbench.errors import Unsupported, WorkbenchError, unknown
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import Source
-from workbench.report.folder import Folder, held
+from workbench.report.folder import ReportFolder, held
 from workbench.report.notebooks import NOTEBOOKS, USUAL, share_out
-from workbench.report.page import Page, not_run, run_notebook
+from workbench.report.page import Page, blank_page, run_notebook
 from workbench.report.paths import PATH_PARAMETERS, redactor
 from workbench.report.verdict import Report
-from workbench.result import Skipped
+from workbench.result import Outcome, Skipped
 
 LIBRARIES = ("gguf-workbench", "torch", "gguf", "numpy")
 UNFINISHED = "The run that began this report has not finished."
@@ -32,7 +32,7 @@ Given = Mapping[str, Mapping[str, Any]]  # each notebook's parameters
 def blank_report(index: Path, source: str) -> Report:
     versions = {name: version(name) for name in LIBRARIES} | {"Python": platform.python_version()}
     made = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC, on {platform.system()} {platform.machine()}"
-    return Report(index, Path(source).name or source, None, "", versions, made, [])
+    return Report(Path(source).name or source, [], index, versions, made)
 
 
 def about_bytes(report: Report, source: str) -> Report:
@@ -53,21 +53,19 @@ def about_model(report: Report, file: GGUFFile, source: str) -> Report:
     )  # fmt: skip
 
 
-def gaps(pages: Sequence[Page], given: Given) -> Iterator[Skipped]:
-    findings = [page for page in pages if not page.demonstration]
-    undecided: dict[str, list[str]] = {}  # by reason
+def left_open(pages: Sequence[Page], given: Given) -> Iterator[Skipped]:
     for page in pages:
         # A demonstration is owed only if it was asked for, by its own parameters or by running nothing else.
-        owed = not page.demonstration or not findings or given[page.name].keys() - {"source", "backend"}
-        if owed and (page.undecided or (page.demonstration and not page.ok)):
-            undecided.setdefault(page.said, []).append(page.name)
-    yield from (Skipped(", ".join(names), reason, essential=True) for reason, names in undecided.items())
-    yield from (Skipped(f"part of {page.name}", page.verdict) for page in pages if page.outcome == "Partial")
+        asked_for = given[page.name].keys() - {"source", "backend"} or all(each.demonstration for each in pages)
+        if page.outcome is Outcome.UNDECIDED or (page.demonstration and asked_for and not page.ok):
+            yield Skipped(page.name, page.said, essential=True)
+        elif page.outcome is Outcome.PARTIAL:
+            yield Skipped(f"part of {page.name}", page.said)
 
 
-def publish(folder: Folder, report: Report, pages: list[Page], given: Given) -> Report:
+def publish(folder: ReportFolder, report: Report, pages: list[Page], given: Given) -> Report:
     checked = [page.name for page in pages if not (page.undecided or page.demonstration)]
-    report = replace(report, pages=pages, checked=checked, unchecked=list(gaps(pages, given)))
+    report = replace(report, _conclusions=pages, checked=checked, unchecked=list(left_open(pages, given)))
     folder.replace({"index": page_html(report)} | {page.name: page_html(report, page) for page in pages})
     return report
 
@@ -94,10 +92,10 @@ def write_report(
 
 
 def run_and_publish(
-    folder: Folder, source: str, given: Given, paths: list[str], announce: Callable[[str], object]
+    folder: ReportFolder, source: str, given: Given, paths: list[str], announce: Callable[[str], object]
 ) -> Report:
     def blank_pages(reason: str) -> list[Page]:
-        return [not_run(name, parameters, reason) for name, parameters in given.items()]
+        return [blank_page(name, parameters, reason) for name, parameters in given.items()]
 
     report = blank_report(folder.page("index"), source)
     try:
