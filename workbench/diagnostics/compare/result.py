@@ -101,7 +101,7 @@ class Comparison(Verdict):
 
     def plot(self, layer: int | None = None) -> Any:
         """The map of every tap, or of one layer's taps token by token."""
-        from workbench.display.comparison_plots import layer_map, tap_map
+        from workbench.display.error_plots import layer_map, tap_map
 
         if layer is not None:
             if not (taps := [each for each in self.taps if each.tap.startswith(f"blk.{layer}.")]):
@@ -113,7 +113,7 @@ class Comparison(Verdict):
 
     def plot_inside(self) -> Any:
         """The first mismatch's error by position, head and feature."""
-        from workbench.display.comparison_plots import tap_profile
+        from workbench.display.error_plots import tap_profile
 
         if not (inside := self.inside):
             raise WorkbenchError("No tap differs, so there is none to look inside.")
