@@ -85,7 +85,7 @@ class Check(Verdict):
             stream.writelines(f"{json.dumps(self._baseline.chunks(p))}\n".encode() for p in self._baseline.probes)
 
     def plot(self) -> Any:
-        from workbench.display.check_plots import errors_by_stage
+        from workbench.display.error_plots import errors_by_stage
 
         return errors_by_stage(self._curves, self.stage)
 
