@@ -13,6 +13,9 @@ from workbench.errors import WorkbenchError, explained
 from workbench.files.source import DEFAULT_SOURCE, decode_text, read_passage
 from workbench.output import output_path
 
+Endpoint = Annotated[
+    str | None, Option(metavar="URL", help="An OpenAI-compatible server to ask. Its key goes in WORKBENCH_API_KEY.")
+]
 ServedModel = Annotated[str | None, Option("--model", help="The server's name for the model.")]
 Timeout = Annotated[float, Option(help="Seconds to wait for each reply, in all.")]
 
@@ -32,7 +35,7 @@ def judge(
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
-    """Is this text gibberish?"""
+    """Say whether a text is gibberish."""
     with explained(f"read {file}"):
         data = sys.stdin.buffer.read() if file == Path("-") else file.read_bytes()
     # A broken engine prints broken bytes, and they are evidence.
@@ -51,12 +54,12 @@ def doctor(
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
-    """Is my file right?"""
+    """Examine a GGUF for damage, and write a repaired copy."""
     from workbench.diagnostics.doctor.result import REPAIRED
 
     repair = repair and output_path(repair, REPAIRED, [source])
-    diagnosis = wb.doctor(source, probe=probe, backend=backend)
-    finish(diagnosis, as_json, markdown, repair=repair and diagnosis.repair(repair, text_only=text_only))
+    checkup = wb.doctor(source, probe=probe, backend=backend)
+    finish(checkup, as_json, markdown, repair=repair and checkup.repair(repair, text_only=text_only))
 
 
 @app.command()
@@ -64,8 +67,8 @@ def compare(
     a: Annotated[
         str, Argument(help="A GGUF source, a checkpoint's folder, hf:owner/repo, saved activations, or a log.")
     ],
-    b: Annotated[str, Argument(help="The same, for the other side.")],
-    text: Annotated[str | None, Option(help="What to run both sides on.")] = None,
+    b: Annotated[str, Argument(help="The same, to hold against A.")],
+    text: Annotated[str | None, Option(help="What to run both on.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="The same, from a file.")] = None,
     fault: Annotated[list[str] | None, Option(help="A fault for B to make. Repeatable.")] = None,
     llama_cpp: Annotated[
@@ -76,7 +79,7 @@ def compare(
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
-    """Where do these two part?"""
+    """Find where two models, traces or logs first diverge."""
     if text is not None and text_file:
         raise WorkbenchError("Give --text or --text-file, and not both.")
     text = read_passage(text_file) if text_file else text
@@ -93,9 +96,7 @@ def compare(
 def blame(
     source: Source,
     samples: Annotated[Path | None, Argument(help='JSON or JSON Lines of {"prompt": ..., "output": ...}.')] = None,
-    endpoint: Annotated[
-        str | None, Option(metavar="URL", help="Gather samples from this OpenAI-compatible server.")
-    ] = None,
+    endpoint: Endpoint = None,
     served_model: ServedModel = None,
     timeout: Timeout = 120,
     save_samples: Annotated[Path | None, Option(metavar="OUT", help="Keep the gathered samples here.")] = None,
@@ -107,7 +108,7 @@ def blame(
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
-    """Is my engine right? A server's API key is read from WORKBENCH_API_KEY."""
+    """Name a known fault from the text that an engine printed."""
     if (samples is None) == (endpoint is None):
         raise WorkbenchError("Give a file of samples or --endpoint URL, and not both.")
     given = samples or (f"{endpoint}" if "://" in f"{endpoint}" else f"http://{endpoint}")
@@ -124,7 +125,7 @@ def check(
     engine: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION", help="A function from chunks of ids to logits.")
     ] = None,
-    endpoint: Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible server.")] = None,
+    endpoint: Endpoint = None,
     answers: Annotated[Path | None, Option(metavar="FILE", help="An engine's logits for the saved probes.")] = None,
     save_probes: Annotated[Path | None, Option(metavar="OUT", help="Write the probes, for --answers.")] = None,
     save_baseline: Annotated[Path | None, Option(metavar="OUT", help="Write a small SOURCE for later checks.")] = None,
@@ -136,7 +137,7 @@ def check(
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
-    """Where is my engine's bug? A server's API key is read from WORKBENCH_API_KEY."""
+    """Probe a running engine for the first stage that fails."""
     from workbench.diagnostics.check.baseline import BASELINE
     from workbench.diagnostics.check.result import PROBES
     from workbench.runners.importing import imported
