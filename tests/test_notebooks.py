@@ -20,7 +20,7 @@ from workbench.result import Conclusion
 
 OUTSIDE = {"IPython.display", "ipywidgets", "pandas", "torch", "triton", "triton.language", *sys.stdlib_module_names}
 # Our terms. A notebook that uses one sets it in italics somewhere, where it is explained.
-TERMS = ("tap", "floor", "specimen", "fault", "perplexity", "logit gap", "hypothesis", "back end", "entropy")
+TERMS = ("tap", "tolerance", "specimen", "fault", "perplexity", "logit gap", "hypothesis", "back end", "entropy")
 
 
 def cells(name, kind):
