@@ -31,7 +31,7 @@ def advice_of(verdict: Verdict, of_engine: bool = False) -> Advice | None:
         return None
     match verdict:
         case Checkup():
-            subjects = [finding.subject for finding in verdict._faults if finding.subject != "probe"]
+            subjects = [each.subject.partition(" (")[0] for each in verdict._faults if each.subject != "probe"]
             return replace(advice, culprit=some(subjects, 2) or "it cannot predict plain text", named=advice.certain)
         case Comparison():
             return of_comparison(verdict, advice, of_engine)
