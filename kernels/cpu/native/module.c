@@ -43,7 +43,7 @@ static int to_threads(PyObject *object, int *threads) {
     return require(0 < count && count <= MOST_THREADS, "the thread count is out of range");
 }
 
-/* A buffer that is released when it goes out of scope. */
+/* Declares buffers, each of which is released when it goes out of scope. */
 #define BUFFER __attribute__((cleanup(PyBuffer_Release))) Py_buffer
 #define PARSE(format, ...)                                                                              \
     const Kernels *kernels;                                                                             \
@@ -74,8 +74,7 @@ static bool parse_matrix(PyObject *tuple, Py_buffer *panels, Matrix *m) {
 }
 
 static PyObject *pack(PyObject *module, PyObject *args) {
-    BUFFER blocks = {0};
-    BUFFER panels = {0};
+    BUFFER blocks = {0}, panels = {0};
     int type;
     Py_ssize_t rows, columns;
     PARSE("y*(w*inn)", &blocks, &panels, &type, &rows, &columns);
@@ -87,8 +86,7 @@ static PyObject *pack(PyObject *module, PyObject *args) {
 
 /* Returns the blocks of a codebook type, as `pack` takes them. */
 static PyObject *recoded(PyObject *module, PyObject *args) {
-    BUFFER blocks = {0};
-    BUFFER grid = {0};
+    BUFFER blocks = {0}, grid = {0};
     int type;
     PARSE("iy*y*", &type, &blocks, &grid);
     REQUIRE(0 <= type && type < TYPE_COUNT && LAYOUTS[type].stored, "no such codebook type");
@@ -102,9 +100,7 @@ static PyObject *recoded(PyObject *module, PyObject *args) {
 }
 
 static PyObject *read_rows(PyObject *module, PyObject *args) {
-    BUFFER panels = {0};
-    BUFFER ids = {0};
-    BUFFER out = {0};
+    BUFFER panels = {0}, ids = {0}, out = {0};
     PyObject *tuple;
     Matrix m;
     PARSE("Oy*w*", &tuple, &ids, &out);
@@ -149,14 +145,7 @@ static PyObject *multiply(PyObject *module, PyObject *args) {
 }
 
 static PyObject *attend(PyObject *module, PyObject *args) {
-    BUFFER q = {0};
-    BUFFER k = {0};
-    BUFFER v = {0};
-    BUFFER out = {0};
-    BUFFER cos_sin = {0};
-    BUFFER keys = {0};
-    BUFFER values = {0};
-    BUFFER sinks = {0};
+    BUFFER q = {0}, k = {0}, v = {0}, out = {0}, cos_sin = {0}, keys = {0}, values = {0}, sinks = {0};
     Attention a;
     PARSE("w*w*y*w*y*pw*w*(nnn)pnnnnffy*", &q, &k, &v, &out, &cos_sin, &a.interleaved, &keys, &values, &a.kv_heads,
           &a.slots, &a.padded_dim, &a.half, &a.tokens, &a.head_dim, &a.start, &a.window, &a.scale, &a.softcap,
@@ -182,12 +171,7 @@ static PyObject *attend(PyObject *module, PyObject *args) {
 }
 
 static PyObject *add_norm(PyObject *module, PyObject *args) {
-    BUFFER x = {0};
-    BUFFER weight = {0};
-    BUFFER out = {0};
-    BUFFER branch = {0};
-    BUFFER sum = {0};
-    BUFFER branch_weight = {0};
+    BUFFER x = {0}, weight = {0}, out = {0}, branch = {0}, sum = {0}, branch_weight = {0};
     float eps;
     PARSE("y*y*fw*|y*w*z*", &x, &weight, &eps, &out, &branch, &sum, &branch_weight);
     REQUIRE(weight.len >= 4 && weight.len % 4 == 0 && x.len % weight.len == 0 && out.len == x.len,
@@ -200,9 +184,7 @@ static PyObject *add_norm(PyObject *module, PyObject *args) {
 }
 
 static PyObject *gate(PyObject *module, PyObject *args) {
-    BUFFER gates = {0};
-    BUFFER up = {0};
-    BUFFER out = {0};
+    BUFFER gates = {0}, up = {0}, out = {0};
     int activation;
     PARSE("y*y*w*i", &gates, &up, &out, &activation);
     REQUIRE(0 <= activation && activation < ACTIVATION_COUNT, "no such activation");
@@ -212,10 +194,7 @@ static PyObject *gate(PyObject *module, PyObject *args) {
 }
 
 static PyObject *causal_conv(PyObject *module, PyObject *args) {
-    BUFFER x = {0};
-    BUFFER weight = {0};
-    BUFFER history = {0};
-    BUFFER out = {0};
+    BUFFER x = {0}, weight = {0}, history = {0}, out = {0};
     Py_ssize_t taps, features;
     PARSE("y*y*w*w*nn", &x, &weight, &history, &out, &taps, &features);
     REQUIRE(is_size(taps) && is_size(features) && holds(&weight, taps, 4 * features)
@@ -227,15 +206,8 @@ static PyObject *causal_conv(PyObject *module, PyObject *args) {
 }
 
 static PyObject *delta_rule(PyObject *module, PyObject *args) {
-    BUFFER q = {0};
-    BUFFER k = {0};
-    BUFFER v = {0};
-    BUFFER alpha = {0};
-    BUFFER beta = {0};
-    BUFFER rate = {0};
-    BUFFER bias = {0};
-    BUFFER state = {0};
-    BUFFER out = {0};
+    BUFFER q = {0}, k = {0}, v = {0}, alpha = {0}, beta = {0}, rate = {0}, bias = {0};
+    BUFFER state = {0}, out = {0};
     DeltaRule d;
     PARSE("y*y*y*y*y*y*y*w*w*n(nnn)", &q, &k, &v, &alpha, &beta, &rate, &bias, &state, &out, &d.tokens, &d.heads,
           &d.key_dim, &d.value_dim);
