@@ -9,7 +9,7 @@ import numpy as np
 from workbench.arguments import Within, public
 from workbench.files.source import packaged
 from workbench.model import Model
-from workbench.text.turn import REQUEST, has_turn, only_in_turn, turn_opening
+from workbench.text.tokenizer import REQUEST, has_turn, only_in_turn, turn_opening
 from workbench.text.vocabulary import utf8
 
 # In bits a byte, on the excerpt that a model predicts best. Sound ones as small as stories260K and SmolLM2-135M take

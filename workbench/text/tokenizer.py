@@ -1,5 +1,6 @@
 """Text to token ids and back, and the tokenizer that a GGUF describes."""
 
+import math
 import operator
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +22,16 @@ from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS, PreTokenizer
 from workbench.text.vocabulary import Vocabulary, read_vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
+PREPEND_SCHEME = "metaspace.prepend_scheme"  # of Hugging Face's tokenizers; llama.cpp takes it to be "always"
+NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
+# Some instruct models, such as Gemma 4's, can predict a text only if it is framed as their own answer to this.
+REQUEST = "Write a text."
+ANSWER = "@answer@"  # marks where the template puts the assistant's words
+DATE = "2025-01-01"  # for a template that prints today's, or a figure would change overnight
+# Perplexities that others report for Gemma 4's instruct models are 600 to 1,000 times as high on raw prose as in a
+# turn. Where a model reads both, they are within a factor of 2.
+FAR_HIGHER = 4
+GUESSING_SHARE = 0.6  # of the loss of blind guessing; a model that predicts a text stays under it
 
 
 @dataclass(frozen=True, repr=False)
@@ -134,8 +145,29 @@ def _cut(part: str | int, special: str, id: int, strips: bool) -> list[str | int
     return [piece for piece in pieces if piece != ""]
 
 
-PREPEND_SCHEME = "metaspace.prepend_scheme"  # of Hugging Face's tokenizers; llama.cpp takes it to be "always"
-NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
+def turn_opening(tokenizer: Tokenizer, request: str = REQUEST) -> str:
+    """What precedes the assistant's words in a finished turn.
+
+    The prompt for generation will not do: it ends inside Qwen3.5's <think>, and before gpt-oss names its channel.
+    """
+    turns = [{"role": "user", "content": request}, {"role": "assistant", "content": ANSWER}]
+    chat = tokenizer.render_chat(turns, add_generation_prompt=False, enable_thinking=False, fixed_date=DATE)
+    if not (opening := chat.rpartition(ANSWER)[0]):
+        raise WorkbenchError("This file's chat template writes no turn for the assistant. Try it without chat.")
+    return opening
+
+
+def has_turn(tokenizer: Tokenizer) -> bool:
+    try:
+        turn_opening(tokenizer)
+    except WorkbenchError:
+        return False
+    return True
+
+
+def only_in_turn(raw: float, framed: float, vocab_size: int) -> bool:
+    """Whether a model with these mean losses on one text predicts it in its own turn, and far worse outside."""
+    return framed < GUESSING_SHARE * math.log(vocab_size) and raw - framed > math.log(FAR_HIGHER)
 
 
 def read_tokenizer(file: GGUFFile) -> tuple[Tokenizer, list[Setting]]:

@@ -15,7 +15,7 @@ from workbench.display.progress import progress
 from workbench.files.edit import Edit
 from workbench.files.tensors import as_stored
 from workbench.model import Model
-from workbench.text.turn import has_turn
+from workbench.text.tokenizer import has_turn
 
 BUDGET = 4e9  # weights times suspects: all are tried on a tiny model, and the likeliest on a large one
 SCREEN_TOKENS, FINALISTS = 32, 3  # every suspect is screened on so few, and so many of the best are tested in full
