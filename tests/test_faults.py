@@ -45,7 +45,8 @@ def test_every_fault_is_described():
 
 def test_faults_stack_take_values_and_share_weights(gemma3):
     faulty = gemma3.with_fault("rope_base:500", "attention_scale:2").with_fault("norm_plus_one")
-    assert (faulty.config.rope.base, faulty.config.attention_scale) == (500, 2 * gemma3.config.attention_scale)
+    assert faulty.config.rope.base == 500
+    assert faulty.config.attention[0].scale == 2 * gemma3.config.attention[0].scale
     assert (
         faulty.decoder.layers[0].mixer.qkv.matrices[0].packed is gemma3.decoder.layers[0].mixer.qkv.matrices[0].packed
     )
