@@ -4,6 +4,7 @@ import ast
 import json
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,8 +12,11 @@ import torch
 from support import edited, peer
 
 import workbench as wb
+from workbench.diagnostics.blame.doubts import signs
+from workbench.diagnostics.blame.pasted import unpasted
+from workbench.diagnostics.blame.replay import Routes
 from workbench.diagnostics.blame.samples import read_samples
-from workbench.diagnostics.blame.signs import signs
+from workbench.diagnostics.blame.walk import Spelling
 from workbench.faults.fault import FaultSpec
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
@@ -285,8 +289,8 @@ def test_the_quantization_that_the_engine_ran_is_found(gemma2, tmp_path):
 
 def test_a_loop_does_not_make_a_loud_fault_look_quiet():
     def share(tokens):
-        route, sample = SimpleNamespace(prompt=[0], tokens=tokens), SimpleNamespace(prompt="", chat=False)
-        return list(signs([sample], [route], np.arange(40) < 4))[-1]
+        route = SimpleNamespace(sample=SimpleNamespace(prompt="", chat=False), tokens=tokens, positions=range(1, 41))
+        return list(signs(Routes(only=route), np.arange(40) < 4))[-1]
 
     assert share(list(range(40))).startswith("90% of the tokens are right")
     assert share([1, 2] * 20).startswith("80% of the tokens outside its loops are wrong")
@@ -311,6 +315,13 @@ def test_what_pasting_adds_is_no_fault(gemma2, paste):
     result = wb.blame(gemma2, pasted(samples, PASTES[paste]))
     assert (result.verdict, result.unexplained) == ("healthy", 0) and result.tokens >= 45
     assert "Sample 1" in result.notes[0]
+
+
+def test_tidying_a_paste_indexes_the_vocabulary_once(gemma2, monkeypatch):
+    indexed = Mock(wraps=Spelling)
+    monkeypatch.setattr("workbench.diagnostics.blame.replay.Spelling", indexed)
+    _, notes, _ = unpasted(gemma2, read_samples(pasted(printed(gemma2, tokens=8), PASTES["all of llama.cpp's"])))
+    assert notes and indexed.call_count == 1
 
 
 def test_a_fault_is_named_behind_an_echo(gemma2):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from matplotlib.ticker import NullLocator
 
 from workbench.display.colours import FAINT, GOOD
@@ -21,20 +22,14 @@ def ranking_and_curves(
     axes, *others = figure.grid(height, 1, 1 + len(curves))
     logit_gaps = [row["mean logit gap"] for row in rows]
     bars = axes.barh(range(len(rows)), logit_gaps, 0.65, color=[GOOD if row["fits"] else FAINT for row in rows])
-    axes.bar_label(
-        bars, [f"{row['mean logit gap']:.2g}{'  fits' if row['fits'] else ''}" for row in rows], padding=4, fontsize=9
-    )
-    floors = {index: row["noise floor"] for index, row in enumerate(rows) if row["noise floor"] is not None}
-    axes.plot(
-        list(floors.values()), [index - 0.38 for index in floors], "v", color="black", markersize=5, label="noise floor"
-    )
+    texts = [f"{row['mean logit gap']:.2g}{'  fits' if row['fits'] else ''}" for row in rows]
+    axes.bar_label(bars, texts, padding=4, fontsize=9)
+    tolerances = {index - 0.38: row["tolerance"] for index, row in enumerate(rows) if row["tolerance"] is not None}
+    axes.plot(list(tolerances.values()), list(tolerances), "v", color="black", markersize=5, label="tolerance")
     axes.set_yticks(range(len(rows)), row_labels(figure, [row["hypothesis"] for row in rows]))
     axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
-    axes.set(
-        xlabel="mean logit gap, logits",
-        xlim=(0, (30 if figure.narrow else 6) * max(0.01, *logit_gaps)),
-        ylim=(len(rows) - 0.5, -0.7),
-    )
+    right = (30 if figure.narrow else 6) * max(0.01, *logit_gaps)  # with room for the bars' labels
+    axes.set(xlabel="mean logit gap, logits", xlim=(0, right), ylim=(len(rows) - 0.5, -0.7))
     axes.xaxis.get_major_locator().set_params(numticks=4 if figure.narrow else 8)
     axes.legend(frameon=False, fontsize=9, loc="lower right", bbox_to_anchor=(1, 0.97))
     for axes, (name, curve) in zip(others, curves.items(), strict=True):
@@ -47,7 +42,7 @@ def ranking_and_curves(
 
 
 @plot("The correct model's logit gap at each position of each sample")
-def gaps_by_position(figure: Figure, samples: Sequence[tuple[Sequence[int], Sequence[float]]]) -> None:
+def gaps_by_position(figure: Figure, samples: Sequence[tuple[range, np.ndarray]]) -> None:
     (axes,) = figure.grid(3)
     for number, (positions, logit_gaps) in enumerate(samples[:SHOWN], 1):
         axes.plot(positions, logit_gaps, "o", markersize=4, alpha=0.8, label=f"sample {number}")

@@ -17,9 +17,8 @@ def draw_scripts(figure: Figure, axes: Any, texts: Mapping[str, Shares]) -> None
     scripts = list(dict.fromkeys(script for shares in texts.values() for script in shares))
     for row, shares in enumerate(texts.values()):
         widths = np.array([shares.get(script, 0) for script in scripts])
-        axes.barh(
-            [row] * len(scripts), widths, 0.7, widths.cumsum() - widths, color=list(map(script_colour, scripts)) or None
-        )
+        colours = [script_colour(script) for script in scripts]
+        axes.barh([row] * len(scripts), widths, 0.7, widths.cumsum() - widths, color=colours or None)
         if not shares:
             axes.text(0.01, row, "no letters", color=FAINT, verticalalignment="center")
     axes.set_yticks(range(len(texts)), row_labels(figure, texts))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
-from workbench.diagnostics.blame.replay import Route
+from workbench.diagnostics.blame.replay import Routes
 from workbench.diagnostics.blame.samples import Sample, Written
 from workbench.display.document import some
 from workbench.errors import WorkbenchError
@@ -58,9 +58,9 @@ def rewritten_chat(sample: Sample, tokenizer: Tokenizer) -> bool:
     return theirs.replace(bos, "").split() != ours.replace(bos, "").split()
 
 
-def broken_reference(model: Model, routes: Sequence[Route]) -> Iterator[Skipped]:
+def broken_reference(model: Model, routes: Routes) -> Iterator[Skipped]:
     """A file that gives NaN prints the same token in any engine, so a match says nothing of this one."""
-    texts = ([*route.prompt, *route.tokens][: model.config.context_length] for route in routes)
+    texts = ([*route.prompt, *route.tokens][: model.config.context_length] for route in routes.values())
     if any(ids[1:] and not np.isfinite(model.losses(ids)).all() for ids in texts):
         reason = "The file gives NaN or infinity in a correct engine too. Run `workbench doctor` on it."
         yield Skipped("the engine, since the file gives NaN", reason, essential=True)
@@ -119,8 +119,9 @@ def unknown_fields(samples: Mapping[str, Sample]) -> Iterator[Skipped]:
         yield Skipped(f'the field "{name}"', reason, essential=bool(close))
 
 
-def unread(places: Sequence[str], read: Sequence[Sample], routes: Sequence[Route], context: int) -> Iterator[Skipped]:
-    for place, sample, route in zip(places, read, routes, strict=True):
+def unread(routes: Routes, context: int) -> Iterator[Skipped]:
+    for place, route in routes.items():
+        sample = route.sample
         left = len(sample.output) - route.ends[-1]
         if len(route.prompt) + len(route.tokens) > context and (left or len(route.tokens) < len(sample.ids or ())):
             reason = f"{place}: its last {left:,} characters lie past the {context:,} tokens. Cut them off."

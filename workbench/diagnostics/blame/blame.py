@@ -9,34 +9,28 @@ from torch import Tensor
 from workbench.arguments import PathLike, public
 from workbench.diagnostics.blame.audit import audit, broken_reference, unread
 from workbench.diagnostics.blame.collect import SAMPLES, collect_samples
-from workbench.diagnostics.blame.decide import Answer, Decision, as_if_sampled, decide
-from workbench.diagnostics.blame.doubts import doubts, lost_outputs
+from workbench.diagnostics.blame.decide import Answer, decide
+from workbench.diagnostics.blame.doubts import doubts, signs
 from workbench.diagnostics.blame.pasted import unpasted
-from workbench.diagnostics.blame.replay import mean_logit_gap, total_cost
 from workbench.diagnostics.blame.result import Blame
 from workbench.diagnostics.blame.samples import Sample, Samples, read_samples
-from workbench.diagnostics.blame.signs import signs
 from workbench.diagnostics.blame.trials import Trials
 from workbench.display.document import Passage, Row, Span
+from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
+from workbench.faults.fault import FaultSpec
 from workbench.files.source import Source
 from workbench.model import Model, as_model
-from workbench.numerics.search import HEALTHY, Hypothesis, name_of, shape_of
+from workbench.numerics.search import HEALTHY, Hypothesis, name_of, rounded, shape_of, size_of
 from workbench.output import atomic, output_path
-from workbench.result import Skipped
 from workbench.runners.runner import Options
 from workbench.runners.server import Server
 
 RUNNERS_UP = 3  # that are replayed to the end, so that their figures compare with the winner's
 QUOTED_PROMPT = 80  # characters
-VOUCHING = 0.5  # the share of tokens with a log-probability, at which those vouch for a text that was sampled
-UNSTATED = "whether the text was sampled (state the temperature)"
+CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
 OPTIONAL_BOS = "The chat template writes no BOS. llama.cpp adds one; transformers and vLLM do not, and mean not to."
-CHAOS = (
-    "This fault magnifies rounding, so that two engines which have it print different junk within a few tokens. It is "
-    "named because it foretells many of the very tokens. A quieter fault could hide behind it: mend it, and run again."
-)
 
 
 @public
@@ -56,9 +50,7 @@ def blame(
         return blame_server(model, server, quantizations, save_samples)
     parsed, sources = read_samples(samples), [model, *quantizations]
     models = [without_suppressed(as_model(each)) for each in sources]
-    parsed, tidied = unpasted(models[0], parsed)
-    lost = lost_outputs(models[0], parsed)
-    parsed = {place: sample for place, sample in parsed.items() if place not in lost} or parsed
+    parsed, tidied, lost = unpasted(models[0], parsed)
     files = {Trials(each, parsed): source for each, source in zip(models, sources, strict=True)}
     given, *others = files
     for other in others:
@@ -67,10 +59,8 @@ def blame(
     results = {}
     for trials in sorted(files, key=lambda trials: (trials.measure(HEALTHY), trials is not given)):
         source = files[trials]
-        results[trials] = found = replace(
-            conclude(trials, parsed, decide(trials), tidied)._with_gaps(list(lost.values())),
-            _source=str(source.file.paths[0]) if isinstance(source, Model) else str(source),
-        )
+        path = source.file.paths[0] if isinstance(source, Model) else source
+        results[trials] = found = conclude(trials, parsed, tidied, str(path))._with_skipped(lost)
         if found.verdict != "unknown":
             note = f"This is the verdict on {found.file}, which fits the text better than {given.model.name}."
             return found if trials is given else replace(found, notes=[note, *found.notes], _other_file=True)
@@ -86,7 +76,7 @@ def blame_server(
     if kept:
         with atomic(kept) as stream:
             stream.writelines(f"{json.dumps(sample)}\n".encode() for sample in samples)
-    return replace(blame(model, samples, quantizations=quantizations), _endpoint=server.name)._with_gaps(skipped)
+    return replace(blame(model, samples, quantizations=quantizations), _endpoint=server.name)._with_skipped(skipped)
 
 
 def without_suppressed(model: Model) -> Model:
@@ -101,62 +91,43 @@ def without_suppressed(model: Model) -> Model:
     return replace(model, parts=model.parts.at("logits", suppress))
 
 
-def conclude(trials: Trials, samples: Mapping[str, Sample], decision: Decision, tidied: Sequence[str]) -> Blame:
-    model, healthy, routes = trials.model, trials.evidence(HEALTHY), list(trials.routes[HEALTHY].values())
-    replayed, temperature, notes, gaps = decision.verdict, None, list(tidied), list(trials.gaps.values())
-    if replayed == "unknown":
-        replayed, temperature = allow_for_sampling(trials, notes, gaps)
-    named = [guess for hypothesis in decision.accused for guess in hypothesis]
-    conflicts, audited, unaudited = audit(model, samples, {*decision.hidden, *(guess.fault for guess in named)})
-    verdict, faults = joined(replayed, list(map(str, named)), conflicts, audited)
+def conclude(trials: Trials, samples: Mapping[str, Sample], tidied: Sequence[str], source: str) -> Blame:
+    model, decision = trials.model, decide(trials)
+    healthy, routes = trials.evidence(HEALTHY), trials.routes[HEALTHY]
+    named = [spec for hypothesis in decision.best_fits for spec in hypothesis]
+    conflicts, audited, unaudited = audit(model, samples, {*decision.hidden, *(spec.fault for spec in named)})
+    verdict, faults = joined(decision.verdict, list(map(str, named)), conflicts, audited)
+    notes = [*tidied, *decision.notes]
     if "bos_missing" in faults and all(s.chat for s in samples.values()) and not model.tokenizer.template_has_bos:
         notes.append(OPTIONAL_BOS)
-    notes += [CHAOS] if decision.chaotic else []
-    gaps += [*unaudited, *unread(list(samples), trials.replayer.samples, routes, model.config.context_length)]
-    gaps += broken_reference(model, routes) if verdict == "healthy" else ()
-    gaps += doubts(trials, list(samples)) if verdict == decision.verdict == "healthy" else ()
+    skipped = [*trials.gaps.values(), *decision.skipped, *unaudited, *unread(routes, model.config.context_length)]
+    if verdict == "healthy":
+        skipped += broken_reference(model, routes)
+        skipped += () if decision.temperature else doubts(trials)
 
-    fitted = [g for g in named if replayed == "fault" and g.value is not None and not FAULTS[g.fault].whole]
-    shown = replayed == "unknown" or any(gap.check == UNSTATED for gap in gaps)
+    fitted = [s for s in named if decision.verdict == "fault" and s.value is not None and not FAULTS[s.fault].whole]
     counted = f"{len(samples)} sample{'s' if len(samples) > 1 else ''}"
     return Blame(
         verdict=verdict,
         faults=faults,
         not_excluded={name: FAULTS[name].shown_by for name in decision.hidden if name not in faults},
-        tokens=len(healthy.floors),
+        tokens=healthy.tokens,
         unexplained=int(healthy.unexplained.sum()),
         logprob_error=None if healthy.logprobs_agree else healthy.logprob_error,
-        ranking=list(ranking(trials, decision.accused)),
-        curves={guess.fault: trials.curve(decision.accused[0], guess) for guess in fitted},
+        ranking=list(ranking(trials, decision.best_fits)),
+        curves={spec.fault: dict(curve(trials, decision.best_fits[0], spec)) for spec in fitted},
         notes=notes,
         conflicts=conflicts,
         file=model.file.name,
-        temperature=temperature,
-        signs=list(signs(trials.replayer.samples, routes, healthy.unexplained)) if shown else [],
-        _text_fits=replayed == "healthy",
+        temperature=decision.temperature,
+        signs=list(signs(routes, healthy.unexplained)) if decision.verdict == "unknown" or decision.skipped else [],
+        _text_fits=decision.verdict == "healthy",
         _passages=list(marked(trials)),
-        _by_position=[(range(len(r.prompt), len(r.prompt) + len(r.tokens)), r.logit_gaps.tolist()) for r in routes],
-        checked=[f"{len(healthy.floors)} tokens and {healthy.logprobs} log-probabilities, in {counted}"],
+        _routes=routes,
+        _source=source,
+        checked=[f"{healthy.tokens} tokens and {healthy.logprobs} log-probabilities, in {counted}"],
         backend=model.backend.name,
-    )._with_gaps(gaps)
-
-
-def allow_for_sampling(trials: Trials, notes: list[str], gaps: list[Skipped]) -> tuple[Answer, float | None]:
-    """An unknown fault's greedy text can look just like sampled text, so an estimate alone clears no engine."""
-    stated = any(sample.temperature == 0 for sample in trials.replayer.samples)
-    for hypothesis in dict.fromkeys([HEALTHY, trials.ranked[0]]):
-        if not (fit := as_if_sampled(trials, hypothesis)):
-            continue
-        temperature, evidence = fit
-        if hypothesis or stated:
-            who = name_of(hypothesis) if hypothesis else "The correct model"
-            notes.append(f"{who} would fit if the text was sampled at a temperature of about {temperature:g}.")
-            break
-        if evidence.logprobs < VOUCHING * len(evidence.floors):
-            reason = f'If so, give "temperature": {temperature:g} in the samples. If it was greedy, it has a fault.'
-            gaps.append(Skipped(UNSTATED, reason, essential=True))
-        return "healthy", temperature
-    return "unknown", None
+    )._with_skipped(skipped)
 
 
 def joined(replayed: Answer, named: list[str], conflicts: list[str], audited: list[str]) -> tuple[Answer, list[str]]:
@@ -166,41 +137,47 @@ def joined(replayed: Answer, named: list[str], conflicts: list[str], audited: li
     return replayed, list(dict.fromkeys(named + (audited if replayed == "fault" and len(audited) == 1 else [])))
 
 
-def ranking(trials: Trials, accused: Sequence[Hypothesis]) -> Iterator[Row]:
-    """The accused, then the single faults. If all of those lost, their order means nothing, and they are left out."""
+def ranking(trials: Trials, best_fits: Sequence[Hypothesis]) -> Iterator[Row]:
+    """The best fits, then the single faults. If all of those lost, their order means nothing, and they are left out."""
     walked = trials.partial | trials.routes
 
     def rate(hypothesis: Hypothesis) -> tuple[bool, float]:
-        routes = walked[hypothesis]
-        return hypothesis not in trials.routes, total_cost(routes) / sum(len(r.costs) for r in routes.values())
+        return hypothesis not in trials.routes, walked[hypothesis].cost / len(walked[hypothesis].logit_gaps)
 
-    rows = {shape_of(hypothesis): hypothesis for hypothesis in [*accused, HEALTHY]}
-    singles: list[Hypothesis] = [
-        h for h in walked if len(h) == 1 and not h[0].scope and walked[h] is not walked[HEALTHY]
-    ]
-    for hypothesis in sorted(singles, key=rate) if accused else ():
+    rows = {shape_of(hypothesis): hypothesis for hypothesis in [*best_fits, HEALTHY]}
+    singles = [h for h in walked if size_of(h) == (1, 0) and walked[h] is not walked[HEALTHY]]
+    for hypothesis in sorted(singles, key=rate) if best_fits else ():
         rows.setdefault(shape_of(hypothesis), hypothesis)
     for place, hypothesis in enumerate(rows.values()):
         evidence, whole = trials.evidences.get(hypothesis), hypothesis in trials.routes
-        runner_up = not whole and place <= len(accused) + RUNNERS_UP
-        logit_gap = trials.logit_gap(hypothesis, accused[0]) if runner_up else mean_logit_gap(walked[hypothesis])
+        runner_up = not whole and place <= len(best_fits) + RUNNERS_UP
+        gap = trials.logit_gap(hypothesis, best_fits[0]) if runner_up else float(walked[hypothesis].logit_gaps.mean())
         yield {
             "hypothesis": name_of(hypothesis),
-            "fits": hypothesis in accused or (evidence and evidence.fits),
-            "mean logit gap": logit_gap,
-            "noise floor": evidence and float(evidence.floors.mean()),
+            "fits": hypothesis in best_fits or (evidence and evidence.fits),
+            "mean logit gap": gap,
+            "tolerance": evidence and evidence.tolerance,
             "unexplained": evidence and int(evidence.unexplained.sum()),
             "NLL": evidence and evidence.total,
             "replayed": "all" if whole or runner_up else "until it lost",
         }
 
 
+def curve(trials: Trials, hypothesis: Hypothesis, spec: FaultSpec) -> Iterator[tuple[float, float]]:
+    """The mean logit gap, as one fault's value is varied."""
+    fitted = float(spec.value or 1)
+    for factor in progress(CURVE_FACTORS, "Drawing the curve"):
+        value = fitted if factor == 1 else rounded(fitted * factor, trials.digits)
+        varied = tuple(each._replace(value=value) if each == spec else each for each in hypothesis)
+        yield value, trials.logit_gap(varied, hypothesis)
+
+
 def marked(trials: Trials) -> Iterator[Passage]:
     """The engine's text, with a mark on each token that the correct model does not explain."""
     tokenizer, evidence = trials.model.tokenizer, trials.evidence(HEALTHY)
     steps = zip(evidence.unexplained.tolist(), evidence.favourites, strict=True)
-    for sample, route in zip(trials.replayer.samples, trials.routes[HEALTHY].values(), strict=True):
-        spans = []
+    for route in trials.routes[HEALTHY].values():
+        sample, spans = route.sample, []
         for start, end, (odd, favourite) in zip([0, *route.ends], route.ends, steps, strict=False):
             text = sample.output[start:end] or ("∅" if odd else "")
             spans.append(Span(text, marked=odd, note=f"expected {tokenizer.decode([favourite], special=True)!r}"))

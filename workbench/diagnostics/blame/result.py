@@ -6,6 +6,7 @@ from dataclasses import field, replace
 from typing import Any
 
 from workbench.diagnostics.blame.decide import Answer
+from workbench.diagnostics.blame.replay import Routes
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.faults.catalogue import described, faults_named
 from workbench.faults.fault import FaultSpec
@@ -28,13 +29,13 @@ class Blame(Verdict):
     conflicts: list[str]  # what is wrong in the samples, whatever model printed them
     _text_fits: bool  # the correct model explains all that was replayed
     _passages: list[Passage]
+    _routes: Routes = field(compare=False)  # the correct model's
     file: str = ""  # that the verdict is on, of the quantizations that were tried
     temperature: float | None = None  # at which the text fits, if it does not as greedy text
     signs: Sequence[str] = ()  # what the text shows, if no fault explains it
     _source: str = ""  # the file, as a command should name it
     _other_file: bool = False  # it is not the one that was given first
     _endpoint: str = ""  # where the samples came from
-    _by_position: Sequence[tuple[Sequence[int], Sequence[float]]] = field(default=())  # the correct model's logit gaps
 
     @property
     def _found(self) -> bool:
@@ -48,10 +49,8 @@ class Blame(Verdict):
     def _finding(self) -> str:
         names = " and ".join(self.faults) if self.verdict == "fault" else ", ".join(self.faults)
         if self._text_fits:
-            sampled = (
-                f" if they were sampled at a temperature of about {self.temperature:g}" if self.temperature else ""
-            )
-            fits = f"the correct model explains the engine's {self.tokens} tokens{sampled}, within noise"
+            how = f" if they were sampled at a temperature of about {self.temperature:g}" if self.temperature else ""
+            fits = f"the correct model explains the engine's {self.tokens} tokens{how}, within noise"
             if not self.conflicts:
                 return fits if self.undecided else f"Healthy: {fits}"
             return f"{self.verdict.capitalize()}: {self.conflicts[0]}{names and f', as with {names}'}; otherwise {fits}"
@@ -68,9 +67,9 @@ class Blame(Verdict):
             "unknown": f"Unknown: no known fault explains the engine's text; {left}",
         }[self.verdict]
 
-    def _with_gaps(self, gaps: Sequence[Skipped]) -> "Blame":
+    def _with_skipped(self, skipped: Sequence[Skipped]) -> "Blame":
         """An engine is not called healthy while the answer hangs on something that was not checked."""
-        blamed = replace(self, unchecked=[*self.unchecked, *gaps])
+        blamed = replace(self, unchecked=[*self.unchecked, *skipped])
         return replace(blamed, verdict="unknown") if blamed.undecided else blamed
 
     def _check_command(self, source: str) -> list[str]:
@@ -79,12 +78,9 @@ class Blame(Verdict):
 
     def _advice(self) -> Advice:
         headline, known = "The engine's text is not what this file should print", faults_named(self.faults)
-        mistakes, fixes = (
-            " ".join(fault.mistake for fault in known),
-            " ".join(fault.fix for fault in known if fault.fix),
-        )
+        mistakes = " ".join(fault.mistake for fault in known)
         cause = f"{' and '.join(self.faults)}. {mistakes}" if self.verdict == "fault" else f"{self._headline}."
-        if fixes:
+        if fixes := " ".join(fault.fix for fault in known if fault.fix):
             return Advice(headline, cause, fixes)
         return Advice(headline, " ".join([cause, *self.signs]), NEXT_STEP, self._check_command(self.file))
 
@@ -92,10 +88,8 @@ class Blame(Verdict):
         from workbench.display.blame_plots import gaps_by_position, ranking_and_curves
 
         if self.verdict == "unknown":
-            return gaps_by_position(self._by_position)
-        fitted = {
-            guess.fault: guess.value for guess in map(FaultSpec.parse, self.faults) if isinstance(guess.value, float)
-        }
+            return gaps_by_position([(route.positions, route.logit_gaps) for route in self._routes.values()])
+        fitted = {name: value for name, value, _ in map(FaultSpec.parse, self.faults) if isinstance(value, float)}
         return ranking_and_curves(self.ranking, self.curves, fitted)
 
     def _rows(self) -> Sequence[Row]:
@@ -104,14 +98,10 @@ class Blame(Verdict):
     def _parts(self) -> Sequence[Part]:
         engine = repr(self._endpoint) if self._endpoint else "engine"
         calls = f"{shlex.join(self._check_command(self._source))}\nwb.check({self._source!r}, {engine})"
-        curves = [
-            Table(
-                f"Fit of {name}",
-                [{"value": value, "mean logit gap": logit_gap} for value, logit_gap in curve.items()],
-                True,
-            )
-            for name, curve in self.curves.items()
-        ]
+        curves = []
+        for name, curve in self.curves.items():
+            rows = [{"value": value, "mean logit gap": gap} for value, gap in curve.items()]
+            curves.append(Table(f"Fit of {name}", rows, folded=True))
         untested = [{"fault": name, "would show in": sample} for name, sample in self.not_excluded.items()]
         return [
             *map(described, faults_named(self.faults)),

@@ -6,8 +6,8 @@ hypothesis and position, from a second run with other rounding: a fault can make
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from workbench.diagnostics.blame.replay import SURE, Route, odds, settled
+from workbench.engine.run import then_decoded
 from workbench.model import LOGIT_ROWS, Model
 from workbench.numerics.tolerance import MARGIN, TOP_K, pooled
 
@@ -29,6 +30,7 @@ LEAST_NOISE = 1e-4  # logits: what float32 itself leaves
 
 CAP = 8.0  # nats. One token counts for no more, since the walk can misread a spelling.
 UNEXPLAINED = 0.75 * CAP  # nats beyond what is expected: odds of 400 to 1 against one token
+QUIET = 0.25  # the share of unexplained tokens up to which a text still reads as the model's own
 MISSED_STOP = 25.0  # nats. No rounding makes an engine run past a stop token, so this outweighs any luck.
 MOST_NLL = 100.0  # nats, which keeps an impossible token's terms finite
 TOKENS_PER_MISREADING = 150  # on healthy text, the walk misreads fewer spellings than one in so many
@@ -45,81 +47,6 @@ ODDS_NOISE = 1.5  # log-odds take the noise of two logits, the token's and its r
 CONTENDERS, BINS, BIN = 64, 256, 0.125  # the softmax is summed over so many tokens, and the rest in bins of logits
 
 
-@dataclass(frozen=True, eq=False)
-class Evidence:
-    """The first three arrays have a row for each level of noise, and a column for each token of all the samples."""
-
-    nll: np.ndarray  # -log p
-    expected: np.ndarray  # its mean, if the hypothesis is true
-    variance: np.ndarray
-    floors: np.ndarray  # [tokens]: the logit gap to expect from the roughest engine's noise
-    favourites: list[int]  # the token that the hypothesis would have printed
-    places: np.ndarray  # [tokens]: the sample and the character, as one number, for pairing with another hypothesis
-    logprob_errors: list[np.ndarray]  # for each sample, [2, reported tokens]: each one's error, and the error to expect
-    noise: float  # what rounding does to the leading logits, at the median token
-    entropy: float  # nats, of the roughest engine's choice of a token, on average
-
-    @property
-    def level(self) -> int:
-        return int(self.nll[: ROUGHEST + 1].sum(1).argmin())
-
-    @property
-    def total(self) -> float:
-        return float(self.nll[self.level].sum())
-
-    @property
-    def total_as_noise(self) -> float:
-        """The least NLL, if the engine may be as noisy as it likes."""
-        return float(self.nll.sum(1).min())
-
-    @property
-    def excess(self) -> np.ndarray:
-        return (self.nll - self.expected)[ROUGHEST]
-
-    @property
-    def unexplained(self) -> np.ndarray:
-        return self.excess > UNEXPLAINED
-
-    @property
-    def fits(self) -> bool:
-        tokens, luck = len(self.floors), MARGIN * math.sqrt(self.variance[ROUGHEST].sum())
-        near = self.excess.sum() <= luck + CAP * max(1, tokens / TOKENS_PER_MISREADING)
-        return bool(near and self.unexplained.sum() <= FORGIVEN + FORGIVEN_SHARE * tokens)
-
-    @property
-    def clean(self) -> bool:
-        """Whether it fits with no allowance for luck."""
-        return self.fits and self.excess.sum() <= 0 and self.logprobs_agree
-
-    @property
-    def logprob_error(self) -> float:
-        """The mean distance of the reported log-probabilities from the hypothesis's."""
-        errors = np.hstack(self.logprob_errors)[0]
-        return float(abs(errors).mean()) if len(errors) else 0.0
-
-    @property
-    def logprobs(self) -> int:
-        return sum(errors.shape[1] for errors in self.logprob_errors)
-
-    @property
-    def logprobs_agree(self) -> bool:
-        """In each sample, and in all together."""
-        for errors, expected in [*self.logprob_errors, np.hstack(self.logprob_errors)]:
-            if len(errors):
-                scores, luck = (errors / expected).clip(-LOGPROB_CAP, LOGPROB_CAP), MARGIN / math.sqrt(len(errors))
-                leans = abs(scores.mean()) > MOST_LOGPROB_BIAS + SIGNED_SPREAD * luck
-                if leans or abs(scores).mean() > MOST_LOGPROB_ERROR + luck:
-                    return False
-        return True
-
-    def lead_over(self, other: "Evidence") -> float:
-        """By how many nats this is the likelier, after allowing for luck."""
-        places, index = np.unique(np.r_[self.places, other.places], return_inverse=True)
-        gains = np.bincount(index, np.r_[-self.nll[self.level], other.nll[other.level]], len(places))
-        luck = min(self.variance[self.level].sum(), len(gains) * gains.var())
-        return other.total - self.total - MARGIN * math.sqrt(luck)
-
-
 class Reading(NamedTuple):
     """What a hypothesis makes of one route. Each array has a row for each token."""
 
@@ -128,19 +55,16 @@ class Reading(NamedTuple):
     counts: Tensor  # how many tokens each contender stands for
     logit_gaps: Tensor  # the gap of the chosen token
     logprobs: np.ndarray  # of the chosen token, before any penalty
-    noise: np.ndarray  # the standard deviation of what rounding does to the leading logits
-    favourites: list[int]
+    noise: np.ndarray  # the standard deviation of what rounding does to the top-k logits
+    favourites: list[int]  # the token that the hypothesis would have printed
 
 
 def route_logits(model: Model, route: Route) -> Iterator[tuple[int, Tensor]]:
     """Yields a few tokens' logits at a time, with the index of the first."""
-    decoder, decoding = model.decoder, model.decoder.decoding
-    cache = decoder.new_cache(len(route.prompt) + len(route.tokens) - 1)
-    yield 0, settled(decoder.logits(decoder.prefill([(cache, route.prompt)])))
-    if route.tokens[1:]:
-        (states,) = decoding.extend([(cache, route.tokens[:-1])])
-        for first in range(0, len(states), LOGIT_ROWS):
-            yield 1 + first, settled(decoding.logits(states[first : first + LOGIT_ROWS]))
+    logits = model.run([then_decoded(route.prompt, route.tokens[:-1])])
+    for first in range(0, len(route.tokens), LOGIT_ROWS):
+        row = route.positions[first] - 1
+        yield first, settled(logits[row : row + LOGIT_ROWS])
 
 
 def choices(model: Model, route: Route, first: int, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,21 +75,21 @@ def choices(model: Model, route: Route, first: int, logits: Tensor) -> tuple[Ten
 
 
 def contenders(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's gaps and counts: the leading tokens one by one, and the rest as a histogram."""
+    """Each row's gaps and counts: the top-k tokens one by one, and the rest as a histogram."""
     gaps = logits.amax(1, keepdim=True) - logits
-    leading, tokens = gaps.topk(min(CONTENDERS, gaps.shape[1]), largest=False)
+    top_k, tokens = gaps.topk(min(CONTENDERS, gaps.shape[1]), largest=False)
     bins = (gaps / BIN).round().clamp(max=BINS).long().scatter(1, tokens, BINS)
     counts = torch.zeros(len(gaps), BINS + 1).scatter_add(1, bins, torch.ones_like(gaps))[:, :BINS]
-    centres = (BIN * torch.arange(BINS)).expand_as(counts).maximum(leading[:, -1:])
-    return torch.cat([leading, centres], 1), torch.cat([torch.ones_like(leading), counts], 1)
+    centres = (BIN * torch.arange(BINS)).expand_as(counts).maximum(top_k[:, -1:])
+    return torch.cat([top_k, centres], 1), torch.cat([torch.ones_like(top_k), counts], 1)
 
 
 def read(model: Model, rough: Model, route: Route) -> Reading:
     """Runs the route twice: as exactly as the back end can, and as roughly as engines do."""
-    chunks, runs = [], (route_logits(each, route) for each in (model, rough))
-    for (first, logits), (_, noisy) in zip(*runs, strict=True):
-        leading, leaders = logits.topk(TOP_K)
-        noise = (noisy.gather(1, leaders) - leading).std(1)
+    chunks = []
+    for (first, logits), (_, noisy) in zip(route_logits(model, route), route_logits(rough, route), strict=True):
+        top_k, tokens = logits.topk(TOP_K)
+        noise = (noisy.gather(1, tokens) - top_k).std(1)
         logprobs = logits.log_softmax(1)[range(len(logits)), route.tokens[first : first + len(logits)]]
         logits, logit_gaps = choices(model, route, first, logits)
         chunks.append((*contenders(logits), logit_gaps, logprobs, noise, logits.argmax(1)))
@@ -193,37 +117,56 @@ def logprob_terms(ours: np.ndarray, theirs: np.ndarray, noise: np.ndarray) -> np
     return np.where(np.isfinite(theirs) & (theirs < SURE), terms, 0)
 
 
-def place(sample: int, character: int) -> int:
-    return sample << 32 | character
+def as_rounding_would(errors: np.ndarray, usual: np.ndarray) -> bool:
+    """Whether errors of log-probabilities are no larger than the usual ones, and lean neither way."""
+    scores, luck = (errors / usual).clip(-LOGPROB_CAP, LOGPROB_CAP), MARGIN / math.sqrt(len(errors))
+    leans = abs(scores.mean()) > MOST_LOGPROB_BIAS + SIGNED_SPREAD * luck
+    return not (leans or abs(scores).mean() > MOST_LOGPROB_ERROR + luck)
 
 
-def weigh(readings: Sequence[Reading], temperatures: Sequence[float]) -> Evidence:
-    overall = np.median(np.concatenate([reading.noise for reading in readings]))
-    terms, places, errors, entropies = [], [], [], list[float]()
-    for number, (reading, temperature) in enumerate(zip(readings, temperatures, strict=True)):
-        route, measured = reading.route, pooled(reading.noise, overall)
-        noise = np.maximum(LEAST_NOISE, LEVELS[:, None] * measured)
-        usual = measured * -np.expm1(reading.logprobs) + LOGPROB_ROUNDING  # d log p = (1 - p) d logit
-        errors.append(np.stack([route.reported - reading.logprobs, usual])[:, ~np.isnan(route.reported)])
-        term = choice_terms(reading, np.hypot(noise, temperature * SHARPENINGS[:, None]))
-        entropies += term[1, ROUGHEST].tolist()
-        term += logprob_terms(reading.logprobs, route.reported, ODDS_NOISE * noise)
-        term[0] += MISSED_STOP * route.missed_stops
-        terms.append(term)
-        places += [place(number, end) for end in route.ends]
-    nll, expected, variance, floors = np.concatenate(terms, axis=-1)
-    favourites = [token for reading in readings for token in reading.favourites]
-    return Evidence(
-        nll,
-        expected,
-        variance,
-        floors[ROUGHEST],
-        favourites,
-        np.array(places),
-        errors,
-        float(overall),
-        float(np.mean(entropies)),
-    )
+class Evidence:
+    """How well a hypothesis fits. An array has a value for each token of all the samples."""
+
+    def __init__(self, readings: Sequence[Reading], temperatures: Sequence[float]) -> None:
+        self.noise = float(np.median(np.concatenate([reading.noise for reading in readings])))
+        self.favourites = [token for reading in readings for token in reading.favourites]
+        self.spots = [spot for reading in readings for spot in reading.route.spots]
+        terms, errors, entropies = [], [], []
+        for reading, temperature in zip(readings, temperatures, strict=True):
+            route, measured = reading.route, pooled(reading.noise, self.noise)
+            noise = np.maximum(LEAST_NOISE, LEVELS[:, None] * measured)
+            usual = measured * -np.expm1(reading.logprobs) + LOGPROB_ROUNDING  # d log p = (1 - p) d logit
+            errors.append(np.stack([route.reported - reading.logprobs, usual])[:, ~np.isnan(route.reported)])
+            term = choice_terms(reading, np.hypot(noise, temperature * SHARPENINGS[:, None]))
+            entropies.append(term[1, ROUGHEST])
+            terms.append(term + logprob_terms(reading.logprobs, route.reported, ODDS_NOISE * noise))
+            terms[-1][0] += MISSED_STOP * route.missed_stops
+        self.entropy = float(np.concatenate(entropies).mean())  # nats, of the roughest engine's choice of a token
+
+        overall = np.hstack(errors)  # [2, reported tokens]: each one's error, and the error to expect
+        self.logprobs = overall.shape[1]
+        self.logprob_error = float(abs(overall[0]).mean()) if self.logprobs else 0.0
+        self.logprobs_agree = all(as_rounding_would(*each) for each in [*errors, overall] if each.size)
+
+        nll, expected, variance, logit_gaps = np.concatenate(terms, axis=-1)  # each is [levels, tokens]
+        level = nll[: ROUGHEST + 1].sum(1).argmin()  # the likeliest that an engine may have
+        self.nll, self.total, self.variance = nll[level], float(nll[level].sum()), variance[level].sum()
+        self.total_as_noise = float(nll.sum(1).min())  # if the engine may be as noisy as it likes
+        self.tolerance = float(logit_gaps[ROUGHEST].mean())  # the mean logit gap to expect of the roughest engine
+
+        excess, luck = (nll - expected)[ROUGHEST], MARGIN * math.sqrt(variance[ROUGHEST].sum())
+        self.tokens, self.unexplained = len(excess), excess > UNEXPLAINED
+        near = excess.sum() <= luck + CAP * max(1, self.tokens / TOKENS_PER_MISREADING)
+        self.fits = bool(near and self.unexplained.sum() <= FORGIVEN + FORGIVEN_SHARE * self.tokens)
+        self.clean = bool(self.fits and excess.sum() <= 0 and self.logprobs_agree)  # with no allowance for luck
+
+    def lead_over(self, other: "Evidence") -> float:
+        """By how many nats this is the likelier, after allowing for luck."""
+        gains = defaultdict[tuple[str, int], float](float)
+        for spot, gain in zip(self.spots + other.spots, [*-self.nll, *other.nll], strict=True):
+            gains[spot] += gain
+        luck = min(self.variance, len(gains) * np.var(list(gains.values())))
+        return other.total - self.total - MARGIN * math.sqrt(luck)
 
 
 def likeliest_temperature(readings: Sequence[Reading]) -> float:

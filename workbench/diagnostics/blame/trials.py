@@ -3,18 +3,18 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
-from workbench.diagnostics.blame.replay import MOST_COST, Opening, Replayer, Routes, cost_as_far_as, total_cost
+from workbench.diagnostics.blame.replay import MOST_COST, Opening, Replayer, Routes, prompt_ids
 from workbench.diagnostics.blame.samples import Sample
-from workbench.diagnostics.blame.score import Evidence, Reading, choices, place, read, route_logits, weigh
-from workbench.diagnostics.blame.signs import QUIET
+from workbench.diagnostics.blame.score import Evidence, Reading, choices, read, route_logits
 from workbench.display.progress import progress
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, FaultSpec
 from workbench.model import Model
-from workbench.numerics.search import HEALTHY, Hypothesis, Search, rounded
+from workbench.numerics.search import HEALTHY, Hypothesis, Search
 from workbench.result import Skipped
 from workbench.runners.rounding import roughly
 
@@ -22,16 +22,16 @@ from workbench.runners.rounding import roughly
 # To improve, it must save a little: where a fault makes a model chaotic, an int8 engine's own pays 0.75 of a wrong one.
 IMPROVING, IMPROVING_ON_SAMPLED = (0.85, 1.0), (1.0, 1.0)  # of sampled text, most of the cost is the sampler's
 TYING, TYING_ON_SAMPLED = (1.5, 0.3), (1.1, 0.5)  # the slack is about a logit gap of 1
-OPENING = 12  # the fewest tokens in a glance
+OPENING = 12  # the fewest tokens that a hypothesis is screened on
 PASS_TOKENS = 24  # a forward pass takes about as long as so many more tokens in it would
-LONGEST_FOR_LAYERS = 128  # tokens in a glance, above which hundreds of glances would take minutes
+LONGEST_FOR_LAYERS = 128  # tokens in a screen, above which hundreds of screens would take minutes
 JUNK = 0.6  # the mean cost of a token, above which a walk no longer knows how the text was spelt
 FELT = 0.5  # logits, by which a fault must move some gap when it is in every layer, to be looked for in one
 FELT_SHARE = 0.5  # the same, as a share of the largest gap to be explained. One layer can do as much harm as all.
 CHAOTIC = 0.75  # nats of entropy that rounding gives a greedy choice. SmolLM2 has 0.3, and about 3 with norm_plus_one.
 CHAOTIC_COST = 0.9  # of the correct model's. The true fault pays up to 0.8 of it, and a wrong one about all.
 FORETOLD, FORETOLD_SHARE = 5, 0.01  # distinct tokens. The wrong chaotic fault hits one or two, such as a comma.
-CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
+TOO_LONG = Skipped("faults in one layer", "Only a long sample goes wrong, so that would be slow.")
 
 
 class Trials(Search):
@@ -39,7 +39,7 @@ class Trials(Search):
 
     def __init__(self, model: Model, samples: Mapping[str, Sample]) -> None:
         self.replayer = Replayer(model, samples)
-        self.temperatures = [sample.temperature or 0.0 for sample in self.replayer.samples]
+        self.temperatures = [sample.temperature or 0.0 for sample in samples.values()]
         sampled = any(self.temperatures)
         self.improving, self.tying = (IMPROVING_ON_SAMPLED, TYING_ON_SAMPLED) if sampled else (IMPROVING, TYING)
         # A draw from flat logits is any text at all, so no likelihood can test that fault.
@@ -52,65 +52,59 @@ class Trials(Search):
 
     def behind(self, leader: Hypothesis, pace: tuple[float, float]) -> Callable[[Routes], bool]:
         share, slack = pace
-        return lambda routes: total_cost(routes) > share * cost_as_far_as(self.routes[leader], routes) + slack
+        return lambda routes: routes.cost > share * self.routes[leader].cost_as_far_as(routes) + slack
 
-    def reads_alike(self, hypothesis: Hypothesis) -> bool:
-        """Whether its last fault could only change the prompts, and leaves these as they were."""
-        prompts = (self.replayer.prompts(self.build(each)) for each in (hypothesis, hypothesis[:-1]))
-        return FAULTS[hypothesis[-1].fault].stage in ("template", "tokenizer") and next(prompts) == next(prompts)
+    def prompts(self, hypothesis: Hypothesis) -> dict[str, list[int]]:
+        return {place: prompt_ids(self.build(hypothesis), sample) for place, sample in self.replayer.samples.items()}
 
-    def replay(self, hypothesis: Hypothesis, pace: tuple[float, float] | None = None) -> tuple[Routes, bool]:
-        if hypothesis and hypothesis[:-1] in self.routes and self.reads_alike(hypothesis):
-            return self.routes[hypothesis[:-1]], False
-        return self.replayer.replay(
-            self.build(hypothesis), self.behind(self.ranked[0], pace) if pace else lambda _: False
-        )
+    def replay(self, hypothesis: Hypothesis, pace: tuple[float, float] | None = None) -> Routes:
+        base = hypothesis[:-1]
+        in_prompts = hypothesis and FAULTS[hypothesis[-1].fault].stage in ("template", "tokenizer")
+        if in_prompts and base in self.routes and self.prompts(hypothesis) == self.prompts(base):
+            return self.routes[base]
+        return self.replayer.replay(self.build(hypothesis), self.behind(self.ranked[0], pace) if pace else None)
 
     def opening(self, base: Hypothesis) -> Opening:
         """The start of a sample in which `base` goes most wrong, for the time that it takes to run."""
         worth = {
-            Opening(index, tokens): paid / (len(route.prompt) + tokens + PASS_TOKENS)
-            for index, route in self.routes[base].items()
+            Opening(place, tokens): paid / (len(route.prompt) + tokens + PASS_TOKENS)
+            for place, route in self.routes[base].items()
             for tokens, paid in enumerate(route.costs.cumsum(), 1)
             if tokens >= min(OPENING, len(route.costs))
         }
         return max(worth, key=worth.__getitem__)
 
-    def peek(self, hypothesis: Hypothesis, opening: Opening) -> Routes:
+    def screen(self, hypothesis: Hypothesis) -> float:
         """Junk has to be walked with care. Other text is run as its base spelt it, in one pass at full speed."""
         base, last = hypothesis[:-1], hypothesis[-1]
-        route = self.routes[base][opening.sample]
+        opening = self.opening(base)
+        route = self.routes[base][opening.place]
         junk = route.costs[: opening.tokens].mean() > JUNK and not last.in_one_layer
         if junk or FAULTS[last.fault].stage == "detokenizer":
             model = self.build(hypothesis)
         else:
             model = replace(self.model, parts=self.parts(hypothesis), backend=self.fast)
             opening = opening._replace(ids=route.tokens)
-        return self.replayer.replay(model, self.behind(base, self.improving), opening)[0]
-
-    def screen(self, hypothesis: Hypothesis) -> float:
-        self.partial[hypothesis] = routes = self.peek(hypothesis, self.opening(hypothesis[:-1]))
-        return total_cost(routes) - cost_as_far_as(self.routes[hypothesis[:-1]], routes)
+        self.partial[hypothesis] = routes = self.replayer.replay(model, self.behind(base, self.improving), opening)
+        return routes.cost - self.routes[base].cost_as_far_as(routes)
 
     def cost(self, hypothesis: Hypothesis) -> float:
-        if hypothesis:
-            return self.keep(hypothesis, *self.replay(hypothesis, self.improving))
-        routes, _ = self.replay(HEALTHY)
-        if total_cost(routes):  # at a close choice between two spellings, an engine with int8 may have taken the other
-            rough, _ = self.replayer.replay(replace(self.model, backend=self.fast))
-            self.rounding_prints_it = not total_cost(rough)
-            misspelt = [i for i, r in rough.items() if 2 * r.costs.sum() + MOST_COST < routes[i].costs.sum()]
-            routes = {**routes, **{index: rough[index] for index in misspelt}}
-        return self.keep(HEALTHY, routes, False)
+        routes = self.replay(hypothesis, self.improving if hypothesis else None)
+        # At a close choice between two spellings, an engine with int8 may have taken the other.
+        if not hypothesis and routes.cost:
+            rough = self.replayer.replay(replace(self.model, backend=self.fast))
+            self.rounding_prints_it = not rough.cost
+            routes.update({at: r for at, r in rough.items() if 2 * r.costs.sum() + MOST_COST < routes[at].costs.sum()})
+        return self.keep(hypothesis, routes)
 
-    def keep(self, hypothesis: Hypothesis, routes: Routes, lost: bool) -> float:
-        (self.partial if lost else self.routes)[hypothesis] = routes
-        self.costs[hypothesis] = math.inf if lost else total_cost(routes)
+    def keep(self, hypothesis: Hypothesis, routes: Routes) -> float:
+        (self.partial if routes.lost else self.routes)[hypothesis] = routes
+        self.costs[hypothesis] = math.inf if routes.lost else routes.cost
         return self.costs[hypothesis]
 
     def finish(self, hypothesis: Hypothesis) -> Routes:
         if hypothesis not in self.routes:
-            self.keep(hypothesis, *self.replay(hypothesis))
+            self.keep(hypothesis, self.replay(hypothesis))
         return self.routes[hypothesis]
 
     def explained(self) -> bool:
@@ -119,11 +113,11 @@ class Trials(Search):
     def foretold(self, routes: Routes) -> int:
         """How many distinct tokens a walk has hit that the correct model does not explain, and that are no repeats."""
         healthy, hits = self.evidence(HEALTHY), set[int]()
-        junk = set(healthy.places[healthy.unexplained].tolist())
-        for index, route in routes.items():
-            for step, (token, end) in enumerate(zip(route.tokens, route.ends, strict=True)):
-                new = token not in route.prompt and token not in route.tokens[:step]
-                hits |= {token} if new and not route.logit_gaps[step] and place(index, end) in junk else set()
+        junk = set(compress(healthy.spots, healthy.unexplained))
+        for route in routes.values():
+            for step, (token, spot) in enumerate(zip(route.tokens, route.spots, strict=True)):
+                if spot in junk and not route.logit_gaps[step] and token not in route.prompt + route.tokens[:step]:
+                    hits.add(token)
         return len(hits)
 
     def foretells(self, hypothesis: Hypothesis) -> bool:
@@ -135,22 +129,8 @@ class Trials(Search):
             return False
         if self.costs[hypothesis] >= CHAOTIC_COST * self.costs[HEALTHY]:
             return False
-        enough = max(FORETOLD, FORETOLD_SHARE * len(self.evidence(HEALTHY).floors))
+        enough = max(FORETOLD, FORETOLD_SHARE * self.evidence(HEALTHY).tokens)
         return self.foretold(self.routes[hypothesis]) >= enough and self.evidence(hypothesis).entropy > CHAOTIC
-
-    def chaotic(self) -> Hypothesis | None:
-        """The fault that foretells the most. It may have lost the race by a bad start, so each gets a longer one."""
-
-        def lost(routes: Routes) -> bool:
-            walked = sum(len(route.tokens) for route in routes.values())
-            return walked >= 2 * OPENING * len(routes) and 2 * self.foretold(routes) < FORETOLD
-
-        if self.evidence(HEALTHY).unexplained.mean() > QUIET and not any(self.temperatures):
-            plain = [(guess,) for f in self.faults if not (f.stage or f.misreads) for guess in self.plain(f)]
-            for hypothesis in progress([h for h in plain if h not in self.routes], "Trying chaos"):
-                self.replayer.forget()
-                self.attempt(lambda h: self.keep(h, *self.replayer.replay(self.build(h), lost)), hypothesis)
-        return max(filter(self.foretells, self.ranked), key=lambda h: self.foretold(self.routes[h]), default=None)
 
     def hopeless(self, hypothesis: Hypothesis) -> bool:
         by_luck = bool(hypothesis[-1].scope) and not self.worth_a_second(hypothesis)
@@ -162,36 +142,33 @@ class Trials(Search):
 
     def phases(self, fault: Fault) -> Iterable[str]:
         """A sample's first token comes from prefill alone, and garbled weights would not leave it right."""
-        starts = np.cumsum([0, *(len(route.tokens) for route in self.routes[HEALTHY].values())])[:-1]
-        wrong = self.evidence(HEALTHY).unexplained[starts]
+        wrong = np.array([missed[0] for missed in self.routes[HEALTHY].split(self.evidence(HEALTHY).unexplained)])
         if wrong.mean() > 1 / 2:
             return ["prefill"]
         return ["decode"] if fault.misreads and not wrong.any() else super().phases(fault)
 
-    def worth_a_layer(self, guess: FaultSpec) -> bool:
+    def worth_a_layer(self, spec: FaultSpec) -> bool:
         opening = self.opening(HEALTHY)
-        healthy = self.routes[HEALTHY][opening.sample]
+        healthy = self.routes[HEALTHY][opening.place]
         if len(healthy.prompt) + opening.tokens > LONGEST_FOR_LAYERS:
-            self.gaps["layers"] = Skipped(
-                "faults in one layer", "Only a long sample goes wrong, so that would be slow."
-            )
+            self.gaps["layers"] = TOO_LONG
             return False
-        fault = FAULTS[guess.fault]
+        fault = FAULTS[spec.fault]
         if fault.phase or fault.misreads:  # a mask and positions are made once for all layers
             return not fault.phase
-        (route,) = self.replayer.replay(self.build((guess,)), opening=opening._replace(ids=healthy.tokens))[0].values()
+        faulty = self.replayer.replay(self.build((spec,)), opening=opening._replace(ids=healthy.tokens))
         gaps = healthy.logit_gaps[: opening.tokens]
-        return bool(abs(route.logit_gaps - gaps).max() > max(FELT, FELT_SHARE * gaps.max()))
+        return bool(abs(faulty.logit_gaps - gaps).max() > max(FELT, FELT_SHARE * gaps.max()))
 
     def ties(self, hypotheses: Iterable[Hypothesis]) -> list[Hypothesis]:
         """Those that cost about as little as the leader."""
         behind, first = self.behind(self.ranked[0], self.tying), Opening(self.replayer.groups[0][0], OPENING)
 
         def ties(hypothesis: Hypothesis) -> bool:
-            if hypothesis not in self.routes and not behind(self.partial.get(hypothesis, {})):
-                self.partial[hypothesis], lost = self.replayer.replay(self.build(hypothesis), behind, first)
-                if not lost:
-                    self.keep(hypothesis, *self.replay(hypothesis, self.tying))
+            if hypothesis not in self.routes and not behind(self.partial.get(hypothesis, Routes())):
+                self.partial[hypothesis] = self.replayer.replay(self.build(hypothesis), behind, first)
+                if not self.partial[hypothesis].lost:
+                    self.keep(hypothesis, self.replay(hypothesis, self.tying))
             return hypothesis in self.routes and not behind(self.routes[hypothesis])
 
         each = progress(list(dict.fromkeys(hypotheses)), "Looking for ties")
@@ -202,25 +179,28 @@ class Trials(Search):
         rough = roughly(replace(model, backend=self.fast))
         return [read(model, rough, route) for route in routes.values()]
 
+    def weigh(self, hypothesis: Hypothesis, routes: Routes) -> Evidence:
+        return Evidence(self.readings(hypothesis, routes), self.temperatures)
+
     def evidence(self, hypothesis: Hypothesis) -> Evidence:
         if hypothesis not in self.evidences:
             routes = self.finish(hypothesis)
             same = (evidence for other, evidence in self.evidences.items() if self.routes[other] is routes)
-            self.evidences[hypothesis] = next(same, None) or weigh(self.readings(hypothesis, routes), self.temperatures)
+            self.evidences[hypothesis] = next(same, None) or self.weigh(hypothesis, routes)
         return self.evidences[hypothesis]
 
     def along(self, hypothesis: Hypothesis, rival: Hypothesis) -> Routes:
         """The rival's tokens, after the hypothesis's own prompts."""
-        prompts = self.replayer.prompts(self.build(hypothesis))
-        return {index: replace(route, prompt=prompts[index]) for index, route in self.routes[rival].items()}
+        prompts = self.prompts(hypothesis)
+        return Routes((place, replace(route, prompt=prompts[place])) for place, route in self.routes[rival].items())
 
     def respell(self, hypothesis: Hypothesis, rival: Hypothesis) -> None:
         """Gives a hypothesis its rival's tokens if it does better on those, since its own walk may have misspelt."""
         own, theirs = self.finish(hypothesis), self.along(hypothesis, rival)
         ours, other = (self.build(each).tokenizer for each in (hypothesis, rival))
         printed_alike = (ours.misprint, ours.stop_ids) == (other.misprint, other.stop_ids)
-        if printed_alike and any(own[index].tokens != theirs[index].tokens for index in own):
-            evidence = weigh(self.readings(hypothesis, theirs), self.temperatures)
+        if printed_alike and any(own[place].tokens != theirs[place].tokens for place in own):
+            evidence = self.weigh(hypothesis, theirs)
             if evidence.fits and evidence.total < self.evidence(hypothesis).total:
                 self.routes[hypothesis], self.evidences[hypothesis] = theirs, evidence
 
@@ -229,12 +209,3 @@ class Trials(Search):
         model, routes = self.build(hypothesis), self.along(hypothesis, rival).values()
         gaps = [choices(model, route, *chunk)[1] for route in routes for chunk in route_logits(model, route)]
         return float(np.concatenate(gaps).mean())
-
-    def curve(self, hypothesis: Hypothesis, guess: FaultSpec) -> dict[float, float]:
-        """The mean logit gap, as one fault's value is varied."""
-        fitted, curve = float(guess.value or 1), {}
-        for factor in progress(CURVE_FACTORS, "Drawing the curve"):
-            value = fitted if factor == 1 else rounded(fitted * factor, self.digits)
-            varied = tuple(each._replace(value=value) if each == guess else each for each in hypothesis)
-            curve[value] = self.logit_gap(varied, hypothesis)
-        return curve
