@@ -85,7 +85,7 @@ class Blame(Verdict):
         return Advice(headline, " ".join([cause, *self.signs]), NEXT_STEP, self._check_command(self.file))
 
     def plot(self) -> Any:
-        from workbench.display.blame_plots import gaps_by_position, ranking_and_curves
+        from workbench.display.text_plots import gaps_by_position, ranking_and_curves
 
         if self.verdict == "unknown":
             return gaps_by_position([(route.positions, route.logit_gaps) for route in self._routes.values()])

@@ -7,12 +7,11 @@ import numpy as np
 from gguf import TokenType
 
 from workbench.arguments import public
-from workbench.diagnostics.doctor import structure
+from workbench.diagnostics.doctor import header
 from workbench.diagnostics.doctor.ablation import framings, perplexity
 from workbench.diagnostics.doctor.result import NO_OFFSET, Checkup, Finding
 from workbench.diagnostics.doctor.scan import DEAD_ROWS, check_unused, check_values, scan
 from workbench.diagnostics.doctor.suspects import Suspect, nominees, shifted_norms, wild_values
-from workbench.diagnostics.doctor.tokens import TEMPLATE, check_tokens
 from workbench.diagnostics.inspect import find_norms
 from workbench.diagnostics.probes import FLUENT
 from workbench.display.document import some
@@ -44,7 +43,7 @@ class Examiner:
 
     def __init__(self, file: GGUFFile) -> None:
         self.file = file
-        self.findings = list(structure.check_container(file))
+        self.findings = list(header.check_container(file))
         self.checked, self.skipped = list[str](), list[Skipped]()
         self.doubts = list[str]()  # why a sound file might predict poorly when we run it
         self.perplexity: float | None = None
@@ -65,13 +64,13 @@ class Examiner:
         except Unsupported as error:
             subject = "general.architecture" if why_not_runnable(self.file) else "settings"
             self.unsupported(subject, str(error), "the settings", "the list of tensors", RUN)
-            self.findings += structure.check_layers(self.file)
+            self.findings += header.check_layers(self.file)
             self.checked.append("the layers against block_count and one another")
             return False
         except WorkbenchError as error:
             self.findings.append(Finding("error", "settings", str(error)))
             return True
-        self.findings += [*structure.check_tensor_list(self.file, config), *structure.check_settings(self.file, config)]
+        self.findings += [*header.check_tensor_list(self.file, config), *header.check_settings(self.file, config)]
         self.checked += ["the settings", "the list of tensors"]
         if ignored := [setting.name for setting in settings if setting.origin == "ignored"]:
             self.doubts.append(f"The workbench does not know what {some(ignored)} means.")
@@ -96,8 +95,8 @@ class Examiner:
             else:
                 self.findings.append(Finding("error", "tokenizer", str(error)))
             return np.empty(0, int)
-        self.findings += (found := list(check_tokens(self.file, tokenizer)))
-        if unrendered := [finding for finding in found if (finding.severity, finding.subject) == ("note", TEMPLATE)]:
+        self.findings += (found := list(header.check_tokens(self.file, tokenizer)))
+        if unrendered := [f for f in found if f.severity == "note" and f.subject == header.TEMPLATE]:
             self.doubts.append("Its chat template takes no plain chat, so the text could not be put in its own turn.")
             self.skipped.append(Skipped("the chat template", unrendered[0].message))
         self.checked.append("the vocabulary" if unrendered else "the vocabulary and the chat template")
