@@ -12,6 +12,7 @@ dependencies:
   - jupyterlab
   - lazy-loader
   - matplotlib-base
+  - more-itertools
   - nbconvert-core
   - pandas
   - platformdirs

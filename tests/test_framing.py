@@ -12,8 +12,8 @@ import workbench as wb
 from workbench.files.container import open_gguf
 from workbench.files.families import HARMONY_TEMPLATE
 from workbench.kernels.quantized import Quant, QuantizedTensor
-from workbench.measure.evaluation.validate import default_text
-from workbench.text.turn import turn_opening
+from workbench.measure.options import default_text
+from workbench.text.tokenizer import turn_opening
 
 TEMPLATE, FINAL = "tokenizer.chat_template", "<|end|><|start|>assistant<|channel|>final<|message|>"
 
@@ -106,7 +106,7 @@ class TestAModelThatPredictsOnlyItsOwnTurn:
         bare = edited(tmp_path / "bare.gguf", instruct, {TEMPLATE: None})
         validation = wb.validate(instruct, [rounded, bare], "norm_minus_one", text=TEXT, context=64)
         baseline, candidate, unframed, faulty = validation._lines
-        assert baseline.score.value < 3 and candidate.kl is not None and faulty.kl > 1
+        assert baseline.tally.score < 3 and candidate.kl is not None and faulty.kl > 1
         assert unframed.kl is None and [gap.check for gap in validation.unchecked] == ["bare.gguf on perplexity"]
         swept = wb.sweep(instruct, "norm_minus_one", "perplexity", text=TEXT, context=64)
         assert list(swept.table.metric) == ["perplexity in a turn"] * 2

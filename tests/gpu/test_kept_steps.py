@@ -39,7 +39,7 @@ def test_two_streams_at_once_do_not_share_a_cache(gemma3):
 
 def rolling_batch(model, stem):
     prompts = [((*stem, *range(300 + i, 320 + i)), {"max_tokens": 3 + i % 11 * 3}) for i in range(24)]
-    return {index: generation.ids for index, generation in generations(model, prompts)}
+    return {index: generation.ids for index, generation in enumerate(generations(model, prompts))}
 
 
 @pytest.mark.parametrize("stem", [(), range(280, 290)])

@@ -19,7 +19,7 @@ lm_eval = pytest.importorskip("lm_eval", reason="needs the eval extra")
 
 from lm_eval.api.instance import Instance  # noqa: E402
 
-from workbench.measure.evaluation import ifeval  # noqa: E402
+from workbench.measure.evaluation import harness  # noqa: E402
 from workbench.measure.evaluation.adapter import Adapter  # noqa: E402
 from workbench.measure.evaluation.benchmarks import spread  # noqa: E402
 
@@ -141,7 +141,7 @@ def test_ifevals_scorer_is_imported_without_a_download(monkeypatch):
     monkeypatch.setattr("nltk.data.path", [])
     monkeypatch.setattr("nltk.download", lambda *_: pytest.fail("It tried to download."))
     environment = dict(os.environ)
-    ifeval.import_scorer()
+    harness.prepare_ifeval(download=False)
     assert name in sys.modules and os.environ == environment
 
 
@@ -204,7 +204,7 @@ def test_a_wrong_results_file_is_refused_before_any_work(model, data, tmp_path, 
 
 
 def test_a_task_with_nothing_to_score_is_undecided(model, data, monkeypatch):
-    monkeypatch.setattr(ifeval, "has_sentence_data", lambda: False)
+    monkeypatch.setattr(harness, "has_sentence_data", lambda: False)
     (data / "input_data.jsonl").write_text(json.dumps(INSTRUCTIONS[2]))
     assert wb.evaluate(model, "ifeval", data=data).undecided
     assert wb.sweep("specimen:gemma2", jobs="ifeval", data=data).undecided
@@ -251,7 +251,7 @@ def test_code_runs_only_when_allowed(model, data, tmp_path, monkeypatch):
 
 
 def test_ifeval_says_what_it_could_not_check(model, data, monkeypatch):
-    monkeypatch.setattr(ifeval, "has_sentence_data", lambda: False)
+    monkeypatch.setattr(harness, "has_sentence_data", lambda: False)
     script(monkeypatch, lambda *_: '"Rain falls. It is wet. It is cold."')
     evaluation = wb.evaluate(model, "ifeval", data=data)
     assert [item.id for item in evaluation["ifeval"].items] == ["ifeval/0", "ifeval/1", "ifeval/3"]
@@ -261,7 +261,7 @@ def test_ifeval_says_what_it_could_not_check(model, data, monkeypatch):
 
 
 def test_ifeval_counts_sentences_when_it_has_the_data(model, data, tmp_path, monkeypatch):
-    english = tmp_path / "nltk" / ifeval.SENTENCE_DATA
+    english = tmp_path / "nltk" / harness.SENTENCE_DATA
     english.mkdir(parents=True)
     for name in "collocations.tab", "sent_starters.txt", "abbrev_types.txt", "ortho_context.tab":
         (english / name).touch()
@@ -299,7 +299,7 @@ def test_an_interrupted_run_keeps_its_finished_batches(model, data, tmp_path, mo
             raise KeyboardInterrupt
         return -1.0, False
 
-    monkeypatch.setattr("workbench.measure.evaluation.harness.BATCH_ANSWERS", 3)
+    monkeypatch.setattr("workbench.measure.evaluation.benchmarks.BATCH_ANSWERS", 3)
     script(monkeypatch, reply)
     with pytest.raises(KeyboardInterrupt):
         wb.evaluate(model, "mmlu_anatomy", data=data, results=tmp_path / "results.jsonl")
@@ -311,7 +311,7 @@ def test_an_item_gets_the_same_examples_whatever_is_left_out(model, tmp_path, mo
     script(monkeypatch, lambda *_: (-1.0, False))
     whole = wb.evaluate(model, path, shots=2, results=results)["own"]
     results.write_text("".join(results.read_text().splitlines(keepends=True)[0:3:2]))
-    monkeypatch.setattr("workbench.measure.evaluation.harness.BATCH_ANSWERS", 2)
+    monkeypatch.setattr("workbench.measure.evaluation.benchmarks.BATCH_ANSWERS", 2)
     again = wb.evaluate(model, path, shots=2, results=results)["own"]
     assert (again.resumed, again.items) == (2, whole.items)
 
@@ -395,7 +395,7 @@ def test_a_misspelt_task_is_named(model):
 @needs_shared
 def test_humanevals_reference_solutions_all_pass(model, monkeypatch):
     script(monkeypatch, lambda _, request: request.doc["canonical_solution"])
-    assert wb.evaluate(model, "humaneval", data=SHARED, allow_code=True)["humaneval"].fraction == "164/164"
+    assert wb.evaluate(model, "humaneval", data=SHARED, allow_code=True)["humaneval"].marks == [1] * 164
 
 
 @pytest.mark.slow

@@ -16,9 +16,9 @@ from torch.nn.functional import kl_div
 import workbench as wb
 from workbench.files.container import open_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
-from workbench.measure.divergence import predictions
-from workbench.measure.evaluation.validate import default_text
-from workbench.measure.quants.recipe import ERRORS, Choice, allot
+from workbench.measure.options import default_text
+from workbench.measure.perplexity import CutText, Predictions
+from workbench.measure.quants.recipe import ERRORS, TypeChoice, allot
 
 SPECIMEN = "specimen:gemma2"
 TEXT = default_text()[:1500]
@@ -81,9 +81,8 @@ def test_validate_gives_the_same_kl_and_names_the_noise(made):
 def test_memory_holds_a_few_numbers_a_token_and_no_states(gemma2):
     def peak(count):
         tracemalloc.start()
-        with predictions(gemma2, [list(range(2, 66))] * count, 1) as expected:
-            expected.against(gemma2)
-            found = tracemalloc.get_traced_memory()[1]
+        Predictions(gemma2, CutText([list(range(2, 66))] * count, 1)).against(gemma2)
+        found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return found
 
@@ -145,7 +144,7 @@ def test_nan_fails_and_the_map_says_where(made, tmp_path):
 
 def test_bytes_go_where_they_save_most():
     small, large = Quant.Q4_0, Quant.Q8_0
-    choices = {name: [Choice(size, kl, small), Choice(2 * size, 0, large)] for name, size, kl in
+    choices = {name: [TypeChoice(size, kl, small), TypeChoice(2 * size, 0, large)] for name, size, kl in
                [("big", 100, 5.0), ("dear", 10, 4.0), ("cheap", 10, 0.1)]}  # fmt: skip
     for budget, raised in (129, []), (130, ["dear"]), (229, ["dear", "cheap"]), (230, ["big", "dear"]):
         assert [name for name, choice in allot(choices, budget).items() if choice.quant == large] == raised

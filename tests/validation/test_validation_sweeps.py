@@ -17,8 +17,9 @@ from validation_samples import write_data
 import workbench as wb
 from workbench.cli import app
 from workbench.files.source import resolve
-from workbench.measure.evaluation.validate import default_text
-from workbench.measure.sweeps import jobs
+from workbench.measure import sweep
+from workbench.measure.options import default_text
+from workbench.model import as_model
 
 SHORT = {"text": default_text()[:1500], "context": 64}
 
@@ -38,7 +39,7 @@ def cut_off(tmp_path):
 
 def test_each_file_is_loaded_once_and_a_bad_one_is_a_row(cut_off, monkeypatch):
     loads = Counter()
-    monkeypatch.setattr(jobs, "load", lambda source, *a, **k: loads.update([source]) or wb.load(source, *a, **k))
+    monkeypatch.setattr(sweep, "as_model", lambda source, *more: loads.update([source]) or as_model(source, *more))
     swept = wb.sweep([cut_off, "specimen:gemma2"], ["norm_plus_one", "norm_plus_one,bos_doubled"], **SHORT)
     bad, good = swept.table[:4], swept.table[4:]
     assert bad.error.str.contains("cut off").all() and good.error.isna().all() and good.ok.all()

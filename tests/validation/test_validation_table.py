@@ -11,8 +11,8 @@ from validation_samples import INSTRUCTIONS, script, write_data
 
 import workbench as wb
 from workbench.cli import app
-from workbench.measure.evaluation import published
-from workbench.measure.evaluation.validate import default_text, validate
+from workbench.measure.evaluation.validate import PUBLISHED, published_as, validate
+from workbench.measure.options import default_text
 
 SHORT = {"text": default_text()[:3000], "context": 128}
 
@@ -94,12 +94,12 @@ def test_noise_that_obeys_the_instructions_is_still_worse(model, data, monkeypat
     ],
 )
 def test_published_figures_belong_to_their_models(model, name, tasks):
-    assert [mark.task for mark in published.marks_for(named(model, name).file)] == tasks
+    assert list(PUBLISHED.get(published_as(named(model, name).file), ())) == tasks
 
 
 def test_an_architecture_alone_earns_no_published_figure():
     file = SimpleNamespace(architecture="qwen3moe", metadata={"general.name": "Qwen3 30B A3B"})
-    assert published.note_for(file) == ""
+    assert published_as(file) is None
 
 
 def test_a_published_figure_is_a_credited_mark(model, data):

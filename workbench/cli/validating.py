@@ -164,7 +164,7 @@ def sweep(
     markdown: Markdown = False,
 ) -> None:
     """Run jobs on many files and faults, here or on Dask."""
-    from workbench.measure.evaluation.settings import names
+    from workbench.measure.options import names
     from workbench.output import Kind, atomic, output_path, starts_with
 
     kind = Kind("a sweep's table", starts_with(b"file,faults,job,shard,"))

@@ -1,17 +1,18 @@
 """Runs jobs on a Dask scheduler, which gives those of a lost worker to another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from typing import TypeVar
 
 import psutil
 from dask.system import CPU_COUNT
-from distributed import Client, Future, KilledWorker, as_completed
+from distributed import Client, KilledWorker, as_completed
 
 from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
-from workbench.measure.sweeps.jobs import Job, Outcome, Plan, forget, perform
 
+J = TypeVar("J")
+R = TypeVar("R")
 PATIENCE = 20  # seconds, for the scheduler to answer and for its first worker to join
 
 
@@ -31,33 +32,28 @@ def connect(address: str) -> Client:
     return client
 
 
-def perform_there(plan: Plan, job: Job) -> Outcome:
+def on_every_core(perform: Callable[[J, int], R], job: J) -> R:
     """Dask's nanny sets OMP_NUM_THREADS=1 for its workers, so PyTorch's own count would be one core."""
-    return perform(
-        replace(plan, threads=plan.threads or min(CPU_COUNT, psutil.cpu_count(logical=False) or CPU_COUNT)), job
-    )
+    return perform(job, min(CPU_COUNT, psutil.cpu_count(logical=False) or CPU_COUNT))
 
 
-def outcome(future: Future, job: Job) -> Outcome:
-    try:
-        return future.result()
-    except KilledWorker:
-        return Outcome([job.row(ok=False, error="Each worker that tried this job died, perhaps for lack of memory.")])
-    except Exception as error:  # not from the job, which keeps its own, but from the cluster
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        return Outcome([job.row(ok=False, error=f"The cluster could not run this job. {cause}")])
-
-
-def perform_on(address: str, plan: Plan, jobs: Sequence[Job]) -> list[Outcome]:
-    """One outcome for each job, in their order, however many times the scheduler had to start it."""
+def map_on(
+    address: str, perform: Callable[[J, int], R], jobs: Sequence[J], failed: Callable[[J, str], R], clean_up: Callable
+) -> list[R]:
+    """Returns `perform(job, cores)` for each job, or `failed(job, cause)`. Each worker then calls `clean_up`."""
     with connect(address) as client:
         # Earlier jobs go first, so that each worker meets the files in order and is done with one before the next.
-        futures = {
-            client.submit(perform_there, plan, job, key=(f"sweep-{plan.id}", index), priority=-index): job
-            for index, job in enumerate(jobs)
-        }
-        finished = as_completed(futures, loop=client.loop)
-        outcomes = {future: outcome(future, futures[future]) for future in progress(finished, "Sweeping", len(jobs))}
+        futures = {client.submit(on_every_core, perform, job, pure=False, priority=-n): n for n, job in enumerate(jobs)}
+        results = {}
+        for future in progress(as_completed(futures, loop=client.loop), "Sweeping", len(jobs)):
+            n = futures[future]
+            try:
+                results[n] = future.result()
+            except KilledWorker:
+                results[n] = failed(jobs[n], "Each worker that tried this job died, perhaps for lack of memory.")
+            except Exception as error:  # not from the job, which keeps its own, but from the cluster
+                cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+                results[n] = failed(jobs[n], f"The cluster could not run this job. {cause}")
         with suppress(Exception):  # freeing the workers' memory is not worth losing the results for
-            client.run(forget, on_error="ignore")
-        return [outcomes[future] for future in futures]
+            client.run(clean_up, on_error="ignore")
+        return [results[n] for n in range(len(jobs))]

@@ -9,6 +9,7 @@ import numpy as np
 Z = 1.959964
 BATCHES, T = 20, 2.093024  # Student's t for 19 degrees of freedom
 MARGIN = 0.05
+LARGEST_EXPONENT = 700  # a little more overflows a float
 MATCHES, WORSE, BETTER, TOO_FEW = "matches", "worse", "better", "too few items to tell"
 
 
@@ -18,7 +19,7 @@ class Estimate(NamedTuple):
     high: float
 
 
-class Change(NamedTuple):
+class PairedChange(NamedTuple):
     """Candidate minus baseline."""
 
     estimate: Estimate
@@ -30,6 +31,10 @@ class Change(NamedTuple):
         if self.real and abs(value) >= margin / 5:  # with enough items, even rounding is a real difference
             return BETTER if (value > 0) == higher_is_better else WORSE
         return MATCHES if -margin <= low and high <= margin else TOO_FEW
+
+
+def exp(nats: float) -> float:
+    return math.inf if nats > LARGEST_EXPONENT else math.exp(nats)
 
 
 def wilson_interval(correct: int, total: int) -> Estimate:
@@ -46,12 +51,12 @@ def mcnemar(lost: int, gained: int) -> float:
     return min(1.0, 2 * sum(math.comb(flips, k) for k in range(min(lost, gained) + 1)) / 2**flips)
 
 
-def change_in_proportion(lost: int, gained: int, total: int) -> Change:
+def change_in_proportion(lost: int, gained: int, total: int) -> PairedChange:
     """Bonett and Price's interval, which adds a flip each way, so that ten items with no flip prove nothing."""
     down, up = (lost + 1) / (total + 2), (gained + 1) / (total + 2)
     half_width = Z * math.sqrt((up + down - (up - down) ** 2) / (total + 2))
     estimate = Estimate((gained - lost) / total, max(-1.0, up - down - half_width), min(1.0, up - down + half_width))
-    return Change(estimate, mcnemar(lost, gained) < 0.05)
+    return PairedChange(estimate, mcnemar(lost, gained) < 0.05)
 
 
 def mean(values: Sequence[float] | np.ndarray) -> Estimate:
@@ -66,6 +71,6 @@ def mean(values: Sequence[float] | np.ndarray) -> Estimate:
     return Estimate(value, value - half_width, value + half_width)
 
 
-def change_in_mean(differences: Sequence[float] | np.ndarray) -> Change:
+def change_in_mean(differences: Sequence[float] | np.ndarray) -> PairedChange:
     estimate = mean(differences)
-    return Change(estimate, estimate.low > 0 or estimate.high < 0)
+    return PairedChange(estimate, estimate.low > 0 or estimate.high < 0)

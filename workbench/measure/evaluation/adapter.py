@@ -18,11 +18,14 @@ from workbench.text.chat import template_variables
 
 
 class Adapter(LM):
-    def __init__(self, model: Model, max_tokens: int | None = None, enable_thinking: bool | None = None) -> None:
+    def __init__(
+        self, model: Model, max_tokens: int | None = None, enable_thinking: bool | None = None, chat: bool = False
+    ) -> None:
         """`max_tokens` caps each task's own limit on new tokens."""
         super().__init__()
         self.model, self.max_tokens, self.variables = model, max_tokens, template_variables(enable_thinking)
         self.tokenizer, self.context = model.tokenizer, model.config.context_length
+        self.chat, self.prompting = chat, {"apply_chat_template": chat, "fewshot_as_multiturn": chat}  # for the harness
 
     @property
     def tokenizer_name(self) -> str:
@@ -66,8 +69,7 @@ class Adapter(LM):
         return self._fit(head or self._start(), self.context + 1 - max(len(tail), 1)), tail
 
     def loglikelihood(self, requests: Sequence[Instance]) -> list[Likelihood]:
-        scored = likelihoods(self.model.decoder, [self._pair(*request.args) for request in requests])
-        return [likelihood for _, likelihood in sorted(scored)]
+        return likelihoods(self.model.decoder, [self._pair(*request.args) for request in requests])
 
     def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
         return [self._roll(*request.args) for request in requests]
@@ -87,14 +89,12 @@ class Adapter(LM):
             asked: Any = normalize_gen_kwargs(given)
             max_tokens = min(asked["max_gen_toks"], self.max_tokens or asked["max_gen_toks"])
             repeats[prompt] += 1
-            options = {
-                "max_tokens": max_tokens, "stop": asked["until"], "temperature": asked.get("temperature", 0.0),
-                "top_k": asked.get("top_k"), "top_p": asked.get("top_p"),
-                "seed": zlib.crc32(prompt.encode(errors="replace"), repeats[prompt]),  # the same in any shard or rerun
-            }  # fmt: skip
+            seed = zlib.crc32(prompt.encode(errors="replace"), repeats[prompt])  # the same in any shard or rerun
+            sampling = {name: asked[name] for name in ("temperature", "top_k", "top_p") if name in asked}
+            options = {"max_tokens": max_tokens, "stop": asked["until"], "seed": seed, **sampling}
             ids = self.tokenizer.encode(prompt) or self._start()
             prompts.append((self._fit(ids, max(self.context - max_tokens, self.context // 2)), options))
-        return [self._answer(generation) for _, generation in sorted(generations(self.model, prompts))]
+        return [self._answer(generation) for generation in generations(self.model, prompts)]
 
     def _answer(self, generation: Generation) -> str:
         """Without control tokens, which the harness's own models do not show to a scorer."""

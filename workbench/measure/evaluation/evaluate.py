@@ -1,18 +1,18 @@
 """Scores one model on tasks of the harness."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from workbench.arguments import PathLike, Positive, public
-from workbench.errors import WorkbenchError
+from workbench.display.document import Part, Row, Table
+from workbench.errors import WorkbenchError, unknown
 from workbench.files.source import Source
 from workbench.measure.evaluation.journal import RESULTS
-from workbench.measure.evaluation.scores import Evaluation
-from workbench.measure.evaluation.settings import EvalSettings, names
+from workbench.measure.evaluation.scores import Score
+from workbench.measure.options import EvalSettings, names, needing
 from workbench.model import Model, as_model
 from workbench.output import output_path
-from workbench.result import Skipped
+from workbench.result import Skipped, Verdict, plain, result
 
 if TYPE_CHECKING:
     from workbench.measure.evaluation.benchmarks import Benchmark
@@ -20,14 +20,55 @@ if TYPE_CHECKING:
 NO_ITEMS = "None of its items can be scored here. Check its data, and for IFEval NLTK's punkt_tab."
 
 
-@contextmanager
-def needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise WorkbenchError(
-            f"This needs {error.name}, which is not installed. In the workbench's folder, run: pip install '.[{extra}]'"
-        ) from error
+@result
+class Evaluation(Verdict):
+    model: str
+    sha256: str
+    faults: tuple[str, ...]
+    _scores: list[Score]
+
+    def __getitem__(self, task: str) -> Score:
+        scores = {score.task: score for score in self._scores}
+        if task not in scores:
+            raise unknown("task", task, scores)
+        return scores[task]
+
+    @property
+    def scores(self) -> list[Score]:
+        return list(self._scores)
+
+    @property
+    def _found(self) -> bool:
+        return not all(score.finite for score in self._scores)
+
+    @property
+    def _headline(self) -> str:
+        scores = [str(s) if s.finite else f"{s.task} has likelihoods that are not numbers" for s in self._scores]
+        return f"{self.model}: {', '.join(scores) or 'no score'}"
+
+    def to_dict(self) -> dict[str, Any]:
+        details, scores = ("metrics", "available", "method", "unchecked", "resumed"), []
+        for row, score in zip(self._rows(), self._scores, strict=True):
+            scores.append({**row, **{name: getattr(score, name) for name in details}})
+        return super().to_dict() | {"scores": plain(scores)}
+
+    def _rows(self) -> Sequence[Row]:
+        return [{"task": score.task, "metric": score.metric, **score.tally._asdict()} for score in self._scores]
+
+    def _parts(self) -> Sequence[Part]:
+        rows = [{"benchmark": s.task, **s.tally.shown(), "gibberish": s.tally.gibberish} for s in self._scores]
+        others = [
+            {"benchmark": score.task, "metric": metric, "value": value}
+            for score in self._scores
+            for metric, value in list(score.metrics.items())[1:]
+        ]
+        resumed = sum(score.resumed for score in self._scores)
+        return [
+            Table("Scores", rows),
+            Table("Other metrics", others, folded=True),
+            *(score.note for score in self._scores),
+            f"{resumed:,} items were read from the results file, and not run again." if resumed else "",
+        ]
 
 
 def check_tasks(tasks: Sequence[str], settings: EvalSettings) -> None:
@@ -44,19 +85,18 @@ def prepare(tasks: Sequence[str], settings: EvalSettings) -> list["Benchmark"]:
     if not tasks:
         return []
     check_tasks(tasks, settings)
-    from workbench.measure.evaluation.benchmarks import load_benchmarks
+    from workbench.measure.evaluation.harness import load
 
-    return load_benchmarks(tasks, settings)
+    return [benchmark for task in tasks for benchmark in load(task, settings)]
 
 
 def run(model: Model, benchmarks: Sequence["Benchmark"]) -> Evaluation:
     sha256 = model.file.sha256()
     scores = [score for benchmark in benchmarks if (score := benchmark.run(model, sha256))]
-    checked, gaps = [score.task for score in scores], [gap for score in scores for gap in score.gaps]
-    gaps += [Skipped(benchmark.name, NO_ITEMS, essential=True) for benchmark in benchmarks if not benchmark.chosen()]
-    return Evaluation(
-        model.name, sha256, model.faults, scores, checked=checked, unchecked=gaps, backend=model.backend.name
-    )
+    skipped = [each for score in scores for each in score.skipped]
+    skipped += [Skipped(benchmark.name, NO_ITEMS, essential=True) for benchmark in benchmarks if not benchmark.chosen]
+    checked, backend = [score.task for score in scores], model.backend.name
+    return Evaluation(model.name, sha256, model.faults, scores, checked=checked, unchecked=skipped, backend=backend)
 
 
 @public

@@ -1,65 +1,33 @@
-"""The harness's tasks: finding them, loading their data, and having its evaluator put them to a model."""
+"""Finds the harness's tasks, and loads them with their data."""
 
-import hashlib
-import io
-import json
-import logging
-import random
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager, nullcontext, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from contextlib import chdir, nullcontext
 from difflib import get_close_matches
-from functools import cache, wraps
-from itertools import groupby, islice
+from functools import cache
+from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import lm_eval.tasks
-from lm_eval.api.task import Task
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from workbench.arguments import as_path
 from workbench.errors import WorkbenchError
 from workbench.files.source import read_text
-from workbench.measure.evaluation.adapter import Adapter
-from workbench.measure.evaluation.journal import Item
-from workbench.measure.evaluation.local_data import Folder
-from workbench.measure.evaluation.settings import EvalSettings
-from workbench.result import plain
+from workbench.measure.evaluation.benchmarks import Benchmark, Subject, inside_harness
+from workbench.measure.evaluation.local_data import DataFolder
+from workbench.measure.options import EvalSettings
 
 SELF_CONTAINED = ("mmlu", "humaneval", "ifeval")  # folders of tasks that can be read without the other 10,000 files
 USE_CODE_EVAL = ("humaneval", "mbpp")
 METRICS = Path(__file__).with_name("metrics")
 GROUP_KEYS = ("group", "group_alias", "task", "aggregate_metric_list", "metadata")  # its other keys go to its tasks
-SEED = 1234  # the harness's default for drawing examples
-BATCH_ANSWERS = 32  # the most that an interrupted run loses. With fewer, the engine's batch would often be part empty.
+NEED_SENTENCES = frozenset({"length_constraints:number_sentences", "change_case:capital_word_frequency"})
+SENTENCE_DATA = "tokenizers/punkt_tab/english/"
 
 Config = dict[str, Any]
-
-logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it warns of each default that a task's config leaves to it
-
-
-@contextmanager
-def inside_harness(doing: str) -> Iterator[None]:
-    """Keeps its failures to a line, and what it prints out of stdout. Tasks that draw lots draw alike."""
-    printed, state = io.StringIO(), random.getstate()
-    random.seed(SEED)
-    try:
-        with redirect_stdout(printed), redirect_stderr(printed):
-            yield
-    except WorkbenchError:
-        raise
-    except Exception as error:  # tasks are other people's programs and data, which fail in every way
-        offline = isinstance(error, OSError) and doing.startswith("load")
-        hint = " Without the Hub, give a folder of data: --data DIR, or data= in Python." if offline else ""
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise WorkbenchError(f"The harness cannot {doing}: {type(error).__name__}: {cause}.{hint}") from error
-    finally:
-        random.setstate(state)
-        printed.seek(0)
-        sys.stderr.writelines(line for line in printed if "\r" not in line)  # its progress bars have no switch
 
 
 @cache
@@ -119,125 +87,42 @@ def unfold(index: TaskManager, config: Config, overrides: Config) -> Iterator[Co
             yield from unfold(index, {kind: f"{config['group']}::{name}"} | own, inherited)
 
 
-def as_item(id: str, digest: str, samples: Sequence[dict[str, Any]]) -> Item:
-    """From a document's logged samples, one for each filter. With several, a metric is named "metric,filter"."""
-    metrics = {
-        f"{metric},{sample['filter']}" if samples[1:] else metric: sample[metric]
-        for sample in samples
-        for metric in sample["metrics"]
-    }
-    responses = [response for repeats in samples[0]["resps"] for response in repeats]
-    return Item(id, digest, samples[0]["arguments"][0][0], plain(responses), plain(metrics))
+def has_sentence_data() -> bool:
+    try:
+        import_module("nltk").data.find(SENTENCE_DATA)
+    except LookupError:
+        return False
+    return True
 
 
-@dataclass(frozen=True, eq=False)
-class Subject:
-    """One task of the harness, such as one of MMLU's 57."""
-
-    name: str
-    task: Task
-    unchecked: frozenset[str] = frozenset()  # IFEval's instruction types that cannot be checked here
-
-    def indices(self) -> list[int]:
-        """Of the documents that can be scored."""
-        docs = self.task.eval_docs
-        if not self.unchecked:
-            return list(range(len(docs)))
-        return [index for index, doc in enumerate(docs) if set(doc["instruction_id_list"]) - self.unchecked]
-
-    def checkable(self, doc: dict[str, Any]) -> dict[str, Any]:
-        if not self.unchecked:
-            return doc
-        kept = [i for i, kind in enumerate(doc["instruction_id_list"]) if kind not in self.unchecked]
-        return doc | {field: [doc[field][i] for i in kept] for field in ("instruction_id_list", "kwargs")}
-
-    def by_item(self, process_results: Callable[..., Any]) -> Callable[..., Any]:
-        """The task's scorer, made to skip what it cannot check, and to draw the same lots in any batch."""
-
-        @wraps(process_results)  # its name is in the digest
-        def scorer(doc: dict[str, Any], results: Sequence[Any]) -> Any:
-            random.seed(SEED)
-            return process_results(self.checkable(doc), results)
-
-        return scorer
-
-    def digests(self, indices: Sequence[int], adapter: Adapter, chat: bool) -> dict[int, str]:
-        """By index. Each changes with the item's data, its prompt, or the task's scoring."""
-        config, digests = self.task.config, {}
-        scoring = [self.task.VERSION, config.repeats, config.metric_list, config.filter_list, config.process_results]
-        with inside_harness(f"write the prompts of {self.name}"):
-            self.task.set_fewshot_seed(SEED)
-            self.task.build_all_requests(
-                limit=max(indices) + 1, apply_chat_template=chat, fewshot_as_multiturn=chat,
-                chat_template=adapter.apply_chat_template if chat else None,
-            )  # fmt: skip
-        for index, group in groupby(self.task.instances, lambda request: request.doc_id):
-            requests = list(group)
-            facts = [self.checkable(requests[0].doc), [request.args for request in requests], scoring]
-            text = json.dumps(facts, default=lambda value: getattr(value, "__name__", type(value).__name__))
-            digests[index] = hashlib.sha256(text.encode()).hexdigest()[:16]
-        return {index: digests[index] for index in indices}
-
-    def evaluate(self, digests: dict[int, str], adapter: Adapter, chat: bool) -> Iterator[Item]:
-        """The items with these indices and digests, which the harness's evaluator scores a batch at a time."""
-        self.task.set_fewshot_seed(SEED)
-        size = max(1, BATCH_ANSWERS // self.task.config.repeats)
-        # Examples come from one random sequence, so a document that is left out must still draw its own.
-        indices = range(max(digests, default=-1) + 1) if self.task.config.num_fewshot else sorted(digests)
-        for wanted, run in groupby(indices, lambda index: index in digests):
-            if not wanted:
-                with inside_harness(f"write the prompts of {self.name}"):
-                    self.task.build_all_requests(samples=list(run))
-                continue
-            while batch := list(islice(run, size)):
-                with inside_harness(f"run {self.name}"):
-                    samples = lm_eval.evaluate(
-                        adapter, {"tasks": {self.name: self.task}}, samples={self.name: batch}, bootstrap_iters=0,
-                        apply_chat_template=chat, fewshot_as_multiturn=chat,
-                        confirm_run_unsafe_code=True,  # `load` refuses such a task unless it is allowed
-                    )["samples"][self.name]  # fmt: skip
-                for index in batch:
-                    yield as_item(f"{self.name}/{index}", digests[index], [s for s in samples if s["doc_id"] == index])
-
-    def aggregate(self, metric: str, values: Sequence[Any]) -> float:
-        # A metric that a scorer names as it runs, such as pass@1, is a mean.
-        aggregation = self.task.aggregation().get(metric.partition(",")[0], lambda values: sum(values) / len(values))
-        with inside_harness(f"add up {metric} of {self.name}"):
-            return float(aggregation(values))
-
-    def higher_is_better(self, metric: str) -> bool:
-        return self.task.higher_is_better().get(metric.partition(",")[0]) is not False
-
-    def kind(self) -> tuple[Any, ...]:
-        """Subjects of one kind can be pooled into one score."""
-        filters = [each["name"] for each in self.task.config.filter_list or ()]
-        return self.task.OUTPUT_TYPE, *filters, *(m.get("metric") for m in self.task.config.metric_list or ())
+def prepare_ifeval(*, download: bool) -> frozenset[str]:
+    """Imports its scorer. Returns the instruction types that it cannot check, for lack of NLTK's sentence data."""
+    import_module("langdetect").DetectorFactory.seed = 0  # or two runs could score differently
+    if download and not has_sentence_data():
+        import_module("nltk").download("punkt_tab", quiet=True)
+    # The import downloads that data, even for an offline run, in any process whose LOCAL_RANK is 0.
+    rank = os.environ.get("LOCAL_RANK")
+    os.environ["LOCAL_RANK"] = "1"
+    try:
+        import_module("lm_eval.tasks.ifeval.instructions_util")
+    finally:
+        del os.environ["LOCAL_RANK"]
+        if rank is not None:
+            os.environ["LOCAL_RANK"] = rank
+    return frozenset() if has_sentence_data() else NEED_SENTENCES
 
 
-class Pool(NamedTuple):
-    """Subjects that have one score between them."""
-
-    name: str
-    subjects: list[Subject]
-    stored_as: str  # the task that its items have in a results file
-    unweighted: frozenset[str] = frozenset()  # the metrics in which each subject counts the same, whatever its size
-
-
-def load(name: str, settings: EvalSettings) -> list[Pool]:
-    """One pool if the harness would give one score. A tag, or a group with no aggregate, has one for each task."""
-    index, unchecked = find(name, settings), frozenset[str]()
+def load(name: str, settings: EvalSettings) -> list[Benchmark]:
+    """One benchmark if the harness would give one score. A tag, or a group with no aggregate, has one for each task."""
+    index, is_file = find(name, settings), name.endswith(".yaml")
     with inside_harness(f"load {name}"):
-        if "ifeval" in name:
-            from workbench.measure.evaluation import ifeval
-
-            unchecked = ifeval.uncheckable(download=settings.data is None)
-            ifeval.import_scorer()
-        source = str(Path(name).absolute()) if name.endswith(".yaml") else name
+        unchecked = prepare_ifeval(download=settings.data is None) if "ifeval" in name else frozenset()
+        source = str(Path(name).absolute()) if is_file else name
         # Reading a code task's config loads "code_eval", which `evaluate` seeks in the working folder before the Hub.
         with chdir(METRICS) if name.startswith(USE_CODE_EVAL) else nullcontext():
             configs = list(configs_of(index, source, {}))
         if settings.data is not None:
-            folder = Folder(as_path(settings.data))
+            folder = DataFolder(as_path(settings.data))
             configs = [config if "group" in config else folder.localize(config) for config in configs]
         loaded = index.load(configs)
     subjects = []
@@ -252,11 +137,12 @@ def load(name: str, settings: EvalSettings) -> list[Pool]:
         subjects.append(Subject(label, task, unchecked if instructed else frozenset()))
         if callable(task.config.process_results):
             task.set_config("process_results", subjects[-1].by_item(task.config.process_results))
-    if len({subject.kind() for subject in subjects}) > 1 or (name.endswith(".yaml") and len(subjects) == 1):
-        return [Pool(subject.name, [subject], subject.name) for subject in subjects]
-    label = Path(name).stem if name.endswith(".yaml") else name
+    if len({subject.kind() for subject in subjects}) > 1 or (is_file and len(subjects) == 1):
+        return [Benchmark(subject.name, [subject], settings, subject.name) for subject in subjects]
+    label = Path(name).stem if is_file else name
     group = next(iter(loaded["groups"].values()), None)  # the outermost
     aggregates = (group.aggregate_metric_list or []) if group is not None else []
     if len(subjects) > 1 and not aggregates:
-        return [Pool(subject.name, [subject], label) for subject in subjects]
-    return [Pool(label, subjects, label, frozenset(each.metric for each in aggregates if not each.weight_by_size))]
+        return [Benchmark(subject.name, [subject], settings, label) for subject in subjects]
+    unweighted = [each.metric for each in aggregates if not each.weight_by_size]
+    return [Benchmark(label, subjects, settings, label, unweighted)]

@@ -29,7 +29,10 @@ class Item:
     metrics: dict[str, Any]
 
 
-def parse(line: bytes) -> Any:
+Known = dict[tuple[str, str], Item]  # by id and digest
+
+
+def parse(line: bytes | str) -> Any:
     try:
         return json.loads(line)
     except ValueError:
@@ -73,8 +76,7 @@ class Journal:
             fcntl.flock(stream, fcntl.LOCK_EX)
             yield stream
 
-    def read(self) -> dict[tuple[str, str], Item]:
-        """By id and digest."""
+    def read(self) -> Known:
         with self.locked() as stream:
             stream.seek(0)
             lines = lines_of(stream.read())

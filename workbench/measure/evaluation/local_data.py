@@ -3,7 +3,6 @@
 import csv
 import gzip
 import io
-import json
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from datasets import Dataset, DatasetDict
 
 from workbench.errors import WorkbenchError, explained
 from workbench.files.source import decode_text
+from workbench.measure.evaluation.journal import parse
 
 LETTERS = ("A", "B", "C", "D")
 # By the Hub's name: the split, the names that the file goes by, and the fields of each line.
@@ -41,43 +41,31 @@ def reading(path: Path) -> Iterator[None]:
         raise WorkbenchError(f"Cannot read {path}: it is damaged or cut off. Download it again.") from error
 
 
-def as_text(data: bytes) -> io.StringIO:
-    return io.StringIO(decode_text(data))
-
-
 def read_json_lines(path: Path, fields: set[str]) -> list[dict[str, Any]]:
     with reading(path):
-        lines = as_text(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
-    rows = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            rows.append(None)
-        if not isinstance(rows[-1], dict) or fields - rows[-1].keys():
+        text = decode_text(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
+    rows = {number: parse(line) for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    for number, row in rows.items():
+        if not isinstance(row, dict) or fields - row.keys():
             raise WorkbenchError(f"{path}, line {number}: expected a JSON object with {', '.join(sorted(fields))}.")
     if not rows:
         raise WorkbenchError(f"{path} has no items. Download it again.")
-    return rows
+    return list(rows.values())
 
 
 def read_questions(name: str, data: bytes, subject: str) -> list[dict[str, Any]]:
-    questions, rows = [], csv.reader(as_text(data))
+    questions, rows = [], csv.reader(io.StringIO(decode_text(data)))
     for row in rows:
         if not "".join(row).strip():
             continue
         if len(row) != 6 or row[5].strip() not in LETTERS:
-            raise WorkbenchError(
-                f"{name}, line {rows.line_num}: expected a question, four choices and a letter, A to D."
-            )
+            raise WorkbenchError(f"{name}, line {rows.line_num}: expected a question, 4 choices and a letter, A to D.")
         answer = LETTERS.index(row[5].strip())
         questions.append({"question": row[0], "subject": subject, "choices": row[1:5], "answer": answer})
     return questions
 
 
-class Folder:
+class DataFolder:
     def __init__(self, path: Path) -> None:
         if not path.is_dir():
             raise WorkbenchError(f"{path} is not a folder. Give the folder that holds the data sets' files.")
@@ -119,9 +107,8 @@ class Folder:
         name = f"{subject}_{split}.csv"
         file = self.find(f"{split}/{name}")
         with reading(file or Path(name)):
-            return read_questions(
-                str(file or name), file.read_bytes() if file else self.archived.get(name, b""), subject
-            )
+            data = file.read_bytes() if file else self.archived.get(name, b"")
+            return read_questions(str(file or name), data, subject)
 
     @cached_property
     def archived(self) -> dict[str, bytes]:

@@ -1,10 +1,11 @@
 """Likelihoods and generations for many prompts, with the tokens that they share computed once."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from operator import itemgetter
 from typing import Any
 
 import torch
+from more_itertools import chunked, constrained_batches, longest_common_prefix, map_reduce
 from torch import Tensor
 
 from workbench.engine.cache import Cache
@@ -20,8 +21,7 @@ PROMPT_ENDING = 16  # tokens in which `Model.begin` looks for an open <think>
 
 def shared_stem(decoder: Decoder, prompts: Sequence[Ids], spare: int, planned: int) -> Cache:
     """Returns a cache of what all the prompts begin with, leaving each at least `spare` tokens of its own."""
-    columns = takewhile(lambda column: len(set(column)) == 1, zip(*(ids[:-spare] for ids in prompts), strict=False))
-    stem, cache = [column[0] for column in columns], decoder.new_cache(planned)
+    stem, cache = list(longest_common_prefix(ids[:-spare] for ids in prompts)), decoder.new_cache(planned)
     if stem and prompts[1:]:
         decoder.prefill([(cache, stem)])
     return cache
@@ -29,21 +29,8 @@ def shared_stem(decoder: Decoder, prompts: Sequence[Ids], spare: int, planned: i
 
 def by_length(decoder: Decoder, lengths: Sequence[int]) -> list[list[int]]:
     """Returns the indices of the sequences that can share a stem. LongRoPE turns a long one in its own way."""
-    limit, groups = decoder.config.rope.long_after, dict[bool, list[int]]()
-    for index, length in enumerate(lengths):
-        groups.setdefault(limit is not None and length > limit, []).append(index)
-    return list(groups.values())
-
-
-def batches(contexts: Sequence[Ids]) -> Iterator[list[Ids]]:
-    batch: list[Ids] = []
-    for context in contexts:
-        if batch and (len(batch) == BATCH or sum(map(len, [*batch, context])) > BATCH_TOKENS):
-            yield batch
-            batch = []
-        batch.append(context)
-    if batch:
-        yield batch
+    limit = decoder.config.rope.long_after
+    return list(map_reduce(range(len(lengths)), lambda index: limit is not None and lengths[index] > limit).values())
 
 
 def pick(log_probabilities: Tensor, targets: Tensor) -> Likelihood:
@@ -64,39 +51,30 @@ def score_endings(decoder: Decoder, cache: Cache, first: Tensor, endings: Sequen
         yield sum(total for total, _ in parts), all(greedy for _, greedy in parts)
 
 
-def likelihoods(decoder: Decoder, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[tuple[int, Likelihood]]:
-    """Scores each (context, ending), and yields it with its index as it is done."""
-    lengths = [len(context) + len(ending[:-1]) for context, ending in pairs]
+def likelihoods(decoder: Decoder, pairs: Sequence[tuple[Ids, Ids]]) -> list[Likelihood]:
+    """Scores each (context, ending)."""
+    lengths, found = [len(context) + len(ending[:-1]) for context, ending in pairs], {}
     for group in by_length(decoder, lengths):
-        yield from score_group(decoder, {index: pairs[index] for index in group}, lengths[group[0]])
+        endings = map_reduce((pairs[index] for index in group), itemgetter(0), itemgetter(1))  # by context
+        stem = shared_stem(decoder, list(endings), 1, lengths[group[0]])
+        for contexts in constrained_batches(endings, BATCH_TOKENS, BATCH, strict=False):
+            feeds = [(stem.fork(), context[stem.length :]) for context in contexts]
+            firsts = decoder.logits(decoder.prefill(feeds)).log_softmax(-1).split(1)
+            for context, (cache, _), first in zip(contexts, feeds, firsts, strict=True):
+                for some in chunked(endings[context], BATCH):
+                    for ending, likelihood in zip(some, score_endings(decoder, cache, first, some), strict=True):
+                        found[context, ending] = likelihood
+    return [found[pair] for pair in pairs]
 
 
-def score_group(
-    decoder: Decoder, pairs: Mapping[int, tuple[Ids, Ids]], planned: int
-) -> Iterator[tuple[int, Likelihood]]:
-    sharing: dict[Ids, list[int]] = {}
-    for index, (context, _) in pairs.items():
-        sharing.setdefault(context, []).append(index)
-    stem = shared_stem(decoder, list(sharing), 1, planned)
-    for batch in batches(list(sharing)):
-        caches = [stem.fork() for _ in batch]
-        feeds = [(cache, context[stem.length :]) for cache, context in zip(caches, batch, strict=True)]
-        firsts = decoder.logits(decoder.prefill(feeds)).log_softmax(-1).split(1)
-        for context, cache, first in zip(batch, caches, firsts, strict=True):
-            for start in range(0, len(sharing[context]), BATCH):
-                indices = sharing[context][start : start + BATCH]
-                yield from zip(
-                    indices, score_endings(decoder, cache, first, [pairs[i][1] for i in indices]), strict=True
-                )
-
-
-def generations(model: Model, prompts: Sequence[tuple[Ids, Mapping[str, Any]]]) -> Iterator[tuple[int, Generation]]:
-    """Continues each (prompt, options of `generate`) in a rolling batch, and yields it with its index as it ends."""
-    lengths = [len(ids) + options["max_tokens"] - 1 for ids, options in prompts]
+def generations(model: Model, prompts: Sequence[tuple[Ids, Mapping[str, Any]]]) -> list[Generation]:
+    """Continues each (prompt, options of `generate`) in a rolling batch."""
+    lengths, found = [len(ids) + options["max_tokens"] - 1 for ids, options in prompts], {}
     for group in by_length(model.decoder, lengths):
         stem = shared_stem(model.decoder, [prompts[index][0] for index in group], PROMPT_ENDING, lengths[group[0]])
         indices = {model.begin(prompts[index][0][stem.length :], **prompts[index][1]): index for index in group}
         for sequence in indices:
             sequence.context -= stem.length
         for sequence in decode_many(model.decoder, list(indices), stem):
-            yield indices[sequence], sequence.result(model.backend.name)
+            found[indices[sequence]] = sequence.result(model.backend.name)
+    return [found[index] for index in range(len(prompts))]

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
@@ -47,13 +48,12 @@ def wait_for(child: subprocess.Popen) -> None:
 def passes(program: str) -> bool:
     """Whether the program runs to its end, in a child process and an empty folder of its own."""
     numbers = map(str, [ORPHAN_SECONDS, PASSED, CPU_SECONDS, MEMORY_BYTES, FILE_BYTES, 0])
+    command = [sys.executable, "-c", CHILD, *numbers]
     with tempfile.TemporaryFile() as source, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         source.write(program.encode(errors="replace"))
         source.seek(0)
-        with subprocess.Popen(
-            [sys.executable, "-c", CHILD, *numbers], cwd=folder, env=ENVIRONMENT, start_new_session=True,
-            stdin=source, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
-        ) as child:  # fmt: skip
+        streams: dict[str, Any] = {"stdin": source, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, start_new_session=True, **streams) as child:
             try:
                 wait_for(child)
             finally:

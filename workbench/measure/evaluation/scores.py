@@ -1,18 +1,32 @@
-"""The result of an evaluation."""
+"""A model's score on one benchmark."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.diagnostics.judge.judge import judge
-from workbench.display.document import Part, Row, Table
-from workbench.errors import unknown
+from workbench.display.document import Row
 from workbench.measure.evaluation.journal import Item
 from workbench.numerics import statistics
-from workbench.numerics.statistics import Estimate
-from workbench.result import Skipped, Verdict, plain, result
+from workbench.result import Skipped
+
+
+class Tally(NamedTuple):
+    """A score with its 95% interval, and the counts behind it."""
+
+    score: float
+    correct: int | None  # None if items are not simply right or wrong
+    total: int
+    low: float
+    high: float
+    gibberish: int | None = None
+
+    def shown(self, unit: str = "items") -> Row:
+        binary = self.correct is not None
+        score, low, high = (f"{x:.1%}" if binary else f"{x:.4g}" for x in (self.score, self.low, self.high))
+        count = f"{self.correct}/{self.total}" if binary else f"{self.total:,} {unit}"
+        return {"score": score, "n/N": count, "95% interval": f"{low} to {high}" if math.isfinite(self.high) else None}
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,17 +36,15 @@ class Score:
     task: str
     items: list[Item]
     metrics: dict[str, float]
-    higher_is_better: bool = True
-    available: int = 0  # items in the whole benchmark
-    method: str = ""
-    unchecked: tuple[str, ...] = ()  # IFEval's instruction types
-    resumed: int = 0
+    higher_is_better: bool
+    available: int  # items in the whole benchmark
+    method: str
+    unchecked: tuple[str, ...]  # IFEval's instruction types
+    resumed: int
 
     def __repr__(self) -> str:
-        return f"Score({self})"
-
-    def __str__(self) -> str:
-        return f"{self.task} {self.show(self.value)}" + (f" ({self.fraction})" if self.binary else "")
+        shown = self.tally.shown()
+        return f"{self.task} {shown['score']}" + ("" if self.correct is None else f" ({shown['n/N']})")
 
     @property
     def metric(self) -> str:
@@ -59,22 +71,8 @@ class Score:
         )
 
     @property
-    def binary(self) -> bool:
-        return self.marks is not None and set(self.marks) <= {0, 1}
-
-    @property
     def correct(self) -> int | None:
-        return round(self.value * len(self.items)) if self.binary else None
-
-    @property
-    def fraction(self) -> str:
-        return f"{self.correct}/{len(self.items)}" if self.binary else f"{len(self.items)} items"
-
-    @property
-    def estimate(self) -> Estimate:
-        if self.correct is not None:
-            return statistics.wilson_interval(self.correct, len(self.items))
-        return statistics.mean(self.marks) if self.marks else Estimate(self.value, -math.inf, math.inf)
+        return round(sum(self.marks)) if self.marks and set(self.marks) <= {0, 1} else None
 
     @cached_property
     def garbled(self) -> set[str] | None:
@@ -84,87 +82,22 @@ class Score:
         return {item.id for item in self.items if judge(item.responses[0], item.prompt).gibberish}
 
     @property
-    def gibberish(self) -> int | None:
-        return None if self.garbled is None else len(self.garbled)
-
-    def show(self, value: float) -> str:
-        return f"{value:.1%}" if self.binary else f"{value:.4g}"
-
-    def row(self) -> Row:
-        _, low, high = self.estimate
-        return {
-            "benchmark": self.task, "score": self.show(self.value), "n/N": self.fraction,
-            "95% interval": f"{self.show(low)} to {self.show(high)}" if math.isfinite(low) else None,
-            "gibberish": self.gibberish,
-        }  # fmt: skip
-
-    def numbers(self) -> dict[str, Any]:
-        value, low, high = self.estimate
-        return {
-            "task": self.task, "metric": self.metric, "score": value, "correct": self.correct,
-            "total": len(self.items), "low": low, "high": high, "gibberish": self.gibberish,
-        }  # fmt: skip
+    def tally(self) -> Tally:
+        if self.correct is not None:
+            score, low, high = statistics.wilson_interval(self.correct, len(self.items))
+        else:
+            score, low, high = statistics.mean(self.marks) if self.marks else (self.value, -math.inf, math.inf)
+        gibberish = None if self.garbled is None else len(self.garbled)
+        return Tally(score, self.correct, len(self.items), low, high, gibberish)
 
     @property
     def note(self) -> str:
         return f"{self.task}: {self.metric} on {len(self.items):,} of {self.available:,} items; {self.method}."
 
     @property
-    def gaps(self) -> list[Skipped]:
+    def skipped(self) -> list[Skipped]:
         reason = (
             f"NLTK's sentence data is missing, so items with no other type than {', '.join(self.unchecked)} were left "
             "out. Run `python -m nltk.downloader punkt_tab`."
         )
         return [Skipped(f"{len(self.unchecked)} instruction types of {self.task}", reason)] if self.unchecked else []
-
-
-@result
-class Evaluation(Verdict):
-    model: str
-    sha256: str
-    faults: tuple[str, ...]
-    _scores: list[Score]
-
-    def __getitem__(self, task: str) -> Score:
-        scores = {score.task: score for score in self._scores}
-        if task not in scores:
-            raise unknown("task", task, scores)
-        return scores[task]
-
-    @property
-    def scores(self) -> list[Score]:
-        return list(self._scores)
-
-    @property
-    def _found(self) -> bool:
-        return not all(score.finite for score in self._scores)
-
-    @property
-    def _headline(self) -> str:
-        scores = (
-            str(score) if score.finite else f"{score.task} has likelihoods that are not numbers"
-            for score in self._scores
-        )
-        return f"{self.model}: {', '.join(scores) or 'no score'}"
-
-    def to_dict(self) -> dict[str, Any]:
-        details = ("metrics", "available", "method", "unchecked", "resumed")
-        scores = [score.numbers() | {name: getattr(score, name) for name in details} for score in self._scores]
-        return super().to_dict() | {"scores": plain(scores)}
-
-    def _rows(self) -> Sequence[Row]:
-        return [score.numbers() for score in self._scores]
-
-    def _parts(self) -> Sequence[Part]:
-        others = [
-            {"benchmark": score.task, "metric": metric, "value": value}
-            for score in self._scores
-            for metric, value in list(score.metrics.items())[1:]
-        ]
-        resumed = sum(score.resumed for score in self._scores)
-        return [
-            Table("Scores", [score.row() for score in self._scores]),
-            Table("Other metrics", others, folded=True),
-            *(score.note for score in self._scores),
-            f"{resumed:,} items were read from the results file, and not run again." if resumed else "",
-        ]

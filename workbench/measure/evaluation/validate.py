@@ -1,34 +1,56 @@
 """The table that a reviewer asks for: model, benchmark, score, and whether it matches the baseline."""
 
-import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
+
+from more_itertools import map_reduce
 
 from workbench.arguments import PathLike, Threads, public
 from workbench.display.document import Part, Row, Table
 from workbench.errors import WorkbenchError
 from workbench.faults.fault import Fault
 from workbench.files.container import GGUFFile, open_gguf
-from workbench.files.source import DEFAULT_SOURCE, Source, packaged
-from workbench.measure.divergence import BackendNoise, Divergence, Predictions, backend_noise, predictions
-from workbench.measure.evaluation import pairing, published
+from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.measure.evaluation.evaluate import prepare, run
-from workbench.measure.evaluation.pairing import BASELINE, UNPAIRED, Line
+from workbench.measure.evaluation.pairing import BASELINE, FLIP_COLUMNS, UNPAIRED, Line, TextScore, line_of
 from workbench.measure.evaluation.scores import Score
-from workbench.measure.evaluation.settings import EvalSettings, names
-from workbench.measure.perplexity import Chunks, Context, Perplexity, chunks_of, cut, score_chunks
+from workbench.measure.options import EvalSettings, distinct_name, listed, names, text_or_default
+from workbench.measure.perplexity import Context, Predictions, backend_noise, cut
 from workbench.measure.speed import decode_speed
 from workbench.model import Model, as_model
 from workbench.numerics.statistics import BETTER, MARGIN, MATCHES, TOO_FEW, WORSE
 from workbench.result import Advice, Skipped, Verdict, result
-from workbench.text.turn import has_turn
+from workbench.text.tokenizer import has_turn
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SHOWN_FLIPS = 25  # for each line of the table; `flips` has them all
+# The figures that were published with the fix for the norm fault, as (correct, total). They are never a baseline.
+CREDIT = "vllm-project/vllm#31464"
+PUBLISHED = {
+    "gemma-2-2b-it": {"mmlu": (4, 10), "humaneval": (69, 164), "ifeval": (355, 541)},
+    "gemma-3-1b": {"humaneval": (44, 164)},
+}
+# A file may be named for its publisher and its quantization. Anything more makes it another model, such as a fine-tune.
+SUFFIXES = r"(?:-(?:it|gguf|ud|b?f16|f32|i?q\d(?:-(?:\d|k|[sml]|xl|xxs|xs|nl))*))*"
+
+
+def published_as(file: GGUFFile) -> str | None:
+    """Which of the published models a file is named as."""
+    name = re.sub(r"[\W_]+", "-", str(file.metadata.get("general.name") or file.paths[0].stem).lower())
+    return next((model for model in PUBLISHED if re.fullmatch(f"(?:google-)?{model}{SUFFIXES}", name)), None)
+
+
+def published_note(model: str) -> str:
+    marks = [f"{task} {correct / total:.1%} ({correct}/{total})" for task, (correct, total) in PUBLISHED[model].items()]
+    return (
+        f"Published for {model}: {', '.join(marks)} ({CREDIT}). "
+        "Another engine made them, perhaps from other prompts, so no verdict rests on them."
+    )
 
 
 @dataclass(frozen=True)
@@ -38,7 +60,7 @@ class Entrant:
     size: int
     faults: tuple[str, ...]
     tokens_per_second: float | None  # of decoding. A fault's speed is not measured.
-    _file: GGUFFile
+    _published_as: str | None
 
 
 @result
@@ -49,9 +71,13 @@ class Validation(Verdict):
     _derived = ("rows", "flipped")
 
     @property
+    def _worse(self) -> list[Line]:
+        return [line for line in self._lines if line.verdict == WORSE]
+
+    @property
     def _found(self) -> bool:
-        """A candidate was shown to be worse. If none was, that is not to say that they all match."""
-        return any(line.verdict == WORSE for line in self._lines)
+        """If no candidate was shown to be worse, that is not to say that they all match."""
+        return bool(self._worse)
 
     @property
     def rows(self) -> list[Row]:
@@ -59,49 +85,46 @@ class Validation(Verdict):
 
     @property
     def flipped(self) -> list[Row]:
-        return [flip for line in self._lines for flip in line._flips]
+        return [flip for line in self._lines for flip in line.flips]
 
     @property
     def flips(self) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame(self.flipped, columns=["model", "item", "flip", "baseline", "candidate"])
+        return pd.DataFrame(self.flipped, columns=FLIP_COLUMNS)
 
     @property
     def _headline(self) -> str:
         baseline, verdicts = self.models[0].name, [line.verdict for line in self._lines if line.verdict != BASELINE]
         if not verdicts:
             return f"{baseline} was scored alone. Give candidates or faults to compare with it"
-        worse: dict[str, list[str]] = {}
-        for line in self._lines:
-            if line.verdict == WORSE:
-                worse.setdefault(line.model, []).append(line.benchmark)
-        if worse:
+        if worse := map_reduce(self._worse, attrgetter("model"), attrgetter("benchmark")):
             return f"Worse than {baseline}: " + "; ".join(f"{name} on {', '.join(on)}" for name, on in worse.items())
         if set(verdicts) == {MATCHES}:
             return f"Every candidate matches {baseline}"
-        counts = [
-            f"{kind} in {verdicts.count(kind)}" for kind in (TOO_FEW, UNPAIRED, BETTER, MATCHES) if kind in verdicts
-        ]
+        kinds = [kind for kind in (TOO_FEW, UNPAIRED, BETTER, MATCHES) if kind in verdicts]
+        counts = [f"{kind} in {verdicts.count(kind)}" for kind in kinds]
         return f"Against {baseline}: {', '.join(counts)} of {len(verdicts)} comparisons"
 
     def _advice(self) -> Advice | None:
         files = {model.name for model in self.models if not model.faults}
-        if not (worse := [line for line in self._lines if line.verdict == WORSE and line.model in files]):
+        if not (worse := [line for line in self._worse if line.model in files]):
             return None
         name, baseline = worse[0].model, self.models[0].name
         cause = "; ".join(f"{line.model} is worse on {line.benchmark}" for line in worse)
-        remedy = "To see whether quantization alone explains it:"
-        return Advice(
-            f"{name} scores worse than {baseline}", f"{cause}.", remedy, ["workbench", "compare", baseline, name]
-        )
+        remedy = "To see whether quantization alone explains it:", ["workbench", "compare", baseline, name]
+        return Advice(f"{name} scores worse than {baseline}", f"{cause}.", *remedy)
 
     def plot(self) -> Any:
         """Each score with its interval, and any figure that was published for the same model."""
         from workbench.display.measure_plots import score_intervals
 
-        marks = {(m.name, mark.task): mark.value for m in self.models for mark in published.marks_for(m._file)}
-        return score_intervals(self.table, marks, f"published in {published.CREDIT}")
+        marks = {
+            (model.name, task): correct / total
+            for model in self.models
+            for task, (correct, total) in PUBLISHED.get(model._published_as or "", {}).items()
+        }
+        return score_intervals(self.table, marks, f"published in {CREDIT}")
 
     def plot_costs(self) -> Any:
         """Quality against size and speed, for the files as they are."""
@@ -116,75 +139,44 @@ class Validation(Verdict):
         return self.rows
 
     def _parts(self) -> Sequence[Part]:
-        flips = [flip for line in self._lines for flip in line._flips[:SHOWN_FLIPS]]
+        flips = [flip for line in self._lines for flip in line.flips[:SHOWN_FLIPS]]
         count = len(self.flipped)
         files = [
             {"file": m.name, "MB": m.size / 1e6, "decode tok/s": m.tokens_per_second, "SHA-256": m.sha256[:16]}
             for m in self.models
         ]
         return [
-            Table("Scores", [line.row() for line in self._lines]),
+            Table("Scores", [line.shown() for line in self._lines]),
             Table(f"Items that flipped ({count if len(flips) == count else f'{len(flips)} of {count}'})", flips, True),
             Table("Models", files, folded=True),
             *self.notes,
         ]
 
 
-@dataclass(frozen=True)
-class Measured:
-    entrant: Entrant
-    perplexity: Perplexity | None
-    divergence: Divergence | None  # from the baseline, where both are given the very same tokens
-    tokens: list[int]  # of perplexity's text
-    scores: list[Score]
-    backend: str
+class OnText:
+    """Scores models on a text. The baseline decides for all whether it is framed as a turn."""
 
-    def lines(self, baseline: "Measured", margin: float) -> Iterator[Line]:
-        name = self.entrant.name
-        if self.perplexity is not None and baseline.perplexity is not None:
-            # A loss per token depends on what the tokens are, and on what frames them.
-            if self is baseline or (self.tokens, self.perplexity.chat) != (baseline.tokens, baseline.perplexity.chat):
-                line = pairing.perplexity_line(name, self.perplexity)
-                yield line if self is baseline else replace(line, verdict=UNPAIRED)
-            else:
-                line = pairing.pair_perplexities(name, baseline.perplexity, self.perplexity, margin)
-                found = self.divergence
-                yield replace(line, kl=found.mean_kl, top_agreement=float(found.agrees.mean())) if found else line
-        for before, score in zip(baseline.scores, self.scores, strict=True):
-            yield (
-                pairing.score_line(name, score)
-                if self is baseline
-                else pairing.pair_scores(name, before, score, margin)
-            )
+    def __init__(self, baseline: Model, text: str | None, context: int, chat: bool | None) -> None:
+        self.baseline, self.context, (self.text, name) = baseline, context, text_or_default(text)
+        self.cut = cut(baseline, self.text, context, chat)
+        self.expected = Predictions(baseline, self.cut)
+        self.notes = [f"perplexity: llama-perplexity's method on {name}, in chunks of {context}.", self.cut.note]
+        self.noise = ""  # of the first sound file that its back end rounds
+
+    def score(self, model: Model) -> TextScore:
+        chat = self.cut.chat and has_turn(model.tokenizer)
+        own = self.cut if model is self.baseline else cut(model, self.text, self.context, chat)
+        alike = own.chunks == self.cut.chunks and model.config.vocab_size == self.baseline.config.vocab_size
+        found = self.expected.against(model) if alike else None
+        tokens = model.tokenizer.encode(self.text, add_bos=False, special=False)
+        score = TextScore(found.losses if found else own.losses(model), (tokens, chat), found)
+        if score.finite and not (self.noise or model.faults or model.precision == "float32"):
+            self.noise = str(backend_noise(model, own))
+        return score
 
 
-def default_text() -> str:
-    return packaged("data/udhr/eng.txt").read_text("utf-8").removesuffix("\n")
-
-
-def name_of_text(text: str | None) -> str:
-    return "the Universal Declaration of Human Rights" if text is None else f"a text of {len(text):,} characters"
-
-
-def listed(given: Any) -> list[Any]:
-    """A list, from a list or from one of its items."""
-    return [given] if isinstance(given, str | os.PathLike | Model | Fault) else list(given)
-
-
-def distinct_name(model: Model, taken: Sequence[str]) -> str:
-    """Two files may share a name, as those of two publishers often do."""
-    choices = [
-        model.name,
-        f"{model.file.paths[0].absolute().parent.name}/{model.name}",
-        f"{model.name} ({len(taken) + 1})",
-    ]
-    return next(name for name in choices if name not in taken)
-
-
-def gaps(baseline: Measured, lines: Sequence[Line]) -> Iterator[Skipped]:
-    broken = [score.task for score in baseline.scores if not score.finite]
-    if baseline.perplexity is not None and not baseline.perplexity.ok:
-        broken.append("perplexity")
+def left_out(baseline: Sequence[Score | TextScore], lines: Sequence[Line]) -> Iterator[Skipped]:
+    broken = [score.task for score in baseline if not score.finite]
     for task in broken:
         yield Skipped(task, "The baseline gives NaN, so nothing can be measured against it.", essential=True)
     decided = {line.model for line in lines if line.verdict not in (UNPAIRED, TOO_FEW)}
@@ -195,31 +187,14 @@ def gaps(baseline: Measured, lines: Sequence[Line]) -> Iterator[Skipped]:
             yield Skipped(check, reason, essential)
         elif line.verdict == TOO_FEW and essential:
             yield Skipped(check, "There are too few items to tell. Give more, or a longer text.", essential)
-    yield from (gap for score in baseline.scores for gap in score.gaps)
 
 
-def on_text(model: Model, expected: Predictions, chunks: Chunks) -> tuple[Perplexity, Divergence | None]:
-    same_vocabulary = model.config.vocab_size == expected.reference.config.vocab_size
-    if not same_vocabulary or chunks.ids != expected.chunks:
-        return score_chunks(model, chunks), None
-    found = expected.against(model)
-    return Perplexity.of(model, chunks, found.losses), found
-
-
-def method_notes(measured: Sequence[Measured], margin: float, text_name: str, noise: BackendNoise | None) -> list[str]:
-    notes = list[str]()
-    if (first := measured[0].perplexity) is not None:
-        notes.append(f"perplexity: llama-perplexity's method on {text_name}, in chunks of {first.context}.")
-        notes.append(first._note)
-    notes += [str(noise)] if noise else []
-    notes += [score.note for each in measured for score in each.scores]
-    notes += [published.note_for(each.entrant._file) for each in measured]
-    notes.append(
+def method_note(margin: float) -> str:
+    return (
         f"Each model is paired with the baseline, item by item. Worse or better: p < 0.05, and a change of at least "
         f"{margin * 20:g} in 100. Matches: the 95% interval of the change is within {margin * 100:g} in 100. Changes "
         "in accuracy are absolute, and others are relative. More gibberish, by the same test, is also worse."
     )
-    return [note for note in dict.fromkeys(notes) if note]
 
 
 @public
@@ -239,45 +214,35 @@ def validate(
     if not 0 < margin < 1:
         raise WorkbenchError(f"The margin is a share between 0 and 1, such as 0.05 for 5 points, not {margin}.")
 
-    def loaded(model: Model | Source) -> Model:
-        return as_model(model, backend, threads)
-
     # Mistakes in the request come to light before the first long run.
-    base = loaded(baseline)
+    base = as_model(baseline, backend, threads)
     faulty = [base.with_fault(*(names(fault) if isinstance(fault, str) else [fault])) for fault in listed(faults)]
     for candidate in candidates:
         if not isinstance(candidate, Model):
             open_gguf(candidate)
     benchmarks = prepare([task for task in tasks if task != "perplexity"], settings)
-    passage, measured = default_text() if text is None else text, list[Measured]()
+    on_text = OnText(base, text, context, settings.in_turn) if "perplexity" in tasks else None
 
-    # The baseline decides for all whether the text is framed as a turn. `chat` asks that only of the harness's tasks.
-    chat = False if settings.chat is False else None
-    chunks = chunks_of(base, passage, context, chat) if "perplexity" in tasks else None
-    noise = None
-    with predictions(base, chunks.ids, chunks.first) if chunks else nullcontext() as expected:
-        for model in map(loaded, [base, *candidates, *faulty]):
-            scored, found = None, None
-            if chunks and expected:
-                alike = chunks.chat and has_turn(model.tokenizer)
-                own = chunks if model is base else cut(model, passage, context, alike)
-                scored, found = on_text(model, expected, own)
-                if scored.ok and not (noise or model.faults or model.precision == "float32"):
-                    noise = backend_noise(model, own)
-            tokens = model.tokenizer.encode(passage, add_bos=False, special=False) if scored is not None else []
-            evaluation = run(model, benchmarks)
-            speed = None if model.faults else decode_speed(model)
-            name = distinct_name(model, [each.entrant.name for each in measured])
-            entrant = Entrant(name, evaluation.sha256, model.file.size, model.faults, speed, model.file)
-            measured.append(Measured(entrant, scored, found, tokens, evaluation.scores, model.backend.name))
+    scores, entrants, evaluations = dict[str, list[Score | TextScore]](), [], []
+    for source in base, *candidates, *faulty:
+        model = as_model(source, backend, threads)
+        name = distinct_name(model, list(scores))
+        scores[name] = [on_text.score(model)] if on_text else []
+        evaluations.append(evaluation := run(model, benchmarks))
+        scores[name] += evaluation.scores
+        speed, published = None if model.faults else decode_speed(model), published_as(model.file)
+        entrants.append(Entrant(name, evaluation.sha256, model.file.size, model.faults, speed, published))
 
-    by_model = [list(each.lines(measured[0], margin)) for each in measured]
-    lines = [line for on_benchmark in zip(*by_model, strict=True) for line in on_benchmark]
+    expected = scores[base.name]
+    lines = [line_of(name, first, scores[name][i], margin) for i, first in enumerate(expected) for name in scores]
+    notes = [*on_text.notes, on_text.noise] if on_text else []
+    notes += [score.note for each in evaluations for score in each.scores]
+    notes += [published_note(each._published_as) for each in entrants if each._published_as]
     return Validation(
-        [each.entrant for each in measured],
-        method_notes(measured, margin, name_of_text(text), noise),
+        entrants,
+        [note for note in dict.fromkeys([*notes, method_note(margin)]) if note],
         lines,
         checked=list(dict.fromkeys(line.benchmark for line in lines if line.verdict != UNPAIRED)),
-        unchecked=list(gaps(measured[0], lines)),
-        backend=", ".join(dict.fromkeys(each.backend for each in measured)),
+        unchecked=[*left_out(expected, lines), *(each for each in evaluations[0].unchecked if not each.essential)],
+        backend=", ".join(dict.fromkeys(str(each.backend) for each in evaluations)),
     )

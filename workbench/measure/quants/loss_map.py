@@ -1,22 +1,21 @@
 """Where a file's loss comes from: the KL that each of its matrices causes alone, when swapped into the reference."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Annotated, Any
 
 import numpy as np
+from more_itertools import map_reduce
 
 from workbench.arguments import Within, public
 from workbench.display.document import Part, Row, Table
 from workbench.display.progress import progress
 from workbench.faults.fault import Fault
-from workbench.files.tensors import LAYER_TENSOR, parts_of
+from workbench.files.tensors import Tensors, parts_of
 from workbench.kernels.quantized import QuantizedTensor
-from workbench.measure.divergence import predictions
-from workbench.measure.perplexity import Chunks
-from workbench.measure.quants.recipe import Recipe, Sensitivity, suggest
+from workbench.measure.perplexity import CutText, Predictions
+from workbench.measure.quants.recipe import Recipe, TensorLoss, place_of, suggest
 from workbench.model import Model
 from workbench.numerics.weights import row_moments, with_scales
 from workbench.result import Result, result
@@ -24,22 +23,6 @@ from workbench.result import Result, result
 PASSAGE_TOKENS = 96  # the text is sampled in passages this long, so that no one subject decides
 SAMPLED_ROWS = 256  # of a matrix, for the size of its rounding error
 VECTORS = "norms and biases"
-Tensors = Mapping[str, QuantizedTensor]
-
-
-@dataclass(frozen=True)
-class Cell:
-    tensor: str  # as the reference stores it, or VECTORS
-    layer: int | None
-    kind: str
-    type: str
-    size: int  # bytes
-    kl: float
-    error: float  # relative, of the weights
-
-    def row(self) -> Row:
-        return {"tensor": self.tensor, "layer": self.layer, "kind": self.kind, "type": self.type,
-                "MB": self.size / 1e6, "kl": self.kl, "weight error": self.error}  # fmt: skip
 
 
 def worst_first(kl: float) -> float:
@@ -53,16 +36,14 @@ class LossMap(Result):
     size: int  # of the file
     tokens: int
     kl: float  # of the whole file, on the same tokens
-    cells: list[Cell]  # worst first
+    cells: list[TensorLoss]  # worst first
     chat: bool  # whether the text was framed as the reference's own turn
     _reference: Model
     _file: Model
 
-    def totals(self, key: Callable[[Cell], Any]) -> dict[Any, float]:
-        """Small losses add, since each is quadratic in an error that is independent of the others."""
-        sums = defaultdict[Any, float](float)
-        for cell in self.cells:
-            sums[key(cell)] += cell.kl
+    def totals(self, field: str) -> dict[Any, float]:
+        """By "kind" or by "layer". Small losses add, since each is quadratic in an error independent of the others."""
+        sums = map_reduce(self.cells, attrgetter(field), attrgetter("kl"), sum)
         return dict(sorted(sums.items(), key=lambda item: worst_first(item[1])))
 
     @property
@@ -73,7 +54,7 @@ class LossMap(Result):
     def summary(self) -> str:
         if not self.total:
             return f"No tensor of {self.file} changes the predictions of {self.reference}"
-        worst, (kind, kl) = self.cells[0], next(iter(self.totals(lambda cell: cell.kind).items()))
+        worst, (kind, kl) = self.cells[0], next(iter(self.totals("kind").items()))
         if not math.isfinite(worst.kl):
             return f"{self.file} gives NaN or infinity because of {worst.tensor}"
         return (
@@ -90,26 +71,16 @@ class LossMap(Result):
     @public
     def recipe(self, megabytes: Annotated[float, Within(0)] | None = None) -> Recipe:
         """Suggests a type for each matrix, for the least KL in a file of this size, or else of the mapped file's."""
-        stored = self._reference.file.tensors
-        known = [
-            Sensitivity(cell.tensor, stored[cell.tensor].shape, cell.type, cell.error, cell.kl)
-            for cell in self.cells
-            if cell.tensor in stored
-        ]
         size = self.size if megabytes is None else round(megabytes * 1e6)
-        return suggest(self._reference.file, self._file.file, self.file, known, size)
+        return suggest(self._reference.file, self._file.file, self.file, self.cells, size)
 
     def _rows(self) -> Sequence[Row]:
         return [cell.row() for cell in self.cells]
 
     def _parts(self) -> Sequence[Part]:
         def shares(field: str) -> list[Row]:
-            totals = self.totals(lambda cell: getattr(cell, field))
-            return [
-                {field: key, "KL": kl, "share": f"{kl / (self.total or 1):.1%}"}
-                for key, kl in totals.items()
-                if key is not None
-            ]
+            totals = {key: kl for key, kl in self.totals(field).items() if key is not None}
+            return [{field: key, "KL": kl, "share": f"{kl / (self.total or 1):.1%}"} for key, kl in totals.items()]
 
         method = (
             f"Each matrix of {self.file} was put alone into {self.reference}, and scored on {self.tokens:,} tokens in "
@@ -146,27 +117,24 @@ def relative_error(exact: Tensors, rounded: Tensors) -> float:
     return math.sqrt(moments[4] / moments[2]) if isinstance(moments, np.ndarray) and moments[2] else 0.0
 
 
-def passages(chunks: Chunks, tokens: int) -> list[list[int]]:
-    """Spread evenly over the text, each with the chunks' opening."""
-    given, size = len(chunks.opening), len(chunks.ids[0])
-    length, count = min(PASSAGE_TOKENS, tokens, size - given), math.ceil(tokens / PASSAGE_TOKENS)
-    places = [(chunk, start) for chunk in chunks.ids for start in range(given, size - length + 1, length)]
-    chosen = sorted({len(places) * (2 * i + 1) // (2 * count) for i in range(count)})
-    return [[*chunks.opening, *chunk[start : start + length]] for chunk, start in (places[i] for i in chosen)]
+def passages(text: CutText, tokens: int) -> CutText:
+    """Spread evenly over the text, each with the chunks' opening, and scored whole."""
+    opening, size = text.opening, len(text.chunks[0])
+    length, count = min(PASSAGE_TOKENS, tokens, size - opening), math.ceil(tokens / PASSAGE_TOKENS)
+    places = [(chunk, start) for chunk in text.chunks for start in range(opening, size - length + 1, length)]
+    chosen = [places[index] for index in sorted({len(places) * (2 * i + 1) // (2 * count) for i in range(count)})]
+    return CutText([chunk[:opening] + chunk[start : start + length] for chunk, start in chosen], max(1, opening))
 
 
-def loss_map(reference: Model, model: Model, name: str, size: int, chunks: Chunks, tokens: int) -> LossMap:
+def loss_map(reference: Model, model: Model, name: str, size: int, text: CutText, tokens: int) -> LossMap:
     """In precise arithmetic, since a back end's own noise is more than most single matrices cause."""
     precise, exact, cells = reference.precise(), with_scales(reference.tensors), []
-    with predictions(precise, passages(chunks, tokens), first=max(1, len(chunks.opening))) as expected:
-        whole = expected.against(model.precise())
-        for tensor, taken in progress(list(swaps(reference, model)), "Swapping"):
-            if not (taken := {part: t for part, t in taken.items() if not same(reference.tensors.get(part), t)}):
-                continue
+    expected = Predictions(precise, passages(text, tokens))
+    whole = expected.against(model.precise())
+    for tensor, parts in progress(list(swaps(reference, model)), "Swapping"):
+        if taken := {part: its for part, its in parts.items() if not same(reference.tensors.get(part), its)}:
             kl = expected.against(precise.with_fault(swap(tensor, taken))).mean_kl
-            match, first = LAYER_TENSOR.fullmatch(tensor), next(iter(taken.values()))
-            layer, kind = (int(match["layer"]), match["kind"]) if match else (None, tensor.removesuffix(".weight"))
-            stored = sum(each.data.size for each in taken.values())
-            cells.append(Cell(tensor, layer, kind, first.quant.name, stored, kl, relative_error(exact, taken)))
+            quant, stored = next(iter(taken.values())).quant, sum(each.data.size for each in taken.values())
+            cells.append(TensorLoss(tensor, *place_of(tensor), quant.name, stored, kl, relative_error(exact, taken)))
     cells.sort(key=lambda cell: worst_first(cell.kl))
-    return LossMap(name, reference.name, size, whole.kl.size, whole.mean_kl, cells, chunks.chat, reference, model)
+    return LossMap(name, reference.name, size, whole.kl.size, whole.mean_kl, cells, text.chat, reference, model)

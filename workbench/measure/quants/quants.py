@@ -1,8 +1,9 @@
 """Which quantization to ship: each file's size and speed, and how far its predictions are from the reference's."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,19 +12,19 @@ from workbench.arguments import Positive, Threads, Within, public
 from workbench.display.document import Part, Row, Table, some
 from workbench.errors import WorkbenchError, unknown
 from workbench.files.source import Source
-from workbench.measure.divergence import BackendNoise, Divergence, backend_noise, predictions
-from workbench.measure.evaluation.validate import default_text, distinct_name, listed, name_of_text
-from workbench.measure.perplexity import Chunks, Context, chunks_of
-from workbench.measure.quants.kinship import check_kinship
+from workbench.measure.options import distinct_name, listed, text_or_default
+from workbench.measure.perplexity import BackendNoise, Context, CutText, Divergence, Predictions, backend_noise, cut
 from workbench.measure.quants.loss_map import LossMap, loss_map
 from workbench.measure.speed import decode_speed
 from workbench.model import Model, as_model
 from workbench.numerics import statistics
 from workbench.numerics.settings import compare_settings, settings_of
+from workbench.numerics.weights import classify, with_scales
 from workbench.result import Advice, Verdict, result
 
 CONTEXT = 512  # llama-perplexity's default
 MAP_TOKENS = 192  # a matrix's KL is then known to about a fifth, and matrices differ a hundredfold
+SAMPLED_MATRICES, SAMPLED_ROWS = 7, 256  # training changes nearly every matrix, so a few tell
 
 
 @dataclass(frozen=True)
@@ -47,21 +48,25 @@ class Cost:
         if model.faults:  # as if it were written out
             size += stored - sum(tensor.data.size for tensor in model.file.tensors.values())
         _, low, high = statistics.mean(found.kl.ravel())
-        return cls(
-            name, size, 8 * stored / weights, found.mean_kl, max(low, 0), high, float(np.quantile(found.kl, 0.99)),
-            float(found.agrees.mean()), found.perplexity_ratio, decode_speed(model),
-        )  # fmt: skip
+        kls = found.mean_kl, max(low, 0), high, float(np.quantile(found.kl, 0.99))
+        agreement, speed = float(found.agrees.mean()), decode_speed(model)
+        return cls(name, size, 8 * stored / weights, *kls, agreement, found.perplexity_ratio, speed)
 
     def beats(self, other: "Cost") -> bool:
         return self.size <= other.size and self.kl_high < other.kl_low
 
     def shown(self, others: Sequence["Cost"]) -> Row:
         row = {
-            "file": self.file, "MB": self.size / 1e6, "bits a weight": f"{self.bits_per_weight:.2f}",
-            "mean KL": f"{self.kl:.3g}", "95% interval": f"{self.kl_low:.3g} to {self.kl_high:.3g}",
-            "99th percentile": f"{self.kl_99:.3g}", "same top token": f"{self.top_agreement:.1%}",
-            "perplexity ratio": self.perplexity_ratio, "decode tok/s": self.tokens_per_second,
-        }  # fmt: skip
+            "file": self.file,
+            "MB": self.size / 1e6,
+            "bits a weight": f"{self.bits_per_weight:.2f}",
+            "mean KL": f"{self.kl:.3g}",
+            "95% interval": f"{self.kl_low:.3g} to {self.kl_high:.3g}",
+            "99th percentile": f"{self.kl_99:.3g}",
+            "same top token": f"{self.top_agreement:.1%}",
+            "perplexity ratio": self.perplexity_ratio,
+            "decode tok/s": self.tokens_per_second,
+        }
         better = [other.file for other in others if other.beats(self)]
         return row | ({"beaten by": some(better)} if better else {})
 
@@ -75,8 +80,8 @@ class Quants(Verdict):
     notes: list[str]
     chat: bool  # whether each chunk was framed as the reference's own turn
     _reference: Model
-    _chunks: Chunks
-    _open: Callable[[int], Model]  # only one file is in memory at a time
+    _text: CutText
+    _loaders: dict[str, Callable[[], Model]]  # by name, since only one file is in memory at a time
 
     @property
     def _broken(self) -> list[str]:
@@ -110,11 +115,11 @@ class Quants(Verdict):
     @public
     def map(self, file: str | None = None, tokens: Annotated[int, Within(8)] = MAP_TOKENS) -> LossMap:
         """Measures where a file's loss comes from: by default, the smallest file's. Each matrix runs `tokens`."""
-        names = [cost.file for cost in self.files]
-        if file is not None and file not in names:
-            raise unknown("file", file, names)
-        index = names.index(min(self.files, key=lambda cost: cost.size).file if file is None else file)
-        return loss_map(self._reference, self._open(index), names[index], self.files[index].size, self._chunks, tokens)
+        sizes = {cost.file: cost.size for cost in self.files}
+        file = min(sizes, key=sizes.__getitem__) if file is None else file
+        if file not in sizes:
+            raise unknown("file", file, sizes)
+        return loss_map(self._reference, self._loaders[file](), file, sizes[file], self._text, tokens)
 
     def _rows(self) -> Sequence[Row]:
         return [asdict(cost) for cost in self.files]
@@ -123,10 +128,53 @@ class Quants(Verdict):
         return [Table("Files", [cost.shown(self.files) for cost in self.files]), *self.notes]
 
 
-def other_settings(reference: Model, model: Model, name: str) -> Iterator[str]:
+def other_tokenizer(reference: Model, model: Model, text: str) -> str | None:
+    ours, theirs = (each.tokenizer.vocabulary.tokens for each in (reference, model))
+    if len(ours) != len(theirs):
+        return f"it has {len(theirs):,} tokens, not {len(ours):,}"
+    if ids := [id for id in range(len(ours)) if ours[id] != theirs[id]]:
+        return f"token {ids[0]} is {theirs[ids[0]]!r}, not {ours[ids[0]]!r}"
+    if reference.tokenizer.encode("") != model.tokenizer.encode(""):
+        return "only one of them begins a text with this BOS token"
+    if reference.tokenizer.encode(text, special=False) != model.tokenizer.encode(text, special=False):
+        return "it cuts the text into other tokens"
+    return None
+
+
+def other_shape(reference: Model, model: Model) -> str | None:
+    for setting in "architecture", "num_layers":
+        if (ours := getattr(reference.config, setting)) != (theirs := getattr(model.config, setting)):
+            return f"its {setting} is {theirs}, not {ours}"
+    for name, tensor in reference.tensors.items():
+        if name in model.tensors and (shape := model.tensors[name].shape) != tensor.shape:
+            return f"{name} has the shape {list(shape)}, not {list(tensor.shape)}"
+    return None
+
+
+def other_weights(reference: Model, model: Model) -> str | None:
+    """A few wrong matrices are damage, for the map to find. If most are, it is a fine-tune or a stranger."""
+    if model.file is reference.file:
+        return None
+    ours, theirs = with_scales(reference.tensors), with_scales(model.tensors)
+    names = [name for name, tensor in ours.items() if tensor.shape[1:] and name in theirs]
+    names = [names[len(names) * i // SAMPLED_MATRICES] for i in range(SAMPLED_MATRICES)]
+    found = [classify(name, ours[name].view(0, SAMPLED_ROWS), theirs[name].view(0, SAMPLED_ROWS)) for name in names]
+    wrong = [f"{each.name} ({each.difference})" for each in found if not each.explained]
+    if 2 * len(wrong) > len(found):
+        return f"rounding does not explain {len(wrong)} of {len(found)} sampled matrices: {some(wrong, 2)}"
+    return None
+
+
+def check_kinship(reference: Model, model: Model, name: str, text: str) -> list[str]:
+    """Refuses a file that is no quantization of the reference. Returns a note if its settings differ."""
+    advice = "`compare` says how two files differ, and `validate` scores any two."
+    if reason := other_shape(reference, model) or other_weights(reference, model):
+        raise WorkbenchError(f"{name} is another model than {reference.name}: {reason}. {advice}")
+    if reason := other_tokenizer(reference, model, text):
+        raise WorkbenchError(f"{name} has another tokenizer than {reference.name}: {reason}. {advice}")
     differences = compare_settings(settings_of(reference.config), settings_of(model.config))
-    if found := [f"{each.setting} is {each.b}, not {each.a}" for each in differences]:
-        yield f"Not all the loss of {name} need be quantization's, since its settings differ: {some(found)}."
+    found = some([f"{each.setting} is {each.b}, not {each.a}" for each in differences])
+    return [f"Not all the loss of {name} need be quantization's, since its settings differ: {found}."] if found else []
 
 
 @public
@@ -139,41 +187,34 @@ def quants(
 
     `chat` frames the text as the reference's own turn. By default that is done only if it cannot predict raw text.
     """
-
-    def loaded(model: Model | Source, on: str = backend) -> Model:
-        return as_model(model, on, threads)
-
     if not (sources := listed(files)):
         raise WorkbenchError("Give at least one file to set against the reference.")
-    base, passage = loaded(reference), default_text() if text is None else text
+    base, (text, text_name) = as_model(reference, backend, threads), text_or_default(text)
     context = context or min(CONTEXT, base.config.context_length)
-    cut = chunks_of(base, passage, context, chat).only(chunks)
-    names, notes = list[str](), list[str]()
+    scored, loaders, notes = cut(base, text, context, chat).only(chunks), dict[str, Callable[[], Model]](), list[str]()
     for source in sources:  # strangers come to light before the first long run, and this back end packs nothing
-        names.append(distinct_name(model := loaded(source, "reference"), names))
-        check_kinship(base, model, names[-1], passage)
-        notes += other_settings(base, model, names[-1])
+        model = as_model(source, "reference", threads)
+        name = distinct_name(model, list(loaders))
+        notes += check_kinship(base, model, name, text)
+        loaders[name] = partial(as_model, source, backend, threads)
 
-    costs, rounded, backends = list[Cost](), [], [base.backend.name]
-    with predictions(base, cut.ids, cut.first) as expected:
-        for index, name in enumerate(names):
-            found = expected.against(model := loaded(sources[index]))
-            if not np.isfinite(found.reference_losses).all():
-                raise WorkbenchError(f"The reference {base.name} gives NaN or infinity. `doctor` may say why.")
-            costs.append(Cost.of(name, model, found))
-            rounded += [index] if model.precision != "float32" and math.isfinite(found.mean_kl) else []
-            backends.append(model.backend.name)
-            del model
-    closest = min(rounded, key=lambda index: costs[index].kl, default=None)  # where noise matters most
-    noise = None if closest is None else backend_noise(loaded(sources[closest]), cut)
-    notes += [str(note) for note in (noise, cut.note) if note]
+    expected, costs, rounding, backends = Predictions(base, scored), list[Cost](), {}, [base.backend.name]
+    for name, load in loaders.items():
+        found = expected.against(model := load())
+        if not np.isfinite(found.reference_losses).all():
+            raise WorkbenchError(f"The reference {base.name} gives NaN or infinity. `doctor` may say why.")
+        costs.append(Cost.of(name, model, found))
+        if model.precision != "float32" and math.isfinite(found.mean_kl):
+            rounding[name] = found.mean_kl
+        backends.append(model.backend.name)
+        del model
+    # The back end's noise matters most to the closest file.
+    noise = backend_noise(loaders[min(rounding, key=rounding.__getitem__)](), scored) if rounding else None
+    notes += [str(note) for note in (noise, scored.note) if note]
     notes.append(
-        f"llama-perplexity's method on {name_of_text(text)}: {found.kl.size:,} tokens, the second halves of "
-        f"{len(cut.ids)} chunks of {context}. KL is in nats. "
-        "A file is beaten by one that is no larger and clearly closer."
+        f"llama-perplexity's method on {text_name}: {found.kl.size:,} tokens, the second halves of {len(found.kl)} "
+        f"chunks of {context}. KL is in nats. A file is beaten by one that is no larger and clearly closer."
     )
-    return Quants(
-        base.name, costs, found.kl.size, noise, notes, cut.chat, base, cut, lambda index: loaded(sources[index]),
-        checked=["that the files are of one model and tokenizer", "that every prediction is finite"],
-        backend=", ".join(dict.fromkeys(backends)),
-    )  # fmt: skip
+    checked = ["that the files are of one model and tokenizer", "that every prediction is finite"]
+    scope: dict[str, Any] = {"checked": checked, "backend": ", ".join(dict.fromkeys(backends))}
+    return Quants(base.name, costs, found.kl.size, noise, notes, scored.chat, base, scored, loaders, **scope)

@@ -9,6 +9,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,33 +32,48 @@ BASE = Quant.Q8_0  # the one mixture whose own rules never overrule a flag
 ALIGNMENT = 32  # of a tensor in the file
 
 
-class Choice(NamedTuple):
+class TypeChoice(NamedTuple):
     size: int
     kl: float
     quant: Quant
 
 
-class Sensitivity(NamedTuple):
-    tensor: str
-    shape: tuple[int, ...]
-    type: str
-    error: float
-    kl: float
+@dataclass(frozen=True)
+class TensorLoss:
+    """What one tensor of a file costs, at the type that it has there."""
 
-    def as_type(self, quant: Quant) -> Choice:
-        size = math.prod(self.shape[:-1]) * row_bytes(quant, self.shape[-1])
+    tensor: str  # as the reference stores it
+    layer: int | None
+    kind: str
+    type: str
+    size: int  # bytes
+    kl: float
+    error: float  # relative, of the weights
+
+    def row(self) -> Row:
+        which = {"tensor": self.tensor, "layer": self.layer, "kind": self.kind, "type": self.type}
+        return which | {"MB": self.size / 1e6, "kl": self.kl, "weight error": self.error}
+
+    def as_type(self, quant: Quant, shape: Sequence[int]) -> TypeChoice:
+        size = math.prod(shape[:-1]) * row_bytes(quant, shape[-1])
         usual = ERRORS.get(Quant[self.type], self.error)
         now = usual if self.error < ALLOWANCE * usual else self.error  # damage, which quantizing afresh will mend
-        return Choice(size + -size % ALIGNMENT, self.kl * (ERRORS.get(quant, now) / now) ** 2, quant)
+        return TypeChoice(size + -size % ALIGNMENT, self.kl * (ERRORS.get(quant, now) / now) ** 2, quant)
 
-    def choices(self) -> list[Choice]:
+    def choices(self, shape: Sequence[int]) -> list[TypeChoice]:
         """Smallest first. A matrix that the file has not quantized stays so: it may be one that must not be."""
-        fitting = [quant for quant in ERRORS if self.shape[-1] % gguf.GGML_QUANT_SIZES[quant][0] == 0]
+        fitting = [quant for quant in ERRORS if shape[-1] % gguf.GGML_QUANT_SIZES[quant][0] == 0]
         own = Quant[self.type]
-        return sorted(map(self.as_type, {own} if own in FLOATS else {own, *fitting}))
+        return sorted(self.as_type(quant, shape) for quant in ({own} if own in FLOATS else {own, *fitting}))
 
 
-def allot(choices: Mapping[str, Sequence[Choice]], budget: int) -> dict[str, Choice]:
+def place_of(tensor: str) -> tuple[int | None, str]:
+    """Its layer, if it is in one, and its kind."""
+    match = LAYER_TENSOR.fullmatch(tensor)
+    return (int(match["layer"]), match["kind"]) if match else (None, tensor.removesuffix(".weight"))
+
+
+def allot(choices: Mapping[str, Sequence[TypeChoice]], budget: int) -> dict[str, TypeChoice]:
     """From the smallest of each, takes the step that saves most KL for each byte, as long as any fits."""
     chosen = {name: own[0] for name, own in choices.items()}
     budget -= sum(choice.size for choice in chosen.values())
@@ -88,8 +104,8 @@ class Recipe(Result):
         """The layers that have each type, for each kind of tensor. One outside the layers has none."""
         groups = defaultdict[tuple[str, str], list[int]](list)
         for name, quant in self.types.items():
-            match = LAYER_TENSOR.fullmatch(name)
-            groups[match["kind"] if match else name.removesuffix(".weight"), quant] += [int(match[1])] if match else []
+            layer, kind = place_of(name)
+            groups[kind, quant] += [] if layer is None else [layer]
         return {key: sorted(layers) for key, layers in sorted(groups.items())}
 
     @property
@@ -125,10 +141,11 @@ class Recipe(Result):
         ]
 
 
-def suggest(reference: GGUFFile, file: GGUFFile, name: str, known: Sequence[Sensitivity], size: int) -> Recipe:
+def suggest(reference: GGUFFile, file: GGUFFile, name: str, losses: Sequence[TensorLoss], size: int) -> Recipe:
+    known = [each for each in losses if each.tensor in reference.tensors]
     if broken := [each.tensor for each in known if not math.isfinite(each.kl)]:
         raise WorkbenchError(f"{name} gives NaN or infinity because of {broken[0]}, so it can suggest no recipe.")
-    choices = {each.tensor: each.choices() for each in known if each.error}
+    choices = {each.tensor: each.choices(reference.tensors[each.tensor].shape) for each in known if each.error}
     if not (kl := sum(each.kl for each in known if each.error)):
         raise WorkbenchError(f"{name} loses nothing to {reference.name}. For a recipe, map a smaller file.")
     kept = {key: file.tensors.get(key, tensor) for key, tensor in reference.tensors.items() if key not in choices}
@@ -142,8 +159,6 @@ def suggest(reference: GGUFFile, file: GGUFFile, name: str, known: Sequence[Sens
     options = [] if all(reference.tensors[key].quant in FLOATS for key in chosen) else [["--allow-requantize"]]
     if isinstance(file_type := file.metadata.get("general.file_type"), int):  # or it would be labelled as BASE
         options.append(["--override-kv", f"general.file_type=int:{file_type}"])
-    return Recipe(
-        reference.name, name, fixed + sum(choice.size for choice in chosen.values()),
-        sum(choice.kl for choice in chosen.values()) / kl, {key: quant.name for key, quant in types.items()}, options,
-        reference.paths[0].absolute(),
-    )  # fmt: skip
+    size, new_kl = fixed + sum(each.size for each in chosen.values()), sum(each.kl for each in chosen.values())
+    by_name = {key: quant.name for key, quant in types.items()}
+    return Recipe(reference.name, name, size, new_kl / kl, by_name, options, reference.paths[0].absolute())

@@ -1,1 +1,0 @@
-"""Many files, faults and jobs in one table, here or on a Dask cluster."""
