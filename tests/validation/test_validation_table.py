@@ -65,6 +65,12 @@ def test_four_of_ten_against_five_is_too_few_to_tell(model, data, monkeypatch):
     assert flips == {"mmlu_anatomy/0": "gained", "mmlu_anatomy/4": "lost", "mmlu_anatomy/5": "lost"}
 
 
+def test_likelihoods_of_nan_earn_no_marks(model, data, monkeypatch):
+    script(monkeypatch, lambda model, request: (np.nan if model.faults else -float(request.idx), False))
+    table = validate(model, faults="norm_plus_one", tasks="mmlu_anatomy", data=data).table
+    assert table.score[0] == 0.7 and np.isnan(table.score[1]) and list(table.verdict) == ["baseline", "worse"]
+
+
 def test_gibberish_is_counted_and_outputs_stay_text(model, data, monkeypatch):
     script(monkeypatch, lambda model, _: "<b>|, " * 30 if model.faults else "A walrus likes rain.")
     validation = validate(model, faults="norm_plus_one", tasks="ifeval", limit=2, data=data)

@@ -52,7 +52,7 @@ class Score:
 
     @property
     def value(self) -> float:
-        return self.metrics[self.metric]
+        return self.metrics[self.metric] if self.finite else math.nan
 
     @cached_property
     def marks(self) -> list[float] | None:
@@ -61,7 +61,7 @@ class Score:
         numbers = all(isinstance(value, int | float) for value in values)
         return list(map(float, values)) if numbers and math.isclose(sum(values) / len(values), self.value) else None
 
-    @property
+    @cached_property
     def finite(self) -> bool:
         """If not, the score means nothing: of NaN likelihoods the first is taken, and that is right now and then."""
         return not any(
