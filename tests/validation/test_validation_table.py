@@ -71,6 +71,13 @@ def test_likelihoods_of_nan_earn_no_marks(model, data, monkeypatch):
     assert table.score[0] == 0.7 and np.isnan(table.score[1]) and list(table.verdict) == ["baseline", "worse"]
 
 
+def test_a_task_with_nothing_to_score_is_no_pass(model, data, monkeypatch):
+    monkeypatch.setattr("workbench.measure.evaluation.harness.has_sentence_data", lambda: False)
+    (data / "input_data.jsonl").write_text(json.dumps(INSTRUCTIONS[2]))
+    validation = validate(model, faults="norm_plus_one", tasks="ifeval", data=data)
+    assert validation.undecided and "Not checked: ifeval" in validation.summary
+
+
 def test_gibberish_is_counted_and_outputs_stay_text(model, data, monkeypatch):
     script(monkeypatch, lambda model, _: "<b>|, " * 30 if model.faults else "A walrus likes rain.")
     validation = validate(model, faults="norm_plus_one", tasks="ifeval", limit=2, data=data)

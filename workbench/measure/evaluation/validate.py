@@ -243,6 +243,6 @@ def validate(
         [note for note in dict.fromkeys([*notes, method_note(margin)]) if note],
         lines,
         checked=list(dict.fromkeys(line.benchmark for line in lines if line.verdict != UNPAIRED)),
-        unchecked=[*left_out(expected, lines), *(each for each in evaluations[0].unchecked if not each.essential)],
+        unchecked=[*left_out(expected, lines), *evaluations[0].unchecked],
         backend=", ".join(dict.fromkeys(str(each.backend) for each in evaluations)),
     )
