@@ -9,7 +9,7 @@ import warnings
 
 import typer
 
-from workbench.cli import diagnosing, notebooks, running, validating  # noqa: F401 (each adds its commands)
+from workbench.cli import diagnosing, notebooks, running  # noqa: F401 (each adds its commands)
 from workbench.cli.common import app
 from workbench.errors import WorkbenchError, explaining_a_full_card, one_line
 
