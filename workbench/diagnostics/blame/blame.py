@@ -30,6 +30,7 @@ from workbench.runners.server import Server
 RUNNERS_UP = 3  # that are replayed to the end, so that their figures compare with the winner's
 QUOTED_PROMPT = 80  # characters
 CURVE_FACTORS = (0.5, 0.7, 0.85, 0.95, 1, 1.05, 1.18, 1.4, 2)
+BY_COUNT: dict[int, Answer] = {0: "unknown", 1: "fault"}  # of the faults that explain a conflict
 OPTIONAL_BOS = "The chat template writes no BOS. llama.cpp adds one; transformers and vLLM do not, and mean not to."
 
 
@@ -133,7 +134,7 @@ def conclude(trials: Trials, samples: Mapping[str, Sample], tidied: Sequence[str
 def joined(replayed: Answer, named: list[str], conflicts: list[str], audited: list[str]) -> tuple[Answer, list[str]]:
     """The verdict and its faults, from the replay and the audit together."""
     if replayed == "healthy" and conflicts:
-        return "ambiguous" if audited[1:] else "fault" if audited else "unknown", audited
+        return BY_COUNT.get(len(audited), "ambiguous"), audited
     return replayed, list(dict.fromkeys(named + (audited if replayed == "fault" and len(audited) == 1 else [])))
 
 

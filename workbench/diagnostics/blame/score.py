@@ -8,7 +8,6 @@ hypothesis and position, from a second run with other rounding: a fault can make
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -47,18 +46,6 @@ ODDS_NOISE = 1.5  # log-odds take the noise of two logits, the token's and its r
 CONTENDERS, BINS, BIN = 64, 256, 0.125  # the softmax is summed over so many tokens, and the rest in bins of logits
 
 
-class Reading(NamedTuple):
-    """What a hypothesis makes of one route. Each array has a row for each token."""
-
-    route: Route
-    gaps: Tensor  # from the top logit down to each contender's
-    counts: Tensor  # how many tokens each contender stands for
-    logit_gaps: Tensor  # the gap of the chosen token
-    logprobs: np.ndarray  # of the chosen token, before any penalty
-    noise: np.ndarray  # the standard deviation of what rounding does to the top-k logits
-    favourites: list[int]  # the token that the hypothesis would have printed
-
-
 def route_logits(model: Model, route: Route) -> Iterator[tuple[int, Tensor]]:
     """Yields a few tokens' logits at a time, with the index of the first."""
     logits = model.run([then_decoded(route.prompt, route.tokens[:-1])])
@@ -75,7 +62,7 @@ def choices(model: Model, route: Route, first: int, logits: Tensor) -> tuple[Ten
 
 
 def contenders(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's gaps and counts: the top-k tokens one by one, and the rest as a histogram."""
+    """Each row's gaps from the top logit, and how many tokens lie at each: the top-k singly, and the rest in bins."""
     gaps = logits.amax(1, keepdim=True) - logits
     top_k, tokens = gaps.topk(min(CONTENDERS, gaps.shape[1]), largest=False)
     bins = (gaps / BIN).round().clamp(max=BINS).long().scatter(1, tokens, BINS)
@@ -84,17 +71,21 @@ def contenders(logits: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([top_k, centres], 1), torch.cat([torch.ones_like(top_k), counts], 1)
 
 
-def read(model: Model, rough: Model, route: Route) -> Reading:
-    """Runs the route twice: as exactly as the back end can, and as roughly as engines do."""
-    chunks = []
-    for (first, logits), (_, noisy) in zip(route_logits(model, route), route_logits(rough, route), strict=True):
-        top_k, tokens = logits.topk(TOP_K)
-        noise = (noisy.gather(1, tokens) - top_k).std(1)
-        logprobs = logits.log_softmax(1)[range(len(logits)), route.tokens[first : first + len(logits)]]
-        logits, logit_gaps = choices(model, route, first, logits)
-        chunks.append((*contenders(logits), logit_gaps, logprobs, noise, logits.argmax(1)))
-    gaps, counts, logit_gaps, logprobs, noise, favourites = map(torch.cat, zip(*chunks, strict=True))
-    return Reading(route, gaps, counts, logit_gaps, logprobs.numpy(), noise.numpy(), favourites.tolist())
+class Reading:
+    """What a hypothesis makes of one route, run as exactly as the back end can, and as roughly as engines do."""
+
+    def __init__(self, model: Model, rough: Model, route: Route) -> None:
+        chunks = []
+        for (first, logits), (_, noisy) in zip(route_logits(model, route), route_logits(rough, route), strict=True):
+            top_k, tokens = logits.topk(TOP_K)
+            noise = (noisy.gather(1, tokens) - top_k).std(1)
+            logprobs = logits.log_softmax(1)[range(len(logits)), route.tokens[first : first + len(logits)]]
+            logits, logit_gaps = choices(model, route, first, logits)
+            chunks.append((*contenders(logits), logit_gaps, logprobs, noise, logits.argmax(1)))
+        self.gaps, self.counts, self.logit_gaps, logprobs, noise, favourites = map(torch.cat, zip(*chunks, strict=True))
+        self.route, self.favourites = route, favourites.tolist()  # the tokens that the hypothesis would have printed
+        self.logprobs = logprobs.numpy()  # of the chosen tokens, before any penalty
+        self.noise = noise.numpy()  # the standard deviation of what rounding does to the top-k logits
 
 
 def choice_terms(reading: Reading, temperatures: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.diagnostics.blame.replay import MOST_COST, Opening, Replayer, Routes, prompt_ids
 from workbench.diagnostics.blame.samples import Sample
-from workbench.diagnostics.blame.score import Evidence, Reading, choices, read, route_logits
+from workbench.diagnostics.blame.score import Evidence, Reading, choices, route_logits
 from workbench.display.progress import progress
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, FaultSpec
@@ -164,7 +164,7 @@ class Trials(Search):
         """Those that cost about as little as the leader."""
         behind, first = self.behind(self.ranked[0], self.tying), Opening(self.replayer.groups[0][0], OPENING)
 
-        def ties(hypothesis: Hypothesis) -> bool:
+        def keeps_up(hypothesis: Hypothesis) -> bool:
             if hypothesis not in self.routes and not behind(self.partial.get(hypothesis, Routes())):
                 self.partial[hypothesis] = self.replayer.replay(self.build(hypothesis), behind, first)
                 if not self.partial[hypothesis].lost:
@@ -172,12 +172,12 @@ class Trials(Search):
             return hypothesis in self.routes and not behind(self.routes[hypothesis])
 
         each = progress(list(dict.fromkeys(hypotheses)), "Looking for ties")
-        return [hypothesis for hypothesis in each if self.attempt(ties, hypothesis) is True]
+        return [hypothesis for hypothesis in each if self.attempt(keeps_up, hypothesis) is True]
 
     def readings(self, hypothesis: Hypothesis, routes: Routes) -> list[Reading]:
         model = self.build(hypothesis)
         rough = roughly(replace(model, backend=self.fast))
-        return [read(model, rough, route) for route in routes.values()]
+        return [Reading(model, rough, route) for route in routes.values()]
 
     def weigh(self, hypothesis: Hypothesis, routes: Routes) -> Evidence:
         return Evidence(self.readings(hypothesis, routes), self.temperatures)

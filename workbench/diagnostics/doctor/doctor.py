@@ -10,7 +10,7 @@ from workbench.arguments import public
 from workbench.diagnostics.doctor import header
 from workbench.diagnostics.doctor.ablation import framings, perplexity
 from workbench.diagnostics.doctor.result import NO_OFFSET, Checkup, Finding
-from workbench.diagnostics.doctor.scan import DEAD_ROWS, check_unused, check_values, scan
+from workbench.diagnostics.doctor.scan import DEAD_ROWS, Scan, check_unused, check_values
 from workbench.diagnostics.doctor.suspects import Suspect, nominees, shifted_norms, wild_values
 from workbench.diagnostics.inspect import find_norms
 from workbench.diagnostics.probes import FLUENT
@@ -107,7 +107,7 @@ class Examiner:
         readable = {name: t for name, t in self.file.tensors.items() if t.quant in DECODABLE and t.data.size}
         wild, unused = list[tuple[float, Suspect]](), set(beside_the_model(self.file))
         for name, tensor in progress(readable.items(), "Reading tensors"):
-            found = scan(name, tensor)
+            found = Scan(name, tensor)
             self.findings += check_unused(found) if name in unused else check_values(found, spare)
             wild += wild_values(found)
         self.checked.append(f"the values of {len(readable)} tensors")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,21 +22,17 @@ DEAD_ROWS = "Training leaves such rows."
 DOWNLOAD_PIECE = 1 << 18  # values; an encoder has constants of any value, but no empty tensor as large as this
 
 
-@dataclass(frozen=True, eq=False)
 class Scan:
-    name: str
-    tensor: QuantizedTensor
-    peaks: np.ndarray  # [rows, groups]: the largest magnitude in each group of up to 32 weights; NaN if one is NaN
-
-    @property
-    def group(self) -> int:
-        return self.tensor.columns // self.peaks.shape[1]
-
-    @property
-    def typical_peak(self) -> float:
+    def __init__(self, name: str, tensor: QuantizedTensor) -> None:
+        self.name, self.tensor, self.group = name, tensor, math.gcd(tensor.columns, 32)
+        peaks = []
+        for part in tensor.slices():
+            peaks.append(np.abs(part.values()).reshape(part.rows, -1, self.group).max(-1))
+            part.release()
+        self.peaks = np.concatenate(peaks)  # [rows, groups]: the largest magnitude in each group; NaN if one is NaN
         sample = self.peaks.ravel()[:: 1 + self.peaks.size // 100_000]
         sample = sample[(sample > 0) & np.isfinite(sample)]
-        return float(np.median(sample)) if len(sample) else math.inf
+        self.typical_peak = float(np.median(sample)) if len(sample) else math.inf
 
     def where(self, rows: np.ndarray) -> str:
         if len(self.tensor.shape) == 1:
@@ -49,15 +44,6 @@ class Scan:
     def wild(self, limit: float) -> str:
         where, peak = self.where(np.flatnonzero((self.peaks > limit).any(1))), self.peaks.max()
         return f"Wild values{where} reach {peak:.3g}, where the typical block peaks at {self.typical_peak:.3g}."
-
-
-def scan(name: str, tensor: QuantizedTensor) -> Scan:
-    group = math.gcd(tensor.columns, 32)
-    peaks = []
-    for part in tensor.slices():
-        peaks.append(np.abs(part.values()).reshape(part.rows, -1, group).max(-1))
-        part.release()
-    return Scan(name, tensor, np.concatenate(peaks))
 
 
 def check_zeros(found: Scan, spare_rows: np.ndarray) -> Iterator[Finding]:

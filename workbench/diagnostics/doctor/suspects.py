@@ -30,6 +30,8 @@ Tensors = Mapping[str, QuantizedTensor]
 Change = Mapping[str, Callable[[QuantizedTensor], QuantizedTensor]]  # what to do to each of some tensors, by name
 Order = Callable[[int, int], np.ndarray]  # from a tensor's rows and heads to the order that mends it
 OUTLYING = 40  # times the typical peak. Healthy models have such values too, and get worse without them.
+MOST_WILD_BLOCKS = 256  # more are no accident, but how the tensor is
+OUTLIERS, PROMISING = 5, 0.4  # so many norms count as outliers, if they lie about 1 from their neighbours
 MOST_GROUPS = 256  # twice the heads of the widest models
 FEWEST_NORMS, MOST_WILD = 12, 4  # the suspects of each kind that even a large model is put through
 
@@ -87,7 +89,8 @@ def one_norm_shifted(norms: list[Norm], most: int) -> Iterator[Suspect]:
         return float((abs(gap) - abs(gap - excess)) / (1 + abs(gap - excess)))
 
     for rank, (norm, excess) in enumerate(sorted(product(norms, (1, -1)), key=lambda pair: -promise(*pair))[:most]):
-        yield replace(shifted_norms([norm], excess), outlier=rank < 5 and 0.4 < promise(norm, excess) < np.inf)
+        outlier = rank < OUTLIERS and PROMISING < promise(norm, excess) < np.inf
+        yield replace(shifted_norms([norm], excess), outlier=outlier)
 
 
 def wild_values(found: Scan) -> Iterator[tuple[float, Suspect]]:
@@ -101,7 +104,7 @@ def wild_values(found: Scan) -> Iterator[tuple[float, Suspect]]:
         data.reshape(len(data), units, -1)[rows, groups * units // groups_in_row] = 0
         return QuantizedTensor(tensor.quant, tensor.shape, data)
 
-    if len(found.tensor.shape) > 1 and 0 < len(rows) <= 256:
+    if len(found.tensor.shape) > 1 and 0 < len(rows) <= MOST_WILD_BLOCKS:
         yield found.peaks.max() / found.typical_peak, Suspect(found.name, found.wild(limit), {found.name: blank}, None)
 
 
