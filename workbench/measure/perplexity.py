@@ -18,6 +18,7 @@ from workbench.engine.cache import check_fits
 from workbench.errors import WorkbenchError, explained
 from workbench.files.source import Source
 from workbench.model import LOGIT_ROWS, Model, as_model, build
+from workbench.numerics.logits import kl_divergence
 from workbench.numerics.statistics import exp
 from workbench.result import Verdict, result
 from workbench.text.tokenizer import only_in_turn, turn_opening
@@ -164,7 +165,7 @@ def log_probs(model: Model, states: Tensor) -> Iterator[Tensor]:
 def by_token(p: Tensor, q: Tensor, targets: Tensor) -> Tensor:
     """The fields of a Divergence, from the reference's log-probabilities and the model's."""
     q, targets = q.to(p.device), targets.to(p.device)[:, None]
-    kl = (p - q).mul_(p.exp()).masked_fill_(p <= LEAST_LOG_PROB, 0).sum(1)
+    kl = kl_divergence(p, q, LEAST_LOG_PROB)
     return torch.stack([kl, p.argmax(1) == q.argmax(1), -q.gather(1, targets)[:, 0], -p.gather(1, targets)[:, 0]])
 
 
