@@ -14,6 +14,7 @@ from workbench.diagnostics.probes import opening, paragraphs, probe
 from workbench.diagnostics.symptoms import symptoms
 
 LANGUAGES = sorted(path.stem for path in (ROOT / "data/udhr").glob("*.txt"))
+MANUALS_SEED = 2026  # of the draws whose rates docs/judge.md gives
 
 
 @pytest.mark.parametrize(
@@ -153,21 +154,25 @@ def test_a_really_broken_model_is_caught_and_a_sound_one_is_not():
         for each in made
         if len(each.ids) >= 8 and model.losses(each.prompt_ids + each.ids, len(each.prompt_ids)).mean() > 5
     ]
-    assert len(broken) >= 50 and judge_cases.flagged(broken) >= 0.95
+    assert len(broken) >= 50 and len([text for text in broken if not wb.judge(text).gibberish]) <= 1
     assert judge_cases.flagged([each.text for each in model.generate_many(prompts, 40, 0.8, top_k=40, seed=0)]) == 0
 
 
 @pytest.mark.benchmark
 def test_real_texts_are_seldom_accused():
-    shares = {kind: judge_cases.flagged(texts) for kind, texts in judge_cases.real_texts(random.Random(1)).items()}
+    shares = {
+        kind: judge_cases.flagged(texts) for kind, texts in judge_cases.real_texts(random.Random(MANUALS_SEED)).items()
+    }
     assert {kind: share for kind, share in shares.items() if share > 0.01} == {}
 
 
 @pytest.mark.benchmark
 def test_each_kind_of_junk_is_caught():
-    shares = {kind: judge_cases.flagged(texts) for kind, texts in judge_cases.junk_texts(random.Random(1)).items()}
+    shares = {
+        kind: judge_cases.flagged(texts) for kind, texts in judge_cases.junk_texts(random.Random(MANUALS_SEED)).items()
+    }
     shares.pop("Cyrillic pieces", None)  # which the verdict says that it has not checked
-    assert {kind: share for kind, share in shares.items() if share < 0.98} == {}
+    assert {kind: share for kind, share in shares.items() if share < 0.99} == {}
 
 
 def test_a_text_in_another_script_is_not_said_to_be_no_salad():

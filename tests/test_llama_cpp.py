@@ -216,6 +216,7 @@ def tool(name, *words, **options):
     return subprocess.run([peer(f"llama/bin/llama-{name}"), *map(str, words)], check=True, **merged, **options).stdout
 
 
+@pytest.mark.benchmark
 def test_what_the_real_tools_write(tmp_path):
     good, text = peer("models/smol-f16.gguf"), "The capital of France is Paris, and of Italy, Rome. "
     layer, change = SMOL_BUGS["blk.17.attn_k.weight"]
