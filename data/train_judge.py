@@ -2,7 +2,7 @@
 
     python data/train_judge.py FOLDER OUTPUTS VOCABULARY...
 
-FOLDER holds real text: docs/judge.md lists what was used. OUTPUTS is the training part from judge_outputs.py.
+FOLDER holds real text: data/README.md lists what was used. OUTPUTS is the training part from judge_outputs.py.
 A vocabulary is a GGUF or a SentencePiece model, and the first is that of the outputs.
 """
 

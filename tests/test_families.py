@@ -66,7 +66,7 @@ def test_the_manuals_record_is_all_that_a_family_needs(tmp_path, monkeypatch):
     path, ids = checkpoints.write(tmp_path / "m.gguf", "new", source), list(range(300, 340))
     keys = {key.replace("mistral3", "new"): value for key, value in open_gguf(path).encoded.items()}
     keys = dict.fromkeys(open_gguf(path).encoded) | keys | {"general.architecture": "new"}
-    (new,) = eval(record.replace('"mistral3"', '"new"'), vars(families))
+    new = eval(record.replace('"mistral3"', '"new"'), vars(families))
     monkeypatch.setitem(families.FAMILIES, "new", new)
     model = wb.load(edited(tmp_path / "new.gguf", path, keys))
     assert (model.logits(ids) - source(torch.tensor([ids])).logits[0]).abs().max() < 1e-3
