@@ -14,7 +14,7 @@ from support import ROOT, SHARED, peer
 import workbench as wb
 from workbench.faults.fault import FaultSpec
 from workbench.runners.checkpoint import open_checkpoint
-from workbench.runners.engines import transformers_engine
+from workbench.runners.opening import open_runner
 
 pytestmark = pytest.mark.benchmark
 BLAME = runpy.run_path(str(ROOT / "tools/blame_benchmark.py"))
@@ -69,7 +69,7 @@ def test_check_on_bugs_that_are_in_no_table(tmp_path):
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16])
 def test_check_passes_transformers_on_a_real_model(kind):
     model = hf.AutoModelForCausalLM.from_pretrained(peer("models/smol"), dtype=kind)
-    assert wb.check(peer("models/smol-f16.gguf"), transformers_engine(model).run).ok
+    assert wb.check(peer("models/smol-f16.gguf"), open_runner(model).logits).ok
 
 
 @pytest.mark.parametrize(("kind", "passes"), [(torch.float16, True), (torch.bfloat16, False)])
@@ -78,7 +78,7 @@ def test_check_does_not_accuse_a_cache_of_16_bits(kind, passes):
     for name, module in model.named_modules():
         if name.endswith(("k_proj", "v_proj")):
             wrong_engines.after(module, lambda x: x.to(kind).float())
-    result = wb.check(peer("models/smol-f16.gguf"), transformers_engine(model).run)
+    result = wb.check(peer("models/smol-f16.gguf"), open_runner(model).logits)
     assert (result.ok, result.stage) == (passes, None)
 
 

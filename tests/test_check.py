@@ -12,7 +12,7 @@ from wrong_engines import wrong
 
 import workbench as wb
 from workbench.kernels.quantized import Quant
-from workbench.runners.engines import own_engine, transformers_engine
+from workbench.runners.opening import open_runner
 
 CONTEXT = 100
 SAVED = ROOT / "tests/stored/baseline-1.npz"  # of specimen:gemma2, with a context of 100
@@ -27,7 +27,7 @@ def llama(tmp_path_factory):
 
 def bare(model, *faults):
     """A function, which says nothing of its precision."""
-    return own_engine(model.on("reference").with_fault(*faults)).run
+    return open_runner(model.on("reference").with_fault(*faults)).logits
 
 
 def last_only(engine):
@@ -35,7 +35,7 @@ def last_only(engine):
 
 
 def test_a_sound_engine_passes(llama):
-    result = wb.check(llama[1], transformers_engine(llama[0]).run, context=CONTEXT)
+    result = wb.check(llama[1], open_runner(llama[0]).logits, context=CONTEXT)
     assert (result.ok, result.stage, result.faults, result.precision) == (True, None, [], "float32")
     assert list(result.table["stage"]) == ["single_token", "mask", "attention", "cache", "long_context"]
 
@@ -48,7 +48,7 @@ def test_sound_engines_of_every_family_pass(tmp_path, case, kind):
     path = checkpoints.write(tmp_path / "m.gguf", case, source)
     source.save_pretrained(tmp_path)
     engine = type(source).from_pretrained(tmp_path, dtype=kind, attn_implementation="eager")
-    assert wb.check(path, transformers_engine(engine).run, context=CONTEXT)
+    assert wb.check(path, open_runner(engine).logits, context=CONTEXT)
 
 
 @pytest.mark.slow
@@ -60,7 +60,7 @@ def test_our_own_kernels_pass(source):
 def test_a_checkpoint_is_no_fault_against_its_quantized_file(llama, tmp_path):
     path = checkpoints.write(tmp_path / "m.gguf", "llama3", llama[0], Quant.Q4_0)
     assert wb.check(path, llama[0], context=CONTEXT).precision == "float32"
-    assert wb.check(path, transformers_engine(llama[0]).run, "unquantized", context=CONTEXT).ok
+    assert wb.check(path, open_runner(llama[0]).logits, "unquantized", context=CONTEXT).ok
 
 
 def test_a_checkpoint_as_the_source(llama):
@@ -137,7 +137,7 @@ def test_a_baseline_is_small_and_needs_no_model(gemma2, tmp_path):
         ((SAVED, lambda chunks: None), "array of logits"),
         ((SAVED, lambda chunks: np.zeros((1, 5))), "shape"),
         ((SAVED, lambda: 0), "first probe"),
-        ((SAVED, 3), "An engine is"),
+        ((SAVED, 3), "Give one of.*function"),
         ((SAVED, "nowhere:engine"), "Cannot import"),
         ((SAVED, ROOT / "LICENSE"), "LICENSE"),
         ((SAVED, print, "fp8"), "precision"),

@@ -8,8 +8,8 @@ import torch
 from support import ROOT, edited
 
 import workbench as wb
-from workbench.diagnostics.compare.opening import open_side
 from workbench.numerics.settings import compare_settings
+from workbench.runners.opening import open_runner
 
 IDS = list(range(300, 340))
 TAP = "blk.1.attn_heads"
@@ -96,7 +96,7 @@ def test_settings_that_differ(tmp_path):
 @pytest.mark.parametrize("case", checkpoints.CASES)
 def test_a_sound_conversion_has_its_checkpoints_settings(tmp_path, case):
     source = checkpoints.random_model(case)
-    a, b = (open_side(side).settings() for side in (source, checkpoints.write(tmp_path / "m.gguf", case, source)))
+    a, b = (open_runner(side).settings for side in (source, checkpoints.write(tmp_path / "m.gguf", case, source)))
     assert compare_settings(a, b) == [] and {"rope.base", "scale"} <= {name for name, _ in a.keys() & b.keys()}
 
 

@@ -90,7 +90,7 @@ def test_a_published_model_is_not_accused_of_its_quantization(quant, ok):
 def test_another_pre_tokenizer_fails(tmp_path):
     file = edited(tmp_path / "m.gguf", peer("models/smol-Q8_0.gguf"), keys={"tokenizer.ggml.pre": "llama-bpe"})
     found = wb.compare(peer("models/smol"), wb.llama_cpp(file, build=conda()), text="Hello")
-    assert (found.ok, found.layer) == (False, None) and "the tokenizers part" in found.summary
+    assert (found.ok, found.layer) == (False, None) and "the tokenizers diverge" in found.summary
 
 
 def test_bugs_in_the_graphs_code(tmp_path, monkeypatch):

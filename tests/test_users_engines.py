@@ -9,16 +9,16 @@ import pytest
 from support import ROOT, run
 
 import workbench as wb
-from workbench.runners.importing import imported
+from workbench.runners.function import imported
 
 SAVED = ROOT / "tests/stored/baseline-1.npz"  # of specimen:gemma2, with a context of 100
 SCALED = "from my_settings import SCALE\nrun = lambda: SCALE * {}"
 ENGINE = """
 import workbench as wb
-from workbench.runners.engines import own_engine
+from workbench.runners.opening import open_runner
 from my_settings import SCALE
 
-sound = own_engine(wb.load("specimen:gemma2", "reference")).run
+sound = open_runner(wb.load("specimen:gemma2", "reference")).logits
 
 def run(chunks):
     return sound(chunks) * SCALE * {}

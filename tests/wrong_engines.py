@@ -16,7 +16,7 @@ from transformers.models.llama import modeling_llama as llama
 
 import workbench as wb
 from workbench.runners.checkpoint import open_checkpoint
-from workbench.runners.engines import transformers_engine
+from workbench.runners.opening import open_runner
 
 BUGS = {}  # from a name to the stage that should fail, the layer if it is in one, and what makes it
 
@@ -34,7 +34,7 @@ def wrong(model, name):
     with ExitStack() as stack:
         for change in BUGS[name][2](model):
             stack.enter_context(change)
-        yield transformers_engine(model).run
+        yield open_runner(model).logits
 
 
 def nth(model, layer):

@@ -8,7 +8,7 @@ import pytest
 import workbench
 
 READING = ("sys.modules.get", "sys.modules.keys", "sys.modules.values", "sys.modules.items")
-RELOADS = ("runners", "importing.py")  # it forgets a user's own modules, and never an installed package's
+RELOADS = ("runners", "function.py")  # it forgets a user's own modules, and never an installed package's
 
 
 def patches(source):

@@ -140,7 +140,7 @@ def check(
     """Probe a running engine for the first stage that fails."""
     from workbench.diagnostics.check.baseline import BASELINE
     from workbench.diagnostics.check.result import PROBES
-    from workbench.runners.importing import imported
+    from workbench.runners.function import imported
 
     given = [each for each in (engine, endpoint, answers) if each is not None]
     if given[1:] or not (given or save_probes or save_baseline):

@@ -1,5 +1,6 @@
 """Named places in the forward pass, where a trace records and a fault may interfere."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ UNTRACED = QUERIES, RESULTS = "attn_query", "attn_result"
 def tap_names(layers: int) -> list[str]:
     """In the order of the forward pass."""
     return ["embed", *(f"blk.{layer}.{tap}" for layer in range(layers) for tap in LAYER_TAPS), "output_norm", "logits"]
+
+
+def layer_of(name: str) -> int | None:
+    """Of a tap or a tensor."""
+    return int(found[1]) if (found := re.match(r"blk\.(\d+)\.", name)) else None
 
 
 def hook_points(layers: int) -> list[str]:

@@ -39,12 +39,12 @@ def name_of(hypothesis: Hypothesis) -> str:
 
 def shape_of(hypothesis: Hypothesis) -> frozenset[tuple[str, str | None]]:
     """Its faults and their scopes, without the values."""
-    return frozenset((guess.fault, guess.scope) for guess in hypothesis)
+    return frozenset((spec.fault, spec.scope) for spec in hypothesis)
 
 
 def size_of(hypothesis: Hypothesis) -> tuple[int, int]:
     """Of two hypotheses that fit, the one with fewer faults is named, and then the one with fewer scopes."""
-    return len(hypothesis), sum(guess.scope is not None for guess in hypothesis)
+    return len(hypothesis), sum(spec.scope is not None for spec in hypothesis)
 
 
 def rounded(value: float, digits: int) -> float:
@@ -68,7 +68,7 @@ class Search(ABC):
     halvings, digits = 5, 3  # how far a value is narrowed down
 
     def __init__(self, model: Model, admits: Callable[[Fault], object] = lambda _: True) -> None:
-        self.model, self.gaps = model, dict[str, Skipped]()
+        self.model, self.skipped = model, dict[str, Skipped]()
         self.faults = [f for f in FAULTS.values() if model.config.architecture in f.families and admits(f)]
         self.costs: dict[Hypothesis, float] = {}  # of those that were measured; infinite if cut short
         self.parts, self.build = lru_cache(KEPT_MODELS)(self._parts), lru_cache(KEPT_MODELS)(self._build)
@@ -86,7 +86,7 @@ class Search(ABC):
         """Whether the leader leaves nothing for another round to explain."""
 
     @abstractmethod
-    def worth_a_layer(self, guess: FaultSpec) -> bool:
+    def worth_a_layer(self, spec: FaultSpec) -> bool:
         """From what a fault does in every layer, whether it could be the cause in one."""
 
     @abstractmethod
@@ -111,7 +111,7 @@ class Search(ABC):
         try:
             return step(hypothesis)
         except Unsupported as error:
-            self.gaps[hypothesis[-1].fault] = Skipped(f"the fault {hypothesis[-1].fault}", str(error))
+            self.skipped[hypothesis[-1].fault] = Skipped(f"the fault {hypothesis[-1].fault}", str(error))
         except WorkbenchError:  # it changes nothing in that scope, or the first fault took away what it needs
             pass
         return math.inf
@@ -152,20 +152,20 @@ class Search(ABC):
     def pairs(self, base: Hypothesis) -> Iterator[Hypothesis]:
         others = [fault for fault in self.faults if not fault.misreads and fault.name != base[0].fault]
         others.sort(key=lambda fault: not fault.stage)
-        return ((*base, guess) for fault in others for guess in [*self.plain(fault), *self.few_forms(fault)])
+        return ((*base, spec) for fault in others for spec in [*self.plain(fault), *self.few_forms(fault)])
 
     def rounds(self) -> Iterator[tuple[str, Iterable[Hypothesis]]]:
         text = [fault for fault in self.faults if fault.stage]
         quick = [fault for fault in self.faults if not (fault.stage or fault.misreads)]
         slow = [fault for fault in self.faults if fault.misreads]
         for doing, faults in ("the text's way in and out", text), ("the arithmetic", quick), ("the weights", slow):
-            yield doing, ((guess,) for fault in faults for guess in self.forms(fault))
+            yield doing, ((spec,) for fault in faults for spec in self.forms(fault))
 
         scoped = [(fault, scope) for fault in quick + slow if not fault.phase for scope in self.phases(fault)]
         scoped += [
             (fault, scope) for fault in slow if not fault.values for scope in type_scopes(self.model.parts, fault)
         ]
-        yield "scopes", ((guess,) for f, at in scoped for guess in [*self.plain(f, at), *self.few_forms(f, at)])
+        yield "scopes", ((spec,) for f, at in scoped for spec in [*self.plain(f, at), *self.few_forms(f, at)])
 
         for base in [h for h in self.ranked if len(h) == 1 and self.worth_a_second(h)][:PAIRED]:
             yield "pairs", self.pairs(base)
@@ -199,17 +199,17 @@ class Search(ABC):
 
     def fit(self, hypothesis: Hypothesis, index: int) -> Hypothesis:
         """Narrows down one fault's value: along the values that it lists, and then by halving the gaps beside it."""
-        guess, fault = hypothesis[index], FAULTS[hypothesis[index].fault]
-        if not isinstance(guess.value, int | float) or not (grid := numbers(fault)) or not self.costs[hypothesis]:
+        spec, fault = hypothesis[index], FAULTS[hypothesis[index].fault]
+        if not isinstance(spec.value, int | float) or not (grid := numbers(fault)) or not self.costs[hypothesis]:
             return hypothesis
 
         def with_value(value: float) -> Hypothesis:
-            return *hypothesis[:index], guess._replace(value=value), *hypothesis[index + 1 :]
+            return *hypothesis[:index], spec._replace(value=value), *hypothesis[index + 1 :]
 
         def between(a: float, b: float) -> float:
             return (a + b) // 2 if fault.whole else rounded(math.sqrt(a * b), self.digits)
 
-        best = guess.value
+        best = spec.value
         values = {best, *grid, grid[0] * BEYOND_THE_GRID ** (1 if grid[0] < 0 else -1), grid[-1] * BEYOND_THE_GRID}
         for _ in range(self.halvings + len(grid)):
             below = max((value for value in values if value < best), default=best)

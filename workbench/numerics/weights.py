@@ -1,13 +1,15 @@
 """How two tensors of the same name differ."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from workbench.display.progress import progress
+from workbench.engine.parts import Parts
 from workbench.kernels.quantized import CODEBOOKS, Quant, QuantizedTensor
 from workbench.runners.rounding import rounding_error
 
@@ -24,7 +26,10 @@ class WeightDifference:
     name: str
     difference: str
     error: float | None = None  # relative to A
-    floor: float | None = None  # the most that the two types' rounding explains
+    tolerance: float | None = None  # the most that the two types' rounding explains
+    offset: float = 0.0  # B is A plus this,
+    scale: float = 1.0  # or A times this,
+    update: float = 0.0  # or A with a change of this relative size under the rounding
 
     @property
     def explained(self) -> bool:
@@ -68,8 +73,8 @@ def hidden_update(a: QuantizedTensor, b: QuantizedTensor) -> float:
     rows = max(1, SAMPLED_WEIGHTS // 8 // a.columns)
     starts = range(0, a.rows, max(rows, a.rows // 8))
     fine, coarse = (
-        torch.from_numpy(np.concatenate([side.view(start, start + rows).values() for start in starts])).view(-1, group)
-        for side in sorted((a, b), key=lambda side: rounding_error(side.quant))
+        torch.from_numpy(np.concatenate([each.view(start, start + rows).values() for start in starts])).view(-1, group)
+        for each in sorted((a, b), key=lambda each: rounding_error(each.quant))
     )
     fine, order = fine.sort(1)
     gaps = fine.diff(dim=1)[(coarse.gather(1, order).diff(dim=1) < 0) & (fine.diff(dim=1) > 0)]
@@ -87,13 +92,19 @@ def row_moments(a: QuantizedTensor, b: QuantizedTensor) -> np.ndarray:
     return np.concatenate(sums, axis=1)
 
 
-def rows_moved(a: QuantizedTensor, b: QuantizedTensor, floor: float) -> bool:
+def stray_rows(moments: np.ndarray, tolerance: float) -> np.ndarray:
+    """Whether each row is far off. One row's error may be twice the whole tensor's."""
+    _, _, size, _, error = moments
+    return ~(error <= (2 * tolerance) ** 2 * np.maximum(size, size.mean()))
+
+
+def rows_moved(a: QuantizedTensor, b: QuantizedTensor, tolerance: float) -> bool:
     """Whether each of B's first rows is some row near the top of A."""
     if len(a.shape) == 1:
-        return np.allclose(np.sort(a.values()), np.sort(b.values()), rtol=floor, atol=0)
+        return np.allclose(np.sort(a.values()), np.sort(b.values()), rtol=tolerance, atol=0)
     x, y = torch.from_numpy(a.view(0, 4096).values()).double(), torch.from_numpy(b.view(0, 256).values()).double()
     distances, nearest = torch.cdist(y, x).min(dim=1)
-    return bool(distances.norm() <= floor * y.norm() and (nearest != torch.arange(len(y))).any())
+    return bool(distances.norm() <= tolerance * y.norm() and (nearest != torch.arange(len(y))).any())
 
 
 def classify(name: str, a: QuantizedTensor, b: QuantizedTensor) -> WeightDifference:
@@ -106,40 +117,45 @@ def classify(name: str, a: QuantizedTensor, b: QuantizedTensor) -> WeightDiffere
     rows = row_moments(a, b)
     _, d, aa, ad, dd = map(float, rows.sum(1))
     aa, count, typical = aa or math.ulp(1), a.rows * a.columns, math.hypot(*map(rounding_error, (a.quant, b.quant)))
-    error, floor, offset, stretch = math.sqrt(dd / aa), ALLOWANCE * typical, d / count, ad / aa
+    error, tolerance, offset, stretch = math.sqrt(dd / aa), ALLOWANCE * typical, d / count, ad / aa
 
     def within_noise(squares: float, scale: float = 1.0) -> bool:
-        return squares <= (floor * max(1.0, abs(scale))) ** 2 * aa + 1e-6 * dd
+        return squares <= (tolerance * max(1.0, abs(scale))) ** 2 * aa + 1e-6 * dd
 
     # An offset or a scale can hide under a coarse type's noise, but noise averages out and they do not.
-    chance = 5 * floor / math.sqrt(count)
+    chance, scale = 5 * tolerance / math.sqrt(count), 1 + stretch
+    found = partial(WeightDifference, name, error=error, tolerance=tolerance)
     if not math.isfinite(error):
-        difference = "NaN or infinite values"
-    elif dd == 0:
-        difference = IDENTICAL
-    elif abs(offset) > (floor / 4 + chance) * math.sqrt(aa / count) and within_noise(dd - d * offset):
-        difference = f"constant offset of {offset:+.4g}"
-    elif abs(stretch) > 3 * typical**2 + min(floor, 0.002) + chance and within_noise(dd - ad * stretch, 1 + stretch):
-        difference = "all zero in B" if abs(1 + stretch) < 1e-6 else f"scale of {1 + stretch:.4g}"
-    elif within_noise(dd):
-        strays = (rows[4] > (2 * floor) ** 2 * np.maximum(rows[2], aa / a.rows)).sum()
-        if strays:
-            difference = f"other values in {strays:,} row{'s' if strays > 1 else ''}"
-        elif update := hidden_update(a, b):
-            difference = f"an update of about {float(f'{update:.1g}'):.1%} under the rounding"
-        else:
-            difference = NOISE
-    else:
-        difference = "row order" if rows_moved(a, b, floor) else "other values"
-    return WeightDifference(name, difference, error, floor)
+        return found("NaN or infinite values")
+    if dd == 0:
+        return found(IDENTICAL)
+    if abs(offset) > (tolerance / 4 + chance) * math.sqrt(aa / count) and within_noise(dd - d * offset):
+        return found(f"constant offset of {offset:+.4g}", offset=offset)
+    if abs(stretch) > 3 * typical**2 + min(tolerance, 0.002) + chance and within_noise(dd - ad * stretch, scale):
+        return found("all zero in B" if abs(scale) < 1e-6 else f"scale of {scale:.4g}", scale=scale)
+    if not within_noise(dd):
+        return found("row order" if rows_moved(a, b, tolerance) else "other values")
+    if strays := stray_rows(rows, tolerance).sum():
+        return found(f"other values in {strays:,} row{'s' if strays > 1 else ''}")
+    if update := hidden_update(a, b):
+        return found(f"an update of about {float(f'{update:.1g}'):.1%} under the rounding", update=update)
+    return found(NOISE)
 
 
 def compare_weights(a: Mapping[str, QuantizedTensor], b: Mapping[str, QuantizedTensor]) -> Iterator[WeightDifference]:
     a, b = with_scales(a), with_scales(b)
     for name in progress({**b, **a}, "Comparing weights") if a and b else ():
         # A tied model's output matrix is its embedding.
-        x, y = (side.get(name, side["token_embd.weight"] if name == "output.weight" else None) for side in (a, b))
+        x, y = (each.get(name, each["token_embd.weight"] if name == "output.weight" else None) for each in (a, b))
         if x is not None and y is not None:
             yield classify(name, x, y)
         elif not name.startswith("rope_"):  # a checkpoint has them in its config
             yield WeightDifference(name, f"only in {'B' if x is None else 'A'}")
+
+
+def with_weights(parts: Parts, theirs: Mapping[str, QuantizedTensor], names: Sequence[str]) -> Parts:
+    """With another model's tensors of these names, and its scales for them. Its head may be its embedding."""
+    scales = [name.replace(".weight", ".scale") for name in names if name.endswith(".weight")]
+    kept = {name: tensor for name, tensor in parts.tensors.items() if name not in scales}
+    taken = {name: theirs.get(name, theirs["token_embd.weight"]) for name in names}
+    return replace(parts, tensors=kept | taken | {name: theirs[name] for name in scales if name in theirs})

@@ -1,37 +1,37 @@
-"""A transformers checkpoint, and its weights under the GGUF's names and conventions."""
+"""A checkpoint of any architecture, run by transformers."""
 
 import importlib
 import importlib.util
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from workbench.arguments import as_path
+from workbench.engine.cache import CHUNK
 from workbench.engine.memory import room
-from workbench.errors import WorkbenchError
-from workbench.files.conventions import VALUE_COLUMNS, VALUE_HEAD_KINDS, interleaved_rows, value_head_order
-from workbench.files.families import TABLE, Has
+from workbench.engine.run import Chunks
+from workbench.errors import Unsupported, WorkbenchError
 from workbench.kernels.quantized import QuantizedTensor
+from workbench.runners.conversion import FAMILY_OF_TYPE, Conversion
+from workbench.runners.rounding import jitter_of
+from workbench.runners.runner import WINDOW, Can, Options, Settings, path_of
+from workbench.runners.torch_module import Hooks, TorchModule
 
-FAMILY_OF_TYPE = {model_type: family for family in TABLE for model_type in family.checkpoint_types}
-MODEL_SETTINGS = {"hidden_size": "hidden_size", "norm_eps": "rms_norm_eps", "final_softcap": "final_logit_softcapping"}
-LAYER_SETTINGS = {
-    "head_dim": "head_dim",
-    "scale": "scaling",
-    "softcap": "attn_logit_softcapping",
-    "window": "sliding_window",
-}
+CACHE_FIELDS = ("cache", "past_key_values")  # transformers has called it both
+TRACE_WIDTHS = 13  # a layer's taps take about so many times the hidden size
 OWN_CODE = (
     "Install a transformers that has this architecture; or load the model yourself, with trust_remote_code=True if "
     "you trust its code, and give that to wb.compare."
 )
 # Appended to a tokenizer.model, this sets add_dummy_prefix and clears remove_extra_whitespaces, as llama.cpp does.
 SPACED = b"\x1a\x04\x18\x01\x20\x00"
-WEIGHT_NAME = re.compile(r"(?:layers\.(?P<layer>\d+)\.)?(?P<module>.+?)(?P<suffix>\.weight|\.bias)?")
 
 
 def check_room_in_float32(name: str, model: torch.nn.Module) -> None:
@@ -72,113 +72,106 @@ def open_checkpoint(name: str) -> Any:
     return model
 
 
-def sentencepiece_ids(model: Any, texts: list[str], spaced: bool = False) -> list[list[int]] | None:
-    """Runs a lone tokenizer.model itself, since transformers' translation of one does not always give its ids."""
-    folder, settings = Path(model.name_or_path), Path(model.name_or_path, "tokenizer_config.json")
-    if (folder / "tokenizer.json").exists():
+class Checkpoint(TorchModule):
+    takes = "a checkpoint: its folder, hf:owner/repo, or a model of transformers"
+    can = TorchModule.can | Can.TOKENIZE | Can.LOGITS | Can.SIMULATE
+    vocab_size: int
+
+    def __init__(self, given: Any, options: Options) -> None:
+        loaded = isinstance(given, torch.nn.Module)
+        model = given if loaded else open_checkpoint(str(as_path(given)).removeprefix("hf:"))
+        super().__init__(model, options)
+        self.name = f"{Path(model.name_or_path).name or type(model).__name__} (transformers)"
+        config = model.config.get_text_config()
+        self.config, self.vocab_size = config.to_dict(), config.vocab_size
+        self.experts = any("expert" in name for name, _ in model.named_parameters())
+        self.context = getattr(config, "max_position_embeddings", None)
+        if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+            self.context = rope.get("original_max_position_embeddings", self.context)
+        self.changes = {WINDOW: window} if isinstance(window := getattr(config, "sliding_window", None), int) else {}
+        self.conversion = Conversion(model) if config.model_type in FAMILY_OF_TYPE else None
+        # Each layer's taps, and the logits, which transformers gives all at once and copies to cap them.
+        self.width = getattr(config, "hidden_size", 0)
+        self.bytes_per_token = 4 * (len(self.layers) * TRACE_WIDTHS * self.width + 2 * config.vocab_size)
+
+    @staticmethod
+    def recognizes(given: Any) -> bool:
+        if isinstance(given, torch.nn.Module):
+            return hasattr(given, "get_decoder") and hasattr(given, "config")
+        path = path_of(given)
+        return (path / "config.json").exists() if path else isinstance(given, str) and given.startswith("hf:")
+
+    @cached_property
+    def weights(self) -> Mapping[str, QuantizedTensor]:
+        return self.conversion.tensors() if self.conversion else {}
+
+    @property
+    def settings(self) -> Settings:
+        return dict(self.conversion.settings()) if self.conversion else {("hidden_size", None): self.width}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with suppress(OSError, ValueError, ImportError):
+            auto = importlib.import_module("transformers").AutoTokenizer
+            tokenizer = auto.from_pretrained(self.module.name_or_path, trust_remote_code=False)
+            # With no tokenizer files, transformers makes an empty tokenizer from the config.
+            return tokenizer if 2 * len(tokenizer) > self.vocab_size else None
         return None
-    try:
-        message = (folder / "tokenizer.model").read_bytes() + (SPACED if spaced else b"")
-        pieces = importlib.import_module("sentencepiece").SentencePieceProcessor(model_proto=message)
-        config = json.loads(settings.read_text("utf-8-sig")) if settings.exists() else {}
-    except (OSError, RuntimeError, ValueError, ImportError):
-        return None
-    return pieces.encode(texts, add_bos=config.get("add_bos_token", True) and pieces.bos_id() >= 0)
 
+    def by_sentencepiece(self, texts: Sequence[str], appended: bytes = b"") -> list[list[int]] | None:
+        """Runs a lone tokenizer.model itself, since transformers' translation of one does not always give its ids."""
+        folder, settings = Path(self.module.name_or_path), Path(self.module.name_or_path, "tokenizer_config.json")
+        if (folder / "tokenizer.json").exists():
+            return None
+        try:
+            message = (folder / "tokenizer.model").read_bytes() + appended
+            pieces = importlib.import_module("sentencepiece").SentencePieceProcessor(model_proto=message)
+            config = json.loads(settings.read_bytes()) if settings.exists() else {}
+        except (OSError, RuntimeError, ValueError, ImportError):
+            return None
+        plain = pieces.encode(list(texts), add_bos=config.get("add_bos_token", True) and pieces.bos_id() >= 0)
+        added = self.tokenizer.get_added_vocab() if self.tokenizer else ()
+        special = [token for token in added if token.strip()]  # which sentencepiece would spell out
+        return [
+            self.tokenizer.encode(text) if any(token in text for token in special) else ids
+            for text, ids in zip(texts, plain, strict=True)
+        ]
 
-def checkpoint_ids(model: Any, text: str) -> list[int] | None:
-    """Returns the ids of the checkpoint's own tokenizer, if it has one."""
-    import transformers
+    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        if not (ids := self.by_sentencepiece(texts)) and not self.tokenizer:
+            raise Unsupported(f"{self.name} has no tokenizer.")
+        return ids or [self.tokenizer.encode(text) for text in texts]
 
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
-    except (OSError, ValueError, ImportError):
-        return None
-    # With no tokenizer files, transformers makes an empty tokenizer from the config.
-    return tokenizer.encode(text) if 2 * len(tokenizer) > model.config.get_text_config().vocab_size else None
+    def conventions(self, texts: Sequence[str]) -> Mapping[str, list[list[int]]]:
+        return {"BOS": self.tokenize(texts), "leading space": self.by_sentencepiece(texts, SPACED) or []}
 
+    def call(self, ids: Tensor) -> Any:
+        return self.module(input_ids=ids, use_cache=False)
 
-class Checkpoint:
-    def __init__(self, model: Any) -> None:
-        self.model, self.body = model, model.get_decoder()
-        self.config = self.body.config
-        if self.config.model_type not in FAMILY_OF_TYPE:
-            raise WorkbenchError(
-                f"A {self.config.model_type} checkpoint cannot be compared; these can: {', '.join(FAMILY_OF_TYPE)}."
-            )
-        self.family = FAMILY_OF_TYPE[self.config.model_type]
+    def place(self, hooks: Hooks) -> None:
+        if not self.conversion:
+            return super().place(hooks)
+        for index, layer in enumerate(self.layers):
+            self.conversion.record_layer(hooks, f"blk.{index}.", layer)
+        hooks.record("output_norm", self.conversion.body.norm)
 
-    def bytes_per_token(self) -> int:
-        """Returns the rough size of a trace. transformers gives all the logits at once, and copies them to cap them."""
-        layer = 9 * self.config.hidden_size + getattr(self.config, "intermediate_size", 0)
-        return 4 * (len(self.body.layers) * layer + 2 * self.config.vocab_size)
+    @torch.no_grad()
+    def logits(self, chunks: Chunks) -> Tensor:
+        cache, logits = dict[str, Any](), []
+        for chunk in chunks:
+            output = self.module(input_ids=torch.tensor([chunk], device=self.module.device), use_cache=True, **cache)
+            cache = {name: value for name, value in output.items() if name in CACHE_FIELDS}
+            logits.append(output.logits[0])
+        return torch.cat(logits).float().cpu()
 
-    def settings(self) -> Iterator[tuple[tuple[str, int | None], Any]]:
-        """Yields those that a conversion tends to get wrong, by the engine's name for each and its layer."""
-        config = self.config
-        yield ("num_layers", None), len(self.body.layers)
-        yield from (((ours, None), getattr(config, theirs, None)) for ours, theirs in MODEL_SETTINGS.items())
-        for index, layer in enumerate(self.body.layers):
-            if attention := getattr(layer, "self_attn", None):
-                found = {
-                    ours: vars(attention)[name] for ours, name in LAYER_SETTINGS.items() if name in vars(attention)
-                }
-                ropes = config.rope_parameters
-                rope = ropes if "rope_theta" in ropes else ropes[config.layer_types[index]]
-                found["rope.base"] = rope["rope_theta"]
-                if rope["rope_type"] in ("default", "linear", "yarn"):  # a GGUF holds the others as tensors
-                    found["rope.factor"] = 1.0 if rope["rope_type"] == "default" else rope["factor"]
-                yield from (((name, index), value) for name, value in found.items())
-
-    def in_file_order(self, x: Tensor, axis: int, attention: Any) -> Tensor:
-        """Returns Q or K features as the GGUF orders them."""
-        if not self.family.rope_interleaved:
-            return x
-        order = interleaved_rows(x.shape[axis], x.shape[axis] // attention.head_dim)
-        return x.index_select(axis, torch.from_numpy(order).to(x.device))
-
-    def split_qkv(self, fused: Tensor, axis: int, attention: Any) -> tuple[Tensor, ...]:
-        keys = self.config.num_key_value_heads * attention.head_dim
-        return fused.split_with_sizes([fused.shape[axis] - 2 * keys, keys, keys], axis)
-
-    def tensors(self) -> dict[str, QuantizedTensor]:
-        """Returns the weights as the converter would write them and the loader would split them, in float32."""
-        head = self.model.get_output_embeddings().weight
-        weights = {} if head is self.body.embed_tokens.weight else {"output.weight": head}
-        for source, weight in self.body.state_dict().items():
-            match = WEIGHT_NAME.fullmatch(source)
-            if match and (kind := self.family.checkpoint_names.get(match["module"])):
-                prefix = f"blk.{match['layer']}." if match["layer"] else ""
-                layer = self.body.layers[int(match["layer"] or 0)]
-                converted = self.converted(kind + (match["suffix"] or ""), weight.float(), layer)
-                weights |= {prefix + name: value for name, value in converted}
-        return {name: QuantizedTensor.of(weight.detach().float().cpu().numpy()) for name, weight in weights.items()}
-
-    def converted(self, name: str, weight: Tensor, layer: Any) -> Iterator[tuple[str, Tensor]]:
-        """Yields what one weight becomes, with names that have no layer."""
-        kind, transposed = name.partition(".")[0], self.family.has(Has.TRANSPOSED_EXPERTS)
-        if transposed and name.endswith("_exps.weight"):
-            weight = weight.mT
-        if "norm" in kind:
-            yield name, weight + self.family.offset_of(name)
-        elif name in VALUE_HEAD_KINDS and hasattr(layer, "linear_attn"):
-            yield name, delta_net_weight(name, weight, layer.linear_attn)
-        elif kind in ("attn_q", "attn_k"):
-            yield name, self.in_file_order(weight, 0, layer.self_attn)
-        elif kind == "attn_qkv":
-            parts = self.split_qkv(weight, 0, layer.self_attn)
-            yield from zip((name.replace("qkv", letter) for letter in "qkv"), parts, strict=True)
-        elif "gate_up" in kind:
-            halves = (weight[:, ::2], weight[:, 1::2]) if transposed else weight.chunk(2, -2)
-            yield from zip((name.replace("gate_up", half) for half in ("gate", "up")), halves, strict=True)
-        else:
-            yield name, weight[0] if kind == "ffn_gate_inp_shexp" else weight
-
-
-def delta_net_weight(name: str, weight: Tensor, net: Any) -> Tensor:
-    if name == "ssm_a":
-        weight = -weight.exp()  # the checkpoint has the logarithm of the rate
-    elif name == "ssm_conv1d.weight":
-        weight = weight[:, 0]
-    order = value_head_order(name, tuple(weight.shape), net.num_v_heads, net.num_k_heads, net.head_v_dim)
-    return weight[:, order] if name == VALUE_COLUMNS else weight[order]
+    def simulate(self, texts: Sequence[list[int]], precision: str | None) -> Iterator[Tensor]:
+        """Rounding is simulated at the output of each module."""
+        if self.precision != "float32":
+            raise WorkbenchError(f"A reference must be in float32, and this is in {self.precision}. Give its folder.")
+        with Hooks() as hooks:
+            jitter = jitter_of(precision or "float32")
+            for module in self.module.modules() if precision else ():
+                if not list(module.children()):
+                    hooks.watch(module, lambda *call: jitter(call[-1]))
+            runs = [self.forward(ids)[0].cpu() for ids in texts]
+        return (rows for logits in runs for rows in logits.split(CHUNK))

@@ -1,6 +1,6 @@
-"""Runs a transformers model of any architecture a layer at a time, and records what each module and operation gives.
+"""Runs a PyTorch module a layer at a time, and records what each module and operation gives.
 
-Each layer runs twice: as it is, and with the other side's rounding simulated. Their difference is each value's noise.
+Each layer runs twice: as it is, and with the other runner's rounding simulated. Their difference is each value's noise.
 """
 
 import math
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.errors import WorkbenchError
 from workbench.runners.llama_cpp.graph import by_token
 
 PRODUCTS = {"linear", "matmul", "bmm", "addmm", "baddbmm", "grouped_mm", "einsum"}
@@ -24,7 +23,7 @@ REARRANGEMENTS = {
     "view", "reshape", "transpose", "permute", "contiguous", "to", "float", "type_as", "clone", "squeeze", "unsqueeze",
     "flatten", "unflatten", "dropout", "detach", "get",
 }  # fmt: skip
-TOSS_UP = 6.0  # a router's choice can go either way if two scores lie within so many times their noise
+ROUTING_TIE = 6.0  # a router's choice can go either way if two scores lie within so many times their noise
 
 
 @dataclass(eq=False)
@@ -38,7 +37,7 @@ class Value:
     total: float | None = None  # of all its elements, where `rows` has only some
 
 
-class Stage(NamedTuple):
+class LayerTrace(NamedTuple):
     """The embedding, a layer or the head."""
 
     layer: int | None  # -1 for the embedding, None for the head
@@ -50,7 +49,9 @@ class Rounding(NamedTuple):
     in_blocks: bool = False  # and so the same for a token's small features as for its large ones
 
 
-Settle = Callable[[Stage], Tensor | None]  # takes a stage, and may give the rows to go on from in place of its result
+Settle = Callable[
+    [LayerTrace], Tensor | None
+]  # takes a stage, and may give the rows to go on from in place of its result
 
 
 def tensors_in(given: Any) -> Iterator[Tensor]:
@@ -73,14 +74,6 @@ def is_weight(x: Tensor) -> bool:
     return isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)
 
 
-def layers_of(model: Any) -> nn.ModuleList:
-    """Returns the list of modules in the text model that holds the most weights."""
-    lists = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
-    if not lists:
-        raise WorkbenchError(f"A {type(model).__name__} has no list of layers, so it cannot be compared by layer.")
-    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
-
-
 @dataclass
 class Tape:
     """The values of one run of one stage."""
@@ -100,8 +93,8 @@ class Recorder(TorchFunctionMode):
         self.simulating = self.paused = False
         self.random = torch.Generator().manual_seed(0)
         self.simulated: Tensor | None = None  # the last result of the run with rounding
-        self.drift: Tensor | None = None  # what rounding has done to the stream since both sides last shared it
-        self.toss_ups = torch.zeros(tokens, dtype=torch.bool)
+        self.drift: Tensor | None = None  # what rounding has done to the stream since both runners last shared it
+        self.routing_ties = torch.zeros(tokens, dtype=torch.bool)
         self.noise = torch.full([tokens], rounding.error)  # of the last value that was simulated
         self.finished = False  # with the layers
 
@@ -194,31 +187,33 @@ class Recorder(TorchFunctionMode):
         self.drift, self.simulated, self.finished = self.simulated - x, None, self.finished or last
         return None if layer is None else with_first(result, self.close(layer, x, name))
 
-    def find_toss_ups(self) -> None:
+    def find_routing_ties(self) -> None:
         for (scores, count), (rounded, _) in zip(self.exact.routes, self.rounded.routes, strict=False):
             if count < scores.shape[1]:
                 best = scores.topk(count + 1)
                 noise = (rounded - scores).gather(1, best.indices).nan_to_num(0, 0, 0).square().mean(1).sqrt()
-                self.toss_ups |= best.values[:, -2] - best.values[:, -1] < TOSS_UP * noise.clamp(min=noise.median())
+                self.routing_ties |= best.values[:, -2] - best.values[:, -1] < ROUTING_TIE * noise.clamp(
+                    min=noise.median()
+                )
 
     def close(self, layer: int | None, x: Tensor, name: str) -> Tensor:
         """Ends a stage whose result is `x`, and returns what to go on from."""
         result = self.keep(x, name, always=True)
         assert result
         result.is_module = True
-        self.find_toss_ups()
+        self.find_routing_ties()
         for key, value in self.exact.values.items():
             if twin := self.rounded.values.get(key):
                 self.noise = relative(twin.rows - value.rows, value.rows)
             elif value is result and self.drift is not None and layer is not None:
                 self.noise = relative(by_token(self.drift.float().cpu(), self.tokens), value.rows)
-            value.noise = self.noise.masked_fill(self.toss_ups, math.inf)
+            value.noise = self.noise.masked_fill(self.routing_ties, math.inf)
         values, self.exact, self.rounded = list(self.exact.values.values()), Tape(), Tape()
-        shared = self.settle(Stage(layer, values))
+        shared = self.settle(LayerTrace(layer, values))
         if shared is None:
             self.drift = self.jitter(x) - x if layer == -1 else self.drift
             return x
-        self.drift, self.toss_ups, axis = None, torch.zeros_like(self.toss_ups), x.shape.index(self.tokens)
+        self.drift, self.routing_ties, axis = None, torch.zeros_like(self.routing_ties), x.shape.index(self.tokens)
         return shared.view(x.movedim(axis, 0).shape).movedim(0, axis).to(x).contiguous()
 
 
@@ -226,13 +221,15 @@ def relative(difference: Tensor, rows: Tensor) -> Tensor:
     return (difference.norm(dim=1) / rows.norm(dim=1)).nan_to_num(0, 0, 0)
 
 
-def run_stages(model: Any, ids: Sequence[int], widths: set[int], rounding: Rounding, settle: Settle) -> None:
+def walk_layers(
+    model: nn.Module, layers: Sequence[nn.Module], forward: Callable[[], Tensor], tokens: int, widths: set[int],
+    rounding: Rounding, settle: Settle,
+) -> None:  # fmt: skip
     """Gives `settle` each stage in turn, with its values of these widths. Only one stage's are held at a time."""
-    recorder, layers = Recorder(len(ids), widths, rounding, settle), list(layers_of(model))
+    recorder = Recorder(tokens, widths, rounding, settle)
     within = {module for layer in layers for module in layer.modules()}
-    with ExitStack() as undo, torch.no_grad():
-        undo.callback(model.train, model.training)
-        for name, module in list(model.eval().named_modules())[1:]:
+    with ExitStack() as undo:
+        for name, module in list(model.named_modules())[1:]:
             before: list[Callable[..., Any]] = [partial(recorder.enter_module, name)]
             after: list[Callable[..., Any]] = [recorder.leave_module]
             if module in layers or not (module in within or any(True for _ in module.children())):
@@ -244,5 +241,5 @@ def run_stages(model: Any, ids: Sequence[int], widths: set[int], rounding: Round
             for hook in after:
                 undo.enter_context(module.register_forward_hook(recorder.quietly(hook)))
         with recorder:
-            logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
+            logits = forward()
         recorder.close(None, logits, "logits")

@@ -2,13 +2,14 @@
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from workbench.errors import unknown
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 from workbench.kernels.reference import FLOAT_TYPES, Activation, Backend, Matrix
 from workbench.model import Model
@@ -16,10 +17,10 @@ from workbench.model import Model
 
 class Precision(NamedTuple):
     at_taps: float  # the relative error of each stored activation
-    overall: float  # of a whole step, with what Rounding adds to its products
+    overall: float  # of a whole step, with what Simulator adds to its products
 
 
-# Finest first. int8 rounds the input of each quantized product, as llama.cpp and the cpu back end do. A side that is
+# Finest first. int8 rounds the input of each quantized product, as llama.cpp and the cpu back end do. An engine that is
 # "unquantized" ran the checkpoint, so its weights differ from the file's by the file's quantization.
 PRECISIONS = {
     "float32": Precision(2e-6, 2e-6),
@@ -31,6 +32,15 @@ PRECISIONS = {
 INT8_BLOCK = 32  # activations that share a scale
 INT8_STEP = 1 / 127 / 12**0.5  # the error of rounding to 8 bits, as a share of the largest value in a block
 FLOAT_ERRORS = {Quant.F32: 1e-7, Quant.F16: 2.5e-4, Quant.BF16: 2e-3, Quant.MXFP4: 0.12, Quant.NVFP4: 0.1}
+
+
+def check_precision(name: str | None) -> None:
+    if name not in (None, *PRECISIONS):
+        raise unknown("precision", name, PRECISIONS)
+
+
+def coarsest(*precisions: str) -> str:
+    return max(precisions, key=list(PRECISIONS).index)
 
 
 def rounding_error(quant: Quant) -> float:
@@ -57,7 +67,7 @@ def held_in(*values: Tensor) -> str:
     return next(holding, "float32")
 
 
-class Rounding(Backend):
+class Simulator(Backend):
     """Noise of relative size e in a matrix changes a product as much as the same noise in its input does."""
 
     def __init__(self, precision: str) -> None:
@@ -93,8 +103,20 @@ def exactly(model: Model) -> Model:
 
 def with_rounding(model: Model, precision: str) -> Model:
     """The model in exact arithmetic, with one kind of rounding and no other change."""
-    backend = Rounding(precision)
+    backend = Simulator(precision)
     return replace(model, backend=backend, parts=model.parts.at("*", backend.jitter))
+
+
+def jitter_of(precision: str) -> Callable[[Any], Any]:
+    """The same for a module of PyTorch's, as a function of its output. Its products' inputs cannot be reached."""
+    generator, errors = torch.Generator().manual_seed(0), PRECISIONS[precision]
+    size = errors.overall if precision == "int8" else errors.at_taps
+
+    def jitter(x: Any) -> Any:
+        floats = isinstance(x, Tensor) and x.is_floating_point()
+        return x * (1 + size * torch.randn(x.shape, generator=generator).to(x.device)) if floats else x
+
+    return jitter
 
 
 def in_eight_bits(x: Tensor, matrices: Sequence[Matrix]) -> Tensor:

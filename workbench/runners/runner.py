@@ -59,6 +59,8 @@ class Runner:
 
     model: Model | None = None  # if the workbench runs it
     module: Any = None  # if PyTorch does
+    layers: Sequence[Any] = ()  # of that module
+    config: Mapping[str, Any] = {}  # a checkpoint's own
     file: GGUFFile | None = None  # that it runs
     vocab_size: int | None = None
     context: int | None = None  # the longest text on which sound engines agree

@@ -101,7 +101,7 @@ def conclude(trials: Trials, samples: Mapping[str, Sample], tidied: Sequence[str
     notes = [*tidied, *decision.notes]
     if "bos_missing" in faults and all(s.chat for s in samples.values()) and not model.tokenizer.template_has_bos:
         notes.append(OPTIONAL_BOS)
-    skipped = [*trials.gaps.values(), *decision.skipped, *unaudited, *unread(routes, model.config.context_length)]
+    skipped = [*trials.skipped.values(), *decision.skipped, *unaudited, *unread(routes, model.config.context_length)]
     if verdict == "healthy":
         skipped += broken_reference(model, routes)
         skipped += () if decision.temperature else doubts(trials)

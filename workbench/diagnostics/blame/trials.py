@@ -151,7 +151,7 @@ class Trials(Search):
         opening = self.opening(HEALTHY)
         healthy = self.routes[HEALTHY][opening.place]
         if len(healthy.prompt) + opening.tokens > LONGEST_FOR_LAYERS:
-            self.gaps["layers"] = TOO_LONG
+            self.skipped["layers"] = TOO_LONG
             return False
         fault = FAULTS[spec.fault]
         if fault.phase or fault.misreads:  # a mask and positions are made once for all layers

@@ -1,6 +1,6 @@
 """What a correct engine answers to the probes, and how far rounding moves that, in a few numbers for each token.
 
-A row of logits is summed up by a sketch and by the log-probabilities of its leaders. The sketch adds the centred logits
+A row of logits is summed up by a sketch and by the log-probabilities of its top k. The sketch adds the centred logits
 into a few buckets with random signs, so the distance between two sketches is the root-mean-square distance between
 the rows, and a wrong logit anywhere in the vocabulary shows in it.
 """
@@ -9,7 +9,6 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,14 +16,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from gguf import TokenType
 from torch import Tensor
 
-from workbench.diagnostics.check.probes import Probe, long_probes, short_probes
+from workbench.diagnostics.check.probes import Probe, long_length, long_probes, probe_texts, short_probes
 from workbench.errors import WorkbenchError, explained
 from workbench.model import Model
-from workbench.numerics.tolerance import TOP_K, pooled
+from workbench.numerics.tolerance import TOP_K, Tolerance
 from workbench.output import Kind, atomic, holds_array
 from workbench.runners.rounding import PRECISIONS
+from workbench.runners.runner import Runner
 
 FORMAT_KEY, FORMAT = "baseline_version", 1
 BASELINE = Kind("a baseline", holds_array(FORMAT_KEY))
@@ -32,13 +33,6 @@ BUCKETS = {"short": 64, "long": 16}  # the few short rows are what faults are fi
 SAVED_ROWS = 1100  # of the long text, which at 140 bytes each keeps a file under 200 KB
 SUMMED_ROWS = 16  # at once, which stay in the processor's cache
 SIMULATED = ("bfloat16", "int8", "unquantized")  # the finer floats move the logits in proportion to bfloat16
-# Logits, as a share of their spread. Two correct programs differ so much in float32, by their sines and exponentials,
-# and by more at a late position, since an angle's error grows with it.
-LEAST_NOISE, LEAST_NOISE_BY_POSITION = 1e-5, 1e-7
-SINK_NOISE = 2.0  # at position 0, whose huge activations cancel, transformers in bfloat16 is so far past the simulation
-
-# From texts and a kind of rounding, or None, to their logits, a few rows at a time.
-Reference = Callable[[Sequence[list[int]], str | None], Iterable[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -60,7 +54,7 @@ def group_of(text: str) -> str:
 
 
 def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Between two summaries, in logits, row by row: by the sketch or by the leaders, whichever is more."""
+    """Between two summaries, in logits, row by row: by the sketch or by the top k, whichever is more."""
     with np.errstate(all="ignore"):
         parts = np.split(np.square(a - b, dtype=np.float64), [-TOP_K], axis=1)
         return np.sqrt(np.fmax(*(np.nansum(part, 1) / (~np.isnan(part)).sum(1) for part in parts)))
@@ -70,8 +64,11 @@ def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 class Baseline:
     about: About
     arrays: dict[str, np.ndarray] = field(default_factory=dict)  # by group and kind; made on demand unless it was saved
-    reference: Reference | None = None
-    model: Model | None = None  # if it is of a GGUF
+    reference: Runner | None = None
+
+    @property
+    def model(self) -> Model | None:
+        return self.reference.model if self.reference else None
 
     @property
     def probes(self) -> list[Probe]:
@@ -97,36 +94,36 @@ class Baseline:
             logits[:, suppressed] = logits.nanmean(1, keepdim=True)
         return logits
 
-    def summary(self, logits: Tensor, leaders: np.ndarray, group: str) -> np.ndarray:
+    def summary(self, logits: Tensor, top_k: np.ndarray, group: str) -> np.ndarray:
         """[rows, buckets + TOP_K]. A row that is not finite is infinite throughout."""
         if len(logits) > SUMMED_ROWS:
             starts = range(0, len(logits), SUMMED_ROWS)
-            return np.vstack([self.summary(logits[n:][:SUMMED_ROWS], leaders[n:][:SUMMED_ROWS], group) for n in starts])
+            return np.vstack([self.summary(logits[n:][:SUMMED_ROWS], top_k[n:][:SUMMED_ROWS], group) for n in starts])
         logits, buckets = self.real(logits), BUCKETS[group]
         signed = torch.nn.functional.pad(
             (logits - logits.mean(1, keepdim=True)) * self.signs, (0, -len(self.signs) % buckets)
         )
         sketch = signed.view(len(logits), -1, buckets).sum(1) / math.sqrt(len(self.signs) / buckets)
         summary = torch.cat(
-            [sketch, logits.gather(1, torch.from_numpy(leaders).long()) - logits.logsumexp(1)[:, None]], 1
+            [sketch, logits.gather(1, torch.from_numpy(top_k).long()) - logits.logsumexp(1)[:, None]], 1
         )
         return summary.where(summary.isfinite().all(1, keepdim=True), math.inf).numpy()
 
     def array(self, group: str, kind: str) -> np.ndarray:
-        """The "leaders", the "summary", or the noise of a simulated precision, with a row for each token of a group."""
+        """A row for each token of a group: its top k ids ("leaders"), its "summary", or a precision's noise."""
         if f"{group}.{kind}" not in self.arrays:
             assert self.reference
             rounding = kind if kind in SIMULATED else None
-            known, leaders, summaries = self.array(group, "leaders") if rounding else None, list[np.ndarray](), []
-            for logits in self.reference(list(self.texts(group).values()), rounding):
-                done = sum(map(len, leaders))
+            known, top_k, summaries = self.array(group, "leaders") if rounding else None, list[np.ndarray](), []
+            for logits in self.reference.simulate(list(self.texts(group).values()), rounding):
+                done = sum(map(len, top_k))
                 own = self.real(logits).topk(TOP_K).indices.int().numpy() if known is None else known[done:]
-                leaders.append(own[: len(logits)])
-                summaries.append(self.summary(logits, leaders[-1], group))
+                top_k.append(own[: len(logits)])
+                summaries.append(self.summary(logits, top_k[-1], group))
             if rounding:
                 self.arrays[f"{group}.{kind}"] = distance(np.vstack(summaries), self.array(group, "summary"))
             else:
-                self.arrays.update({f"{group}.leaders": np.vstack(leaders), f"{group}.summary": np.vstack(summaries)})
+                self.arrays.update({f"{group}.leaders": np.vstack(top_k), f"{group}.summary": np.vstack(summaries)})
         return self.arrays[f"{group}.{kind}"]
 
     def rows(self, text: str) -> slice:
@@ -138,19 +135,16 @@ class Baseline:
     def of(self, text: str, kind: str) -> np.ndarray:
         return self.array(group_of(text), kind)[self.rows(text)]
 
-    def noise(self, text: str, precision: str) -> np.ndarray:
-        """How far rounding moves each of a text's rows, in logits."""
+    def tolerance(self, text: str, precision: str) -> Tolerance:
+        """How far rounding may move each of a text's rows, in logits."""
         simulated, group = precision if precision in SIMULATED else "bfloat16", group_of(text)
         scale = PRECISIONS[precision].at_taps / PRECISIONS[simulated].at_taps
         if precision == "float32" and group == "long":  # the least noise outgrows it there, which saves a long run
             drawn = np.full(len(self.about.texts[text]), scale * np.median(self.array("short", simulated)))
         else:
             drawn = scale * self.array(group, simulated).astype(float)
-        own = pooled(drawn[self.rows(text)], np.nanmedian(drawn))
-        own[0] *= SINK_NOISE if simulated == "bfloat16" else 1
         spread = np.sqrt(np.square(self.of(text, "summary")[:, :-TOP_K]).mean(1))
-        least = spread * (LEAST_NOISE + LEAST_NOISE_BY_POSITION * np.arange(len(spread)))
-        return np.hypot(own, least)
+        return Tolerance.of_logits(drawn[self.rows(text)], np.nanmedian(drawn), spread, simulated == "bfloat16")
 
     def save(self, path: Path) -> None:
         """Of a very long text, only some rows are kept: evenly spread ones, and the last of each planned chunk."""
@@ -166,6 +160,18 @@ class Baseline:
                 arrays[f"{group}.{kind}"] = values.astype(np.float32) if kind in SIMULATED else values
         with atomic(path) as stream:
             np.savez_compressed(stream, **arrays)
+
+
+def make_baseline(reference: Runner, context: int | None) -> Baseline:
+    assert reference.vocab_size
+    name, columns, suppressed = reference.name, reference.vocab_size, []
+    if model := reference.model:
+        columns = max(id for id, kind in enumerate(model.tokenizer.vocabulary.types) if kind != TokenType.UNUSED) + 1
+        name, suppressed = model.name, [id for id in model.tokenizer.suppressed_ids if id < columns]
+    length, beyond = long_length(reference, context)
+    texts = probe_texts(reference, columns, length)
+    about = About(name, reference.vocab_size, columns, suppressed, texts, reference.experts, beyond)
+    return Baseline(about, reference=reference)
 
 
 def load_baseline(path: Path) -> Baseline:

@@ -1,29 +1,27 @@
-"""`check`: opens the source and the engine, whatever form they are given in."""
+"""`check`: questions an engine, and holds its answers against a baseline."""
 
 import os
-import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
-import torch
-
 from workbench.arguments import Within, as_path, public
-from workbench.diagnostics.check.baseline import Baseline
+from workbench.diagnostics.check.baseline import Baseline, load_baseline, make_baseline
 from workbench.diagnostics.check.endpoint import check_server
 from workbench.diagnostics.check.logits import check_logits
-from workbench.diagnostics.check.prober import Ladder
+from workbench.diagnostics.check.prober import Prober
 from workbench.diagnostics.check.result import Check
-from workbench.diagnostics.check.sources import open_source, with_serving
-from workbench.errors import WorkbenchError, unknown
-from workbench.model import Model
+from workbench.errors import WorkbenchError
+from workbench.kernels.select import make_backend, meaning_of
+from workbench.model import as_model
+from workbench.numerics.weights import NOISE, compare_weights, with_weights
 from workbench.result import Skipped
-from workbench.runners.engines import Engine, answered, own_engine, transformers_engine
-from workbench.runners.importing import imported
-from workbench.runners.rounding import PRECISIONS
-from workbench.runners.runner import Options
+from workbench.runners.opening import open_runner
+from workbench.runners.own import Own
+from workbench.runners.rounding import check_precision
+from workbench.runners.runner import Can, Options, Runner
+from workbench.runners.saved import Answers, is_npz
 from workbench.runners.server import Server
-
-IMPORT_PATH = re.compile(r"[^:]+:[^\W\d]\w*")  # MODULE:FUNCTION, where a server has a number after its colon
 
 
 @public
@@ -39,34 +37,34 @@ def check(
     on a fresh cache, or its name as "MODULE:FUNCTION". Without one, the result is only good for `save_baseline` and
     `save_probes`. `context` is the length of the longest probe. `backend` is where known faults are fitted.
     """
-    if precision not in (None, *PRECISIONS):
-        raise unknown("precision", precision, PRECISIONS)
-    if isinstance(engine, str) and IMPORT_PATH.fullmatch(engine) and not as_path(engine).exists():
-        engine = imported(engine)
-    baseline = open_source(source, engine, context, backend)
-    if engine is None:
-        gap = Skipped("an engine", "None was given.", essential=True)
-        checked = Check(baseline.about.name, "no engine", None, [], None, [], unchecked=[gap], _baseline=baseline)
-    elif isinstance(engine, str) and "://" in engine:
-        checked = check_server(
-            with_serving(baseline), Server(engine, Options(backend, served_model, timeout)), precision
-        )
+    check_precision(precision)
+    # The engine under test often holds most of the card, and a check that passes would run nothing there.
+    options = Options(make_backend().name if meaning_of(backend) == "auto" else backend, served_model, timeout)
+    runner = None if engine is None else open_runner(engine, Can.LOGITS, options, other_paths=Answers)
+    baseline = open_baseline(source, runner, context, options)
+    if runner is None:
+        skipped = Skipped("an engine", "None was given.", essential=True)
+        checked = Check(baseline.about.name, "no engine", unchecked=[skipped], _baseline=baseline)
+    elif isinstance(runner, Server):
+        checked = check_server(Prober(baseline, runner), runner, precision)
     else:
-        checked = check_logits(Ladder(baseline, open_engine(engine, baseline)), precision)
+        checked = check_logits(Prober(baseline, runner), precision)
     inputs = [each for each in (source, engine) if isinstance(each, str | os.PathLike)]
     return replace(checked, backend=baseline.model.backend.name if baseline.model else None, _inputs=inputs)
 
 
-def open_engine(given: Any, baseline: Baseline) -> Engine:
-    if isinstance(given, Model):
-        return own_engine(given)
-    if isinstance(given, torch.nn.Module) and hasattr(given, "config") and hasattr(given, "generate"):
-        return transformers_engine(given)
-    if isinstance(given, str | os.PathLike):
-        return answered(as_path(given), list(map(baseline.chunks, baseline.probes)), baseline.about.vocab_size)
-    if not callable(given):
-        kind = type(given).__name__
-        raise WorkbenchError(
-            f"An engine is a function, a transformers model, a URL or a file of answers, not a {kind}."
-        )
-    return Engine(getattr(given, "__name__", type(given).__name__), given)
+def open_baseline(source: Any, engine: Runner | None, context: int | None, options: Options) -> Baseline:
+    if is_npz(source):
+        if context:
+            raise WorkbenchError("A baseline has the context that it was saved with. Save another for a new one.")
+        return load_baseline(as_path(source))
+    reference = open_runner(source, Can.SIMULATE, options)
+    if not reference.model:
+        return make_baseline(reference, context)
+    model = as_model(reference.model)
+    if engine and engine.module and not model.decoder.unquantized:
+        # Each of a checkpoint's tensors that the file has merely rounded is taken over, so that tolerances stay low.
+        with suppress(AttributeError):  # its modules were replaced
+            rounded = [each.name for each in compare_weights(model.tensors, engine.weights) if each.difference == NOISE]
+            model = replace(model, parts=with_weights(model.parts, engine.weights, rounded))
+    return make_baseline(Own(model), context)

@@ -9,33 +9,32 @@ from workbench.diagnostics.blame.collect import NO_LOGPROBS
 from workbench.diagnostics.check.baseline import Baseline
 from workbench.diagnostics.check.logits import check_logits
 from workbench.diagnostics.check.precision import infer_precision
-from workbench.diagnostics.check.prober import Ladder
+from workbench.diagnostics.check.prober import Prober
 from workbench.diagnostics.check.probes import STAGES
 from workbench.diagnostics.check.result import Check
-from workbench.diagnostics.check.serving import Failure, Serving
+from workbench.diagnostics.check.serving import Failure, Serving, with_serving
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import faults_named
 from workbench.model import Model
 from workbench.result import Skipped
-from workbench.runners.engines import Engine, own_engine
+from workbench.runners.own import Own
 from workbench.runners.server import Server
 
 
-def check_server(baseline: Baseline, server: Server, precision: str | None) -> Check:
+def check_server(prober: Prober, server: Server, precision: str | None) -> Check:
+    if not server.takes_ids(prober.baseline.about.texts["short"]):
+        return by_text(prober.baseline, server)
+    prober.baseline = baseline = with_serving(prober.baseline)
     model, about = baseline.model, baseline.about
-    server.expect([], about.vocab_size, model)
-    if not server.takes_ids(about.texts["short"]):
-        return by_text(baseline, server)
-    ladder = Ladder(baseline, Engine(server.name, server.logits, sparse=True))
-    ladder.precision = precision or infer_precision(ladder)[0]
-    serving = Serving(baseline, server, float(np.median(baseline.noise("short", ladder.precision))))
-    checked = Check(about.name, server.name, None, [], ladder.precision, [], _baseline=baseline)
+    prober.precision = precision or infer_precision(prober)[0]
+    serving = Serving(baseline, server, float(np.median(baseline.tolerance("short", prober.precision).noise)))
+    checked = Check(about.name, server.name, precision=prober.precision, _baseline=baseline)
     if not about.serving:
         serving.skipped.append(
             Skipped("the tokenizer, template and detokenizer", "They need a GGUF, or a baseline of one.")
         )
     failure = (serving.prompts("tokenizer") or serving.prompts("template")) if about.serving else None
-    if not failure and not (checked := check_logits(ladder, precision)).stage:
+    if not failure and not (checked := check_logits(prober, precision)).stage:
         completions = list(serving.completions())
         failure = serving.decoding(completions) or serving.sampler(completions)
         failure = failure or (serving.detokenizer() if about.serving else None)
@@ -67,18 +66,13 @@ def by_text(baseline: Baseline, server: Server) -> Check:
     blamed = blame_server(model, server)
     stage = next((fault.stage for fault in faults_named(blamed.faults) if fault.stage), None)
     if blamed.faults and not stage:
-        stage = check_stage(
-            baseline, model.on("reference").with_fault(*blamed.faults[: 1 + (blamed.verdict == "fault")])
-        )
+        faulty = model.on("reference").with_fault(*blamed.faults[: 1 + (blamed.verdict == "fault")])
+        failing = Prober(baseline, Own(faulty)).run_stages()
+        stage = failing.stage if failing else None
     reason = f"The server gives no log-probabilities for a prompt of ids. By its text: {blamed.summary}."
     vouched = blamed.ok and NO_LOGPROBS not in blamed.unchecked
     return Check(
-        baseline.about.name, server.name, stage, blamed.faults, None, [], notes=blamed.signs, checked=blamed.checked,
+        baseline.about.name, server.name, stage, blamed.faults, notes=blamed.signs, checked=blamed.checked,
         unchecked=[Skipped("the stages one by one", reason, essential=not vouched)], _baseline=baseline,
         _tied=blamed.verdict == "ambiguous",
     )  # fmt: skip
-
-
-def check_stage(baseline: Baseline, faulty: Model) -> str | None:
-    failing = Ladder(baseline, own_engine(faulty)).climb()
-    return failing and failing.stage

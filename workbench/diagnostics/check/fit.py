@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from workbench.diagnostics.check.baseline import distance, group_of
-from workbench.diagnostics.check.prober import Ladder, exceeds
+from workbench.diagnostics.check.prober import Prober
 from workbench.diagnostics.check.probes import SINGLES, Probe
 from workbench.display.progress import progress
 from workbench.faults.catalogue import FAULTS
@@ -17,7 +17,7 @@ from workbench.faults.fault import PHASES, FaultSpec
 from workbench.files.families import Has
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
-from workbench.numerics.tolerance import LEFT, MARGIN, pooled
+from workbench.numerics.tolerance import LEFT, MARGIN, exceeds, pooled
 from workbench.runners.rounding import exactly, with_rounding
 
 NOT_FINITE = 1e4  # stands for such a logit, so that an overflow can be fitted too
@@ -33,52 +33,52 @@ SUSPECTED = 4  # layers that get every weakening, and in which each fault is tri
 LOCATING, LEAD = 0.7, 2.0  # a layer must account for this share of the error, and the next must leave so much more
 
 
-def fitted_probes(ladder: Ladder, smallest: Probe) -> list[Probe]:
+def fitted_probes(prober: Prober, smallest: Probe) -> list[Probe]:
     """Enough rows to tell faults apart, in few tokens."""
-    attention = ladder.planned("attention")
-    whole = attention if len(ladder.ask(attention[-1]).positions) == 1 else attention[-1:]
-    stage = {"single_token": ladder.planned("single_token") + whole, "mask": whole, "attention": whole}
-    return stage.get(smallest.stage) or (ladder.planned("cache")[:2] if smallest.stage == "cache" else [smallest])
+    attention = prober.planned("attention")
+    whole = attention if len(prober.ask(attention[-1]).positions) == 1 else attention[-1:]
+    stage = {"single_token": prober.planned("single_token") + whole, "mask": whole, "attention": whole}
+    return stage.get(smallest.stage) or (prober.planned("cache")[:2] if smallest.stage == "cache" else [smallest])
 
 
 class Fit(Search):
     tie, halvings, digits = 0.01, 12, 5
 
-    def __init__(self, model: Model, ladder: Ladder, smallest: Probe) -> None:
+    def __init__(self, model: Model, prober: Prober, smallest: Probe) -> None:
         # A server's log-probabilities may come after its penalty.
-        penalty = ladder.engine.sparse
+        penalty = prober.sparse
         super().__init__(model.precise(), lambda f: not f.stage or (penalty and f.name == "repetition_penalty"))
-        self.ladder, self.stage, self.probes = ladder, smallest.stage, fitted_probes(ladder, smallest)
+        self.prober, self.stage, self.probes = prober, smallest.stage, fitted_probes(prober, smallest)
         # A server may run each request afresh, so how it cut the probes of the cache is not known.
-        stages = ("single_token", "attention", *([] if ladder.engine.sparse else ["cache"]))
-        short = [probe for stage in stages for probe in ladder.planned(stage)]
-        self.all_probes = [probe for probe in dict.fromkeys([*short, *self.probes]) if not ladder.ask(probe).crash]
+        stages = ("single_token", "attention", *([] if prober.sparse else ["cache"]))
+        short = [probe for stage in stages for probe in prober.planned(stage)]
+        self.all_probes = [probe for probe in dict.fromkeys([*short, *self.probes]) if not prober.ask(probe).crash]
         self.exact = exactly(model)
-        self.lone_decodes = self.stage == "single_token" and not ladder.fails(ladder.planned("attention"))
+        self.lone_decodes = self.stage == "single_token" and not prober.fails(prober.planned("attention"))
         # Prefill and decoding can differ only in an engine that disagrees with itself.
-        self.phased = self.stage in ("cache", "long_context") or exceeds(ladder.disagreement(ladder.precision))
+        self.phased = self.stage in ("cache", "long_context") or exceeds(prober.disagreement(prober.precision))
         self.positional: set[str] = set()  # the faults that were seen to spare a lone token
         self.effect = cache(lambda hypothesis: self.change(self.build(hypothesis)))
         self.confirmed = cache(self.confirm)
 
-        answers = [np.nan_to_num(ladder.ask(probe).own_summary, nan=np.nan, posinf=NOT_FINITE) for probe in self.probes]
-        self.scale = np.concatenate([ladder.noise(probe) for probe in self.probes])[:, None]
+        answers = [np.nan_to_num(prober.ask(probe).own_summary, nan=np.nan, posinf=NOT_FINITE) for probe in self.probes]
+        self.scale = np.concatenate([prober.noise(probe) for probe in self.probes])[:, None]
         error = (np.vstack(answers) - np.vstack(self.summaries(self.exact, self.probes))) / self.scale
         self.known = ~np.isnan(error)
         self.error, self.healthy = error[self.known], np.vstack(self.summaries(self.model, self.probes))
 
     def summaries(self, model: Model, probes: Sequence[Probe]) -> list[np.ndarray]:
-        """Of the rows that the engine gave, by its leaders."""
-        baseline, found = self.ladder.baseline, []
+        """Of the rows that the engine gave, by its top_k."""
+        baseline, found = self.prober.baseline, []
         every = model.run(list(map(baseline.chunks, probes)), lone_decodes=self.lone_decodes)[:]
         for probe, logits in zip(probes, every.split([probe.length for probe in probes]), strict=True):
-            answer, ids = self.ladder.ask(probe), baseline.about.texts[probe.text]
+            answer, ids = self.prober.ask(probe), baseline.about.texts[probe.text]
             rows = logits[answer.positions]
             if penalty := model.parts.penalty:
                 rows = torch.stack(
                     [penalty(x, ids[: at + 1], []) for x, at in zip(rows, answer.positions, strict=True)]
                 )
-            found.append(np.minimum(baseline.summary(rows, answer.leaders, group_of(probe.text)), NOT_FINITE))
+            found.append(np.minimum(baseline.summary(rows, answer.top_k, group_of(probe.text)), NOT_FINITE))
         return found
 
     def change(self, model: Model) -> np.ndarray:
@@ -87,23 +87,23 @@ class Fit(Search):
 
     def spares_short_text(self, hypothesis: Hypothesis) -> bool:
         """Or else it cannot be what a long one shows, and a long run is saved."""
-        probe = self.ladder.planned("cache")[0]
+        probe = self.prober.planned("cache")[0]
         (summary,) = self.summaries(self.build(hypothesis), [probe])
-        return not exceeds(distance(summary, self.short_text) / self.ladder.noise(probe))
+        return not exceeds(distance(summary, self.short_text) / self.prober.noise(probe))
 
     @cached_property
     def short_text(self) -> np.ndarray:
-        return self.summaries(self.model, self.ladder.planned("cache")[:1])[0]
+        return self.summaries(self.model, self.prober.planned("cache")[:1])[0]
 
     def possible(self, hypothesis: Hypothesis) -> bool:
-        """Whether the ladder's findings leave room for it. Most of a search is saved so."""
-        guess, fault = hypothesis[-1], FAULTS[hypothesis[-1].fault]
-        decodes = "decode" in (guess.scope, fault.phase)
-        if guess.scope in PHASES and not self.phased:
+        """Whether the stages' findings leave room for it. Most of a search is saved so."""
+        spec, fault = hypothesis[-1], FAULTS[hypothesis[-1].fault]
+        decodes = "decode" in (spec.scope, fault.phase)
+        if spec.scope in PHASES and not self.phased:
             return False
         if self.stage == "long_context":  # whole prompts are asked first, so a probe in chunks fails by its decoding
             by_position = fault.first_visible_at in BY_POSITION and not fault.misreads
-            in_phase = decodes == bool(self.probes[0].first) and guess.scope != "prefill"
+            in_phase = decodes == bool(self.probes[0].first) and spec.scope != "prefill"
             return by_position and in_phase and self.spares_short_text(hypothesis)
         if self.stage == "mask":
             return fault.phase == "prefill" or bool(hypothesis[1:])
@@ -111,7 +111,7 @@ class Fit(Search):
             return decodes or bool(fault.stage or self.model.config.recurrences)
         if self.stage == "single_token" and not hypothesis[1:] and fault.name not in self.positional:
             felt = abs(self.effect(hypothesis)) > MARGIN
-            if felt.any() and not (guess.scope or felt[: self.known[:SINGLES].sum()].any()):
+            if felt.any() and not (spec.scope or felt[: self.known[:SINGLES].sum()].any()):
                 self.positional.add(fault.name)
         return bool(hypothesis[1:]) or fault.name not in self.positional
 
@@ -133,10 +133,10 @@ class Fit(Search):
         far_off = accounted(self.error - base, [self.effect(hypothesis) - base]) < LEFT
         return far_off and self.costs[hypothesis] > LEFT * self.costs[HEALTHY]
 
-    def worth_a_layer(self, guess: FaultSpec) -> bool:
-        if self.stage == "long_context" or not self.possible((guess,)):
+    def worth_a_layer(self, spec: FaultSpec) -> bool:
+        if self.stage == "long_context" or not self.possible((spec,)):
             return False
-        return bool(FAULTS[guess.fault].misreads or self.effect((guess,)).any())
+        return bool(FAULTS[spec.fault].misreads or self.effect((spec,)).any())
 
     @cached_property
     def shares(self) -> dict[int | None, float]:
@@ -171,21 +171,21 @@ class Fit(Search):
 
     def near(self, hypothesis: Hypothesis) -> bool:
         left, whole = math.sqrt(self.measure(hypothesis)), math.sqrt(self.costs[HEALTHY])
-        return left <= LEFT * whole and (left <= max(MARGIN, OURS * whole) or self.ladder.precision != "float32")
+        return left <= LEFT * whole and (left <= max(MARGIN, OURS * whole) or self.prober.precision != "float32")
 
     def confirm(self, hypothesis: Hypothesis) -> bool:
         """Runs it exactly on every probe, and again with rounding, since a fault can make a model far noisier."""
-        ladder, probes, exact = self.ladder, self.all_probes, replace(self.exact, parts=self.parts(hypothesis))
-        summaries, rough = (self.summaries(each, probes) for each in (exact, with_rounding(exact, ladder.precision)))
+        prober, probes, exact = self.prober, self.all_probes, replace(self.exact, parts=self.parts(hypothesis))
+        summaries, rough = (self.summaries(each, probes) for each in (exact, with_rounding(exact, prober.precision)))
         drawn = list(map(distance, summaries, rough))
-        slack = VALUE_SLACK * any(guess.value and not FAULTS[guess.fault].whole for guess in hypothesis)
+        slack = VALUE_SLACK * any(spec.value and not FAULTS[spec.fault].whole for spec in hypothesis)
         ratios = []
         for probe, summary, own in zip(probes, summaries, drawn, strict=True):
-            noise = np.maximum(ladder.noise(probe), pooled(own, np.median(np.concatenate(drawn))))
-            left = distance(np.minimum(ladder.ask(probe).own_summary, NOT_FINITE), summary)
-            ratios.append(left / (noise + slack * np.nan_to_num(ladder.errors(probe), posinf=0)))
+            noise = np.maximum(prober.noise(probe), pooled(own, np.median(np.concatenate(drawn))))
+            left = distance(np.minimum(prober.ask(probe).own_summary, NOT_FINITE), summary)
+            ratios.append(left / (noise + slack * np.nan_to_num(prober.errors(probe), posinf=0)))
         joined = np.concatenate(ratios)
-        return not exceeds(joined, ladder.tolerated()) and bool(np.nanmedian(joined) <= TYPICAL)
+        return not exceeds(joined, prober.tolerated()) and bool(np.nanmedian(joined) <= TYPICAL)
 
     def best_fits(self) -> list[Hypothesis]:
         """The simplest hypotheses that explain the error down to the noise."""

@@ -1,4 +1,4 @@
-"""Judges an engine by its logits: climb the ladder, shrink the first probe that fails, and fit the known faults."""
+"""Judges an engine by its logits: run the stages, shrink the first probe that fails, and fit the known faults."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,22 +8,21 @@ import numpy as np
 
 from workbench.diagnostics.check.fit import Fit
 from workbench.diagnostics.check.precision import infer_precision, partly_bfloat16
-from workbench.diagnostics.check.prober import LOGIT_STAGES, Ladder
+from workbench.diagnostics.check.prober import LOGIT_STAGES, Prober
 from workbench.diagnostics.check.probes import Probe
 from workbench.diagnostics.check.result import Check
 from workbench.display.document import Row
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
-from workbench.numerics.tolerance import MARGIN
+from workbench.numerics.tolerance import MARGIN, unproven_precision
 from workbench.result import Skipped
-from workbench.runners.rounding import PRECISIONS
 
-FORGETS = "The first probe was right, and is wrong when it is asked again: something outlives a call."
+LEAKS_STATE = "The first probe was right, and is wrong when it is asked again: something outlives a call."
 LONE_TOKEN = "The same token is right at the start of a longer chunk, so only the path for one token is wrong."
 PREFILL_ONLY = "The same tokens are right one at a time, so only the path for several tokens is wrong."
-MUTED = (
-    "Lone tokens are under their floors, but well above the engine's own rounding, and a prompt is far off. Position 0 "
-    "mutes a bug in a middle layer like that."
+MASKED_BY_SINK = (
+    "Lone tokens are under their tolerances, but well above the engine's own rounding, and a prompt is far off. "
+    "Position 0 mutes a bug in a middle layer like that."
 )
 SINK = "Position 0 mutes the middle layers, so a quiet bug in their V or feed-forward network can first show here too."
 IN_16_BITS = (
@@ -36,103 +35,93 @@ UNQUANTIZED = (
 )
 
 
-def check_logits(ladder: Ladder, stated: str | None) -> Check:
-    baseline, stated = ladder.baseline, stated or ladder.engine.precision
+def check_logits(prober: Prober, stated: str | None) -> Check:
+    baseline, stated = prober.baseline, stated or prober.engine.precision
     if not np.isfinite(baseline.array("short", "summary")).all():
         raise WorkbenchError(f"{baseline.about.name} gives NaN in a correct engine too. Run `workbench doctor` on it.")
-    ladder.precision, shown = (stated, True) if stated else infer_precision(ladder)
-    failing = ladder.climb()
-    if failing and not stated and partly_bfloat16(ladder) and not ladder.fails([failing], "bfloat16"):
-        ladder.precision = "bfloat16"
-        failing = ladder.climb()
+    prober.precision, shown = (stated, True) if stated else infer_precision(prober)
+    failing = prober.run_stages()
+    if failing and not stated and partly_bfloat16(prober) and not prober.fails([failing], "bfloat16"):
+        prober.precision = "bfloat16"
+        failing = prober.run_stages()
         shown = bool(failing)
     checked = Check(
-        baseline.about.name, ladder.engine.name, failing and failing.stage, [], ladder.precision,
-        list(stage_rows(ladder, failing)), _baseline=baseline, _curves=list(curves(ladder)),
-        checked=[f"{len(ladder.answers)} probes of up to {max(p.length for p in ladder.answers):,} tokens"],
-        unchecked=list(gaps(ladder, failing, shown)),
+        baseline.about.name, prober.engine.name, failing and failing.stage, [], prober.precision,
+        list(stage_rows(prober, failing)), _baseline=baseline, _curves=list(curves(prober)),
+        checked=[f"{len(prober.answers)} probes of up to {max(p.length for p in prober.answers):,} tokens"],
+        unchecked=list(left_out(prober, failing, shown)),
     )  # fmt: skip
-    return diagnosed(checked, ladder, failing) if failing else checked
+    return diagnosed(checked, prober, failing) if failing else checked
 
 
-def stage_rows(ladder: Ladder, failing: Probe | None) -> Iterator[Row]:
+def stage_rows(prober: Prober, failing: Probe | None) -> Iterator[Row]:
     """Each with its worst row. Later stages inherit a fault, so they are not judged."""
     for stage in LOGIT_STAGES[: LOGIT_STAGES.index(failing.stage) + 1 if failing else None]:
-        if (probes := ladder.asked(stage)) and not np.isnan(ratios := ladder.ratios(probes)).all():
-            errors, worst = np.concatenate([ladder.errors(probe) for probe in probes]), np.nanargmax(ratios)
-            floors = MARGIN * np.concatenate([ladder.noise(probe) for probe in probes])
+        if (probes := prober.asked(stage)) and not np.isnan(ratios := prober.ratios(probes)).all():
+            errors, worst = np.concatenate([prober.errors(probe) for probe in probes]), np.nanargmax(ratios)
+            tolerances = MARGIN * np.concatenate([prober.noise(probe) for probe in probes])
             outcome = "fails" if failing and stage == failing.stage else "passes"
-            yield {
-                "stage": stage,
-                "result": outcome,
-                "worst error": float(errors[worst]),
-                "floor": float(floors[worst]),
-            }
+            row = {"worst error": float(errors[worst]), "tolerance": float(tolerances[worst])}
+            yield {"stage": stage, "result": outcome} | row
 
 
-def curves(ladder: Ladder) -> Iterator[tuple[str, Any, Any, Any]]:
+def curves(prober: Prober) -> Iterator[tuple[str, Any, Any, Any]]:
     for stage in LOGIT_STAGES:
-        for number, probe in enumerate(ladder.asked(stage)):
-            positions = ladder.ask(probe).positions + (number if stage == "single_token" else 0)
-            yield stage, positions, ladder.errors(probe), MARGIN * ladder.noise(probe)
+        for number, probe in enumerate(prober.asked(stage)):
+            positions = prober.ask(probe).positions + (number if stage == "single_token" else 0)
+            yield stage, positions, prober.errors(probe), MARGIN * prober.noise(probe)
 
 
-def gaps(ladder: Ladder, failing: Probe | None, shown: bool) -> Iterator[Skipped]:
-    about = ladder.baseline.about
+def left_out(prober: Prober, failing: Probe | None, shown: bool) -> Iterator[Skipped]:
+    about = prober.baseline.about
     if not shown:
-        reason = (
-            f"The logits agree only if the arithmetic is {ladder.precision} or coarser; in anything finer, this much "
-            f"error is a fault. State it, as `precision` or --precision: {', '.join(PRECISIONS)}."
-        )
-        yield Skipped(
-            f"whether the error is rounding in {ladder.precision} (state the precision)", reason, essential=True
-        )
+        yield unproven_precision("The logits", prober.precision)
     if failing:
         return
     for stage in LOGIT_STAGES:
-        if stage != "mask" and ladder.asked(stage) and np.isnan(ladder.ratios(ladder.asked(stage))).all():
+        if stage != "mask" and prober.asked(stage) and np.isnan(prober.ratios(prober.asked(stage))).all():
             yield Skipped(f"the stage {stage}", "The engine gave no log-probabilities for it.", essential=True)
-    if ladder.refusal:
-        length, refusal = ladder.refusal
+    if prober.refusal:
+        length, refusal = prober.refusal
         yield Skipped(f"prompts of {length:,} tokens or more", str(refusal), essential=refusal.failed)
     elif about.beyond:
         yield Skipped(f"what lies past {about.beyond} tokens", f"The longest probe has {len(about.texts['long']):,}.")
 
 
-def diagnosed(checked: Check, ladder: Ladder, failing: Probe) -> Check:
-    baseline, model = ladder.baseline, ladder.baseline.model
-    if ladder.forgets():
-        return restaged(replace(checked, detail=FORGETS, input=baseline.chunks(baseline.probes[0])), "cache")
-    smallest = ladder.shrunk(failing)
-    position, answer = ladder.first_wrong(smallest), ladder.ask(smallest)
+def diagnosed(checked: Check, prober: Prober, failing: Probe) -> Check:
+    baseline, model = prober.baseline, prober.baseline.model
+    if prober.leaks_state():
+        return restaged(replace(checked, detail=LEAKS_STATE, input=baseline.chunks(baseline.probes[0])), "cache")
+    smallest = prober.shrunk(failing)
+    position, answer = prober.first_wrong(smallest), prober.ask(smallest)
     row = list(answer.positions).index(position)
-    error, floor = ladder.errors(smallest)[row], MARGIN * ladder.noise(smallest)[row]
-    detail = f"At position {position} the logits are off by {error:.2g}, where rounding allows {floor:.2g}."
+    error, tolerance = prober.errors(smallest)[row], MARGIN * prober.noise(smallest)[row]
+    detail = f"At position {position} the logits are off by {error:.2g}, where rounding allows {tolerance:.2g}."
     if smallest.stage == "mask":
         detail = f"The logits at position {position} move by {error:.2g} when only the last token changes."
-    elif smallest.stage == "single_token" and ladder.muted():
-        detail = MUTED
+    elif smallest.stage == "single_token" and prober.masked_by_sink():
+        detail = MASKED_BY_SINK
+    elif answer.crash:
+        detail = f"The engine raised {answer.crash}"
     elif not np.isfinite(error):
-        detail = (
-            f"The engine raised {answer.crash}" if answer.crash else f"At position {position} a logit is not finite."
-        )
+        detail = f"At position {position} a logit is not finite."
     checked = replace(checked, detail=detail, input=baseline.chunks(smallest), position=position)
     if model and not answer.crash:
-        checked = with_faults(checked, Fit(model, ladder, smallest))
+        checked = with_faults(checked, Fit(model, prober, smallest))
     elif not answer.crash:
-        gap = Skipped("the known faults", "They are fitted only with a GGUF as the source.")
-        checked = replace(checked, unchecked=[*checked.unchecked, gap])
-    return checked if checked.faults else replace(checked, notes=list(hints(ladder, smallest)))
+        skipped = Skipped("the known faults", "They are fitted only with a GGUF as the source.")
+        checked = replace(checked, unchecked=[*checked.unchecked, skipped])
+    return checked if checked.faults else replace(checked, notes=list(hints(prober, smallest)))
 
 
 def with_faults(checked: Check, fit: Fit) -> Check:
     fit.run()
-    accused = fit.best_fits()
-    named = list(dict.fromkeys(guess for hypothesis in accused for guess in hypothesis))
-    layers = {int(str(guess.scope).removeprefix("blk.")) if guess.in_one_layer else None for guess in named}
+    best = fit.best_fits()
+    named = list(dict.fromkeys(spec for hypothesis in best for spec in hypothesis))
+    layers = {int(str(spec.scope).removeprefix("blk.")) if spec.in_one_layer else None for spec in named}
     layer = fit.layer() if not named else layers.pop() if len(layers) == 1 else None
-    checked = replace(checked, faults=list(map(str, named)), layer=layer, _tied=len(accused) > 1)
-    checked = replace(checked, unchecked=[*checked.unchecked, *fit.gaps.values()])
+    checked = replace(checked, faults=list(map(str, named)), layer=layer, _tied=len(best) > 1)
+    checked = replace(checked, unchecked=[*checked.unchecked, *fit.skipped.values()])
     if len(named) != 1:
         return checked
     # A missing mask shows at a later stage if only a chunk's last logits are given, and a penalty at an earlier.
@@ -146,19 +135,19 @@ def restaged(checked: Check, stage: str) -> Check:
     return replace(checked, stage=stage, stages=rows)
 
 
-def hints(ladder: Ladder, smallest: Probe) -> Iterator[str]:
-    attention, singles, steps = ladder.planned("attention"), ladder.planned("single_token"), ladder.planned("cache")[-1]
-    if smallest.stage == "single_token" and ladder.fails(singles[:1]) and not ladder.fails(attention):
+def hints(prober: Prober, smallest: Probe) -> Iterator[str]:
+    attention, singles, steps = prober.planned("attention"), prober.planned("single_token"), prober.planned("cache")[-1]
+    if smallest.stage == "single_token" and prober.fails(singles[:1]) and not prober.fails(attention):
         yield LONE_TOKEN
     if smallest.stage == "attention":
-        yield SINK if ladder.fails([steps]) else PREFILL_ONLY
-    coarser = {"float32": "float16", "float16": "bfloat16"}.get(ladder.precision)
+        yield SINK if prober.fails([steps]) else PREFILL_ONLY
+    coarser = {"float32": "float16", "float16": "bfloat16"}.get(prober.precision)
     # A part in 16 bits would have failed the short probes of float32. Ruling it out on a long one takes a long run.
-    ruled_out = ladder.precision == "float32" and smallest.stage == "long_context"
-    if coarser and not ruled_out and not ladder.fails([*singles, *attention, steps, smallest], coarser):
+    ruled_out = prober.precision == "float32" and smallest.stage == "long_context"
+    if coarser and not ruled_out and not prober.fails([*singles, *attention, steps, smallest], coarser):
         yield IN_16_BITS.format(coarser)
-    quantized = smallest.stage == "single_token" and ladder.precision != "unquantized"
-    if quantized and not (ladder.baseline.model and ladder.baseline.model.decoder.unquantized):
-        ratios = ladder.ratios([*singles, *attention], "unquantized")
-        if np.nanmedian(ratios) > 1 / MARGIN and not ladder.fails([*singles, *attention], "unquantized"):
+    quantized = smallest.stage == "single_token" and prober.precision != "unquantized"
+    if quantized and not (prober.baseline.model and prober.baseline.model.decoder.unquantized):
+        ratios = prober.ratios([*singles, *attention], "unquantized")
+        if np.nanmedian(ratios) > 1 / MARGIN and not prober.fails([*singles, *attention], "unquantized"):
             yield UNQUANTIZED

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from workbench.diagnostics.check.prober import TRACE, Ladder, exceeds
-from workbench.numerics.tolerance import MARGIN
+from workbench.diagnostics.check.prober import TRACE, Prober
+from workbench.numerics.tolerance import MARGIN, exceeds
 
 ALIKE = ("bfloat16", "int8")  # their errors are too near in size to be told apart
 TYPICAL = MARGIN / 2  # the median error, in units of the noise, up to which a precision is the engine's own
@@ -12,44 +12,44 @@ TYPICAL = MARGIN / 2  # the median error, in units of the noise, up to which a p
 PAST_FLOAT16 = 0.6
 
 
-def has_half_cache(ladder: Ladder) -> bool:
+def has_half_cache(prober: Prober) -> bool:
     """Whether keys and values alone are rounded to float16, which the sink mutes in a lone token.
 
     Such an engine leaves a trace in lone tokens, differs from itself, and errs in decoding too. A bug of attention
     leaves no trace, one in both paths leaves them together, and one in prefill spares decoding.
     """
-    singles, attention = ladder.planned("single_token"), ladder.planned("attention")
-    if ladder.fails(attention, "float16") or not np.median(ladder.ratios(singles, "float32")) > TRACE:
+    singles, attention = prober.planned("single_token"), prober.planned("attention")
+    if prober.fails(attention, "float16") or not np.median(prober.ratios(singles, "float32")) > TRACE:
         return False
-    return exceeds(ladder.disagreement("float32")) and ladder.fails(ladder.planned("cache")[-1:], "float32")
+    return exceeds(prober.disagreement("float32")) and prober.fails(prober.planned("cache")[-1:], "float32")
 
 
-def infer_precision(ladder: Ladder) -> tuple[str, bool]:
+def infer_precision(prober: Prober) -> tuple[str, bool]:
     """Returns the precision, and whether the engine has shown it.
 
     It shows it by the type of its logits, or by differing from itself: the same tokens in other chunks are rounded
     otherwise, and no fault of the weights does that.
     """
-    singles = ladder.planned("single_token")
-    if "float32" not in (held_in := {ladder.ask(probe).held_in for probe in singles}):
+    singles = prober.planned("single_token")
+    if "float32" not in (held_in := {prober.ask(probe).held_in for probe in singles}):
         return "bfloat16" if held_in == {"bfloat16"} else "float16", True
-    if not ladder.fails(ladder.planned("attention"), "float32"):
+    if not prober.fails(prober.planned("attention"), "float32"):
         return "float32", True
-    if not ladder.fails(singles, "float32"):
-        return "float16" if has_half_cache(ladder) else "float32", True
-    own = ladder.disagreement("float32")
-    if len(own) and not exceeds(own) and not ladder.engine.sparse:
+    if not prober.fails(singles, "float32"):
+        return "float16" if has_half_cache(prober) else "float32", True
+    own = prober.disagreement("float32")
+    if len(own) and not exceeds(own) and not prober.sparse:
         return "float32", True
-    shown = bool(len(own)) or ladder.engine.sparse  # no server can be told its precision, and few run in float32
-    errors = ladder.ratios(singles, "float16"), ladder.disagreement("float16")
+    shown = bool(len(own)) or prober.sparse  # no server can be told its precision, and few run in float32
+    errors = prober.ratios(singles, "float16"), prober.disagreement("float16")
     if not exceeds(errors[0]) and all(np.nanmedian(ratios) <= TYPICAL for ratios in errors if len(ratios)):
         return "float16", shown
-    coarse = max(ALIKE, key=lambda precision: np.median(ladder.baseline.noise("short", precision)))
-    return (coarse, shown) if shown or not ladder.fails(singles, coarse) else ("float32", True)
+    coarse = max(ALIKE, key=lambda precision: np.median(prober.baseline.tolerance("short", precision).noise))
+    return (coarse, shown) if shown or not prober.fails(singles, coarse) else ("float32", True)
 
 
-def partly_bfloat16(ladder: Ladder) -> bool:
+def partly_bfloat16(prober: Prober) -> bool:
     """Whether an engine that was taken for float16 may have steps in bfloat16, whose rare large errors fail it."""
-    if ladder.precision != "float16" or ladder.ask(ladder.planned("single_token")[0]).held_in != "float32":
+    if prober.precision != "float16" or prober.ask(prober.planned("single_token")[0]).held_in != "float32":
         return False
-    return bool(np.nanmedian(ladder.ratios(ladder.planned("attention"))) > PAST_FLOAT16)
+    return bool(np.nanmedian(prober.ratios(prober.planned("attention"))) > PAST_FLOAT16)

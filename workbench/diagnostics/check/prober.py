@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,66 +12,49 @@ from workbench.diagnostics.check.baseline import BUCKETS, Baseline, distance, gr
 from workbench.diagnostics.check.probes import Probe
 from workbench.display.progress import progress
 from workbench.errors import WorkbenchError, is_full
-from workbench.numerics.tolerance import MARGIN, TOP_K
-from workbench.runners.engines import Engine
+from workbench.numerics.tolerance import MARGIN, OUTLIER, REROUTED, TOP_K, exceeds
+from workbench.runners.function import described
 from workbench.runners.http import Refused
-from workbench.runners.importing import described
 from workbench.runners.rounding import held_in
+from workbench.runners.runner import Can, Runner
 
 LOGIT_STAGES = ("single_token", "mask", "attention", "cache", "long_context")
-RUN = 8  # neighbouring rows, whose errors are averaged before they are held against MARGIN
-OUTLIER = 2.5 * MARGIN  # for one row alone, since rounding's errors have a long tail
 TRACE = 0.3  # of the noise of float32. On SmolLM2, a sound engine's lone tokens are at a quarter of this.
-REROUTED = 0.25  # the share of rows at which coarse rounding may send a token to other experts
 
 
 class Answer(NamedTuple):
     """An engine's logits for one probe, summed up."""
 
     positions: np.ndarray
-    summary: np.ndarray  # by the baseline's leaders
-    leaders: np.ndarray  # its own
+    summary: np.ndarray  # by the baseline's top_k
+    top_k: np.ndarray  # its own
     own_summary: np.ndarray  # by those
     held_in: str = "float32"  # the coarsest type that holds its logits
     crash: str = ""
 
 
-def as_logits(given: Any, probe: Probe, baseline: Baseline) -> Tensor:
-    try:
-        logits = (given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))).detach().cpu()
-    except (TypeError, ValueError, RuntimeError):
-        raise WorkbenchError(f"The engine must return an array of logits, not {given!r:.60}.") from None
-    logits = logits[0] if logits.ndim == 3 and len(logits) == 1 else torch.atleast_2d(logits)
+def check_shape(logits: Tensor, probe: Probe, baseline: Baseline) -> None:
     chunks, columns = len(probe.sizes()), baseline.about.columns
     if logits.ndim != 2 or len(logits) not in (probe.length, chunks) or logits.shape[1] < columns:
         raise WorkbenchError(
             f"For {probe.length} tokens in {chunks} chunks, the engine gave logits of shape {list(logits.shape)}. They "
             f"must be [tokens, vocabulary] or [chunks, vocabulary], and this vocabulary has {columns:,} tokens."
         )
-    return logits.float()
 
 
-def sparse_summary(rows: Tensor, leaders: np.ndarray, group: str, expected: np.ndarray | None = None) -> np.ndarray:
+def sparse_summary(rows: Tensor, top_k: np.ndarray, group: str, expected: np.ndarray | None = None) -> np.ndarray:
     """No sketch can be made. A leader that the server left out is at most as likely as the last that it gave."""
-    given = rows.gather(1, torch.from_numpy(leaders).long()).numpy()
+    given = rows.gather(1, torch.from_numpy(top_k).long()).numpy()
     last = rows.nan_to_num(math.inf, math.inf, math.inf).amin(1, keepdim=True).numpy()
     bound = np.nan if expected is None else np.where(expected[:, -TOP_K:] > last, last, np.nan)
     return np.hstack([np.full((len(rows), BUCKETS[group]), np.nan), np.where(given == -np.inf, bound, given)])
 
 
-def exceeds(ratios: np.ndarray, tolerated: float = 0.0) -> bool:
-    """Whether errors, in units of the noise, are more than rounding. NaN is a row that could not be compared."""
-    ratios = ratios[~np.isnan(ratios)]
-    if tolerated and np.isfinite(ratios).all():
-        runs = np.array_split(ratios, max(1, len(ratios) // (4 * RUN)))
-        return any(len(run) and (run > MARGIN).mean() > tolerated and (run > MARGIN).sum() > 1 for run in runs)
-    run = max(1, min(RUN, len(ratios)))
-    return bool(len(ratios) and (ratios.max() > OUTLIER or np.convolve(ratios**2, [1 / run] * run).max() > MARGIN**2))
-
-
-class Ladder:
-    def __init__(self, baseline: Baseline, engine: Engine) -> None:
+class Prober:
+    def __init__(self, baseline: Baseline, engine: Runner) -> None:
         self.baseline, self.engine, self.precision = baseline, engine, "float32"
+        self.live, self.sparse = Can.LIVE in engine.can, Can.TOP_K_ONLY in engine.can
+        engine.expect(list(map(baseline.chunks, baseline.probes)), baseline.about.vocab_size, baseline.model)
         self.answers: dict[Probe, Answer] = {}
         self.refusal: tuple[int, Refused] | None = None  # the length that a server would not take, and what it said
 
@@ -83,7 +66,7 @@ class Ladder:
     def ask_anew(self, probe: Probe) -> Answer:
         baseline, group, ends = self.baseline, group_of(probe.text), np.cumsum(probe.sizes()) - 1
         try:
-            given = self.engine.run(baseline.chunks(probe))
+            logits = self.engine.logits(baseline.chunks(probe))
         except WorkbenchError:
             raise
         except (Exception, SystemExit) as error:  # the engine is the user's, and a crash on a later probe is a finding
@@ -91,23 +74,20 @@ class Ladder:
                 raise
             crash = described(error)
             if not self.answers:
-                raise WorkbenchError(
-                    f"On its first probe, {baseline.chunks(probe)}, the engine raised {crash}"
-                ) from error
+                message = f"On its first probe, {baseline.chunks(probe)}, the engine raised {crash}"
+                raise WorkbenchError(message) from error
             lost = np.full((1, BUCKETS[group] + TOP_K), np.inf)
             return Answer(ends[-1:], lost, np.zeros((1, TOP_K), int), lost, crash=crash)
-        logits = as_logits(given, probe, baseline)
+        check_shape(logits, probe, baseline)
         positions = np.arange(probe.length) if len(logits) == probe.length else ends
         theirs, expected = (baseline.of(probe.text, kind)[positions] for kind in ("leaders", "summary"))
-        if self.engine.sparse:
-            own = (
-                logits[:, : baseline.about.columns].nan_to_num(-math.inf, neginf=-math.inf).topk(TOP_K).indices.numpy()
-            )
-            return Answer(
-                positions, sparse_summary(logits, theirs, group, expected), own, sparse_summary(logits, own, group)
-            )
+        if self.sparse:
+            known = logits[:, : baseline.about.columns].nan_to_num(-math.inf, neginf=-math.inf)
+            own = known.topk(TOP_K).indices.numpy()
+            by_theirs, by_own = sparse_summary(logits, theirs, group, expected), sparse_summary(logits, own, group)
+            return Answer(positions, by_theirs, own, by_own)
         own = baseline.real(logits).topk(TOP_K).indices.numpy()
-        by_theirs, by_own = (baseline.summary(logits, leaders, group) for leaders in (theirs, own))
+        by_theirs, by_own = (baseline.summary(logits, top_k, group) for top_k in (theirs, own))
         return Answer(positions, by_theirs, own, by_own, held_in(logits[-1]))
 
     def errors(self, probe: Probe) -> np.ndarray:
@@ -121,7 +101,7 @@ class Ladder:
         return np.r_[distance(answer.summary, twin.summary)[:-1], np.nan]
 
     def noise(self, probe: Probe, precision: str | None = None) -> np.ndarray:
-        return self.baseline.noise(probe.text, precision or self.precision)[self.ask(probe).positions]
+        return self.baseline.tolerance(probe.text, precision or self.precision).noise[self.ask(probe).positions]
 
     def ratios(self, probes: Sequence[Probe], precision: str | None = None) -> np.ndarray:
         return np.concatenate([self.errors(probe) / self.noise(probe, precision) for probe in probes])
@@ -158,13 +138,13 @@ class Ladder:
         context = self.planned("attention") if probe.stage == "long_context" else []
         return self.fails([*context, probe])
 
-    def climb(self) -> Probe | None:
+    def run_stages(self) -> Probe | None:
         for stage in LOGIT_STAGES:
             if probe := self.failing(stage):
-                return self.planned("single_token")[0] if stage == "attention" and self.muted() else probe
+                return self.planned("single_token")[0] if stage == "attention" and self.masked_by_sink() else probe
         return None
 
-    def muted(self) -> bool:
+    def masked_by_sink(self) -> bool:
         """Whether lone tokens pass, and yet bear a bug's trace. Their huge activations mute the middle layers."""
         singles, own = self.planned("single_token"), self.disagreement("float32")
         if self.precision != "float32" or self.fails(singles) or not len(own):
@@ -181,9 +161,9 @@ class Ladder:
 
     def shrunk(self, probe: Probe) -> Probe:
         """Bisects for the fewest tokens that still fail. The first wrong row is the best guess, so it goes first."""
-        if not self.engine.live or probe.stage in ("single_token", "mask"):
+        if not self.live or probe.stage in ("single_token", "mask"):
             return probe
-        known = np.isfinite(self.baseline.noise(probe.text, self.precision))  # a baseline may lack some rows
+        known = np.isfinite(self.baseline.tolerance(probe.text, self.precision).noise)  # a baseline may lack some rows
         lengths = [length for length in range(2, probe.length + 1) if known[length - 1]]
         guess = int(np.searchsorted(lengths, self.first_wrong(probe) + 1))
         good, bad, guesses = -1, len(lengths) - 1, [guess, guess - 1]
@@ -193,17 +173,17 @@ class Ladder:
             good, bad = (good, middle) if self.shows(probe._replace(length=lengths[middle])) else (middle, bad)
         return probe._replace(length=lengths[bad])
 
-    def forgets(self) -> bool:
+    def leaks_state(self) -> bool:
         """Whether the very first probe was right, and is wrong now: then something outlives a call."""
         first = self.baseline.probes[0]
-        if not self.engine.live or self.fails([first]):
+        if not self.live or self.fails([first]):
             return False
         return exceeds(distance(self.ask_anew(first).summary, self.ask(first).summary) / self.noise(first))
 
     def disagreement(self, precision: str) -> np.ndarray:
         """How far the engine is from itself, where two short probes give it the same tokens, in units of the noise."""
         rows, ratios = dict[int, np.ndarray](), [0.0]
-        noise = self.baseline.noise("short", precision)
+        noise = self.baseline.tolerance("short", precision).noise
         for probe in [self.baseline.probes[0], *self.planned("attention"), *self.planned("cache")]:
             for position, row in zip(*self.ask(probe)[:2], strict=True):
                 ratios.append(distance(rows.setdefault(position, row)[None], row[None])[0] / noise[position])

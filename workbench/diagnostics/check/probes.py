@@ -1,7 +1,13 @@
-"""The ladder: each stage's probes add one mechanism to those before, so the first that fails names the mechanism."""
+"""Each stage's probes add one mechanism to those before, so the first that fails names the mechanism."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
+
+from workbench.diagnostics.probes import paragraphs, probe
+from workbench.errors import Unsupported, WorkbenchError
+from workbench.runners.runner import WINDOW, Runner
 
 SINGLES = 8  # position 0 is an attention sink, which hides much, so one token is too few
 SHORT = 16  # tokens, or the sliding window if that is shorter
@@ -9,6 +15,10 @@ PREFIXES = (2, 4, 10)  # of the short text, for an engine that gives only a chun
 SHORT_PROMPT, SHORT_CHUNK = 5, 6  # tokens: neither is a multiple of a kernel's tile
 STEPS = 80  # tokens that are decoded in a row, which takes a cache past its first block or two
 LONG_CHUNK, LAST_STEPS = 200, 3
+LONG = 1024  # tokens, or as many as it takes to pass the window and the original context
+PAST = 64  # tokens by which the long text passes each of those
+LONGEST = 4096 + PAST  # unless more is asked for: Gemma 2's window, which takes minutes on a CPU
+SHORTEST = 3  # tokens that a context must hold, to have a prompt and something after it
 
 
 class Stage(NamedTuple):
@@ -80,3 +90,23 @@ def long_probes(short: int, length: int) -> Iterator[Probe]:
         yield Probe("long_context", "long", length)
         yield Probe("long_context", "long", min(length, STEPS), SHORT_PROMPT, 1)
         yield Probe("long_context", "long", length, LONG_CHUNK, LONG_CHUNK, LAST_STEPS)
+
+
+def long_length(reference: Runner, asked: int | None) -> tuple[int, str]:
+    """Returns the length of the long text, and the changes in the model that lie past it."""
+    wanted = max([LONG + PAST, *(at + PAST for at in reference.changes.values() if at + PAST <= LONGEST)])
+    if (length := min(asked or wanted, reference.context or LONGEST)) < SHORTEST:
+        raise WorkbenchError(f"A check needs a context of at least {SHORTEST} tokens, not {length}.")
+    return length, " and ".join(f"{name} of {at:,}" for name, at in reference.changes.items() if at >= length)
+
+
+def probe_texts(reference: Runner, columns: int, length: int) -> dict[str, list[int]]:
+    """The single tokens come from all over the vocabulary, up to its last."""
+    prose = [probe("story"), probe("code"), probe("facts"), *paragraphs("eng"), *paragraphs("spa"), *paragraphs("rus")]
+    try:
+        long = np.resize(reference.tokenize(["\n".join(prose)])[0], length).tolist()
+    except Unsupported:
+        long = np.random.RandomState(0).randint(columns, size=length).tolist()
+    singles = [long[0], *np.linspace(0, columns - 1, SINGLES).astype(int).tolist()[1:]]
+    short = long[: max(SHORTEST, min(SHORT, reference.changes.get(WINDOW, SHORT)))]
+    return {**{f"single{index}": [id] for index, id in enumerate(singles)}, "short": short, "long": long}

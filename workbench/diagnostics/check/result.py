@@ -8,7 +8,7 @@ from typing import Any
 from workbench.arguments import PathLike, public
 from workbench.diagnostics.check.baseline import BASELINE, Baseline
 from workbench.diagnostics.check.probes import STAGES
-from workbench.diagnostics.check.sources import with_serving
+from workbench.diagnostics.check.serving import with_serving
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.faults.catalogue import described, faults_named
 from workbench.output import Kind, atomic, output_path, starts_with
@@ -33,17 +33,17 @@ def abridged(given: Any) -> str:
 class Check(Verdict):
     source: str
     engine: str
-    stage: str | None  # the first that fails
-    faults: list[str]  # that explain the error down to the noise
-    precision: str | None
-    stages: list[Row]
+    stage: str | None = None  # the first that fails
+    faults: list[str] = field(default_factory=list)  # that explain the error down to the noise
+    precision: str | None = None
+    stages: Sequence[Row] = ()
     detail: str = ""  # what went wrong
     input: Any = None  # the smallest that shows it: chunks of ids or, for a server, a prompt
     position: int | None = None  # the first that is wrong
     layer: int | None = None  # of the named fault, or else an estimate
     notes: Sequence[str] = ()
     _tied: bool = False  # the faults are alternatives
-    _curves: Sequence[tuple[str, Any, Any, Any]] = ()  # for each probe: its stage, positions, errors and floors
+    _curves: Sequence[tuple[str, Any, Any, Any]] = ()  # for each probe: its stage, positions, errors and tolerances
     _inputs: Sequence[PathLike] = ()  # the source and the answers, if they were given as paths
     _baseline: Baseline = field(kw_only=True)
 
@@ -93,16 +93,18 @@ class Check(Verdict):
         return self.stages
 
     def _parts(self) -> Sequence[Part]:
-        table = Table(f"{self.engine} against {self.source}; errors and floors are in logits", self.stages)
+        table = Table(f"{self.engine} against {self.source}; errors and tolerances are in logits", self.stages)
         if not self.stage:
             return [*self.notes, table]
         earlier = [stage for stage in self._passed if list(STAGES).index(stage) < list(STAGES).index(self.stage)]
-        floor = "" if self.precision in (None, "float32") else f", as far as the rounding of {self.precision} lets them"
+        tolerance = (
+            "" if self.precision in (None, "float32") else f", as far as the rounding of {self.precision} lets them"
+        )
         return [
             self.detail,
             "" if self.input is None else Passage("The smallest input that shows it", [Span(abridged(self.input))]),
             *map(described, faults_named(self.faults)),
-            f"The earlier stages rule out{floor}: {'; '.join(STAGES[each].clears for each in earlier)}."
+            f"The earlier stages rule out{tolerance}: {'; '.join(STAGES[each].clears for each in earlier)}."
             if earlier
             else "",
             f"Read this code: {STAGES[self.stage].read}",

@@ -6,18 +6,18 @@ A server's answer to a text is held against its own answer to the right ids, so 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.diagnostics.blame.audit import text_faults, tidy
 from workbench.diagnostics.check.baseline import Baseline
-from workbench.diagnostics.check.prober import REROUTED, exceeds
 from workbench.diagnostics.probes import paragraphs, probe
 from workbench.errors import WorkbenchError
 from workbench.model import Model
 from workbench.numerics.tokens import diverging, is_among, likely_variables, readings
-from workbench.numerics.tolerance import MARGIN, TOP_K
+from workbench.numerics.tolerance import MARGIN, REROUTED, TOP_K, exceeds
 from workbench.result import Skipped
 from workbench.runners.http import Refused
 from workbench.runners.server import NO_PENALTIES, Completion, Server, Token
@@ -69,19 +69,22 @@ def sure_continuations(model: Model) -> Iterator[tuple[list[int], int, str]]:
             yield from [] if printed.isascii() else [(ids[: run[0]], run[-1] - run[0], printed)]
 
 
-def expectations(model: Model) -> dict[str, Any]:
-    """In JSON's types, for a baseline to keep."""
+def with_serving(baseline: Baseline) -> Baseline:
+    """With what a server should make of text, in JSON's types. That takes a few more runs."""
+    if not (model := baseline.model) or baseline.about.serving:
+        return baseline
     tokenizer, room = model.tokenizer, model.config.context_length - NEW_TOKENS
     prompts: list[Prompt] = [*TEXTS, probe("code")]
     with suppress(WorkbenchError):  # it has no template that works
         prompts += [tokenizer.render_chat(CHATS[0]), *(chat for chat in CHATS if tokenizer.render_chat(chat))]
     read = [(prompt, sound_ids(tokenizer, prompt)) for prompt in prompts]
-    return {
+    serving = {
         "prompts": [(prompt, ids) for prompt, ids in read if len(ids[0]) <= room],
         "dated": any(word in (tokenizer.chat_template or "") for word in ("date_string", "strftime_now")),
         "continuations": list(sure_continuations(model)),
         "stops": sorted(tokenizer.stop_ids),
     }
+    return replace(baseline, about=replace(baseline.about, serving=serving))
 
 
 def top_of(token: Token) -> dict[int | None, float]:

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from workbench.diagnostics.compare.pairing import Pairing, TapError, relative_error
+from workbench.diagnostics.compare.inside import TapError, relative_error
+from workbench.diagnostics.compare.pairing import Pairing
 from workbench.engine.cache import CHUNK
 from workbench.engine.run import then_decoded
 from workbench.engine.taps import LAYER_TAPS, Taps
@@ -21,34 +22,27 @@ KEPT_RUNS = 4  # the correct model and one hypothesis, at two taps
 MOST_WEIGHTS = 300_000_000  # up to the tap. Each hypothesis runs them all, which takes about a second on 2 cores.
 
 
-def unseen(pairing: Pairing, tap: str) -> list[str]:
-    """The taps after the last that was right, up to this one: the fault may first show at any of them."""
-    earlier = pairing.taps[: pairing.taps.index(tap)]
-    return pairing.order[pairing.order.index(earlier[-1]) + 1 if earlier else 0 : pairing.order.index(tap) + 1]
-
-
 def applicable(pairing: Pairing, tap: str) -> list[Fault]:
-    kinds, control = {name.rpartition(".")[2] for name in unseen(pairing, tap)}, pairing.control
-
-    def applies(fault: Fault) -> bool:
-        return not control or not fault.why_not(control.model.parts, next(iter(fault.values), None))
-
+    """The faults that the GGUF's model can have, and that would first show at this tap."""
+    if not pairing.control:
+        return []
+    kinds, parts = {name.rpartition(".")[2] for name in pairing.unseen(tap)}, pairing.control.model.parts
     # A fault that misreads matrices shows at the embedding if it can read that too.
     showing = [f for f in FAULTS.values() if f.first_visible_at in kinds or (f.misreads and "embed" in kinds)]
-    return [fault for fault in showing if applies(fault)]
+    return [fault for fault in showing if not fault.why_not(parts, next(iter(fault.values), None))]
 
 
 class TapFit(Search):
-    """What a fault does to the tap in the control's model, against what the other side did."""
+    """What a fault does to the tap in the control's model, against what the other runner did."""
 
     tie, halvings, digits = 0.01, 12, 5
 
     def __init__(self, pairing: Pairing, error: TapError, model: Model, difference: Tensor, norms: Tensor) -> None:
         names = {fault.name for fault in applicable(pairing, error.tap)}
         super().__init__(model, lambda fault: fault.name in names)
-        self.tap, self.floor, self.unseen = error.tap, error.floor, unseen(pairing, error.tap)
+        self.tap, self.tolerance, self.unseen = error.tap, error.tolerance, pairing.unseen(error.tap)
         wrong = error._wrong_positions
-        # If the other side decoded, it began to where the error does. If it had no mask, its prompt ended with it.
+        # If the other runner decoded, it began to where the error does. If it had no mask, its prompt ended with it.
         self.start, self.unmasked = wrong[0], pairing.ids[: wrong[-1] + 2]
         self.ids = pairing.ids[: self.start + FITTED_TOKENS]
         self.difference, self.norms = difference[: len(self.ids)], norms[: len(self.ids)]
@@ -66,7 +60,7 @@ class TapFit(Search):
     def cost(self, hypothesis: Hypothesis) -> float:
         if self.witness != self.tap:
             sound, faulty = (self.values(self.witness, each) for each in (HEALTHY, hypothesis))
-            if not relative_error((faulty - sound).norm(dim=1), sound.norm(dim=1)) <= self.floor:
+            if not relative_error((faulty - sound).norm(dim=1), sound.norm(dim=1)) <= self.tolerance:
                 return math.inf
         effect = self.values(self.tap, hypothesis) - self.values(self.tap, HEALTHY)
         error = relative_error((self.difference - effect[:, : self.difference.shape[1]]).norm(dim=1), self.norms)
@@ -81,12 +75,12 @@ class TapFit(Search):
     def worth_a_second(self, hypothesis: Hypothesis) -> bool:
         return False  # two faults seldom first show at one tap
 
-    def worth_a_layer(self, guess: FaultSpec) -> bool:
+    def worth_a_layer(self, spec: FaultSpec) -> bool:
         return self.layers() != ["blk.0"]
 
     def best_fits(self) -> list[Hypothesis]:
         whole = math.sqrt(self.costs[HEALTHY])
-        allowed = min(self.floor + VALUE_SLACK * whole, LEFT * whole)
+        allowed = min(self.tolerance + VALUE_SLACK * whole, LEFT * whole)
         fitting = [hypothesis for hypothesis in self.ranked if math.sqrt(self.costs[hypothesis]) <= allowed]
         return [self.tidied(each) for each in fitting if size_of(each) == min(map(size_of, fitting))]
 
@@ -95,12 +89,9 @@ class TapFit(Search):
 
 
 def fitted(pairing: Pairing, error: TapError, a: Tensor, b: Tensor) -> list[Hypothesis] | None:
-    """The faults that turn the GGUF's side into the other at this tap, or None if they cannot be tried."""
-    if (
-        not (control := pairing.control)
-        or len(a) != len(pairing.ids)
-        or len(unseen(pairing, error.tap)) > len(LAYER_TAPS)
-    ):
+    """The faults that turn the GGUF's runner into the other at this tap, or None if they cannot be tried."""
+    control = pairing.control
+    if not control or len(a) != len(pairing.ids) or len(pairing.unseen(error.tap)) > len(LAYER_TAPS):
         return None
     parts, order = control.model.parts, pairing.order
     reached = {tap.rpartition(".")[0] for tap in order[: order.index(error.tap) + 1]}
@@ -109,6 +100,8 @@ def fitted(pairing: Pairing, error: TapError, a: Tensor, b: Tensor) -> list[Hypo
     if sum(math.prod(parts.tensors[name].shape) for name in run) > MOST_WEIGHTS or not (a + b).isfinite().all():
         return None
     model = replace(control.model, parts=replace(parts, spared=frozenset(parts.matching("blk.*").keys() - run)))
-    search = TapFit(pairing, error, model, b - a if control.source is pairing.sides[0].model else a - b, a.norm(dim=1))
+    search = TapFit(
+        pairing, error, model, b - a if control.source is pairing.runners[0].model else a - b, a.norm(dim=1)
+    )
     search.run()
     return search.best_fits()

@@ -1,17 +1,17 @@
-"""Inside the first tap that differs: where its error lies, and whether B is a plain rearrangement of A."""
+"""The error at one tap: how great it is, where it lies, and whether B is a plain rearrangement of A."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.diagnostics.compare.pairing import TapError, relative_error, token_errors
-from workbench.diagnostics.compare.sides import Side
 from workbench.display.document import spans
+from workbench.engine.taps import layer_of
 from workbench.numerics.tolerance import LEFT, MARGIN
+from workbench.runners.runner import Runner
 
 WITH_HEADS = ("q", "k", "v", "attn_heads")
 FLOAT_SLACK = 1e-5  # what float32 leaves of an explanation's own arithmetic
@@ -23,7 +23,29 @@ STANDS_OUT = MARGIN**2  # times the error of the rest, for a few heads or featur
 Explanations = Iterator[tuple[str, Tensor]]  # each in words, and as what it makes of A
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class TapError:
+    tap: str
+    error: float  # relative to A
+    unexplained: float  # what is left of it once the effect of the two runners' quantization is taken away
+    tolerance: float  # for `unexplained`
+    _by_position: np.ndarray = field(repr=False, compare=False)  # of `unexplained`
+    # Where it was paired by content: the reference's module or step, and llama.cpp's node.
+    value: str = ""
+    node: str = ""
+    operation: str = ""
+    reordered: bool = False  # the two have their features in different orders
+
+    @property
+    def mismatch(self) -> bool:
+        return not self.unexplained <= self.tolerance  # NaN fails
+
+    @property
+    def _wrong_positions(self) -> list[int]:
+        return np.flatnonzero(~(self._by_position <= self.tolerance)).tolist()
+
+
+class HeadLayout(NamedTuple):
     """How a tap's features are arranged."""
 
     head_size: int | None = None
@@ -38,21 +60,30 @@ class Inside:
     by_head: np.ndarray | None
     by_feature: np.ndarray  # within a head, if the tap has heads
     where: list[str]  # the positions, heads and features that the error is confined to
-    explanation: str | None  # that leaves no more than the floor
+    explanation: str | None  # that leaves no more than the tolerance
 
     def sentences(self) -> Iterator[str]:
         yield f"In {self.tap}, the error lies in {'; '.join(self.where) or 'every position'}."
         yield f"{self.explanation or 'No scale, offset, transpose, permutation or shift in position explains it'}."
 
 
-def layout_of(tap: str, sides: Sequence[Side]) -> Layout:
+def token_errors(differences: Tensor, norms: Tensor) -> Tensor:
+    return differences / norms.clamp(min=1e-3 * norms.median() + 1e-30)
+
+
+def relative_error(differences: Tensor, norms: Tensor) -> float:
+    """From each token's norms, so that the huge activations of the first token do not drown the rest."""
+    return float(token_errors(differences, norms).square().mean().sqrt())
+
+
+def layout_of(tap: str, runners: Sequence[Runner]) -> HeadLayout:
     if (kind := tap.rpartition(".")[2]) not in WITH_HEADS:
-        return Layout()
-    layer, model = int(tap.split(".")[1]), sides[0].model or sides[1].model
+        return HeadLayout()
+    layer, model = layer_of(tap) or 0, runners[0].model or runners[1].model
     if model and kind in "qk" and (spec := model.config.attention.get(layer)):
-        return Layout(spec.head_dim, model.decoder.ropes[spec.rope].short.cpu(), spec.rope.interleaved)
-    names, settings = ("head_dim", "key_dim" if kind in "qk" else "value_dim"), [side.settings() for side in sides]
-    return Layout(next((each[name, layer] for each in settings for name in names if (name, layer) in each), None))
+        return HeadLayout(spec.head_dim, model.decoder.ropes[spec.rope].short.cpu(), spec.rope.interleaved)
+    names, settings = ("head_dim", "key_dim" if kind in "qk" else "value_dim"), [runner.settings for runner in runners]
+    return HeadLayout(next((each[name, layer] for each in settings for name in names if (name, layer) in each), None))
 
 
 def factors(a: Tensor, b: Tensor, *axes: int) -> Tensor:
@@ -93,17 +124,15 @@ def permutations(a: Tensor, b: Tensor) -> Explanations:
     if size % 2 == 0:
         for what, shape in ("split into halves", (-1, 2)), ("interleaved", (2, -1)):
             yield f"The pairs are permuted: B has A's features {what}", a.unflatten(2, shape).mT.flatten(2)
-        yield (
-            "The pairs are permuted: B has the two features of each swapped",
-            a.unflatten(2, (-1, 2)).flip(3).flatten(2),
-        )
+        swapped = a.unflatten(2, (-1, 2)).flip(3).flatten(2)
+        yield "The pairs are permuted: B has the two features of each swapped", swapped
         yield "The pairs are permuted: B has the two halves swapped", a.roll(size // 2, 2)
     if size <= MOST_MATCHED and tokens * heads >= FEWEST_ROWS:
         order = nearest(*(x.flatten(0, 1).T for x in (a, b)))
         yield f"The features are permuted: B has A's {', '.join(map(str, order[:8].tolist()))}, …", a[..., order]
 
 
-def turned(a: Tensor, b: Tensor, layout: Layout, reach: int) -> Explanations:
+def turned(a: Tensor, b: Tensor, layout: HeadLayout, reach: int) -> Explanations:
     """RoPE at a position that is off by k multiplies each pair, as a complex number, by exp(i k radians)."""
     if (radians := layout.radians) is None:
         return
@@ -131,15 +160,15 @@ def scalings(a: Tensor, b: Tensor) -> Explanations:
         yield f"Scaled feature by feature, {ranging(factor := factors(a, b, 0))}, as by a norm's weights", factor * a
 
 
-def explanation(a: Tensor, b: Tensor, floor: float, layout: Layout) -> str | None:
+def explanation(a: Tensor, b: Tensor, tolerance: float, layout: HeadLayout) -> str | None:
     def error(x: Tensor, y: Tensor) -> float:
         return relative_error(*(each.flatten(1).norm(dim=1) for each in (y - x, x)))
 
-    wrong = token_errors(*(each.flatten(1).norm(dim=1) for each in (b - a, a))) > floor
+    wrong = token_errors(*(each.flatten(1).norm(dim=1) for each in (b - a, a))) > tolerance
     if not (wrong.any() and a.isfinite().all() and b.isfinite().all()):
         return None
     x, y = a[wrong], b[wrong]
-    allowed = min(max(floor, FLOAT_SLACK), LEFT * error(x, y))
+    allowed = min(max(tolerance, FLOAT_SLACK), LEFT * error(x, y))
     tried = scalings(x, y), rearrangements(a, b, wrong), permutations(x, y), turned(x, y, layout, len(a))
     return next((words for each in tried for words, made in each if error(made, y) <= allowed), None)
 
@@ -151,9 +180,9 @@ def standing_out(errors: np.ndarray) -> Sequence[int]:
     return np.flatnonzero(errors > ranked[steps.argmax()]).tolist() if steps.max(initial=0) > STANDS_OUT else []
 
 
-def look_inside(error: TapError, a: Tensor, b: Tensor, layout: Layout) -> Inside:
+def look_inside(error: TapError, a: Tensor, b: Tensor, layout: HeadLayout) -> Inside:
     """`a` and `b` are [tokens, features], and may be only some of the tap's tokens."""
-    tap, by_position, floor = error.tap, error._by_position, error.floor
+    tap, by_position, tolerance = error.tap, error._by_position, error.tolerance
     size = layout.head_size if layout.head_size and a.shape[1] % layout.head_size == 0 else a.shape[1]
     a, b = (x.unflatten(1, (-1, size)) for x in (a, b))
     norms = a.square().mean((1, 2), keepdim=True)
@@ -166,5 +195,5 @@ def look_inside(error: TapError, a: Tensor, b: Tensor, layout: Layout) -> Inside
         if indices := standing_out(errors):
             each = " in each head" if name == "features" and len(by_head) > 1 else ""
             where.append(f"{name} {spans(indices)} of {len(errors)}{each}")
-    found = explanation(a, b, floor, layout)
+    found = explanation(a, b, tolerance, layout)
     return Inside(tap, by_position, by_head if len(by_head) > 1 else None, by_feature, where, found)

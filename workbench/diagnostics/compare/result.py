@@ -1,41 +1,39 @@
 """What `compare` shows."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from workbench.diagnostics.compare.inside import Inside
-from workbench.diagnostics.compare.pairing import TapError
+from workbench.diagnostics.compare.inside import Inside, TapError
 from workbench.display.document import Part, Row, Table, some
+from workbench.engine.taps import layer_of
 from workbench.errors import WorkbenchError, unknown
 from workbench.numerics.logits import LogitDifference
 from workbench.numerics.settings import SettingDifference
+from workbench.numerics.tokens import TokenDifference
 from workbench.numerics.weights import WeightDifference
 from workbench.result import Advice, Verdict, result
 
 UPDATE_HINT = (
-    "An update under the rounding means that one side is no rounding of the other. A LoRA that was never merged does "
-    "that, and so do another revision of the model and a quantizer that adjusts weights, as GPTQ does."
+    "An update under the rounding means that neither model is a rounding of the other. A LoRA that was never merged "
+    "does that, and so do another revision of the model and a quantizer that adjusts weights, as GPTQ does."
 )
+BY_NAME = ("tap", "error", "unexplained", "tolerance", "mismatch")  # the columns of the table
+BY_CONTENT = ("tap", "node", "operation", "reordered", "error", "tolerance", "mismatch")
 
 
 @dataclass(frozen=True)
-class TokenDifference:
-    position: int
-    a: int | None  # None where that side has ended
-    b: int | None
-
-    def __str__(self) -> str:
-        return f"the tokenizers part at position {self.position}, with id {self.a} in A and {self.b} in B"
+class Suspect:
+    name: str  # of a tensor or a key in the GGUF
+    operation: str  # that it feeds
+    evidence: str
 
 
-def first_difference(first: list[int], second: list[int]) -> TokenDifference | None:
-    pairs = enumerate(itertools.zip_longest(first, second))
-    return next((TokenDifference(position, x, y) for position, (x, y) in pairs if x != y), None)
+def columns(row: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in names}
 
 
 @result
@@ -43,19 +41,29 @@ class Comparison(Verdict):
     a: str
     b: str
     taps: list[TapError]  # in the order of the forward pass
-    logits: LogitDifference | None
-    weights: list[WeightDifference]
-    tokenizers: TokenDifference | None
-    notes: list[str]
+    logits: LogitDifference | None = None
+    weights: Sequence[WeightDifference] = ()
     settings: Sequence[SettingDifference] = ()
+    tokenizers: TokenDifference | None = None
+    layer: int | None = None  # the first that goes wrong, if one can be told: 0 for the embedding too
+    last_agreeing: TapError | None = None
+    first_differing: TapError | None = None
     inside: Inside | None = None  # the first mismatch
     faults: Sequence[str] = ()  # each of which, alone, reproduces the first mismatch
-    _suspects: str = ""
-    _derived: ClassVar[tuple[str, ...]] = ("first_mismatch",)
+    evidence: Sequence[Suspect] = ()  # the likeliest first
+    notes: Sequence[str] = ()
+    _place: str = ""  # where the two diverge, in words; empty if they do not
+    _remedy: str = ""
+    _derived = ("first_mismatch", "suspects")
 
     @property
     def first_mismatch(self) -> str | None:
-        return next((each.tap for each in self.taps if each.mismatch), None)
+        return self.first_differing.tap if self.first_differing else None
+
+    @property
+    def suspects(self) -> list[str]:
+        """The tensors and keys that could have made the first mismatch."""
+        return [each.name for each in self.evidence or self._odd_weights]
 
     @property
     def kl(self) -> np.ndarray | None:
@@ -63,82 +71,93 @@ class Comparison(Verdict):
         return self.logits.kl if self.logits else None
 
     @property
+    def layers(self) -> list[int]:
+        return sorted({layer for each in self.taps if (layer := layer_of(each.tap)) is not None})
+
+    @property
+    def _odd_weights(self) -> list[WeightDifference]:
+        return [each for each in self.weights if not each.explained]
+
+    @property
     def _found(self) -> bool:
-        return bool(self.first_mismatch or self.tokenizers) or not all(each.explained for each in self.weights)
+        return bool(self._place or self.tokenizers or self._odd_weights)
+
+    @property
+    def _of_the_taps(self) -> str:
+        if first := self.first_differing:
+            node = f", at {first.node}" if first.node else ""
+            return (
+                f"First mismatch {self._place}{node} (error {first.unexplained:.2g}, tolerance {first.tolerance:.2g})"
+            )
+        if self._place:
+            return f"First mismatch {self._place}"
+        agreeing = sum(not each.mismatch for each in self.taps)
+        changed = 1 - self.logits.top_agreement if self.logits else 0
+        cost = f" beyond rounding, which changes {changed:.{0 if changed > 0.01 else 1}%} of the top tokens"
+        return f"No mismatch in {agreeing} tap{'' if agreeing == 1 else 's'}{cost if changed else ''}"
 
     @property
     def _headline(self) -> str:
-        if first := next((each for each in self.taps if each.mismatch), None):
-            findings = [f"First mismatch at {first.tap} (error {first.unexplained:.2g}, floor {first.floor:.2g})"]
-        else:
-            findings = [f"No mismatch in {len(self.taps)} tap{'s' if self.taps[1:] else ''}"]
-            if self.logits and (changed := 1 - self.logits.top_agreement):
-                findings[0] += (
-                    f" beyond rounding, which changes {changed:.{0 if changed > 0.01 else 1}%} of the top tokens"
-                )
-        if odd := [each for each in self.weights if not each.explained]:
-            findings.append(
-                f"{len(odd)} of {len(self.weights)} tensors differ, first {odd[0].name} ({odd[0].difference})"
-            )
-        if self.settings:
-            findings.append(f"the settings differ in {some(list(dict.fromkeys(s.setting for s in self.settings)))}")
-        if self.tokenizers:
-            findings.append(str(self.tokenizers))
-        return "; ".join(findings)
+        odd, settings = self._odd_weights, list(dict.fromkeys(each.setting for each in self.settings))
+        findings = [
+            self._of_the_taps,
+            self.evidence and f"suspects: {', '.join(self.suspects[:3])}",
+            odd and f"{len(odd)} of {len(self.weights)} tensors differ, first {odd[0].name} ({odd[0].difference})",
+            settings and f"the settings differ in {some(settings)}",
+            self.tokenizers,
+        ]
+        return "; ".join(map(str, filter(None, findings)))
 
     def _advice(self) -> Advice:
-        if not all(each.explained for each in self.weights):
-            remedy = "Find the step of the conversion that wrote those tensors, on the side that you trust less."
-        elif self.first_mismatch:
-            remedy = f"Read the code and the settings that lead to {self.first_mismatch}. {self._suspects}".strip()
-        else:
-            remedy = "Compare the two tokenizers' settings."
-        return Advice(f"{self.b} differs from {self.a}", f"{self._headline}.", remedy)
-
-    @property
-    def layers(self) -> list[int]:
-        return list(dict.fromkeys(int(each.tap.split(".")[1]) for each in self.taps if "." in each.tap))
+        cause, remedy = f"{self._headline}.", self._remedy or "Compare the two tokenizers' settings."
+        if self._odd_weights:
+            remedy = "Find the step of the conversion that wrote those tensors, in the model that you trust less."
+        elif self.evidence and (suspect := self.evidence[0]).evidence:
+            cause += f" First suspect: {suspect.name} ({suspect.evidence})."
+        return Advice(f"{self.b} differs from {self.a}", cause, remedy)
 
     def plot(self, layer: int | None = None) -> Any:
         """The map of every tap, or of one layer's taps token by token."""
         from workbench.display.error_plots import layer_map, tap_map
 
-        if layer is not None:
-            if not (taps := [each for each in self.taps if each.tap.startswith(f"blk.{layer}.")]):
-                raise unknown("layer", layer, map(str, self.layers))
-            first = next((each.tap for each in taps if each.mismatch), None)
-            return layer_map(layer, {each.tap: each._by_position / each.floor for each in taps}, first)
-        kl, floor = (self.logits.kl, self.logits.kl_floor) if self.logits else (None, None)
-        return tap_map({each.tap: each.unexplained / each.floor for each in self.taps}, self.first_mismatch, kl, floor)
+        if layer is None:
+            ratios = {each.tap: each.unexplained / each.tolerance for each in self.taps}
+            return tap_map(ratios, self.first_mismatch, self.kl, self.logits.kl_floor if self.logits else None)
+        if not (taps := [each for each in self.taps if each.tap.startswith(f"blk.{layer}.")]):
+            raise unknown("layer", layer, map(str, self.layers))
+        first = next((each.tap for each in taps if each.mismatch), None)
+        return layer_map(layer, {each.tap: each._by_position / each.tolerance for each in taps}, first)
 
     def plot_inside(self) -> Any:
         """The first mismatch's error by position, head and feature."""
         from workbench.display.error_plots import tap_profile
 
-        if not (inside := self.inside):
+        if not ((inside := self.inside) and self.first_differing):
             raise WorkbenchError("No tap differs, so there is none to look inside.")
         errors = {"position": inside.by_position, "head": inside.by_head, "feature": inside.by_feature}
-        floor = next(each.floor for each in self.taps if each.mismatch)
-        return tap_profile(inside.tap, {axis: each for axis, each in errors.items() if each is not None}, floor)
+        known = {axis: each for axis, each in errors.items() if each is not None}
+        return tap_profile(inside.tap, known, self.first_differing.tolerance)
 
     def _rows(self) -> Sequence[Row]:
-        return [
-            {name: getattr(each, name) for name in ("tap", "error", "unexplained", "floor", "mismatch")}
-            for each in self.taps
-        ]
+        return [columns(each, *(BY_CONTENT if each.node else BY_NAME)) for each in self.taps]
 
     def _parts(self) -> Sequence[Part]:
-        odd = [asdict(each) for each in self.weights if not each.explained]
+        pairs = {"last that agrees": self.last_agreeing, "first that differs": self.first_differing}
+        names = "value", "node", "operation", "error", "tolerance"
+        ends = [{"pair": end} | columns(pair, *names) for end, pair in pairs.items() if pair and pair.node]
+        odd = [columns(each, "name", "difference", "error", "tolerance") for each in self._odd_weights]
         kinds = Counter(each.difference if each.explained else "beyond rounding" for each in self.weights)
         first = next((index for index, each in enumerate(self.taps) if each.mismatch), 0)
         return [
             f"A is {self.a}. B is {self.b}.",
+            Table("Where they diverge", ends),
             *(self.inside.sentences() if self.inside else ()),
-            self._suspects,
+            Table("Suspects, the likeliest first", [asdict(each) for each in self.evidence]),
+            self._remedy,
             Table("Settings that differ", [asdict(each) for each in self.settings]),
             f"Weights: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}." if kinds else "",
             Table("Tensors that differ beyond rounding", odd, folded=len(odd) > 8),
-            UPDATE_HINT if any(each.difference.startswith("an update") for each in self.weights) else "",
+            UPDATE_HINT if any(each.update for each in self.weights) else "",
             Table("Logits", self.logits.rows() if self.logits else []),
             *self.notes,
             Table("Error by tap", self._rows(), folded=True, focus=first),

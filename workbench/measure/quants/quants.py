@@ -18,9 +18,10 @@ from workbench.measure.quants.loss_map import LossMap, loss_map
 from workbench.measure.speed import decode_speed
 from workbench.model import Model, as_model
 from workbench.numerics import statistics
-from workbench.numerics.settings import compare_settings, settings_of
+from workbench.numerics.settings import compare_settings
 from workbench.numerics.weights import classify, with_scales
 from workbench.result import Advice, Verdict, result
+from workbench.runners.own import Own
 
 CONTEXT = 512  # llama-perplexity's default
 MAP_TOKENS = 192  # a matrix's KL is then known to about a fifth, and matrices differ a hundredfold
@@ -172,7 +173,7 @@ def check_kinship(reference: Model, model: Model, name: str, text: str) -> list[
         raise WorkbenchError(f"{name} is another model than {reference.name}: {reason}. {advice}")
     if reason := other_tokenizer(reference, model, text):
         raise WorkbenchError(f"{name} has another tokenizer than {reference.name}: {reason}. {advice}")
-    differences = compare_settings(settings_of(reference.config), settings_of(model.config))
+    differences = compare_settings(Own(reference).settings, Own(model).settings)
     found = some([f"{each.setting} is {each.b}, not {each.a}" for each in differences])
     return [f"Not all the loss of {name} need be quantization's, since its settings differ: {found}."] if found else []
 

@@ -3,9 +3,8 @@
 import re
 import signal
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,19 +14,30 @@ from workbench.arguments import PathLike, as_path, public
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import Source
+from workbench.kernels.quantized import QuantizedTensor
 from workbench.runners.llama_cpp.build import Build, find_build, tail
 from workbench.runners.llama_cpp.graph import Graph, read_dump
+from workbench.runners.rounding import in_llama_cpp
+from workbench.runners.runner import WINDOW, Activations, Can, Runner
 
 BACKTRACE = re.compile(r"^(?:#\d+ .*|.*\[0x[0-9a-f]+\]|\[(?:New LWP|Inferior|Thread) .*)$", re.M)
 
 
-@dataclass(frozen=True, repr=False)
-class LlamaCpp:
+class LlamaCpp(Runner):
+    takes = "wb.llama_cpp(gguf, build)"
+    can = Can.TOKENIZE | Can.TRACE | Can.GRAPH | Can.LIVE
     file: GGUFFile
-    build: Build
 
-    def __repr__(self) -> str:
-        return f"{self.file.name} (llama.cpp)"
+    def __init__(self, file: GGUFFile, build: Build) -> None:
+        self.file, self.build, self.name = file, build, f"{file.name} (llama.cpp)"
+        self.precision = in_llama_cpp(file.tensors)
+        window = file.metadata.get(f"{file.architecture}.attention.sliding_window")
+        self.changes = {WINDOW: window} if isinstance(window, int) else {}
+        build.program()  # so that a missing compiler shows before a checkpoint is loaded
+
+    @property
+    def weights(self) -> Mapping[str, QuantizedTensor]:
+        return self.file.tensors
 
     def call(self, folder: Path, *words: object) -> str:
         self.file.check_unchanged()
@@ -55,19 +65,20 @@ class LlamaCpp:
         return [list(map(int, line.split())) for line in lines[-len(texts) :]]
 
     @contextmanager
-    def graph(self, ids: Sequence[int], prompt_length: int, exact: bool) -> Iterator[Graph]:
-        """Runs the prompt at once and the other ids one by one. `exact` is on the CPU, in float32 where it can be."""
+    def graph(self, ids: list[int], prompt_length: int, exact: bool) -> Iterator[Graph]:
         with TemporaryDirectory(prefix="workbench-") as folder:
             self.call(Path(folder), "exact" if exact else "defaults", torch.get_num_threads(), prompt_length, *ids)
             yield read_dump(Path(folder), prompt_length)
 
+    def trace(self, ids: list[int]) -> Activations:
+        with self.graph(ids, len(ids), exact=False) as graph:
+            return {"logits": graph.nodes[-1].rows()}
+
 
 @public
 def llama_cpp(source: Source, build: PathLike) -> LlamaCpp:
-    """A side for `compare`: a GGUF of any architecture, run by your own llama.cpp.
+    """A runner for `compare`: a GGUF of any architecture, in your own llama.cpp.
 
     `build` is a source checkout that holds its build, the build folder, or an installed prefix.
     """
-    side = LlamaCpp(open_gguf(source), find_build(as_path(build)))
-    side.build.program()  # so that a missing compiler shows before a checkpoint is loaded
-    return side
+    return LlamaCpp(open_gguf(source), find_build(as_path(build)))

@@ -4,15 +4,25 @@ import math
 import re
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.arguments import as_path
 from workbench.errors import WorkbenchError
+from workbench.files.source import decode_text, read_text
+from workbench.result import Skipped
+from workbench.runners.llama_cpp.build import tail
 from workbench.runners.llama_cpp.graph import LAST_NODE, Graph, Node, link
+from workbench.runners.rounding import in_llama_cpp
+from workbench.runners.runner import Can, Options, Runner, start_of
+from workbench.runners.saved import has_suffix
 
+LOG_START = 1 << 20  # bytes, within which even a verbose log has come to its first node
 CORNER = 3  # values are printed from each end of each axis but the first
 PRINT_ERROR = 1e-4 / 12**0.5  # of four decimals
 HEADING = re.compile(
@@ -54,7 +64,7 @@ def printed_node(heading: re.Match[str], body: str) -> PrintedNode:
 def last_pass(text: str) -> list[PrintedNode]:
     """Returns the nodes of the prompt, which may follow those of a warm-up."""
     headings, nodes, earlier = list(HEADING.finditer(text)), list[PrintedNode](), dict[Hashable, Node]()
-    for heading, end in zip(headings, [*(each.start() for each in headings[1:]), len(text)], strict=True):
+    for heading, end in zip(headings, [*(each.start() for each in headings[1:]), len(text)], strict=False):
         node = printed_node(heading, text[heading.end() : end])
         sources = SOURCE.findall(heading["sources"])
         if nodes and (node.name, sources) == (nodes[0].name, nodes[0].leaves):
@@ -87,23 +97,52 @@ def as_printed(text: str) -> str:
     return "".join(f"{prefix.sub('', line).strip()}\n" for line in text.splitlines())
 
 
-def read_log(name: str, text: str) -> tuple[Graph, list[int] | None, int]:
-    """Returns the graph, the prompt's ids if they were printed, and how many tokens it has."""
-    nodes = last_pass(text := as_printed(text))
-    if nodes[1:] and not any(len(node.corners) for node in nodes):
-        raise WorkbenchError(
-            f"{name} names its nodes, but their values are missing or altered. Save it as it is printed."
-        )
-    tokens, ids = next((size for size in nodes[0].shape[:-1] if size > 1), 1), None
-    if found := IDS.search(text):
-        ids = [int(id) for id in (found[2].split() if found[1] else re.findall(r"\((\d+)\) ", found[4] + " "))]
-        ids = ids if len(ids) == int(found[1] or found[3]) else None
-    for node in nodes:
-        if len(node.corners) and not node.name.startswith("cache_"):
-            node.width = node.size // tokens if tokens in node.shape[:-1] else node.size
-    ended = nodes[-1].name == LAST_NODE and nodes[-1].width > 0
-    nodes = nodes if ended else whole_layers(nodes)
-    if not nodes:
-        raise WorkbenchError(f"{name} ends before the first layer. Run llama-eval-callback again.")
-    filtered = any(re.search(r"-\d+$", leaf) for node in nodes for leaf in node.leaves)
-    return Graph(list(nodes), ended and not filtered), ids, tokens
+def listed_ids(text: str) -> list[int] | None:
+    if not (found := IDS.search(text)):
+        return None
+    ids = [int(id) for id in (found[2].split() if found[1] else re.findall(r"\((\d+)\) ", found[4] + " "))]
+    return ids if len(ids) == int(found[1] or found[3]) else None
+
+
+class Log(Runner):
+    takes = "a log of llama-eval-callback"
+    can = Can.GRAPH
+    skipped = (Skipped("the values that the log leaves out", "It has the first and last three on each axis."),)
+
+    def __init__(self, given: Any, options: Options) -> None:
+        self.name, text = as_path(given).name, as_printed(read_text(given, "replace"))
+        if not (nodes := last_pass(text)):
+            raise WorkbenchError(
+                f"{given} shows no node of a graph. Save all that llama-eval-callback prints: > run.log 2>&1. "
+                f"The file ends: {tail(text)[-300:]}"
+            )
+        if nodes[1:] and not any(len(node.corners) for node in nodes):
+            raise WorkbenchError(
+                f"{self.name} has nodes whose values are missing or altered. Save it as it is printed."
+            )
+        self.ids, self.tokens = listed_ids(text), next((size for size in nodes[0].shape[:-1] if size > 1), 1)
+        for node in nodes:
+            if len(node.corners) and not node.name.startswith("cache_"):
+                node.width = node.size // self.tokens if self.tokens in node.shape[:-1] else node.size
+        ended = nodes[-1].name == LAST_NODE and nodes[-1].width > 0
+        if not (nodes := nodes if ended else whole_layers(nodes)):
+            raise WorkbenchError(f"{self.name} ends before the first layer. Run llama-eval-callback again.")
+        filtered = any(re.search(r"-\d+$", leaf) for node in nodes for leaf in node.leaves)
+        self.printed = Graph(list(nodes), ended and not filtered)
+
+    @staticmethod
+    def recognizes(given: Any) -> bool:
+        start = decode_text(start_of(given, LOG_START), "replace")
+        return bool(HEADING.search(as_printed(start))) or has_suffix(given, ".log")
+
+    def beside(self, other: Runner) -> None:
+        """It is taken to have run the other's file, if that has one."""
+        self.precision = in_llama_cpp(other.weights) if other.file else None
+
+    def graph(self, ids: list[int], prompt_length: int, exact: bool) -> AbstractContextManager[Graph]:
+        if ids and len(ids) != self.tokens:
+            raise WorkbenchError(
+                f"The last pass in {self.name} is of {self.tokens} tokens, and the prompt has {len(ids)}. If the log "
+                "ends in the warm-up, run it again; otherwise give the ids that it ran."
+            )
+        return nullcontext(self.printed)

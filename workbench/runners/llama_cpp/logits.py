@@ -2,12 +2,18 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
+from workbench.arguments import as_path
+from workbench.errors import WorkbenchError, explained
+from workbench.result import Skipped
+from workbench.runners.llama_cpp.log import Log
+from workbench.runners.runner import Options, path_of, start_of
+from workbench.runners.saved import SavedTrace
 
 BASE_MAGIC = b"_logits_"
 BASE_RANGE = 16.0  # a base file clips the logits that lie further than this below the top one
@@ -57,7 +63,28 @@ def read_base(path: Path) -> tuple[dict[str, Tensor], int]:
     return {"ids": torch.from_numpy(ids), "logits": torch.from_numpy(logits)}, chunks
 
 
-def as_in_base(logits: Tensor) -> Tensor:
-    """Returns what a base file keeps of logits: neither their offset nor their depths."""
-    clipped = (logits - logits.amax(-1, keepdim=True)).clamp(min=-BASE_RANGE)
-    return clipped - clipped.mean(-1, keepdim=True)
+class SavedLogits(SavedTrace):
+    takes = "the logits that llama-debug or llama-perplexity saved"
+    finest = "float16"  # llama.cpp's cache is, unless it is told otherwise
+    beside = Log.beside
+
+    def __init__(self, given: Any, options: Options) -> None:
+        path = as_path(given)
+        with explained(f"read {path}"):
+            stem = saved_stem(path)
+            arrays, chunks = (read_saved_logits(stem), 1) if stem else read_base(path)
+        super().__init__(arrays, options)
+        self.name, self.tail = f"{stem.name}.bin" if stem else path.name, not stem
+        if chunks > 1:
+            self.skipped = [Skipped(f"{chunks - 1} of the {chunks} chunks", f"Only the first of {self.name} is run.")]
+
+    @staticmethod
+    def recognizes(given: Any) -> bool:
+        return (path := path_of(given)) is not None and (start_of(path) == BASE_MAGIC or bool(saved_stem(path)))
+
+    def kept_of(self, logits: Tensor) -> Tensor:
+        """A base file keeps neither their offset nor their depths."""
+        if not self.tail:
+            return logits
+        clipped = (logits - logits.amax(-1, keepdim=True)).clamp(min=-BASE_RANGE)
+        return clipped - clipped.mean(-1, keepdim=True)

@@ -1,78 +1,87 @@
-"""Compares llama.cpp, or its log, with any other side."""
+"""Compares a graph of llama.cpp's, from a build or a log, with any runner. Values and nodes pair by their content."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from workbench.diagnostics.compare.graph.divergence import Agreement, Parting
-from workbench.diagnostics.compare.graph.match import Match, rms
+from workbench.diagnostics.compare.graph.divergence import Agreement, Divergence
+from workbench.diagnostics.compare.graph.match import rms
 from workbench.diagnostics.compare.graph.references import rounding_between, walk_along
-from workbench.diagnostics.compare.graph.relations import Weights, layer_of
-from workbench.diagnostics.compare.graph.result import GraphComparison, Suspect
+from workbench.diagnostics.compare.graph.relations import Partners
 from workbench.diagnostics.compare.graph.suspects import name_suspects, stretch_of
-from workbench.diagnostics.compare.graph.tokens import compare_tokenizers, filled_out, ids_of
-from workbench.diagnostics.compare.graph.walk import Walk, pair_of
-from workbench.diagnostics.compare.inside import Layout, look_inside
-from workbench.diagnostics.compare.sides import LlamaCppSide, LogSide, Side, TransformersSide, backends_of, check_ids
+from workbench.diagnostics.compare.graph.walk import GraphWalk, pair_of
+from workbench.diagnostics.compare.inside import HeadLayout, look_inside
+from workbench.diagnostics.compare.result import Comparison, Suspect
 from workbench.display.document import some, spans
 from workbench.engine.memory import check_room
+from workbench.engine.taps import layer_of
+from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
 from workbench.kernels.quantized import FLOATS
-from workbench.model import Prompt
+from workbench.numerics.tolerance import unproven_precision
 from workbench.result import Skipped
-from workbench.runners.llama_cpp.graph import Graph, Node, upstream
-from workbench.runners.llama_cpp.llama_cpp import LlamaCpp
-from workbench.runners.rounding import PRECISIONS, coarsest_type, rounding_error
+from workbench.runners.llama_cpp.graph import Node, upstream
+from workbench.runners.rounding import coarsest_type, rounding_error
+from workbench.runners.runner import Can, Runner
 
 COARSE = 0.025  # rounding beyond that of 6 bits hides too much for a pass
 QUANTIZED_ERROR = 0.3  # the most that quantization makes of the first products
 COPIES_OF_LOGITS = 14  # that are held at the peak, which far outweigh a layer's values
 READ_IN_PART = ("GET_ROWS", "MUL_MAT_ID")  # only the rows of the tokens, or of the experts, that came up
+SHORTEST = 11  # tokens: a smaller prime is too likely to be the length of some other axis
+FILLER = 5  # the first of the ids that fill a text out; the very first few are special
 ASK_FOR_F16 = "Convert with --outtype f16, and compare that file."
 PLACES = {-1: "in the embedding", None: "after the last layer"}
 
 
-def shows_less(side: Side) -> tuple[bool, bool]:
-    return isinstance(side, LogSide), isinstance(side, LlamaCppSide)
+def shows_less(runner: Runner) -> tuple[bool, bool]:
+    return (True, Can.LIVE not in runner.can) if Can.GRAPH in runner.can else (False, False)
 
 
-def may_be_quantization(parting: Parting, match: Match) -> bool:
+def token_counts(file: GGUFFile) -> Iterator[int]:
+    """Yields the lengths by which a tensor's axis of tokens can be known: primes that divide none of its sizes."""
+    sizes = {size for tensor in file.tensors.values() for size in tensor.shape}
+    sizes |= {value for key, value in file.metadata.items() if type(value) is int and "count" in key and value}
+    for count in itertools.count(SHORTEST):
+        if all(count % factor for factor in range(2, int(count**0.5) + 1)) and all(size % count for size in sizes):
+            yield count
+
+
+def may_be_quantization(divergence: Divergence | None) -> bool:
     """A log does not give its weights' type, but one product that agrees as in float16 shows it."""
 
     def has_product(nodes: Iterable[Node], *operations: str) -> bool:
         return any(node.operation in operations and node.weights for node in nodes)
 
-    if any(has_product(upstream(node), "MUL_MAT") for node in parting.agreed):
+    if not (divergence and (match := divergence.match)) or rms(match.errors) >= QUANTIZED_ERROR:
         return False
-    return (
-        has_product(stretch_of(match.node, parting), "MUL_MAT", "GET_ROWS")
-        and float(rms(match.errors)) < QUANTIZED_ERROR
-    )
+    if any(has_product(upstream(node), "MUL_MAT") for node in divergence.agreed):
+        return False
+    return has_product(stretch_of(match.node, divergence), "MUL_MAT", "GET_ROWS")
 
 
-class Examination:
-    """The `subject` has the graph. Of two such sides, it is the one that shows less, or else B."""
+class GraphPairing:
+    """The `subject` has the graph. Of two such runners, it is the one that shows less, or else B."""
 
-    def __init__(self, a: Side, b: Side) -> None:
-        self.a, self.b = a, b
-        self.reference, self.subject = sorted((a, b), key=shows_less)
-        self.file = self.subject.engine.file if isinstance(self.subject, LlamaCppSide) else None
-        model = self.reference.module if isinstance(self.reference, TransformersSide) else None
-        self.config = model.config.get_text_config().to_dict() if model else {}
-        self.weights = Weights(model, self.file.tensors) if model and self.file else None
-        self.checked, self.gaps = list[str](), list[Skipped]()
+    def __init__(self, a: Runner, b: Runner) -> None:
+        self.reference, self.subject = reference, subject = sorted((a, b), key=shows_less)
+        self.blank = Comparison(a.name, b.name, [], backend=reference.model.backend.name if reference.model else None)
+        self.reference_is_a = reference is a
+        self.partners = Partners(reference, subject.weights) if reference.module and subject.weights else None
+        self.checked, self.skipped = list[str](), list[Skipped]()
 
-    def walk(self, ids: list[int], graph: Graph, exact: bool) -> Walk:
-        epsilons = [value for name, value in self.config.items() if "eps" in name and isinstance(value, float)]
-        walk = Walk(Agreement(graph, self.weights.module_of if self.weights else str, epsilons))
-        walk_along(self.reference, ids, walk, rounding_between(self.reference, self.subject, graph, exact))
-        return walk
+    def walk(self, ids: list[int], prompt_length: int, exact: bool) -> tuple[GraphWalk, Comparison]:
+        config = self.reference.config
+        epsilons = [value for name, value in config.items() if "eps" in name and isinstance(value, float)]
+        with self.subject.graph(ids, prompt_length, exact) as graph:
+            walk = GraphWalk(Agreement(graph, self.partners.module_of if self.partners else str, epsilons))
+            walk_along(self.reference, ids, walk, rounding_between(self.reference, self.subject, graph, exact))
+            return walk, self.outcome(walk)
 
-    def pairs_of(self, walk: Walk) -> GraphComparison:
-        return GraphComparison(self.a.name, self.b.name, list(walk.pairs.values()), None, [], None, [])
-
-    def outcome(self, walk: Walk) -> GraphComparison:
-        if walk.parting and (walk.parting.match or walk.graph.whole):
-            return self.with_parting(walk, walk.parting)
+    def outcome(self, walk: GraphWalk) -> Comparison:
+        comparison = replace(self.blank, taps=list(walk.pairs.values()))
+        if walk.divergence and (walk.divergence.match or walk.graph.whole):
+            return self.with_cause(comparison, walk, walk.divergence)
         if walk.reached != "logits":
             if walk.blind:
                 reason = f"Rounding there could hide any fault. {ASK_FOR_F16}"
@@ -80,110 +89,86 @@ class Examination:
                 reason = f"{self.reference.name} goes no further."
             else:
                 reason = "The log is filtered or cut short. The tools sometimes lose their last lines, so run it again."
-            self.gaps.append(Skipped(f"what follows {walk.reached or 'the tokens'}", reason, essential=True))
-        return self.pairs_of(walk)
+            self.skipped.append(Skipped(f"what follows {walk.reached or 'the tokens'}", reason, essential=True))
+        return comparison
 
-    def with_parting(self, walk: Walk, parting: Parting) -> GraphComparison:
+    def with_cause(self, comparison: Comparison, walk: GraphWalk, divergence: Divergence) -> Comparison:
+        layer = divergence.layer
         comparison = replace(
-            self.pairs_of(walk), layer=parting.layer and max(0, parting.layer), last_agreeing=parting.last,
-            _place=PLACES.get(parting.layer, f"in layer {parting.layer}"),
-            _remedy="No node is like its result. Is that part in the graph, and are both sides the same model?",
-        )  # fmt: skip
-        if not (match := parting.match):
-            return comparison
-        first, counted = pair_of(match, parting.layer), match.floors.isfinite()
-        heads = Layout(match.node.shape[-1] if match.a.shape[1] == match.node.width else None)
-        a, b = (match.a, match.b) if self.reference is self.a else (match.b, match.a)
-        return replace(
-            comparison, first_differing=first, inside=look_inside(first, a[counted], b[counted], heads),
-            evidence=name_suspects(parting, walk.graph, self.file, self.weights, self.config),
-            _remedy=f"Read how the converter writes the suspects, and then the code that builds {first.node}.",
-        )  # fmt: skip
-
-    def of_a_log(self, log: LogSide, ids: list[int]) -> GraphComparison:
-        walk = self.walk(ids, log.graph, exact=False)
-        self.checked.append("the sums and corners of the log's nodes")
-        self.gaps.append(Skipped("the values that the log leaves out", "It has the first and last three on each axis."))
-        comparison, parting = self.outcome(walk), walk.parting
-        if comparison.inside:
-            comparison = replace(comparison, notes=["Positions and features are counted among those that the log has."])
-        if log.precision in ("int8", "unquantized") and not comparison._place:
-            self.gaps.append(Skipped("faults under the noise of quantization", ASK_FOR_F16, log.precision != "int8"))
-        if log.precision or not (parting and parting.match and may_be_quantization(parting, parting.match)):
-            return comparison
-        first = pair_of(parting.match, parting.layer)
-        reason = (
-            f"{first.node} is off by {first.error:.2g}, which is a fault if the file is F16, and may be rounding if it "
-            f"is not. State the precision, as `precision` or --precision: {', '.join(PRECISIONS)}."
+            comparison,
+            layer=layer and max(0, layer),
+            last_agreeing=divergence.last,
+            _place=PLACES.get(layer, f"in layer {layer}"),
+            _remedy="No node is like its result. Is that part in the graph, and are both the same model?",
         )
-        self.gaps.insert(0, Skipped("whether the error is rounding (state the precision)", reason, essential=True))
-        return self.pairs_of(walk)
+        if not (match := divergence.match):
+            return comparison
+        first, counted = pair_of(match, layer), match.tolerances.isfinite()
+        heads = HeadLayout(match.node.shape[-1] if match.a.shape[1] == match.node.width else None)
+        a, b = (match.a, match.b) if self.reference_is_a else (match.b, match.a)
+        return replace(
+            comparison,
+            first_differing=first,
+            inside=look_inside(first, a[counted], b[counted], heads),
+            evidence=name_suspects(divergence, walk.graph, self.subject.file, self.partners, self.reference.config),
+            _remedy=f"Read how the converter writes the suspects, and then the code that builds {first.node}.",
+        )
 
-    def of_a_build(self, engine: LlamaCpp, ids: list[int]) -> GraphComparison:
-        ids, prompt_length = filled_out(ids, engine.file)
-        with engine.graph(ids, len(ids), exact=True) as graph:
-            comparison = self.outcome(self.walk(ids, graph, exact=True))
-        self.checked.append(f"{len(ids)} tokens, with a float32 cache and no flash attention")
+    def of_a_log(self, ids: list[int]) -> Comparison:
+        (walk, comparison), precision = self.walk(ids, len(ids), exact=False), self.subject.precision
+        self.checked.append("the sums and corners of the log's nodes")
+        if precision in ("int8", "unquantized") and not comparison._place:
+            self.skipped.append(Skipped("faults under the noise of quantization", ASK_FOR_F16, precision != "int8"))
+        if not precision and may_be_quantization(walk.divergence):
+            self.skipped.insert(0, unproven_precision("The first products", "int8"))
+            return replace(self.blank, taps=comparison.taps)
+        note = "Positions and features are counted among those that the log has."
+        return replace(comparison, notes=[note] if comparison.inside else [])
+
+    def of_a_build(self, ids: list[int], file: GGUFFile) -> Comparison:
+        """The text is filled out to one telling length, and decoding begins at the one before."""
+        prompt_length, length = next(pair for pair in itertools.pairwise(token_counts(file)) if pair[1] >= len(ids))
+        ids = [*ids, *range(FILLER, FILLER + length - len(ids))]
+        _, comparison = self.walk(ids, length, exact=True)
+        self.checked.append(f"{length} tokens, with a float32 cache and no flash attention")
         if comparison._place:
             return comparison
-        with engine.graph(ids, prompt_length, exact=False) as graph:
-            usual = self.outcome(self.walk(ids, graph, exact=False))
+        walk, usual = self.walk(ids, prompt_length, exact=False)
         self.checked.append(f"the same with the build's defaults, decoding from position {prompt_length}")
-        self.gaps += self.out_of_reach(engine.file, len(ids))
+        if (quant := coarsest_type(file.tensors)) not in FLOATS:
+            too_coarse = rounding_error(quant) > COARSE
+            self.skipped.append(Skipped(f"faults under the noise of {quant.name}", ASK_FOR_F16, too_coarse))
         if not usual._place:
-            return self.with_unread_rows(comparison, graph)
+            return self.with_unread_rows(comparison, walk.graph.nodes, self.partners) if self.partners else comparison
         remedy = (
             "All agrees in one batch with a float32 cache, no flash attention and no GPU. So read the kernels and the "
             f"cache, not the converter. Positions from {prompt_length} on were decoded one by one."
         )
         return replace(usual, _place=f"{usual._place}, only with the build's defaults", evidence=(), _remedy=remedy)
 
-    def with_unread_rows(self, comparison: GraphComparison, graph: Graph) -> GraphComparison:
+    def with_unread_rows(self, comparison: Comparison, nodes: list[Node], partners: Partners) -> Comparison:
         """No run reads every token's embedding or every expert, so these are held against the checkpoint's."""
-        if not self.weights:
-            return comparison
-        read = {name: node.operation for node in graph.nodes if node.operation in READ_IN_PART for name in node.weights}
-        rows = {name: self.weights.damaged_rows(name) for name in read}
+        read = {name: node.operation for node in nodes if node.operation in READ_IN_PART for name in node.weights}
+        rows = {name: partners.damaged_rows(name) for name in read}
         if unpaired := [name for name, found in rows.items() if found is None]:
             reason = f"No weight of the checkpoint was found equal to {some(unpaired)}."
-            self.gaps.append(Skipped("embeddings or experts that the text does not use", reason))
+            self.skipped.append(Skipped("embeddings or experts that the text does not use", reason))
         damaged = [
-            Suspect(name, read[name], f"differs from the checkpoint in rows {spans(found.tolist())}")
-            for name, found in rows.items() if found is not None and len(found)
-        ]  # fmt: skip
+            Suspect(name, read[name], f"differs from the checkpoint in rows {spans(found)}")
+            for name, found in rows.items()
+            if found
+        ]
         if not damaged:
             return comparison
-        return replace(
-            comparison, layer=layer_of(damaged[0].name) or 0, evidence=damaged,
-            _place="in weights that the text does not use", _remedy="Read how the converter writes those rows.",
-        )  # fmt: skip
-
-    def out_of_reach(self, file: GGUFFile, tokens: int) -> Iterator[Skipped]:
-        if (quant := coarsest_type(file.tensors)) not in FLOATS:
-            yield Skipped(f"faults under the noise of {quant.name}", ASK_FOR_F16, rounding_error(quant) > COARSE)
-        stored, asked = (
-            file.metadata.get(f"{file.architecture}.attention.sliding_window"),
-            self.config.get("sliding_window"),
-        )
-        if windows := [each for each in (asked, stored) if isinstance(each, int) and each >= tokens]:
-            differ = len(set(windows)) > 1
-            reason = f"The config has {asked} and the file {stored}, but" if differ else f"It is {windows[0]}, and"
-            yield Skipped("the sliding window", f"{reason} only {tokens} tokens were run. Give a longer text.", differ)
+        place, remedy = "in weights that the text does not use", "Read how the converter writes those rows."
+        return replace(comparison, layer=layer_of(damaged[0].name) or 0, evidence=damaged, _place=place, _remedy=remedy)
 
 
-def compare_graphs(a: Side, b: Side, text: Prompt | None) -> GraphComparison:
-    exam = Examination(a, b)
-    reference, subject = exam.reference, exam.subject
-    ids = ids_of(text, reference, subject)
-    if isinstance(reference, TransformersSide):
-        check_ids(ids, vocabulary := reference.module.get_input_embeddings().num_embeddings, reference.name)
-        check_room("A comparison", len(ids), 4 * COPIES_OF_LOGITS * vocabulary)
-    if isinstance(subject, LlamaCppSide):
-        comparison = exam.of_a_build(subject.engine, ids)
-    else:
-        assert isinstance(subject, LogSide)
-        comparison = exam.of_a_log(subject, ids)
-    difference, gap = compare_tokenizers(a, b, text)
-    checked = exam.checked + ([] if gap else ["the token ids"])
-    gaps = list(dict.fromkeys([*exam.gaps, *([gap] if gap else [])]))
-    return replace(comparison, tokenizers=difference, checked=checked, unchecked=gaps, backend=backends_of(a, b))
+def compare_graphs(a: Runner, b: Runner, ids: list[int]) -> Comparison:
+    if a.ids and b.ids and a.ids != b.ids:
+        raise WorkbenchError(f"{a.name} and {b.name} are of different tokens. Run both on one prompt.")
+    pairing = GraphPairing(a, b)
+    if Can.WALK in pairing.reference.can:
+        check_room("A comparison", len(ids), 4 * COPIES_OF_LOGITS * (pairing.reference.vocab_size or 0))
+    comparison = pairing.of_a_build(ids, file) if (file := pairing.subject.file) else pairing.of_a_log(ids)
+    return replace(comparison, checked=pairing.checked, unchecked=pairing.skipped)

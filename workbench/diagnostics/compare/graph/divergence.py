@@ -1,6 +1,6 @@
-"""Finds where, within one stage, a graph and its reference part.
+"""Finds where, within one stage, a graph and its reference diverge.
 
-A value that one side never holds has no partner, but what follows it does. After a fault, little does.
+A value that one runner never holds has no partner, but what follows it does. After a fault, little does.
 """
 
 import math
@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from workbench.diagnostics.compare.graph.match import Match, is_telling
-from workbench.diagnostics.compare.graph.result import Pair
-from workbench.runners.layers import Stage, Value
+from workbench.diagnostics.compare.inside import TapError
+from workbench.runners.layers import LayerTrace, Value
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
 
 RELATED = 0.7  # the greatest `distance` at which a node is a wrong version of a value, and not another value
@@ -18,10 +18,10 @@ NEAR = 0.3  # the same, where the stage's result agrees, so that any fault must 
 
 
 @dataclass(frozen=True)
-class Parting:
-    layer: int | None  # as in Stage
+class Divergence:
+    layer: int | None  # as in LayerTrace
     match: Match | None  # the first pair that differs; None if no node is like any of the values that are left
-    last: Pair | None  # the last that agrees, on the way to it
+    last: TapError | None  # the last that agrees, on the way to it
     start: int  # the place of the stage's first node
     agreed: frozenset[Node]
     slight: bool  # the stage's result agrees all the same
@@ -39,7 +39,7 @@ class Agreement:
     graph: Graph
     module_of: Callable[[str], str]  # the reference's module that a tensor of the GGUF was made from, if known
     epsilons: list[float]  # of the reference's norms, if known
-    agreed: dict[Node, Pair] = field(default_factory=dict)
+    agreed: dict[Node, TapError] = field(default_factory=dict)
     start: int = 0  # the place after the last result that agreed
 
     def vouched_for(self, through_sums: bool) -> set[Node]:
@@ -52,7 +52,7 @@ class Agreement:
                     vouched.update(node.sources)
         return vouched
 
-    def mismatches(self, stage: Stage, left: list[Value], end: Match | None) -> Iterator[Match]:
+    def mismatches(self, stage: LayerTrace, left: list[Value], end: Match | None) -> Iterator[Match]:
         """Yields, in the graph's order, each node in doubt with the value that it should have been."""
         led_on = 0
         for value in stage.values:
@@ -99,7 +99,7 @@ class Agreement:
             if node.width and node.origin is node and node not in unfinished and (layer == -1 or not is_input):
                 yield node
 
-    def parting(self, stage: Stage, left: list[Value], end: Match | None) -> Parting | None:
+    def divergence(self, stage: LayerTrace, left: list[Value], end: Match | None) -> Divergence | None:
         found = [each for each in self.mismatches(stage, left, end) if each.excess > 1]
         match = next((each for each in found if not any(fits_better(other, each) for other in found)), None)
         if end and not match:
@@ -107,9 +107,9 @@ class Agreement:
         match = match or self.nearest_to_result(stage)
         leading = set(upstream(match.node)) - {match.node} if match else set(self.graph.nodes[: self.start])
         last = [self.agreed[node] for node in self.graph.nodes if node in leading and node in self.agreed]
-        return Parting(stage.layer, match, last[-1] if last else None, self.start, frozenset(self.agreed), bool(end))
+        return Divergence(stage.layer, match, last[-1] if last else None, self.start, frozenset(self.agreed), bool(end))
 
-    def nearest_to_result(self, stage: Stage) -> Match | None:
+    def nearest_to_result(self, stage: LayerTrace) -> Match | None:
         """If a step is missing from the graph, every node may agree with something, and none with the result."""
         result = stage.values[-1]
         if stage.layer is None:

@@ -4,12 +4,13 @@ import difflib
 import math
 import re
 from collections.abc import Iterator, Mapping
+from enum import IntEnum
 from typing import Any
 
 import gguf
 import numpy as np
 
-from workbench.diagnostics.compare.graph.result import Accused, Suspect, SuspectRank
+from workbench.diagnostics.compare.result import Suspect
 from workbench.files.container import GGUFFile
 
 # The settings that bear on each of ggml's operations, by the words in their names, in a GGUF or in a config.
@@ -32,6 +33,21 @@ ROPE_TENSORS = {
     "longrope": "rope_factors_long.weight",
 }
 SYNONYMS = {"theta": "freq_base", "routed": "expert_weights", "norm_topk_prob": "expert_weights_norm"}
+
+
+class SuspectRank(IntEnum):
+    """How strongly the evidence points at a suspect. The stretch is the nodes from those that agree to the mismatch."""
+
+    PLAIN_KEY = 0  # it bears on the stretch, and the config has its value under a like name
+    DOWNSTREAM = 1  # a sound-looking matrix whose input was already in doubt
+    UPSTREAM = 2  # it feeds a node that agrees, though perhaps in the wrong order or the wrong role
+    UNSURE = 3  # a key that may be derived from the config
+    AT_START = 4  # of the stretch
+    FOREIGN = 5  # nothing in the checkpoint is like it
+    UNUSUAL = 6  # the other layers' tensors of its kind relate otherwise to the checkpoint
+
+
+Ranked = tuple[SuspectRank, Suspect]
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -64,9 +80,7 @@ def judged(value: Any, asked: Mapping[str, Any], settings: Mapping[str, Any]) ->
         return SuspectRank.UNSURE, shown
     rivals = [f"{name} = {setting}" for name, setting in asked.items() if type(setting) is type(value)]
     evidence = f"{shown}, where the config has {', '.join(rivals)}" if rivals else f"{shown}, which the config lacks"
-    if (
-        isinstance(value, str) and value in ("none", "linear") and "default" in asked.values()
-    ):  # with no factor, these scale nothing
+    if isinstance(value, str) and value in ("none", "linear") and "default" in asked.values():  # these scale nothing
         return SuspectRank.PLAIN_KEY, evidence
     return SuspectRank.FOREIGN if rivals or not (names or type(value) is int) else SuspectRank.UNSURE, evidence
 
@@ -78,20 +92,18 @@ def with_rotary_size(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"rotary size": int(size * share)} if type(size) is int and size else settings
 
 
-def outside_the_topics(operations: list[str], file: GGUFFile, settings: Mapping[str, Any]) -> Iterator[Accused]:
+def outside_the_topics(operations: list[str], file: GGUFFile, settings: Mapping[str, Any]) -> Iterator[Ranked]:
     """Yields the keys that are named after an activation, and a kind of RoPE that should have become a tensor."""
     for operation in (each for each in operations if each not in ("ROPE", "SCALE")):
         named = [key for key in file.metadata if operation.lower() in key.split(".")]
         yield from ((SuspectRank.AT_START, Suspect(key, operation, str(file.metadata[key]))) for key in named)
     if "ROPE" in operations and not any(name.startswith("rope_") for name in file.tensors):
         for kind in {value for name, value in settings.items() if name.endswith("rope_type")} & ROPE_TENSORS.keys():
-            yield (
-                SuspectRank.FOREIGN,
-                Suspect(ROPE_TENSORS[kind], "ROPE", f"missing: the config's RoPE is of type {kind}"),
-            )
+            evidence = f"missing: the config's RoPE is of type {kind}"
+            yield SuspectRank.FOREIGN, Suspect(ROPE_TENSORS[kind], "ROPE", evidence)
 
 
-def keys(operations: list[str], used: list[float], file: GGUFFile, config: Mapping[str, Any]) -> Iterator[Accused]:
+def keys(operations: list[str], used: list[float], file: GGUFFile, config: Mapping[str, Any]) -> Iterator[Ranked]:
     """`used` are the numbers that the operations were given."""
     prefix, settings = f"{file.architecture}.", with_rotary_size(dict(flattened(config)))
     own = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
@@ -103,17 +115,16 @@ def keys(operations: list[str], used: list[float], file: GGUFFile, config: Mappi
         held = {key: value for key, value in own.items() if re.search(topic, key)}
         asked = {name: value for name, value in settings.items() if re.search(topic, name)}
         verdicts = {key: judged(value, asked, settings) for key, value in held.items()}
-        yield from ((guilt, Suspect(prefix + key, operation, said)) for key, (guilt, said) in verdicts.items())
+        yield from ((rank, Suspect(prefix + key, operation, said)) for key, (rank, said) in verdicts.items())
         for name, value in asked.items():
             matters = value is True or (type(value) in (int, float) and value not in (0, 1) and name != "rotary size")
             if matters and not any(is_form_of(each, value) for each in [*held.values(), *used]):
                 key = likeliest_key(name, [each for each in STANDARD_KEYS if re.search(topic, each)])
                 # A switch is often built into the graph, and a share is often stored as a count.
-                guilt = (
-                    SuspectRank.UNSURE
-                    if value is True or ("factor" in name and "rotary" in name)
-                    else SuspectRank.FOREIGN
-                )
+                unsure = value is True or ("factor" in name and "rotary" in name)
                 if all(each < SuspectRank.FOREIGN for each, _ in verdicts.values()):
                     evidence = f"{'' if key in held else 'missing: '}no key has the config's {name} = {value}"
-                    yield guilt, Suspect(prefix + key, operation, evidence)
+                    yield (
+                        SuspectRank.UNSURE if unsure else SuspectRank.FOREIGN,
+                        Suspect(prefix + key, operation, evidence),
+                    )

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.numerics.tolerance import MARGIN
+from workbench.numerics.tolerance import MARGIN, Tolerance
 from workbench.runners.layers import Value
 from workbench.runners.llama_cpp.graph import Graph, Node
 from workbench.runners.llama_cpp.log import CORNER, PRINT_ERROR, PrintedNode
 
 QUANTILES = 16  # of each token's features, in a sketch
 CANDIDATES = 4  # nodes with the nearest sketches, which are then compared in full
-HIGHEST_FLOOR = 0.5  # unrelated values differ by 1 or more, so under a higher floor anything might agree
-FEWEST_TOKENS = 3  # that must be left once those whose experts are a toss-up are set aside
+HIGHEST_TOLERANCE = 0.5  # unrelated values differ by 1 or more, so under a higher tolerance anything might agree
 MOST_REORDERED = 1 << 15  # features, since matching them takes their square
 ONE_TO_ONE = 0.8  # the share of features that must find a partner of their own, if they were only reordered
 
@@ -26,19 +25,14 @@ def rms(x: Tensor) -> Tensor:
     return x.square().nanmean(-1).sqrt()
 
 
-def floors_of(value: Value) -> Tensor:
-    """By token. One draw of a token's noise may be small by chance, so none counts as less than the typical one."""
-    settled = value.noise[value.noise.isfinite()]
-    if len(settled) < min(FEWEST_TOKENS, len(value.noise)):
-        return torch.full_like(value.noise, math.inf)
-    least = 1e-5 * max(1, len(value.noise) / 50)  # float32 leaves this much, and of RoPE's angles more with position
-    return MARGIN * value.noise.clamp(min=max(least, float(settled.median())))
+def tolerances_of(value: Value) -> Tensor:
+    return torch.from_numpy(Tolerance.of_activations(value.noise).by_token)
 
 
 def is_telling(value: Value) -> bool:
     """Whether agreeing with it means anything, as it would not with zeros, a constant or mere noise."""
     varies = value.rows.any() if len(value.rows) == 1 else (value.rows != value.rows[0]).any()
-    return bool(varies and floors_of(value).median() <= HIGHEST_FLOOR)
+    return bool(varies and tolerances_of(value).median() <= HIGHEST_TOLERANCE)
 
 
 def nearest_columns(a: Tensor, b: Tensor) -> Tensor:
@@ -54,16 +48,20 @@ class Match:
         self.value, self.node, self.reordered = value, node, False
         rows = node.rows()
         tokens, width = min(len(rows), len(value.rows)), min(node.width, value.rows.shape[1])
-        self.a, self.b, self.floors = value.rows[-tokens:, :width], rows[-tokens:, :width], floors_of(value)[-tokens:]
+        self.a, self.b, self.tolerances = (
+            value.rows[-tokens:, :width],
+            rows[-tokens:, :width],
+            tolerances_of(value)[-tokens:],
+        )
         self.whole, self.size = self.a, rms(self.a).clamp(min=1e-30)
         if isinstance(node, PrintedNode):
             known = ~(self.a.isnan() | self.b.isnan())
             printed, features = known.any(1), known.any(0)
             self.a, self.b, self.size = self.a[printed][:, features], self.b[printed][:, features], self.size[printed]
-            self.floors = self.floors[printed] + MARGIN * 2 * PRINT_ERROR / self.size
+            self.tolerances = self.tolerances[printed] + MARGIN * 2 * PRINT_ERROR / self.size
 
     def excess_of(self, a: Tensor, b: Tensor) -> float:
-        ratios = (rms(b - a) / self.size / self.floors)[self.floors <= 2 * HIGHEST_FLOOR]
+        ratios = (rms(b - a) / self.size / self.tolerances)[self.tolerances <= 2 * HIGHEST_TOLERANCE]
         return float(ratios.square().mean().sqrt().nan_to_num(math.inf, math.inf))
 
     def reorder(self, *, only_to_agree: bool = False) -> "Match":
@@ -79,12 +77,12 @@ class Match:
         return self
 
     @property
-    def floor(self) -> float:
-        return float(self.floors[self.floors.isfinite()].median().nan_to_num(HIGHEST_FLOOR))
+    def tolerance(self) -> float:
+        return float(self.tolerances[self.tolerances.isfinite()].median().nan_to_num(HIGHEST_TOLERANCE))
 
     @property
     def errors(self) -> Tensor:
-        return (rms(self.b - self.a) / self.size).where(self.floors.isfinite(), 0)
+        return (rms(self.b - self.a) / self.size).where(self.tolerances.isfinite(), 0)
 
     @property
     def sum_difference(self) -> float:
@@ -98,14 +96,14 @@ class Match:
 
     @cached_property
     def excess(self) -> float:
-        """The error over its floor. A sum's errors may all lean one way, so it is held against the magnitudes'."""
-        by_sum = self.sum_difference and self.sum_difference / (self.floor * self.node.size * float(rms(self.size)))
+        """The error over its tolerance. A sum's errors may all lean one way, so it is held against the magnitudes'."""
+        by_sum = self.sum_difference and self.sum_difference / (self.tolerance * self.node.size * float(rms(self.size)))
         return max(self.excess_of(self.a, self.b), math.inf if math.isnan(by_sum) else by_sum)
 
     @property
     def may_be_reordered(self) -> bool:
         """In a log, a sum that agrees closely is the only sign of that."""
-        chance = self.floor * float(rms(self.size)) * self.node.size**0.5
+        chance = self.tolerance * float(rms(self.size)) * self.node.size**0.5
         return isinstance(self.node, PrintedNode) and self.distance > 0.5 and self.sum_difference < chance
 
     @property

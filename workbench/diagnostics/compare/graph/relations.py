@@ -3,23 +3,23 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.engine.taps import layer_of
 from workbench.kernels.quantized import DECODABLE, FLOATS, QuantizedTensor
-from workbench.numerics.weights import ALLOWANCE, classify, row_moments
-from workbench.runners.layers import layers_of
+from workbench.numerics.weights import ALLOWANCE, classify, row_moments, stray_rows
 from workbench.runners.rounding import rounding_error
+from workbench.runners.runner import Runner
 
 EQUAL, NO_PARTNER, REORDERED, IN_PART = "equal", "no partner", "reordered", "equal in part"
 PART = "split or joined"
 SAMPLED = 1 << 22  # weights from the start of a tensor, by which its partner is found
 PADDING = 0.1  # the most by which two sides' vocabularies differ in rows
 ROWS_SOUGHT = 64
-LAYER = re.compile(r"blk\.(\d+)\.")
 
 
 class Relation(NamedTuple):
@@ -36,10 +36,6 @@ class Relation(NamedTuple):
         return re.sub(r"\d+", "", str(self)), self.order
 
 
-def layer_of(name: str) -> int | None:
-    return int(found[1]) if (found := LAYER.match(name)) else None
-
-
 def laid_out(weight: Tensor, tensor: QuantizedTensor, most: float = SAMPLED) -> tuple[QuantizedTensor, QuantizedTensor]:
     """Returns the first rows of both, as matrices of the tensor's width."""
     rows = int(min(tensor.rows, weight.numel() // tensor.columns, max(1, most / tensor.columns)))
@@ -47,13 +43,12 @@ def laid_out(weight: Tensor, tensor: QuantizedTensor, most: float = SAMPLED) -> 
     return QuantizedTensor.of(values.float().cpu().numpy()), tensor.view(0, rows)
 
 
-def floor_of(tensor: QuantizedTensor) -> float:
+def tolerance_of(tensor: QuantizedTensor) -> float:
     return max(1e-5, ALLOWANCE * rounding_error(tensor.quant))
 
 
 def wrong_rows(a: QuantizedTensor, b: QuantizedTensor) -> np.ndarray:
-    _, _, size, _, error = row_moments(a, b)
-    return ~(error <= (2 * floor_of(b)) ** 2 * np.maximum(size, size.mean()))
+    return stray_rows(row_moments(a, b), tolerance_of(b))
 
 
 def is_alike(weight: Tensor, tensor: QuantizedTensor) -> bool:
@@ -73,7 +68,7 @@ def origins(weight: Tensor, tensor: QuantizedTensor) -> tuple[int, ...]:
     few, many = sorted(sides, key=len)
     few = few[torch.linspace(0, len(few) - 1, ROWS_SOUGHT).long()]
     places = torch.cdist(few, many).argmin(1)
-    return tuple(places.tolist()) if (many[places] - few).norm() <= floor_of(tensor) * few.norm() else ()
+    return tuple(places.tolist()) if (many[places] - few).norm() <= tolerance_of(tensor) * few.norm() else ()
 
 
 def relations(weight: Tensor, tensor: QuantizedTensor) -> Iterator[str | None]:
@@ -84,9 +79,9 @@ def relations(weight: Tensor, tensor: QuantizedTensor) -> Iterator[str | None]:
 
     alike = is_alike(weight, tensor)
     found = classify("", *laid_out(weight, tensor)) if alike else None
-    yield EQUAL if found and equals(weight) and not re.match("scale|constant", found.difference) else None
-    words = found.difference.replace("constant offset of ", "").replace("scale of", "scaled by") if found else ""
-    yield words if words.startswith(("+", "-", "scaled")) else None
+    offset, scale = (found.offset, found.scale) if found else (0, 1)
+    yield EQUAL if alike and (offset, scale) == (0, 1) and equals(weight) else None
+    yield f"{offset:+.4g}" if offset else f"scaled by {scale:.4g}" if abs(scale) > 1e-6 and scale != 1 else None
     yield "transposed" if alike and weight.ndim > 1 and equals(weight.mT) else None
     yield "-exp of it" if alike and weight.numel() <= SAMPLED and equals(-weight.exp()) else None
     same_values = alike and tensor.quant in FLOATS and weight.numel() == tensor.rows * tensor.columns <= SAMPLED
@@ -98,17 +93,17 @@ def relations(weight: Tensor, tensor: QuantizedTensor) -> Iterator[str | None]:
     yield (REORDERED if alike else PART) if origins(weight, tensor) else None
 
 
-class Weights:
+class Partners:
     """The checkpoint's weights by layer, beside the GGUF's tensors."""
 
-    def __init__(self, model: Any, tensors: Mapping[str, QuantizedTensor]) -> None:
+    def __init__(self, reference: Runner, tensors: Mapping[str, QuantizedTensor]) -> None:
         self.tensors = {name: tensor for name, tensor in tensors.items() if tensor.quant in DECODABLE}
-        layers = layers_of(model)
-        prefix = next(name for name, module in model.named_modules() if module is layers) + "."
+        names = {module: name for name, module in reference.module.named_modules()}
+        prefixes = [f"{names[layer]}." for layer in reference.layers]
         self.by_layer: dict[int | None, dict[str, Tensor]] = {}
-        for name, weight in model.state_dict().items():
+        for name, weight in reference.module.state_dict().items():
             if weight.is_floating_point() and weight.numel():
-                layer = int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
+                layer = next((index for index, prefix in enumerate(prefixes) if name.startswith(prefix)), None)
                 self.by_layer.setdefault(layer, {})[name] = torch.atleast_1d(weight)
         self.known: dict[str, Relation] = {}
 
@@ -133,9 +128,9 @@ class Weights:
     def module_of(self, name: str) -> str:
         return self.relation(name).partner.rpartition(".")[0]
 
-    def damaged_rows(self, name: str) -> np.ndarray | None:
+    def damaged_rows(self, name: str) -> list[int] | None:
         """Returns the rows in which a tensor differs from a partner that it otherwise equals, if it has one."""
         if (relation := self.relation(name)).kind not in (EQUAL, IN_PART):
             return None
         weight = self.by_layer[layer_of(name)][relation.partner]
-        return np.flatnonzero(wrong_rows(*laid_out(weight, self.tensors[name], math.inf)))
+        return np.flatnonzero(wrong_rows(*laid_out(weight, self.tensors[name], math.inf))).tolist()

@@ -8,10 +8,11 @@ from typing import Any
 
 import gguf
 
-from workbench.diagnostics.compare.graph.divergence import Parting
-from workbench.diagnostics.compare.graph.keys import keys
-from workbench.diagnostics.compare.graph.relations import EQUAL, NO_PARTNER, PART, REORDERED, Weights, layer_of
-from workbench.diagnostics.compare.graph.result import Accused, Suspect, SuspectRank
+from workbench.diagnostics.compare.graph.divergence import Divergence
+from workbench.diagnostics.compare.graph.keys import Ranked, SuspectRank, keys
+from workbench.diagnostics.compare.graph.relations import EQUAL, NO_PARTNER, PART, REORDERED, Partners
+from workbench.diagnostics.compare.result import Suspect
+from workbench.engine.taps import layer_of
 from workbench.files.container import GGUFFile
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
 
@@ -19,58 +20,58 @@ MOST_SUSPECTS = 8
 OTHER_LAYERS = 4  # whose tensor of the same kind shows what is usual
 
 
-def stretch_of(node: Node, parting: Parting) -> list[Node]:
+def stretch_of(node: Node, divergence: Divergence) -> list[Node]:
     """Returns the nodes between those that agree and this one."""
     nodes = [node]
     for each in nodes:
-        nodes += [s for s in dict.fromkeys(each.sources) if s.origin not in parting.agreed and s not in nodes]
+        nodes += [s for s in dict.fromkeys(each.sources) if s.origin not in divergence.agreed and s not in nodes]
     return nodes
 
 
-def is_unusual(name: str, weights: Weights) -> str:
+def is_unusual(name: str, partners: Partners) -> str:
     """Returns how the same tensor relates in most other layers, if that is otherwise."""
     if (layer := layer_of(name)) is None:
         return ""
     kind = name.split(".", 2)[2]
-    others = [each for each in weights.tensors if each != name and each == f"blk.{layer_of(each)}.{kind}"]
+    others = [each for each in partners.tensors if each != name and each == f"blk.{layer_of(each)}.{kind}"]
     others = sorted(others, key=lambda each: abs((layer_of(each) or 0) - layer))[:OTHER_LAYERS]
-    patterns = Counter(weights.relation(each).pattern for each in others)
-    usual = next((each for each in others if 2 * patterns[weights.relation(each).pattern] > len(others)), None)
-    differs = usual and weights.relation(usual).pattern != weights.relation(name).pattern
+    patterns = Counter(partners.relation(each).pattern for each in others)
+    usual = next((each for each in others if 2 * patterns[partners.relation(each).pattern] > len(others)), None)
+    differs = usual and partners.relation(usual).pattern != partners.relation(name).pattern
     if not (usual and differs):
         return ""
-    moved = weights.relation(usual).pattern[0] == weights.relation(name).pattern[0]
-    return f"; but {usual} has its rows in another order" if moved else f"; but {usual} is {weights.relation(usual)}"
+    moved = partners.relation(usual).pattern[0] == partners.relation(name).pattern[0]
+    return f"; but {usual} has its rows in another order" if moved else f"; but {usual} is {partners.relation(usual)}"
 
 
-def tensors(parting: Parting, graph: Graph, stretch: list[Node], weights: Weights | None) -> Iterator[Accused]:
+def tensors(divergence: Divergence, graph: Graph, stretch: list[Node], partners: Partners | None) -> Iterator[Ranked]:
     """Yields those of the stretch, then those that feed its start, then the layer's others."""
-    own = set(graph.nodes[parting.start :])
+    own = set(graph.nodes[divergence.start :])
     starts = [source for node in graph.nodes if node in stretch for source in node.sources if source not in stretch]
     feeding = [[node for node in upstream(start) if node in own and node.weights] for start in starts]
     before = [node for nodes in itertools.zip_longest(*feeding) for node in nodes if node]
-    others = [node for node in graph.nodes if any(layer_of(name) == parting.layer for name in node.weights)]
+    others = [node for node in graph.nodes if any(layer_of(name) == divergence.layer for name in node.weights)]
     for node in [*(node for node in graph.nodes if node in stretch), *before, *others]:
-        inherits = any(each.width and not each.weights for each in stretch_of(node, parting)[1:] if each.sources)
+        inherits = any(each.width and not each.weights for each in stretch_of(node, divergence)[1:] if each.sources)
         for name in node.weights:
-            guilt = SuspectRank.AT_START if node in stretch and not inherits else SuspectRank.UPSTREAM
-            guilt = SuspectRank.DOWNSTREAM if node in stretch and inherits and node.operation == "MUL_MAT" else guilt
-            if not weights and node is stretch[0]:  # with nothing to clear them, the node's own come first
-                guilt = SuspectRank.FOREIGN
-            evidence = str(relation := weights.relation(name)) if weights else ""
-            if weights and (unusual := is_unusual(name, weights)):
-                guilt, evidence = SuspectRank.UNUSUAL, evidence + unusual
+            rank = SuspectRank.AT_START if node in stretch and not inherits else SuspectRank.UPSTREAM
+            rank = SuspectRank.DOWNSTREAM if node in stretch and inherits and node.operation == "MUL_MAT" else rank
+            if not partners and node is stretch[0]:  # with nothing to clear them, the node's own come first
+                rank = SuspectRank.FOREIGN
+            evidence = str(relation := partners.relation(name)) if partners else ""
+            if partners and (unusual := is_unusual(name, partners)):
+                rank, evidence = SuspectRank.UNUSUAL, evidence + unusual
             elif node not in stretch and node not in before:
                 continue
-            elif weights and node in stretch and relation.kind not in (EQUAL, REORDERED, PART):
-                guilt = SuspectRank.FOREIGN
-            yield guilt, Suspect(name, node.operation, evidence)
+            elif partners and node in stretch and relation.kind not in (EQUAL, REORDERED, PART):
+                rank = SuspectRank.FOREIGN
+            yield rank, Suspect(name, node.operation, evidence)
 
 
-def usual_name(weight: str, layer: int | None, weights: Weights) -> str:
+def usual_name(weight: str, layer: int | None, partners: Partners) -> str:
     """Returns what a converter would call a checkpoint's weight: as its sibling is called, or as other models' are."""
     module, _, suffix = weight.rpartition(".")
-    for name, relation in weights.known.items():
+    for name, relation in partners.known.items():
         if relation.partner == f"{module}.weight":
             return f"{name.rpartition('.')[0]}.{suffix}"
     for kind, names in (gguf.TensorNameMap.mappings_cfg | gguf.TensorNameMap.block_mappings_cfg).items():
@@ -79,30 +80,30 @@ def usual_name(weight: str, layer: int | None, weights: Weights) -> str:
     return weight
 
 
-def left_out(layer: int | None, module: str, weights: Weights) -> Iterator[Accused]:
-    """Yields the checkpoint's weights that no tensor was made from. `module` is where the sides part."""
-    own, held = weights.by_layer.get(layer, {}), [name for name in weights.tensors if layer_of(name) == layer]
-    used = {own[each.partner].data_ptr() for each in map(weights.relation, held) if each.partner in own}  # tied, too
-    strays = sum(math.prod(weights.tensors[name].shape) for name in held if weights.relation(name).kind == NO_PARTNER)
+def left_out(layer: int | None, module: str, partners: Partners) -> Iterator[Ranked]:
+    """Yields the checkpoint's weights that no tensor was made from. `module` is where the two diverge."""
+    own, held = partners.by_layer.get(layer, {}), [name for name in partners.tensors if layer_of(name) == layer]
+    used = {own[each.partner].data_ptr() for each in map(partners.relation, held) if each.partner in own}  # tied, too
+    strays = sum(math.prod(partners.tensors[name].shape) for name in held if partners.relation(name).kind == NO_PARTNER)
     for weight, values in own.items():
-        if values.data_ptr() not in used and (name := usual_name(weight, layer, weights)) not in weights.tensors:
+        if values.data_ptr() not in used and (name := usual_name(weight, layer, partners)) not in partners.tensors:
             near = weight.startswith(f"{module}.") and values.numel() > 1  # a single number may have become a key
-            guilt = SuspectRank.FOREIGN if near and strays < values.numel() else SuspectRank.UPSTREAM
-            yield guilt, Suspect(name, "", f"missing: no tensor holds {weight}")
+            rank = SuspectRank.FOREIGN if near and strays < values.numel() else SuspectRank.UPSTREAM
+            yield rank, Suspect(name, "", f"missing: no tensor holds {weight}")
 
 
 def name_suspects(
-    parting: Parting, graph: Graph, file: GGUFFile | None, weights: Weights | None, config: Mapping[str, Any]
+    divergence: Divergence, graph: Graph, file: GGUFFile | None, partners: Partners | None, config: Mapping[str, Any]
 ) -> list[Suspect]:
-    if not parting.match:
+    if not divergence.match:
         return []
-    stretch = stretch_of(parting.match.node, parting)
-    found = list(tensors(parting, graph, stretch, weights))
-    if weights:
-        module = parting.match.value.name.partition(" (")[0]
-        found += left_out(None if parting.layer == -1 else parting.layer, module, weights)
+    stretch = stretch_of(divergence.match.node, divergence)
+    found = list(tensors(divergence, graph, stretch, partners))
+    if partners:
+        module = divergence.match.value.name.partition(" (")[0]
+        found += left_out(None if divergence.layer == -1 else divergence.layer, module, partners)
     if file:
-        ends = ["ends"] if parting.layer in (-1, None) else []
+        ends = ["ends"] if divergence.layer in (-1, None) else []
         ends += ["router"] if any("moe" in node.name for node in stretch) else []
         used = [number for node in stretch for number in node.parameters]
         found += keys([*(node.operation for node in stretch), *ends], used, file, config)

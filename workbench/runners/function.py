@@ -1,4 +1,4 @@
-"""Imports a user's engine as it is on disk now: between two checks in one kernel, they will have edited it."""
+"""A user's function from chunks of ids to logits. One that is named is imported as it is on disk now, edits and all."""
 
 import importlib
 import os
@@ -8,12 +8,39 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from workbench.arguments import as_path
-from workbench.errors import WorkbenchError
+import numpy as np
+import torch
+from torch import Tensor
 
+from workbench.arguments import as_path
+from workbench.engine.run import Chunks
+from workbench.errors import WorkbenchError
+from workbench.runners.runner import Can, Options, Runner, path_of
+
+IMPORT_PATH = re.compile(r"(?:[\w.]+|.+\.py):[^\W\d]\w*")  # a server has a number after its colon
 INSTALLED = ("site-packages", "dist-packages")
 KEPT = ("__main__", "workbench")
 MAPS = Path("/proc/self/maps")  # on Linux
+
+
+class Function(Runner):
+    takes = "an engine's function from chunks of ids to logits, or its name as MODULE:FUNCTION"
+    can = Can.LOGITS | Can.LIVE
+
+    def __init__(self, given: Any, options: Options) -> None:
+        self.function, self.name = given, getattr(given, "__name__", type(given).__name__)
+
+    @staticmethod
+    def recognizes(given: Any) -> bool:
+        return callable(given) or (isinstance(given, str) and bool(IMPORT_PATH.fullmatch(given)) and not path_of(given))
+
+    def logits(self, chunks: Chunks) -> Tensor:
+        given = self.function(chunks)
+        try:
+            logits = given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
+        except (TypeError, ValueError, RuntimeError):
+            raise WorkbenchError(f"The engine must return an array of logits, not {given!r:.60}.") from None
+        return (logits[0] if logits.ndim == 3 and len(logits) == 1 else torch.atleast_2d(logits)).detach().float().cpu()
 
 
 def home(name: str) -> Path | None:
