@@ -26,7 +26,7 @@ from workbench.cli import app
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
-OTHER_PROGRAMS_FLAGS = {"--imatrix", "--save-logits", "--kl-divergence", "--kl-divergence-base"}
+OTHER_PROGRAMS_FLAGS = {"--imatrix", "--outtype", "--save-logits", "--kl-divergence", "--kl-divergence-base"}
 each_page = pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.stem)
 
 
