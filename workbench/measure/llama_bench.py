@@ -44,10 +44,13 @@ class LlamaBench:
         check_baseline(program)
         with explained(f"run {program}"):
             usage = subprocess.run([program.absolute(), "--help"], capture_output=True, check=False).stdout
-        self.program, fork = program, b"--run-time-repack" in usage
+        self.program = program
+        fork = b"--run-time-repack" in usage
         self.name, self.options = ("ik_llama.cpp", {"-rtr": 1}) if fork else ("llama.cpp", {"-d": depth})
         if fork and depth:
-            raise WorkbenchError(f"{program} is ik_llama.cpp's, which cannot time a prefill at a depth. Leave it at 0.")
+            raise WorkbenchError(
+                f"{program} is ik_llama.cpp's, which cannot time a prefill at a depth. Leave depth at 0."
+            )
 
     def time_round(self, model: Path, prompt_tokens: int, new_tokens: int, threads: int) -> Round:
         options = {"-m": model, "-p": prompt_tokens, "-n": new_tokens, **self.options, "-t": threads, "-r": 1}

@@ -53,7 +53,9 @@ def cut(model: Model, text: str, context: int, chat: bool | None) -> CutText:
     check_fits(context, model.config)
     ids, bos = model.tokenizer.encode(text, special=False), model.tokenizer.encode("")
     if len(ids) < context:
-        raise WorkbenchError(f"The text is too short: {len(ids)} tokens, for a context of {context}. Lower that.")
+        raise WorkbenchError(
+            f"The text is too short: {len(ids)} tokens, for a context of {context}. Lower the context."
+        )
     opening = model.tokenizer.encode(turn_opening(model.tokenizer)) if chat else bos
     skipped = max(len(bos), len(opening) + context - model.config.context_length)
     if skipped > context // 2:
@@ -137,8 +139,10 @@ def perplexity(
     """
     model = as_model(model)
     scored = cut(model, text, context, chat).only(chunks)
-    losses, checked, backend = scored.losses(model), ["that every loss is finite"], model.backend.name
-    return Perplexity(model.name, context, scored.chat, losses, scored.note, checked=checked, backend=backend)
+    losses, checked = scored.losses(model), ["that every loss is finite"]
+    return Perplexity(
+        model.name, context, scored.chat, losses, scored.note, checked=checked, backend=model.backend.name
+    )
 
 
 class Divergence(NamedTuple):

@@ -94,7 +94,8 @@ class Throughput(Result):
         return speed_bars({name: (speeds.prefill, speeds.decode) for name, speeds in self.programs().items()})
 
     def _rows(self) -> Sequence[Row]:
-        sizes, rows = {"cache MB": self.cache_bytes / 1e6, "MB read per token": self.bytes_per_token / 1e6}, list[Row]()
+        sizes = {"cache MB": self.cache_bytes / 1e6, "MB read per token": self.bytes_per_token / 1e6}
+        rows = list[Row]()
         for name, speeds in self.programs().items():
             share = f"{median(speeds.decode) * self.bytes_per_token / self.bandwidth:.1%}"
             rows.append({"program": name, "depth": self.depth, **speeds.row(), **sizes, "share of bandwidth": share})
@@ -174,7 +175,7 @@ def time_rounds(
     timed = Throughput(*about, prompt_tokens, new_tokens, depth, Speeds.of(ours), read, held)
     if peer is None:
         return timed
-    prefill, decode = np.median(np.array(ours)[:, :2] / np.array(theirs)[:, :2], axis=0).tolist()
+    prefill, decode = (median(a[phase] / b[phase] for a, b in zip(ours, theirs, strict=True)) for phase in (0, 1))
     return replace(timed, peer=Speeds.of(theirs), peer_name=peer.name, prefill_ratio=prefill, decode_ratio=decode)
 
 

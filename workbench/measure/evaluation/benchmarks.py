@@ -215,7 +215,8 @@ class Benchmark:
     def run(self, model: Model, sha256: str, shard: int = 0, shards: int = 1) -> Score | None:
         """Scores one of `shards` consecutive parts of the chosen items. None if that part is empty."""
         chosen = self.chosen[len(self.chosen) * shard // shards : len(self.chosen) * (shard + 1) // shards]
-        adapter, indices = self.adapter(model), map_reduce(chosen, itemgetter(0), itemgetter(1))
+        indices = map_reduce(chosen, itemgetter(0), itemgetter(1))  # by subject
+        adapter = self.adapter(model)
         journal = self.journal(model, sha256, adapter.chat)
         known, items, resumed = journal.read() if journal else {}, {}, 0
         answers = (each.answers(indices[each.name], adapter, known) for each in self.subjects if each.name in indices)
@@ -247,5 +248,6 @@ class Benchmark:
             method.append(f"at most {self.settings.max_tokens} new tokens")
         method.append(f"lm-eval {version('lm_eval')}")
         rising = first.task.higher_is_better().get(next(iter(metrics)).partition(",")[0]) is not False
-        available, unchecked = sum(len(each.task.eval_docs) for each in self.subjects), tuple(sorted(first.unchecked))
+        available = sum(len(each.task.eval_docs) for each in self.subjects)
+        unchecked = tuple(sorted(first.unchecked))
         return Score(self.name, items, metrics, rising, available, ", ".join(method), unchecked, resumed)

@@ -47,7 +47,8 @@ class Evaluation(Verdict):
         return f"{self.model}: {', '.join(scores) or 'no score'}"
 
     def to_dict(self) -> dict[str, Any]:
-        details, scores = ("metrics", "available", "method", "unchecked", "resumed"), []
+        details = ("metrics", "available", "method", "unchecked", "resumed")
+        scores = []
         for row, score in zip(self._rows(), self._scores, strict=True):
             scores.append({**row, **{name: getattr(score, name) for name in details}})
         return super().to_dict() | {"scores": plain(scores)}

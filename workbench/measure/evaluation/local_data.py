@@ -59,7 +59,9 @@ def read_questions(name: str, data: bytes, subject: str) -> list[dict[str, Any]]
         if not "".join(row).strip():
             continue
         if len(row) != 6 or row[5].strip() not in LETTERS:
-            raise WorkbenchError(f"{name}, line {rows.line_num}: expected a question, 4 choices and a letter, A to D.")
+            raise WorkbenchError(
+                f"{name}, line {rows.line_num}: expected a question, four choices and a letter, A to D."
+            )
         answer = LETTERS.index(row[5].strip())
         questions.append({"question": row[0], "subject": subject, "choices": row[1:5], "answer": answer})
     return questions

@@ -157,7 +157,8 @@ class OnText:
     """Scores models on a text. The baseline decides for all whether it is framed as a turn."""
 
     def __init__(self, baseline: Model, text: str | None, context: int, chat: bool | None) -> None:
-        self.baseline, self.context, (self.text, name) = baseline, context, text_or_default(text)
+        self.baseline, self.context = baseline, context
+        self.text, name = text_or_default(text)
         self.cut = cut(baseline, self.text, context, chat)
         self.expected = Predictions(baseline, self.cut)
         self.notes = [f"perplexity: llama-perplexity's method on {name}, in chunks of {context}.", self.cut.note]
@@ -230,7 +231,8 @@ def validate(
         scores[name] = [on_text.score(model)] if on_text else []
         evaluations.append(evaluation := run(model, benchmarks))
         scores[name] += evaluation.scores
-        speed, published = None if model.faults else decode_speed(model), published_as(model.file)
+        speed = None if model.faults else decode_speed(model)
+        published = published_as(model.file)
         entrants.append(Entrant(name, evaluation.sha256, model.file.size, model.faults, speed, published))
 
     expected = scores[base.name]

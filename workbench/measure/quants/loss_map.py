@@ -113,7 +113,7 @@ def swap(name: str, tensors: Tensors) -> Fault:
 
 def relative_error(exact: Tensors, rounded: Tensors) -> float:
     pairs = [(exact[name], tensor) for name, tensor in with_scales(rounded).items() if name in exact]
-    moments = sum(row_moments(*(side.view(0, SAMPLED_ROWS) for side in pair)).sum(1) for pair in pairs)
+    moments = sum(row_moments(*(each.view(0, SAMPLED_ROWS) for each in pair)).sum(1) for pair in pairs)
     return math.sqrt(moments[4] / moments[2]) if isinstance(moments, np.ndarray) and moments[2] else 0.0
 
 

@@ -190,16 +190,19 @@ def quants(
     """
     if not (sources := listed(files)):
         raise WorkbenchError("Give at least one file to set against the reference.")
-    base, (text, text_name) = as_model(reference, backend, threads), text_or_default(text)
+    base = as_model(reference, backend, threads)
+    text, text_name = text_or_default(text)
     context = context or min(CONTEXT, base.config.context_length)
-    scored, loaders, notes = cut(base, text, context, chat).only(chunks), dict[str, Callable[[], Model]](), list[str]()
+    scored = cut(base, text, context, chat).only(chunks)
+    loaders, notes = dict[str, Callable[[], Model]](), list[str]()
     for source in sources:  # strangers come to light before the first long run, and this back end packs nothing
         model = as_model(source, "reference", threads)
         name = distinct_name(model, list(loaders))
         notes += check_kinship(base, model, name, text)
         loaders[name] = partial(as_model, source, backend, threads)
 
-    expected, costs, rounding, backends = Predictions(base, scored), list[Cost](), {}, [base.backend.name]
+    expected = Predictions(base, scored)
+    costs, rounding, backends = [], {}, [base.backend.name]
     for name, load in loaders.items():
         found = expected.against(model := load())
         if not np.isfinite(found.reference_losses).all():
@@ -217,5 +220,7 @@ def quants(
         f"chunks of {context}. KL is in nats. A file is beaten by one that is no larger and clearly closer."
     )
     checked = ["that the files are of one model and tokenizer", "that every prediction is finite"]
-    scope: dict[str, Any] = {"checked": checked, "backend": ", ".join(dict.fromkeys(backends))}
-    return Quants(base.name, costs, found.kl.size, noise, notes, scored.chat, base, scored, loaders, **scope)
+    used, tokens = ", ".join(dict.fromkeys(backends)), found.kl.size
+    return Quants(
+        base.name, costs, tokens, noise, notes, scored.chat, base, scored, loaders, checked=checked, backend=used
+    )

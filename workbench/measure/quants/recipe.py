@@ -159,6 +159,7 @@ def suggest(reference: GGUFFile, file: GGUFFile, name: str, losses: Sequence[Ten
     options = [] if all(reference.tensors[key].quant in FLOATS for key in chosen) else [["--allow-requantize"]]
     if isinstance(file_type := file.metadata.get("general.file_type"), int):  # or it would be labelled as BASE
         options.append(["--override-kv", f"general.file_type=int:{file_type}"])
-    size, new_kl = fixed + sum(each.size for each in chosen.values()), sum(each.kl for each in chosen.values())
+    size = fixed + sum(each.size for each in chosen.values())
+    new_kl = sum(each.kl for each in chosen.values())
     by_name = {key: quant.name for key, quant in types.items()}
     return Recipe(reference.name, name, size, new_kl / kl, by_name, options, reference.paths[0].absolute())
