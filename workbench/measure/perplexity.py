@@ -145,7 +145,7 @@ def perplexity(
     )
 
 
-class Divergence(NamedTuple):
+class ByToken(NamedTuple):
     """Each is [chunks, scored tokens]."""
 
     kl: np.ndarray  # KL(reference || model), in nats
@@ -167,7 +167,7 @@ def log_probs(model: Model, states: Tensor) -> Iterator[Tensor]:
 
 
 def by_token(p: Tensor, q: Tensor, targets: Tensor) -> Tensor:
-    """The fields of a Divergence, from the reference's log-probabilities and the model's."""
+    """The fields of a ByToken, from the reference's log-probabilities and the model's."""
     q, targets = q.to(p.device), targets.to(p.device)[:, None]
     kl = kl_divergence(p, q, LEAST_LOG_PROB)
     return torch.stack([kl, p.argmax(1) == q.argmax(1), -q.gather(1, targets)[:, 0], -p.gather(1, targets)[:, 0]])
@@ -190,18 +190,18 @@ class Predictions:
     def states(self, model: Model, ids: list[int]) -> Tensor:
         return model.states(ids[:-1])[self.text.first - 1 :]
 
-    def against(self, model: Model) -> Divergence:
+    def against(self, model: Model) -> ByToken:
         chunks, first = self.text.chunks, self.text.first
         self.file.seek(0)
         # In one piece: small arrays kept between the logits would stop the heap from being used again.
-        found = np.empty((len(Divergence._fields), len(chunks), len(chunks[0]) - first))
+        found = np.empty((len(ByToken._fields), len(chunks), len(chunks[0]) - first))
         for index, ids in enumerate(progress(chunks, f"Scoring {model.name}")):
             stored = torch.from_numpy(np.load(self.file))
             ps = log_probs(self.reference, stored)
             qs = log_probs(model, stored if model is self.reference else self.states(model, ids))
             targets = torch.tensor(ids[first:]).split(LOGIT_ROWS)
             found[:, index] = torch.cat(list(map(by_token, ps, qs, targets)), 1).cpu().numpy()
-        return Divergence(*found)
+        return ByToken(*found)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.display.document import Row
 from workbench.measure.evaluation.journal import Item
 from workbench.measure.evaluation.scores import Score, Tally
-from workbench.measure.perplexity import Divergence
+from workbench.measure.perplexity import ByToken
 from workbench.numerics import statistics
 from workbench.numerics.statistics import BETTER, WORSE, Estimate, exp
 
@@ -24,7 +24,7 @@ class TextScore:
 
     losses: np.ndarray  # [chunks, scored tokens], in nats
     given: tuple[list[int], bool]  # the tokens, and whether they were framed: a loss per token depends on both
-    divergence: Divergence | None  # from the baseline, where both are given the very same chunks
+    divergence: ByToken | None  # from the baseline, where both are given the very same chunks
     task = "perplexity"
 
     @property

@@ -13,7 +13,7 @@ from workbench.display.document import Part, Row, Table, some
 from workbench.errors import WorkbenchError, unknown
 from workbench.files.source import Source
 from workbench.measure.options import distinct_name, listed, text_or_default
-from workbench.measure.perplexity import BackendNoise, Context, CutText, Divergence, Predictions, backend_noise, cut
+from workbench.measure.perplexity import BackendNoise, ByToken, Context, CutText, Predictions, backend_noise, cut
 from workbench.measure.quants.loss_map import LossMap, loss_map
 from workbench.measure.speed import decode_speed
 from workbench.model import Model, as_model
@@ -42,7 +42,7 @@ class Cost:
     tokens_per_second: float  # of decoding
 
     @classmethod
-    def of(cls, name: str, model: Model, found: Divergence) -> "Cost":
+    def of(cls, name: str, model: Model, found: ByToken) -> "Cost":
         stored = sum(tensor.data.size for tensor in model.tensors.values())
         weights = sum(math.prod(tensor.shape) for tensor in model.tensors.values())
         size = model.file.size
