@@ -289,3 +289,9 @@ def test_the_default_text_fits_a_short_context(tmp_path, context):
     path = edited(tmp_path / "m.gguf", keys={"gemma2.context_length": context})
     comparison = wb.compare(path, wb.load(path, "reference").with_fault("activation_swapped"))
     assert comparison.first_mismatch == "blk.0.ffn_act" and context // 2 < len(comparison.kl) <= context
+
+
+@pytest.mark.parametrize(("name", "start"), [("qwen35", "leading space"), ("gemma4-shared-kv", "BOS")])
+def test_what_starts_a_text_is_a_convention_whoever_runs_the_file(shared, name, start):
+    found = wb.compare(shared / "cases/converter-bugs" / name, shared / f"cases/parity/{name}.gguf")
+    assert found.ok and f"whether a {start} belongs" in found.summary

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -40,6 +41,15 @@ def diverging(a: str, b: str) -> str:
     return f"{a[at : at + QUOTED]!r} against {b[at : at + QUOTED]!r}, from character {at}"
 
 
+def may_add_bos(port: Runner) -> bool:
+    """Gemma always needs one. In another file that the workbench has read, the chat template must start with it."""
+    if not port.model or port.model.config.architecture.startswith("gemma"):
+        return True
+    with suppress(WorkbenchError):  # it has none that works
+        return port.model.tokenizer.template_has_bos
+    return False
+
+
 def diff_tokens(a: Runner, b: Runner, texts: Sequence[str]) -> TokenDifference | Skipped | None:
     """Returns the first difference, if there is one. A runner that has run already gives the ids of that one text."""
     try:
@@ -52,9 +62,8 @@ def diff_tokens(a: Runner, b: Runner, texts: Sequence[str]) -> TokenDifference |
         return None
     for checkpoint, port in (a, b), (b, a):
         for start, allowed in checkpoint.conventions(texts).items() if texts else ():
-            # Where the workbench has read the port's template, that settles it.
-            may_belong = not port.model or (start == "BOS" and port.model.tokenizer.template_has_bos)
-            if may_belong and allowed in (ids[port], [each[1:] for each in ids[port]]):
+            agree = allowed in (ids[port], [each[1:] for each in ids[port]])
+            if agree and (start != "BOS" or may_add_bos(port)):
                 reason = f"The ids agree but for one that {port.name} adds. {CONVENTIONS[start]}"
                 return Skipped(f"whether a {start} belongs", reason)
     return difference
