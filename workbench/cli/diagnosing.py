@@ -109,8 +109,12 @@ def blame(
     markdown: Markdown = False,
 ) -> None:
     """Name a known fault from the text that an engine printed."""
+    from workbench.diagnostics.blame.collect import SAMPLES
+
     if (samples is None) == (endpoint is None):
         raise WorkbenchError("Give a file of samples or --endpoint URL, and not both.")
+    if save_samples:
+        output_path(save_samples, SAMPLES, [source, samples])
     given = samples or (f"{endpoint}" if "://" in f"{endpoint}" else f"http://{endpoint}")
     model, *others = (load(each, backend, threads) for each in [source, *(quantization or ())])
     verdict = wb.blame(
