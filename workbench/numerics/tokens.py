@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -41,13 +40,13 @@ def diverging(a: str, b: str) -> str:
     return f"{a[at : at + QUOTED]!r} against {b[at : at + QUOTED]!r}, from character {at}"
 
 
-def may_add_bos(port: Runner) -> bool:
-    """Gemma always needs one. In another file that the workbench has read, the chat template must start with it."""
-    if not port.model or port.model.config.architecture.startswith("gemma"):
+def may_start_with(port: Runner, start: str) -> bool:
+    """Where the workbench has read the port's file, its family or its chat template may settle that."""
+    if not (model := port.model):
         return True
-    with suppress(WorkbenchError):  # it has none that works
-        return port.model.tokenizer.template_has_bos
-    return False
+    if model.config.family.tokenizer.fragile:
+        return start == "BOS"
+    return start != "BOS" or bool(model.tokenizer.chat_template and model.tokenizer.template_has_bos)
 
 
 def diff_tokens(a: Runner, b: Runner, texts: Sequence[str]) -> TokenDifference | Skipped | None:
@@ -62,8 +61,7 @@ def diff_tokens(a: Runner, b: Runner, texts: Sequence[str]) -> TokenDifference |
         return None
     for checkpoint, port in (a, b), (b, a):
         for start, allowed in checkpoint.conventions(texts).items() if texts else ():
-            agree = allowed in (ids[port], [each[1:] for each in ids[port]])
-            if agree and (start != "BOS" or may_add_bos(port)):
+            if allowed in (ids[port], [each[1:] for each in ids[port]]) and may_start_with(port, start):
                 reason = f"The ids agree but for one that {port.name} adds. {CONVENTIONS[start]}"
                 return Skipped(f"whether a {start} belongs", reason)
     return difference
