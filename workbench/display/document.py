@@ -44,6 +44,7 @@ class Columns(NamedTuple):
 
 
 Part = str | Table | Passage | Columns
+OPTIONS = ("--repair", "--engine", "--endpoint")  # of the commands that verdicts advise
 FOLDED_ROWS = 12
 TABLE = "table-layout:auto;margin-left:0"
 COLUMNS = "display:grid;grid-template-columns:repeat(auto-fit,minmax(min(18em,100%),1fr));gap:0 1em"  # or stacked
@@ -63,7 +64,7 @@ def spans(numbers: Sequence[int], most: int = 6) -> str:
 
 def command_line(words: Iterable[str]) -> str:
     """Safe to paste: a file's name is neither expanded nor taken for an option."""
-    return shlex.join(f"./{word}" if word.startswith("-") and word != "--repair" else word for word in words)
+    return shlex.join(f"./{word}" if word.startswith("-") and word not in OPTIONS else word for word in words)
 
 
 def cell(value: object) -> str:
