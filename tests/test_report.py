@@ -150,7 +150,7 @@ def test_a_wrong_engine_is_the_cause_rather_than_a_warning_about_the_file(tmp_pa
     path = edited(tmp_path / "m.gguf", keys={"gemma2.attn_logit_softcapping": None})
     report = write_report(path, tmp_path, ["doctor", "blame"], {"samples": str(tmp_path / "s.jsonl")})
     assert [page.outcome for page in report.pages] == ["Fail", "Fail"] and "subtract 1" in report.remedy
-    assert report.title.startswith("The engine is at fault: norm_plus_one") and report.cause.startswith("norm_plus_one")
+    assert report.title.startswith("The engine's text") and report.cause.startswith("norm_plus_one")
 
 
 @pytest.mark.slow

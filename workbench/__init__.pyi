@@ -3,6 +3,7 @@ from . import notebook as notebook
 from .diagnostics.blame.blame import blame as blame
 from .diagnostics.check.check import check as check
 from .diagnostics.compare.compare import compare as compare
+from .diagnostics.diagnose import diagnose as diagnose
 from .diagnostics.doctor.doctor import doctor as doctor
 from .diagnostics.inspect import inspect as inspect
 from .diagnostics.judge.judge import judge as judge

@@ -111,6 +111,7 @@ class Advice:
     certain: bool = True  # or only a suspicion, which may have nothing to do with what other checks found
     culprit: str = ""  # the fault, tensor, layer or stage, as nearly as it is known
     named: bool = False  # the culprit is the cause itself, so no other tool need look
+    either: bool = False  # it may not be the engine's doing: the other model, or the text, may be of other weights
     faults: Sequence[str] = ()
 
     @property
@@ -197,6 +198,9 @@ class Conclusion(Verdict):
     @property
     def summary(self) -> str:
         return self.verdict  # which names what was not checked
+
+    def _advice(self) -> Advice | None:
+        return self.advice
 
     def _rows(self) -> Sequence[Row]:
         return [{"needed": mark, "found": found} for mark, found in self.failed.items()]

@@ -1,6 +1,7 @@
 """The options and the output that commands share."""
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
@@ -14,6 +15,16 @@ if TYPE_CHECKING:
 app = typer.Typer(help=wb.__doc__, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Source = Annotated[str, Argument(help="A GGUF's path, owner/repo:QUANT on the Hub, or specimen:gemma2.")]
+MoreEvidence = Annotated[
+    list[str] | None,
+    Argument(
+        help='A server\'s URL, an engine\'s MODULE:FUNCTION, its text as JSON of {"prompt": ..., "output": ...}, a '
+        "trace, a log of llama-eval-callback, a checkpoint, or another GGUF. A server's key goes in WORKBENCH_API_KEY."
+    ),
+]
+Build = Annotated[
+    Path | None, Option(metavar="DIR", help="Run the GGUF in this llama.cpp: a checkout with its build, or a prefix.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Markdown = Annotated[bool, Option("--markdown", help="Print the result as Markdown, for a pull request.")]
 Backend = Annotated[str, Option(help="auto, reference, cpu or triton.")]

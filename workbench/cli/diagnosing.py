@@ -8,16 +8,45 @@ from typing import Annotated
 from typer import Argument, Option
 
 import workbench as wb
-from workbench.cli.common import Backend, Json, Markdown, Source, Threads, app, finish, load
+from workbench.cli.common import Backend, Build, Json, Markdown, MoreEvidence, Source, Threads, app, finish, load
 from workbench.errors import WorkbenchError, explained
 from workbench.files.source import DEFAULT_SOURCE, decode_text, read_passage
 from workbench.output import output_path
 
+
+def with_scheme(endpoint: str) -> str:
+    return endpoint if "://" in endpoint else f"http://{endpoint}"
+
+
 Endpoint = Annotated[
-    str | None, Option(metavar="URL", help="An OpenAI-compatible server to ask. Its key goes in WORKBENCH_API_KEY.")
+    str | None,
+    Option(metavar="URL", parser=with_scheme, help="An OpenAI-compatible server. Its key goes in WORKBENCH_API_KEY."),
 ]
+Arithmetic = Annotated[str | None, Option(help="The engine's arithmetic, such as bfloat16.")]
 ServedModel = Annotated[str | None, Option("--model", help="The server's name for the model.")]
 Timeout = Annotated[float, Option(help="Seconds to wait for each reply, in all.")]
+
+
+@app.command()
+def diagnose(
+    source: Source,
+    evidence: MoreEvidence = None,
+    llama_cpp: Build = None,
+    text: Annotated[str | None, Option(help="What a trace was made from, if it does not say.")] = None,
+    precision: Arithmetic = None,
+    served_model: ServedModel = None,
+    timeout: Timeout = 120,
+    backend: Backend = "auto",
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Start here: find the cause from a file and any evidence."""
+    with redirect_stdout(sys.stderr):  # what an engine prints is no part of the result
+        diagnosis = wb.diagnose(
+            source, *(evidence or ()), llama_cpp=llama_cpp, text=text, precision=precision, served_model=served_model,
+            timeout=timeout, backend=backend,
+        )  # fmt: skip
+    finish(diagnosis, as_json, markdown)
 
 
 @app.command()
@@ -64,32 +93,29 @@ def doctor(
 
 @app.command()
 def compare(
-    a: Annotated[
-        str, Argument(help="A GGUF source, a checkpoint's folder, hf:owner/repo, saved activations, or a log.")
-    ],
+    a: Annotated[str, Argument(help="A GGUF source, a checkpoint's folder, hf:owner/repo, a trace, or a log.")],
     b: Annotated[str, Argument(help="The same, to hold against A.")],
     text: Annotated[str | None, Option(help="What to run both on.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="The same, from a file.")] = None,
     fault: Annotated[list[str] | None, Option(help="A fault for B to make. Repeatable.")] = None,
-    llama_cpp: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Run the GGUF in this llama.cpp: a checkout with its build, or a prefix."),
-    ] = None,
-    precision: Annotated[str | None, Option(help="How saved activations were computed, such as bfloat16.")] = None,
+    llama_cpp: Build = None,
+    precision: Arithmetic = None,
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
     """Find where two models, traces or logs first diverge."""
+    from workbench.runners.own import Own
+
     if text is not None and text_file:
         raise WorkbenchError("Give --text or --text-file, and not both.")
     text = read_passage(text_file) if text_file else text
     if fault and llama_cpp:
         raise WorkbenchError("Only the workbench's engine can make a fault. Give --fault or --llama-cpp, and not both.")
-    sides: list[object] = [a, load(b, "reference", None, fault) if fault else b]
+    pair: list[object] = [a, load(b, "reference", None, fault) if fault else b]
     if llama_cpp:
-        gguf = 0 if a.lower().endswith(".gguf") and not b.lower().endswith(".gguf") else 1
-        sides[gguf] = wb.llama_cpp((a, b)[gguf], llama_cpp)
-    finish(wb.compare(sides[0], sides[1], text, precision=precision), as_json, markdown)
+        gguf = 0 if Own.recognizes(a) and not Own.recognizes(b) else 1
+        pair[gguf] = wb.llama_cpp((a, b)[gguf], llama_cpp)
+    finish(wb.compare(pair[0], pair[1], text, precision=precision), as_json, markdown)
 
 
 @app.command()
@@ -111,16 +137,12 @@ def blame(
     """Name a known fault from the text that an engine printed."""
     from workbench.diagnostics.blame.collect import SAMPLES
 
-    if (samples is None) == (endpoint is None):
+    if not (given := samples or endpoint) or (samples and endpoint):
         raise WorkbenchError("Give a file of samples or --endpoint URL, and not both.")
-    if save_samples:
-        output_path(save_samples, SAMPLES, [source, samples])
-    given = samples or (f"{endpoint}" if "://" in f"{endpoint}" else f"http://{endpoint}")
+    kept = save_samples and output_path(save_samples, SAMPLES, [source, samples])
     model, *others = (load(each, backend, threads) for each in [source, *(quantization or ())])
-    verdict = wb.blame(
-        model, given, quantizations=others, served_model=served_model, timeout=timeout, save_samples=save_samples
-    )
-    finish(verdict, as_json, markdown)
+    found = wb.blame(model, given, quantizations=others, served_model=served_model, timeout=timeout, save_samples=kept)
+    finish(found, as_json, markdown)
 
 
 @app.command()
@@ -133,7 +155,7 @@ def check(
     answers: Annotated[Path | None, Option(metavar="FILE", help="An engine's logits for the saved probes.")] = None,
     save_probes: Annotated[Path | None, Option(metavar="OUT", help="Write the probes, for --answers.")] = None,
     save_baseline: Annotated[Path | None, Option(metavar="OUT", help="Write a small SOURCE for later checks.")] = None,
-    precision: Annotated[str | None, Option(help="The engine's arithmetic, such as bfloat16.")] = None,
+    precision: Arithmetic = None,
     context: Annotated[int | None, Option(help="The length of the longest probe, in tokens.")] = None,
     served_model: ServedModel = None,
     timeout: Timeout = 120,
@@ -152,8 +174,7 @@ def check(
     probes_to = save_probes and output_path(save_probes, PROBES, [source, answers])
     baseline_to = save_baseline and output_path(save_baseline, BASELINE, [source, answers, probes_to])
     with redirect_stdout(sys.stderr):  # what an engine prints is no part of the result
-        url = endpoint if endpoint is None or "://" in endpoint else f"http://{endpoint}"
-        asked = answers or url if engine is None else imported(engine)
+        asked = (answers or endpoint) if engine is None else imported(engine)
         checked = wb.check(
             source, asked, precision, context=context, served_model=served_model, timeout=timeout, backend=backend
         )

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from workbench.cli.common import Json, Markdown, Source, app, finish
+from workbench.cli.common import Build, Json, Markdown, MoreEvidence, Source, app, finish
 from workbench.errors import WorkbenchError, one_line
 from workbench.files.source import DEFAULT_SOURCE
 
@@ -44,10 +44,10 @@ def lab(
 @app.command()
 def report(
     source: Source = DEFAULT_SOURCE,
-    output: Annotated[Path, Option("--output", "-o", help="The folder for index.html and its pages.")] = Path(
-        "reports"
-    ),
-    only: Annotated[list[str] | None, Option(metavar="NOTEBOOK", help="Run this notebook alone. Repeatable.")] = None,
+    evidence: MoreEvidence = None,
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the pages.")] = Path("reports"),
+    llama_cpp: Build = None,
+    only: Annotated[list[str] | None, Option(metavar="NOTEBOOK", help="In place of the usual. Repeatable.")] = None,
     also: Annotated[list[str] | None, Option(metavar="NOTEBOOK", help="Run this too, such as validation.")] = None,
     parameters: Annotated[
         list[str] | None, Option("-p", metavar="NAME VALUE", help="For the notebooks. Repeatable.")
@@ -55,16 +55,15 @@ def report(
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:
-    """Run the notebooks on a model and write an HTML report."""
+    """Write HTML pages for a reviewer, from a file and any evidence."""
     from workbench.report.notebooks import USUAL
     from workbench.report.write import write_report
 
     if lonely := [pair for pair in parameters or () if "=" not in pair]:
         raise WorkbenchError(f"-p {lonely[0]} needs a value.")
-    written = write_report(
-        source, output, [*(only or USUAL), *(also or ())], dict(pair.split("=", 1) for pair in parameters or ()), say
-    )
-    finish(written, as_json, markdown)
+    names = [*(only or (() if evidence or llama_cpp else USUAL)), *(also or ())]
+    values = dict(pair.split("=", 1) for pair in parameters or ())
+    finish(write_report(source, output, names, values, say, evidence or (), llama_cpp), as_json, markdown)
 
 
 def paired(words: list[str]) -> list[str]:

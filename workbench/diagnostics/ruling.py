@@ -16,7 +16,6 @@ NEAREST_THE_CAUSE = (
     "doctor", "port", "compare", "check", "blame", "validation", "quants", "a suspicion", "norms", "gibberish",
     "throughput",
 )  # fmt: skip
-THE_ENGINE = "The engine is at fault"
 
 
 def distance(conclusion: Conclusion) -> tuple[bool, int]:
@@ -25,8 +24,8 @@ def distance(conclusion: Conclusion) -> tuple[bool, int]:
     return not advice.named, NEAREST_THE_CAUSE.index(conclusion.tool if advice.certain else "a suspicion")
 
 
-def advice_of(verdict: Verdict, of_engine: bool = False) -> Advice | None:
-    """A tool's advice, with its culprit in a few words. `of_engine` says that a comparison was not of two files."""
+def advice_of(verdict: Verdict, same_file: bool = False) -> Advice | None:
+    """A tool's advice, with its culprit in a few words. `same_file` says that a comparison was of one file."""
     if not (verdict._found and (advice := verdict._advice())):
         return None
     match verdict:
@@ -34,21 +33,26 @@ def advice_of(verdict: Verdict, of_engine: bool = False) -> Advice | None:
             subjects = [each.subject.partition(" (")[0] for each in verdict._faults if each.subject != "probe"]
             return replace(advice, culprit=some(subjects, 2) or "it cannot predict plain text", named=advice.certain)
         case Comparison():
-            return of_comparison(verdict, advice, of_engine)
+            return of_comparison(verdict, advice, same_file)
         case Check():
             layer = "" if verdict.layer is None or verdict.faults else f", perhaps in layer {verdict.layer}"
-            advice = replace(advice, headline=THE_ENGINE, culprit=f"it fails the {verdict.stage} stage{layer}")
+            headline, culprit = (
+                f"The engine differs from {verdict.source}",
+                f"it fails the {verdict.stage} stage{layer}",
+            )
+            advice = replace(advice, headline=headline, culprit=culprit)
             return with_faults(advice, verdict.faults, f", at the {verdict.stage} stage")
-        case Blame() if verdict.faults:
-            return with_faults(replace(advice, headline=THE_ENGINE), verdict.faults)
+        case Blame():
+            advice = replace(advice, culprit="no known fault explains it", either=not verdict.faults)
+            return with_faults(advice, verdict.faults)
     return advice
 
 
-def of_comparison(comparison: Comparison, advice: Advice, of_engine: bool) -> Advice:
+def of_comparison(comparison: Comparison, advice: Advice, same_file: bool) -> Advice:
     tensors = [each.name for each in comparison.weights if not each.explained]
     stored = list(dict.fromkeys([*tensors, *(each.setting for each in comparison.settings)]))
-    if stored and not (of_engine and comparison.faults):
-        return replace(advice, culprit=some(stored, 2), named=True)
+    if stored and not (same_file and comparison.faults):
+        return replace(advice, culprit=some(stored, 2), named=True, either=not same_file)
     layer = "" if comparison.layer is None else f" in layer {comparison.layer}"
     place = f"it first goes wrong{layer}, at {comparison.first_mismatch}" if comparison.first_mismatch else ""
     if comparison.suspects and not comparison.faults:
@@ -60,10 +64,10 @@ def of_comparison(comparison: Comparison, advice: Advice, of_engine: bool) -> Ad
 def with_faults(advice: Advice, faults: Sequence[str], place: str = "") -> Advice:
     if not faults:
         return advice
-    known = faults_named(faults)
-    cause = " ".join(f"{fault.name}: {fault.mistake}" for fault in known)
+    known, culprit = faults_named(faults), some(faults) + place
+    cause = " ".join([f"{culprit}.", *(fault.mistake for fault in known)])
     remedy = " ".join(fault.fix for fault in known if fault.fix) or advice.remedy
-    return replace(advice, culprit=some(faults) + place, named=True, faults=faults, cause=cause, remedy=remedy)
+    return replace(advice, culprit=culprit, named=True, faults=faults, cause=cause, remedy=remedy)
 
 
 @result

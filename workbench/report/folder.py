@@ -14,6 +14,7 @@ from workbench.output import Kind, draft_beside, output_path
 from workbench.report.notebooks import NOTEBOOKS
 
 FOOTER = re.compile(rb"<footer><small>Made [^<]*, with gguf-workbench [^<]*</small></footer>\s*</body>\s*</html>\s*\Z")
+PAGE_NAME = re.compile(rf"({'|'.join(NOTEBOOKS)})(\.no\d+)?\.html")
 PAGE = Kind("a page of a report", lambda path: FOOTER.search(path.read_bytes()) is not None)
 
 
@@ -28,7 +29,8 @@ class ReportFolder:
     def replaceable(self, names: Iterable[str]) -> list[Path]:
         """Returns the pages of the report that is there, index first, unless a report of these would lose a file."""
         with explained(f"read {self.path}"):
-            old = [path for path in map(self.page, ("index", *NOTEBOOKS)) if path.is_file() and PAGE.recognizes(path)]
+            named = [self.page("index"), *(path for path in self.path.iterdir() if PAGE_NAME.fullmatch(path.name))]
+            old = [path for path in named if path.is_file() and PAGE.recognizes(path)]
         for path in dict.fromkeys([*map(self.page, names), *old]):
             output_path(path, PAGE, self.inputs)
         return old

@@ -25,7 +25,7 @@ PATIENCE = 900  # seconds for a kernel to start, and for a cell's outputs to arr
 
 @result
 class Page(Conclusion):
-    name: str = ""  # its notebook's, with a number after a dot if the report runs that one again: compare.2
+    name: str = ""  # its notebook's, and a number if the report runs that one again: compare.no2
     question: str = ""
     demonstration: bool = False
     stopped: bool = False  # it did not reach its checks

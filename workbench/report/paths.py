@@ -16,7 +16,7 @@ IMAGES = ("image/png", NARROW_TYPE)  # whose base64 may spell a path by chance
 SECRETS = re.compile(r"(?<=://).*@|\?.*")  # where a URL may hold a password or a key
 PATH_PARAMETERS = (
     "source", "other", "samples", "repair_to", "against", "candidates", "tasks", "data", "results", "text_file",
-    "markdown_file", "copy_to", "engine", "baseline_to", "checkpoint", "build", "log", "files",
+    "markdown_file", "copy_to", "engine", "baseline_to", "checkpoint", "build", "log", "files", "evidence",
 )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from workbench.display.document import Part, Row, Table
 from workbench.errors import one_line
 from workbench.report.notebooks import EVIDENCE, USUAL
 from workbench.report.page import Page
-from workbench.result import Advice, Outcome, result
+from workbench.result import Advice, Conclusion, Outcome, result
 
 COUNTS = {"trillion": 1e12, "billion": 1e9, "million": 1e6}
 
@@ -46,7 +46,7 @@ class Report(Ruling):
     def _advice(self) -> Advice | None:
         return self.advice_for(self._nearest)
 
-    def advice_for(self, page: Page | None) -> Advice | None:
+    def advice_for(self, page: Conclusion | None) -> Advice | None:
         """A failing page that knows no cause takes one that was found in the file, never one found in an engine."""
         file = self._source or self.file  # a command is for a shell in the file's folder
         examine = "To look for the cause in the file:", ["workbench", "doctor", file]
@@ -60,7 +60,7 @@ class Report(Ruling):
             return None
         compare = "To see where it diverges from its checkpoint:", ["workbench", "compare", "CHECKPOINT", file]
         cause = f"Not known. {'. '.join(page.failed.values())}."
-        return Advice(f"{self.file} fails the checks of {page.name}", cause, *(compare if examined else examine))
+        return Advice(f"{self.file} fails the checks of {page.tool}", cause, *(compare if examined else examine))
 
     @property
     def not_run(self) -> list[str]:

@@ -11,17 +11,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from workbench.diagnostics.evidence import Inquiry, sort_out
 from workbench.diagnostics.inspect import inspect
 from workbench.display.html_export import page_html
 from workbench.errors import Unsupported, WorkbenchError, unknown
 from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import Source
 from workbench.report.folder import ReportFolder, held
-from workbench.report.notebooks import NOTEBOOKS, USUAL, share_out
+from workbench.report.notebooks import EVIDENCE, NOTEBOOKS, USUAL, share_out
 from workbench.report.page import Page, blank_page, run_notebook
 from workbench.report.paths import PATH_PARAMETERS, redactor
 from workbench.report.verdict import Report
 from workbench.result import Outcome, Skipped
+from workbench.runners.llama_cpp.llama_cpp import LlamaCpp
 
 LIBRARIES = ("gguf-workbench", "torch", "gguf", "numpy")
 UNFINISHED = "The run that began this report has not finished."
@@ -70,30 +72,53 @@ def publish(folder: ReportFolder, report: Report, pages: list[Page], given: Give
     return report
 
 
+def pages_for(inquiries: Sequence[Inquiry]) -> dict[str, Inquiry]:
+    pages: dict[str, Inquiry] = {}
+    for inquiry in inquiries:
+        earlier = sum(each.tool == inquiry.tool for each in pages.values())
+        pages[f"{inquiry.tool}.no{earlier + 1}" if earlier else inquiry.tool] = inquiry
+    return pages
+
+
+def parameters_for(inquiry: Inquiry, build: Path | None) -> dict[str, str]:
+    reference, evidence = str(inquiry.reference), str(inquiry.evidence)
+    if inquiry.tool == "port":
+        run = {"build": str(build)} if isinstance(inquiry.evidence, LlamaCpp) else {"log": evidence}
+        return {"checkpoint": reference} | run
+    return {"source": reference} | ({EVIDENCE[inquiry.tool][0]: evidence} if inquiry.tool in EVIDENCE else {})
+
+
 def write_report(
     source: Source, folder: Path, only: Sequence[str] = (), parameters: Mapping[str, str] = {},
-    announce: Callable[[str], object] = str,
+    announce: Callable[[str], object] = str, evidence: Sequence[str] = (), build: Path | None = None,
 ) -> Report:  # fmt: skip
     """Writes index.html and a page for each notebook, whether or not their checks hold.
 
-    Whatever goes wrong once the request has been understood, no page of an earlier report is left.
+    The notebooks are those that fit the evidence and those in `only`, or with neither, the usual ones. Whatever goes
+    wrong once the request has been understood, no page of an earlier report is left.
     """
-    names = list(dict.fromkeys(Path(name).stem for name in only)) or list(USUAL)
-    for name in names:
-        if name not in NOTEBOOKS:
-            raise unknown("notebook", name, NOTEBOOKS)
-    source = os.fspath(parameters.get("source", source))
-    given = share_out(names, {**parameters, "source": source})
+    source, inquiries = os.fspath(parameters.get("source", source)), {}
+    if evidence or build:
+        if not (case := sort_out([source, *evidence], build)).files:
+            raise WorkbenchError("A report is about a GGUF. Give that too.")
+        source, inquiries = case.everything[0], pages_for(case.inquiries())
+    names = [Path(name).stem for name in only]
+    for name in set(names) - set(NOTEBOOKS):
+        raise unknown("notebook", name, NOTEBOOKS)
+    given = share_out([*inquiries, *names] or USUAL, {**parameters, "source": source})
+    for name, inquiry in inquiries.items():
+        given[name] |= parameters_for(inquiry, build)
     values = [value for own in given.values() for key, value in own.items() if key in PATH_PARAMETERS]
     paths = [str(each) for value in values for each in (value if isinstance(value, list) else [value])]
     with held(folder, [path for path in paths if os.path.isfile(path)], announce) as own:  # noqa: PTH113
-        own.replaceable(["index", *names])
-        return run_and_publish(own, source, given, paths, announce)
+        own.replaceable(["index", *given])
+        return run_and_publish(own, source, given, inquiries, paths, announce)
 
 
 def run_and_publish(
-    folder: ReportFolder, source: str, given: Given, paths: list[str], announce: Callable[[str], object]
-) -> Report:
+    folder: ReportFolder, source: str, given: Given, inquiries: Mapping[str, Inquiry], paths: list[str],
+    announce: Callable[[str], object],
+) -> Report:  # fmt: skip
     def blank_pages(reason: str) -> list[Page]:
         return [blank_page(name, parameters, reason) for name, parameters in given.items()]
 
@@ -110,9 +135,11 @@ def run_and_publish(
     publish(folder, report, blank_pages(UNFINISHED), given)
 
     pages = []
-    for number, name in enumerate(given, 1):
+    for number, (name, parameters) in enumerate(given.items(), 1):
         announce(f"Running {name} ({number} of {len(given)})")
-        page = run_notebook(name, {**given[name], "source": os.fspath(file.paths[0])}, redact)
+        on_disk = {"source": os.fspath(file.paths[0])} if parameters["source"] == source else {}
+        page = run_notebook(name, {**parameters, **on_disk}, redact)
+        page = inquiries[name].weighed(page) if name in inquiries else page
         pages.append(replace(page, verdict=UNLOADED) if page.stopped and report.problem else page)
     if not all(mapping.still_at_path for mapping in file.mappings):  # each notebook opened it anew
         raise WorkbenchError(f"{file.paths[0]} changed while the notebooks ran, so the report is blank. Run it again.")
