@@ -39,7 +39,7 @@ def outputs(*sources):
 
 def test_every_notebook_is_listed_and_start_leads_to_the_rest():
     assert sorted(NOTEBOOKS) == sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
-    assert set(re.findall(r"\((\w+)\.ipynb\)", cells("start", "markdown")[0])) == set(NOTEBOOKS) - {"start"}
+    assert set(re.findall(r"\((\w+)\.ipynb\)", "".join(cells("start", "markdown")))) == set(NOTEBOOKS) - {"start"}
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
