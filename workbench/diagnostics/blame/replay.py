@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from workbench.diagnostics.blame.samples import Sample, at_fault
-from workbench.diagnostics.blame.walk import Cursor, Spelling, TextWalk
+from workbench.diagnostics.blame.walk import Point, Spelling, TextWalk
 from workbench.model import Model
 from workbench.text.vocabulary import utf8
 
@@ -108,7 +108,7 @@ def with_offsets(pieces: Sequence[bytes]) -> list[tuple[int, bytes]]:
 class Follower(TextWalk):
     """A walk under one hypothesis, and the cache that keeps pace with it."""
 
-    def __init__(self, model: Model, sample: Sample, spelling: Spelling, known: dict[Cursor, int], most: float) -> None:
+    def __init__(self, model: Model, sample: Sample, spelling: Spelling, known: dict[Point, int], most: float) -> None:
         super().__init__(sample, model.tokenizer, spelling, known)
         self.prompt, self.penalty = prompt_ids(model, sample), model.parts.penalty
         self.cache = model.decoder.new_cache(len(self.prompt) + sample.length - 1)
@@ -208,7 +208,7 @@ class Replayer:
                 self.samples[place] = completed(sample, model)
                 lengths[place] = len(prompt_ids(model, self.samples[place]))
         self.spelling = cache(lambda misprint: Spelling(replace(model.tokenizer, misprint=misprint)))
-        self.known: dict[str, dict[Cursor, int]] = {}  # earlier walks' spellings, which a walk takes where it misses
+        self.known: dict[str, dict[Point, int]] = {}  # earlier walks' spellings, which a walk takes where it misses
         self.groups: list[list[str]] = []  # short prompts first, so that most hypotheses have lost before the long ones
         for place in sorted(lengths, key=lengths.__getitem__):
             if not self.groups or len(self.groups[-1]) == GROUP or lengths[place] * GROUP > GROUP_TOKENS:

@@ -30,7 +30,7 @@ FREE_RANK = 8  # a token that is among so many of the best pays only for its log
 SPREAD_STRIDE = 8  # every so many logits are enough to measure their spread
 
 
-class Cursor(NamedTuple):
+class Point(NamedTuple):
     at: int = 0  # characters of the text that are printed
     pending: bytes = b""  # the start of a character
     hidden: int = 0  # tokens since the last that printed something
@@ -39,7 +39,7 @@ class Cursor(NamedTuple):
 
 class Move(NamedTuple):
     token: int
-    to: Cursor
+    to: Point
     logit_gap: float = 0.0  # the top logit less this token's
     loss: float = 0.0
     logprob: float = math.nan
@@ -72,7 +72,7 @@ class Spelling:
 
 
 class TextWalk:
-    def __init__(self, sample: Sample, tokenizer: Tokenizer, spelling: Spelling, known: dict[Cursor, int]) -> None:
+    def __init__(self, sample: Sample, tokenizer: Tokenizer, spelling: Spelling, known: dict[Point, int]) -> None:
         self.sample, self.text, self.tokenizer, self.spelling = sample, sample.output, tokenizer, spelling
         self.known = known  # the tokens that earlier walks took from each point
         self.moves, self.forks = list[Move](), list[Fork]()
@@ -80,77 +80,77 @@ class TextWalk:
         self.owes_stop = (sample.stopped or not self.text) and not sample.ids
 
     @property
-    def cursor(self) -> Cursor:
-        return self.moves[-1].to if self.moves else Cursor()
+    def point(self) -> Point:
+        return self.moves[-1].to if self.moves else Point()
 
     @property
     def at_end(self) -> bool:
         if self.sample.ids:
             return len(self.moves) == len(self.sample.ids)
-        rest = len(self.text) - self.cursor.at
-        return rest == 0 or (rest == 1 and bool(self.cursor.pending) and self.text.endswith(BROKEN))
+        rest = len(self.text) - self.point.at
+        return rest == 0 or (rest == 1 and bool(self.point.pending) and self.text.endswith(BROKEN))
 
     @property
     def done(self) -> bool:
-        return self.at_end and (self.cursor.stopped or not self.owes_stop)
+        return self.at_end and (self.point.stopped or not self.owes_stop)
 
-    def after(self, cursor: Cursor, token: int) -> Cursor | None:
+    def after(self, point: Point, token: int) -> Point | None:
         """Where the token leads, if it prints what comes next. Engines trim outputs and hide control tokens."""
-        piece, rest = self.spelling.pieces[token], self.text[cursor.at : cursor.at + self.spelling.longest + 2]
-        data = cursor.pending + piece
+        piece, rest = self.spelling.pieces[token], self.text[point.at : point.at + self.spelling.longest + 2]
+        data = point.pending + piece
         printed, used = codecs.utf_8_decode(data, "replace", False)
-        if cursor.at == 0 and not rest[:1].isspace():
+        if point.at == 0 and not rest[:1].isspace():
             printed = printed.lstrip()
         pending, upcoming = data[used:], rest[len(printed) : len(printed) + 1]
         if printed.startswith(rest) and rest and not (printed[len(rest) :].strip() or pending):
-            return Cursor(len(self.text))
+            return Point(len(self.text))
         may_go_on = not pending or upcoming in (BROKEN, "") or utf8(upcoming).startswith(pending)
         fits = rest.startswith(printed) and may_go_on
-        if fits and (printed or len(pending) > len(cursor.pending)):
-            return Cursor(cursor.at + len(printed), pending)
+        if fits and (printed or len(pending) > len(point.pending)):
+            return Point(point.at + len(printed), pending)
         silent = fits or self.spelling.vocabulary.is_control(token)
-        return cursor._replace(hidden=cursor.hidden + 1) if silent and cursor.hidden < MOST_HIDDEN else None
+        return point._replace(hidden=point.hidden + 1) if silent and point.hidden < MOST_HIDDEN else None
 
-    def candidates(self, cursor: Cursor) -> list[int]:
-        rest = self.text[cursor.at : cursor.at + self.spelling.longest]
-        data = utf8(rest[1:]) if cursor.pending and rest.startswith(BROKEN) else utf8(rest)[len(cursor.pending) :]
-        found = [*self.spelling.starting(data), *(self.spelling.starting(b" " + data) if cursor.at == 0 else ())]
+    def candidates(self, point: Point) -> list[int]:
+        rest = self.text[point.at : point.at + self.spelling.longest]
+        data = utf8(rest[1:]) if point.pending and rest.startswith(BROKEN) else utf8(rest)[len(point.pending) :]
+        found = [*self.spelling.starting(data), *(self.spelling.starting(b" " + data) if point.at == 0 else ())]
         return found + (self.spelling.fragments if BROKEN in rest[:LONGEST_CHARACTER] else [])
 
     def draft(self, count: int) -> list[int]:
         """The likely next tokens: those that an earlier walk took from the same points, or else the tokenizer's."""
         if self.sample.ids:
             return self.sample.ids[len(self.moves) :][:count]
-        cursor, drafted, fresh = self.cursor, list[int](), list[int]()
-        while len(drafted) < count and cursor.at < len(self.text):
-            if cursor in self.known:
-                fresh = [self.known[cursor]]
-            elif not fresh or not self.after(cursor, fresh[0]):
-                text = self.text[cursor.at : cursor.at + CHARACTERS_PER_TOKEN * count]
+        point, drafted, fresh = self.point, list[int](), list[int]()
+        while len(drafted) < count and point.at < len(self.text):
+            if point in self.known:
+                fresh = [self.known[point]]
+            elif not fresh or not self.after(point, fresh[0]):
+                text = self.text[point.at : point.at + CHARACTERS_PER_TOKEN * count]
                 fresh = self.spelling.encode(text, add_bos=False)
-            tokens = [*fresh[:1], *self.candidates(cursor)]
-            if not (move := next((Move(token, to) for token in tokens if (to := self.after(cursor, token))), None)):
+            tokens = [*fresh[:1], *self.candidates(point)]
+            if not (move := next((Move(token, to) for token in tokens if (to := self.after(point, token))), None)):
                 break
             drafted.append(move.token)
-            cursor, fresh = move.to, fresh[1:]
+            point, fresh = move.to, fresh[1:]
         return drafted
 
     def options(self, logits: Tensor, draft: int | None) -> list[Move]:
         """The token that the hypothesis likes best here, and then each runner-up that prints more than those before."""
         if self.sample.ids:
             token = self.sample.ids[len(self.moves)]
-            data = self.cursor.pending + self.spelling.pieces[token]
+            data = self.point.pending + self.spelling.pieces[token]
             printed, used = codecs.utf_8_decode(data, "replace", False)
-            return [Move(token, Cursor(self.cursor.at + len(printed), data[used:]))]
+            return [Move(token, Point(self.point.at + len(printed), data[used:]))]
         top = greedy(logits)
         if self.at_end:
             stops = [*self.tokenizer.stop_ids, *self.spelling.ids.get(b"", ())] or [top]
             silent = self.spelling.vocabulary.is_control(top) or not self.spelling.pieces[top].strip()
-            return [Move(top if silent else stops[greedy(logits[stops])], self.cursor._replace(stopped=True))]
-        tokens, cursor = list(dict.fromkeys([top, *self.candidates(self.cursor)])), self.cursor
+            return [Move(top if silent else stops[greedy(logits[stops])], self.point._replace(stopped=True))]
+        tokens, point = list(dict.fromkeys([top, *self.candidates(self.point)])), self.point
         moves = []
         for score, token in zip(logits.numpy()[tokens].tolist(), tokens, strict=True):
-            if to := self.after(cursor, token):
+            if to := self.after(point, token):
                 if token == draft:
                     score += USUAL_SPELLING_LEAD * (self.sample.temperature or 0)
                 if to.hidden:
@@ -163,13 +163,13 @@ class TextWalk:
         drafted = [move for _, move in moves if move.token == draft]
         if drafted and options[0].token != draft and self.priced(options[0], logits).loss > HOPELESS:
             return drafted
-        return options or [Move(int(logits.argmin()), Cursor(cursor.at + 1))]  # no token prints this character
+        return options or [Move(int(logits.argmin()), Point(point.at + 1))]  # no token prints this character
 
     def take(self, logits: Tensor, unpenalized: Tensor, options: list[Move]) -> None:
         move, *longer = options
-        self.forks = [fork for fork in self.forks if self.cursor.at < fork.options[0].to.at]
+        self.forks = [fork for fork in self.forks if self.point.at < fork.options[0].to.at]
         self.forks += [Fork(len(self.moves), logits, unpenalized, longer)] if longer else []
-        self.known[self.cursor] = move.token
+        self.known[self.point] = move.token
         logprob = float(unpenalized.log_softmax(0)[move.token]) if self.sample.entries else math.nan
         self.moves.append(self.priced(move, logits)._replace(logprob=logprob))
 
