@@ -265,3 +265,8 @@ def test_a_real_ollama(tmp_path):
         subprocess.run([command, "create", "smol"], cwd=tmp_path, env=environment, check=True, capture_output=True)
         result = json.loads(run("blame", source, "--endpoint", address, "--json").stdout)
     assert (result["verdict"], [gap["check"] for gap in result["unchecked"]]) == ("healthy", ["ollama's chat template"])
+
+
+def test_samples_are_saved_only_from_a_server(gemma2, tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="collected from a server"):
+        wb.blame(gemma2, {"prompt": "a", "output": "b"}, save_samples=tmp_path / "s.jsonl")

@@ -20,7 +20,7 @@ class SettingDifference:
 
 
 def compare_settings(a: Settings, b: Settings) -> list[SettingDifference]:
-    """Of those that both sides have."""
+    """Of those that both have."""
     layers = defaultdict[tuple, list[int]](list)
     for name, layer in (key for key in a if key in b):
         x, y = a[name, layer], b[name, layer]

@@ -1,1 +1,1 @@
-"""Other programs, as a side to compare with or an engine to question."""
+"""Anything that runs a model, behind one face: ours, PyTorch, llama.cpp, a server, a function, or what one saved."""

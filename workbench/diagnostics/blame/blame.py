@@ -49,6 +49,8 @@ def blame(
     if Server.recognizes(samples):
         server = Server(str(samples), Options(served_model=served_model, timeout=timeout))
         return blame_server(model, server, quantizations, save_samples)
+    if save_samples:
+        raise WorkbenchError("Only samples that are collected from a server can be saved. Give its URL.")
     parsed, sources = read_samples(samples), [model, *quantizations]
     models = [without_suppressed(as_model(each)) for each in sources]
     parsed, tidied, lost = unpasted(models[0], parsed)

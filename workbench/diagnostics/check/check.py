@@ -32,7 +32,7 @@ def check(
 ) -> Check:  # fmt: skip
     """Questions an engine, and reports the first stage that fails, with the smallest input that shows it.
 
-    `source` is a GGUF, a checkpoint or a saved baseline. `engine` is a transformers model, a server's URL, the path of
+    `source` is a GGUF, a checkpoint or a saved baseline. `engine` is another such model, a server's URL, the path of
     a file of answers, or a function `engine(chunks) -> logits` that runs the lists of ids in `chunks` one after another
     on a fresh cache, or its name as "MODULE:FUNCTION". Without one, the result is only good for `save_baseline` and
     `save_probes`. `context` is the length of the longest probe. `backend` is where known faults are fitted.

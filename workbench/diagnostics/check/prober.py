@@ -26,7 +26,7 @@ class Answer(NamedTuple):
     """An engine's logits for one probe, summed up."""
 
     positions: np.ndarray
-    summary: np.ndarray  # by the baseline's top_k
+    summary: np.ndarray  # by the baseline's top k
     top_k: np.ndarray  # its own
     own_summary: np.ndarray  # by those
     held_in: str = "float32"  # the coarsest type that holds its logits
@@ -43,7 +43,7 @@ def check_shape(logits: Tensor, probe: Probe, baseline: Baseline) -> None:
 
 
 def sparse_summary(rows: Tensor, top_k: np.ndarray, group: str, expected: np.ndarray | None = None) -> np.ndarray:
-    """No sketch can be made. A leader that the server left out is at most as likely as the last that it gave."""
+    """No sketch can be made. A top token that the server left out is at most as likely as the last that it gave."""
     given = rows.gather(1, torch.from_numpy(top_k).long()).numpy()
     last = rows.nan_to_num(math.inf, math.inf, math.inf).amin(1, keepdim=True).numpy()
     bound = np.nan if expected is None else np.where(expected[:, -TOP_K:] > last, last, np.nan)

@@ -116,9 +116,8 @@ class Serving:
     def prompts(self, stage: str) -> Failure | None:
         planned = [(p, ids) for p, ids in self.expected["prompts"] if isinstance(p, str) == (stage == "tokenizer")]
         if stage == "template" and self.expected["dated"] and not self.baseline.model:
-            self.skipped.append(
-                Skipped("the template", "It writes today's date, so give the GGUF in place of the baseline.")
-            )
+            reason = "It writes today's date, so give the GGUF in place of the baseline."
+            self.skipped.append(Skipped("the template", reason))
             return None
         try:
             made = [(prompt, self.server.complete(prompt, **NO_PENALTIES)) for prompt, _ in planned]
@@ -174,9 +173,7 @@ class Serving:
                     worst = worst or ((prompt, made, step) if ratios[-1] > MARGIN else None)
         if worst and exceeds(np.array(ratios), REROUTED if self.baseline.about.experts else 0):
             prompt, made, step = worst
-            detail = (
-                f"Token {step + 1} of a completion has other log-probabilities than the same text gives as a prompt."
-            )
+            detail = f"Token {step + 1} of a completion has other log-probabilities than its text gives as a prompt."
             return Failure("cache", detail, prompt, samples=[sample(*each) for each in completions])
         return None
 

@@ -26,7 +26,7 @@ BY_CONTENT = ("tap", "node", "operation", "reordered", "error", "tolerance", "mi
 
 
 @dataclass(frozen=True)
-class Suspect:
+class NodeSuspect:
     name: str  # of a tensor or a key in the GGUF
     operation: str  # that it feeds
     evidence: str
@@ -50,7 +50,7 @@ class Comparison(Verdict):
     first_differing: TapError | None = None
     inside: Inside | None = None  # the first mismatch
     faults: Sequence[str] = ()  # each of which, alone, reproduces the first mismatch
-    evidence: Sequence[Suspect] = ()  # the likeliest first
+    evidence: Sequence[NodeSuspect] = ()  # the likeliest first
     notes: Sequence[str] = ()
     _place: str = ""  # where the two diverge, in words; empty if they do not
     _remedy: str = ""

@@ -11,7 +11,7 @@ from workbench.diagnostics.compare.graph.relations import Partners
 from workbench.diagnostics.compare.graph.suspects import name_suspects, stretch_of
 from workbench.diagnostics.compare.graph.walk import GraphWalk, pair_of
 from workbench.diagnostics.compare.inside import HeadLayout, look_inside
-from workbench.diagnostics.compare.result import Comparison, Suspect
+from workbench.diagnostics.compare.result import Comparison, NodeSuspect
 from workbench.display.document import some, spans
 from workbench.engine.memory import check_room
 from workbench.engine.taps import layer_of
@@ -154,7 +154,7 @@ class GraphPairing:
             reason = f"No weight of the checkpoint was found equal to {some(unpaired)}."
             self.skipped.append(Skipped("embeddings or experts that the text does not use", reason))
         damaged = [
-            Suspect(name, read[name], f"differs from the checkpoint in rows {spans(found)}")
+            NodeSuspect(name, read[name], f"differs from the checkpoint in rows {spans(found)}")
             for name, found in rows.items()
             if found
         ]

@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from workbench.diagnostics.compare.result import Suspect
+from workbench.diagnostics.compare.result import NodeSuspect
 from workbench.files.container import GGUFFile
 
 # The settings that bear on each of ggml's operations, by the words in their names, in a GGUF or in a config.
@@ -47,7 +47,7 @@ class SuspectRank(IntEnum):
     UNUSUAL = 6  # the other layers' tensors of its kind relate otherwise to the checkpoint
 
 
-Ranked = tuple[SuspectRank, Suspect]
+Ranked = tuple[SuspectRank, NodeSuspect]
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -96,11 +96,11 @@ def outside_the_topics(operations: list[str], file: GGUFFile, settings: Mapping[
     """Yields the keys that are named after an activation, and a kind of RoPE that should have become a tensor."""
     for operation in (each for each in operations if each not in ("ROPE", "SCALE")):
         named = [key for key in file.metadata if operation.lower() in key.split(".")]
-        yield from ((SuspectRank.AT_START, Suspect(key, operation, str(file.metadata[key]))) for key in named)
+        yield from ((SuspectRank.AT_START, NodeSuspect(key, operation, str(file.metadata[key]))) for key in named)
     if "ROPE" in operations and not any(name.startswith("rope_") for name in file.tensors):
         for kind in {value for name, value in settings.items() if name.endswith("rope_type")} & ROPE_TENSORS.keys():
             evidence = f"missing: the config's RoPE is of type {kind}"
-            yield SuspectRank.FOREIGN, Suspect(ROPE_TENSORS[kind], "ROPE", evidence)
+            yield SuspectRank.FOREIGN, NodeSuspect(ROPE_TENSORS[kind], "ROPE", evidence)
 
 
 def keys(operations: list[str], used: list[float], file: GGUFFile, config: Mapping[str, Any]) -> Iterator[Ranked]:
@@ -115,7 +115,7 @@ def keys(operations: list[str], used: list[float], file: GGUFFile, config: Mappi
         held = {key: value for key, value in own.items() if re.search(topic, key)}
         asked = {name: value for name, value in settings.items() if re.search(topic, name)}
         verdicts = {key: judged(value, asked, settings) for key, value in held.items()}
-        yield from ((rank, Suspect(prefix + key, operation, said)) for key, (rank, said) in verdicts.items())
+        yield from ((rank, NodeSuspect(prefix + key, operation, said)) for key, (rank, said) in verdicts.items())
         for name, value in asked.items():
             matters = value is True or (type(value) in (int, float) and value not in (0, 1) and name != "rotary size")
             if matters and not any(is_form_of(each, value) for each in [*held.values(), *used]):
@@ -126,5 +126,5 @@ def keys(operations: list[str], used: list[float], file: GGUFFile, config: Mappi
                     evidence = f"{'' if key in held else 'missing: '}no key has the config's {name} = {value}"
                     yield (
                         SuspectRank.UNSURE if unsure else SuspectRank.FOREIGN,
-                        Suspect(prefix + key, operation, evidence),
+                        NodeSuspect(prefix + key, operation, evidence),
                     )

@@ -50,7 +50,7 @@ def saved_value(name: str, rows: Tensor, layers: int, rounding: Rounding, total:
 
 
 def stages_of_taps(runner: Runner, ids: list[int], rounding: Rounding) -> Iterator[LayerTrace]:
-    """Where the workbench runs the runner, its noise is simulated: in the finest precision that is as coarse."""
+    """Where the workbench runs the model, its noise is simulated: in the finest precision that is as coarse."""
     taps, rounded = runner.trace(ids), None
     if runner.model:
         coarse = (name for name, each in PRECISIONS.items() if each.overall >= rounding.error / 2)

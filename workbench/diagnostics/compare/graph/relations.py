@@ -18,7 +18,7 @@ from workbench.runners.runner import Runner
 EQUAL, NO_PARTNER, REORDERED, IN_PART = "equal", "no partner", "reordered", "equal in part"
 PART = "split or joined"
 SAMPLED = 1 << 22  # weights from the start of a tensor, by which its partner is found
-PADDING = 0.1  # the most by which two sides' vocabularies differ in rows
+PADDING = 0.1  # the most by which two models' vocabularies differ in rows
 ROWS_SOUGHT = 64
 
 
@@ -62,10 +62,10 @@ def origins(weight: Tensor, tensor: QuantizedTensor) -> tuple[int, ...]:
         return ()
     most = 16 * SAMPLED // tensor.columns
     if max(tensor.rows, weight.numel() // tensor.columns) > most:  # only the starts are read, so look within them
-        sides = torch.from_numpy(tensor.view(0, ROWS_SOUGHT).values()), weight.flatten(0, -2)[:most].float().cpu()
+        both = torch.from_numpy(tensor.view(0, ROWS_SOUGHT).values()), weight.flatten(0, -2)[:most].float().cpu()
     else:
-        sides = torch.from_numpy(tensor.view(0, most).values()), weight.flatten(0, -2).float().cpu()
-    few, many = sorted(sides, key=len)
+        both = torch.from_numpy(tensor.view(0, most).values()), weight.flatten(0, -2).float().cpu()
+    few, many = sorted(both, key=len)
     few = few[torch.linspace(0, len(few) - 1, ROWS_SOUGHT).long()]
     places = torch.cdist(few, many).argmin(1)
     return tuple(places.tolist()) if (many[places] - few).norm() <= tolerance_of(tensor) * few.norm() else ()

@@ -11,7 +11,7 @@ import gguf
 from workbench.diagnostics.compare.graph.divergence import Divergence
 from workbench.diagnostics.compare.graph.keys import Ranked, SuspectRank, keys
 from workbench.diagnostics.compare.graph.relations import EQUAL, NO_PARTNER, PART, REORDERED, Partners
-from workbench.diagnostics.compare.result import Suspect
+from workbench.diagnostics.compare.result import NodeSuspect
 from workbench.engine.taps import layer_of
 from workbench.files.container import GGUFFile
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
@@ -65,7 +65,7 @@ def tensors(divergence: Divergence, graph: Graph, stretch: list[Node], partners:
                 continue
             elif partners and node in stretch and relation.kind not in (EQUAL, REORDERED, PART):
                 rank = SuspectRank.FOREIGN
-            yield rank, Suspect(name, node.operation, evidence)
+            yield rank, NodeSuspect(name, node.operation, evidence)
 
 
 def usual_name(weight: str, layer: int | None, partners: Partners) -> str:
@@ -89,12 +89,12 @@ def left_out(layer: int | None, module: str, partners: Partners) -> Iterator[Ran
         if values.data_ptr() not in used and (name := usual_name(weight, layer, partners)) not in partners.tensors:
             near = weight.startswith(f"{module}.") and values.numel() > 1  # a single number may have become a key
             rank = SuspectRank.FOREIGN if near and strays < values.numel() else SuspectRank.UPSTREAM
-            yield rank, Suspect(name, "", f"missing: no tensor holds {weight}")
+            yield rank, NodeSuspect(name, "", f"missing: no tensor holds {weight}")
 
 
 def name_suspects(
     divergence: Divergence, graph: Graph, file: GGUFFile | None, partners: Partners | None, config: Mapping[str, Any]
-) -> list[Suspect]:
+) -> list[NodeSuspect]:
     if not divergence.match:
         return []
     stretch = stretch_of(divergence.match.node, divergence)
@@ -107,7 +107,7 @@ def name_suspects(
         ends += ["router"] if any("moe" in node.name for node in stretch) else []
         used = [number for node in stretch for number in node.parameters]
         found += keys([*(node.operation for node in stretch), *ends], used, file, config)
-    ranked = dict[str, Suspect]()
+    ranked = dict[str, NodeSuspect]()
     for _, suspect in sorted(found, key=lambda pair: -pair[0]):
         ranked.setdefault(suspect.name, suspect)
     return list(ranked.values())[:MOST_SUSPECTS]
