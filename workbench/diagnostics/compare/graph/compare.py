@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from workbench.diagnostics.compare.graph.divergence import Agreement, Divergence
 from workbench.diagnostics.compare.graph.match import rms
 from workbench.diagnostics.compare.graph.references import rounding_between, walk_along
 from workbench.diagnostics.compare.graph.relations import Partners
 from workbench.diagnostics.compare.graph.suspects import name_suspects, stretch_of
-from workbench.diagnostics.compare.graph.walk import GraphWalk, pair_of
+from workbench.diagnostics.compare.graph.walk import Agreement, Divergence, GraphWalk, pair_of
 from workbench.diagnostics.compare.inside import HeadLayout, look_inside
 from workbench.diagnostics.compare.result import Comparison, NodeSuspect
 from workbench.display.document import some, spans

@@ -1,23 +1,141 @@
 """The tensors and keys that could have made a node wrong, the likeliest first."""
 
+import difflib
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from enum import IntEnum
 from typing import Any
 
 import gguf
+import numpy as np
 
-from workbench.diagnostics.compare.graph.divergence import Divergence
-from workbench.diagnostics.compare.graph.keys import Ranked, SuspectRank, keys
 from workbench.diagnostics.compare.graph.relations import EQUAL, NO_PARTNER, PART, REORDERED, Partners
+from workbench.diagnostics.compare.graph.walk import Divergence
 from workbench.diagnostics.compare.result import NodeSuspect
 from workbench.engine.taps import layer_of
 from workbench.files.container import GGUFFile
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
 
+# The settings that bear on each of ggml's operations, by the words in their names, in a GGUF or in a config.
+TOPICS = {
+    "ROPE": r"rope|rotary",
+    "SOFT_MAX|FLASH_ATTN_EXT": r"attention.(?:scale|multiplier|causal)|window|alibi|query_pre|attn_logit",
+    "NORM|RMS_NORM|L2_NORM|GROUP_NORM": r"eps",
+    "ARGSORT|TOP_K|router": r"experts?_(?:used|weights|gating|group|per_tok)|topk|top_k|routed_scaling|n_group",
+    "ADD|SCALE|TANH|ends": r"(?:embedding|residual|logits?)_(?:scal|mult|softcap)|scale_(?:emb|depth)",
+    ".*": r"clamp|clip",
+    "ADD": r"parallel_res",
+}
+STANDARD_KEYS = [
+    key.removeprefix("{arch}.") for group in (gguf.Keys.LLM, gguf.Keys.Attention, gguf.Keys.Rope)
+    for key in vars(group).values() if isinstance(key, str) and key.startswith("{arch}.")
+]  # fmt: skip
+ROPE_TENSORS = {
+    "llama3": "rope_freqs.weight",
+    "proportional": "rope_freqs.weight",
+    "longrope": "rope_factors_long.weight",
+}
+SYNONYMS = {"theta": "freq_base", "routed": "expert_weights", "norm_topk_prob": "expert_weights_norm"}
 MOST_SUSPECTS = 8
 OTHER_LAYERS = 4  # whose tensor of the same kind shows what is usual
+
+
+class SuspectRank(IntEnum):
+    """How strongly the evidence points at a suspect. The stretch is the nodes from those that agree to the mismatch."""
+
+    PLAIN_KEY = 0  # it bears on the stretch, and the config has its value under a like name
+    DOWNSTREAM = 1  # a sound-looking matrix whose input was already in doubt
+    UPSTREAM = 2  # it feeds a node that agrees, though perhaps in the wrong order or the wrong role
+    UNSURE = 3  # a key that may be derived from the config
+    AT_START = 4  # of the stretch
+    FOREIGN = 5  # nothing in the checkpoint is like it
+    UNUSUAL = 6  # the other layers' tensors of its kind relate otherwise to the checkpoint
+
+
+Ranked = tuple[SuspectRank, NodeSuspect]
+
+
+def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield f"{prefix}{name}", value
+
+
+def is_form_of(value: Any, setting: Any) -> bool:
+    """Converters store some numbers as their inverse or their root."""
+    if type(value) is float and type(setting) in (int, float) and setting > 0:
+        return any(math.isclose(value, setting**power, rel_tol=1e-5) for power in (1, -1, -0.5))
+    return np.array_equal(value, setting) and (type(value) is type(setting) or isinstance(setting, list))
+
+
+def likeliest_key(setting: str, choices: list[str]) -> str:
+    words = re.sub("|".join(SYNONYMS), lambda found: SYNONYMS[found[0]], setting.rpartition(".")[2])
+    return max(choices, key=lambda key: difflib.SequenceMatcher(None, key, words).ratio())
+
+
+def judged(value: Any, asked: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[SuspectRank, str]:
+    """`asked` are the config's settings on this key's topic."""
+    shown = f"{value:g}" if isinstance(value, float) else str(value)
+    names = [name for name, setting in {**asked, **settings}.items() if is_form_of(value, setting)]
+    if names and names[0] in asked:
+        return SuspectRank.PLAIN_KEY, f"{shown}, as the config's {names[0]}"
+    if not settings:
+        return SuspectRank.UNSURE, shown
+    rivals = [f"{name} = {setting}" for name, setting in asked.items() if type(setting) is type(value)]
+    evidence = f"{shown}, where the config has {', '.join(rivals)}" if rivals else f"{shown}, which the config lacks"
+    if isinstance(value, str) and value in ("none", "linear") and "default" in asked.values():  # these scale nothing
+        return SuspectRank.PLAIN_KEY, evidence
+    return SuspectRank.FOREIGN if rivals or not (names or type(value) is int) else SuspectRank.UNSURE, evidence
+
+
+def with_rotary_size(settings: dict[str, Any]) -> dict[str, Any]:
+    """A config gives the share of a head that RoPE turns, and a GGUF the count."""
+    size = settings.get("head_dim") or settings.get("hidden_size", 0) // settings.get("num_attention_heads", 1)
+    share = next((value for name, value in settings.items() if name.endswith("partial_rotary_factor")), 1)
+    return settings | {"rotary size": int(size * share)} if type(size) is int and size else settings
+
+
+def outside_the_topics(operations: list[str], file: GGUFFile, settings: Mapping[str, Any]) -> Iterator[Ranked]:
+    """Yields the keys that are named after an activation, and a kind of RoPE that should have become a tensor."""
+    for operation in (each for each in operations if each not in ("ROPE", "SCALE")):
+        named = [key for key in file.metadata if operation.lower() in key.split(".")]
+        yield from ((SuspectRank.AT_START, NodeSuspect(key, operation, str(file.metadata[key]))) for key in named)
+    if "ROPE" in operations and not any(name.startswith("rope_") for name in file.tensors):
+        for kind in {value for name, value in settings.items() if name.endswith("rope_type")} & ROPE_TENSORS.keys():
+            evidence = f"missing: the config's RoPE is of type {kind}"
+            yield SuspectRank.FOREIGN, NodeSuspect(ROPE_TENSORS[kind], "ROPE", evidence)
+
+
+def keys(operations: list[str], used: list[float], file: GGUFFile, config: Mapping[str, Any]) -> Iterator[Ranked]:
+    """`used` are the numbers that the operations were given."""
+    prefix, settings = f"{file.architecture}.", with_rotary_size(dict(flattened(config)))
+    own = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
+    yield from outside_the_topics(operations, file, settings)
+    for kinds, topic in TOPICS.items():
+        if not (operation := next((each for each in operations if re.fullmatch(kinds, each)), None)):
+            continue
+        operation = operation if operation.isupper() else ""
+        held = {key: value for key, value in own.items() if re.search(topic, key)}
+        asked = {name: value for name, value in settings.items() if re.search(topic, name)}
+        verdicts = {key: judged(value, asked, settings) for key, value in held.items()}
+        yield from ((rank, NodeSuspect(prefix + key, operation, said)) for key, (rank, said) in verdicts.items())
+        for name, value in asked.items():
+            matters = value is True or (type(value) in (int, float) and value not in (0, 1) and name != "rotary size")
+            if matters and not any(is_form_of(each, value) for each in [*held.values(), *used]):
+                key = likeliest_key(name, [each for each in STANDARD_KEYS if re.search(topic, each)])
+                # A switch is often built into the graph, and a share is often stored as a count.
+                unsure = value is True or ("factor" in name and "rotary" in name)
+                if all(each < SuspectRank.FOREIGN for each, _ in verdicts.values()):
+                    evidence = f"{'' if key in held else 'missing: '}no key has the config's {name} = {value}"
+                    yield (
+                        SuspectRank.UNSURE if unsure else SuspectRank.FOREIGN,
+                        NodeSuspect(prefix + key, operation, evidence),
+                    )
 
 
 def stretch_of(node: Node, divergence: Divergence) -> list[Node]:
