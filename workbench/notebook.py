@@ -13,7 +13,6 @@ from workbench.diagnostics.check.baseline import BASELINE
 from workbench.diagnostics.doctor.norm_check import check_norms
 from workbench.diagnostics.doctor.result import REPAIRED
 from workbench.diagnostics.probes import openings, passage_ids, passages
-from workbench.diagnostics.ruling import advice_of
 from workbench.diagnostics.symptoms import entropy, side_by_side, symptoms
 from workbench.display.controls import explore
 from workbench.display.document import Table, to_html, to_text
@@ -66,7 +65,7 @@ def conclude(
         found = "See above" if found == verdict else found
         rows.append({"result": "pass" if holds else "FAIL", "found": found, "needed": mark})
     unchecked = [replace(skipped, essential=of.undecided) for skipped in of.unchecked]
-    record = Conclusion("", verdict, advice_of(of) if failed else None, failed, unchecked=unchecked)
+    record = Conclusion("", verdict, of._advice() if failed and of._found else None, failed, unchecked=unchecked)
     parts = [Table("Checks", rows)]
     shown = {"text/plain": to_text(verdict, parts), "text/html": to_html(verdict, parts)}
     display(shown | {record.MEDIA_TYPE: record.to_dict()}, raw=True)

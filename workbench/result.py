@@ -186,6 +186,7 @@ class Conclusion(Verdict):
     verdict: str
     advice: Advice | None = None
     failed: Mapping[str, str] = dataclasses.field(default_factory=dict)  # each pass mark missed, and what was found
+    on: str = dataclasses.field(default="", kw_only=True)  # the evidence
 
     @property
     def _found(self) -> bool:
@@ -198,6 +199,11 @@ class Conclusion(Verdict):
     @property
     def summary(self) -> str:
         return self.verdict  # which names what was not checked
+
+    @property
+    def said(self) -> str:
+        """For a place where its outcome is shown too."""
+        return self.verdict.removeprefix("Undecided. ")
 
     def _advice(self) -> Advice | None:
         return self.advice

@@ -1,7 +1,7 @@
 """The front door: takes whatever the user has, runs the tools that fit, and gives one verdict."""
 
 from collections.abc import Sequence
-from dataclasses import field, replace
+from dataclasses import replace
 from typing import Any
 
 from workbench.arguments import PathLike, public
@@ -11,7 +11,7 @@ from workbench.diagnostics.check.check import check
 from workbench.diagnostics.compare.compare import compare
 from workbench.diagnostics.doctor.doctor import doctor
 from workbench.diagnostics.evidence import Case, Inquiry, name_of, sort_out
-from workbench.diagnostics.ruling import Ruling, advice_of, distance
+from workbench.diagnostics.ruling import Ruling, distance
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.container import open_gguf
@@ -21,7 +21,6 @@ from workbench.kernels.select import meaning_of
 from workbench.model import Model, Prompt, as_model
 from workbench.result import Advice, Conclusion, Skipped, Verdict, result
 from workbench.runners.opening import open_runner
-from workbench.runners.own import Own
 from workbench.runners.rounding import check_precision
 from workbench.runners.runner import Options
 
@@ -35,54 +34,24 @@ ITS_CHECKPOINT = "The checkpoint that the file was converted from: it shows a wr
 
 
 @result
-class Consultation(Conclusion):
-    _inquiry: Inquiry = field(kw_only=True)
-    _result: Verdict = field(kw_only=True)
-
-    @property
-    def names_the_cause(self) -> bool:
-        return bool(self.advice and self.advice.named)
-
-    @property
-    def on(self) -> str:
-        return name_of(self._inquiry.evidence)
-
-
-@result
 class Diagnosis(Ruling):
-    _conclusions: Sequence[Consultation]
-    _case: Case
+    _results: Sequence[Verdict]  # one for each conclusion
+    unused: Sequence[str]  # the evidence that was left once the cause was known
+    bring: Sequence[str]  # what would tell more
     doctor: Verdict | None = None  # each tool's own result: if it ran more than once, the nearest to the cause
     compare: Verdict | None = None
     check: Verdict | None = None
     blame: Verdict | None = None
-    _derived = ("cause", "faults", "remedy", "command", "bring", "steps", "unused")
+    _derived = ("cause", "faults", "remedy", "command", "steps")
 
     @property
     def evidence(self) -> Verdict | None:
         """The result that the cause rests on."""
-        return next((step._result for step in self._conclusions if step is self._nearest), None)
+        return None if self._nearest is None else self._results[self._conclusions.index(self._nearest)]
 
     @property
     def steps(self) -> Sequence[Row]:
-        return [{"tool": s.tool, "on": s.on, "result": s.outcome, "verdict": s.verdict} for s in self._conclusions]
-
-    @property
-    def unused(self) -> list[str]:
-        """The evidence that was left once the cause was known."""
-        used = {id(each) for step in self._conclusions for each in (step._inquiry.reference, step._inquiry.evidence)}
-        return [name_of(each) for each in self._case.everything if id(each) not in used]
-
-    @property
-    def bring(self) -> list[str]:
-        """What would tell more, unless the cause is known or an engine has passed."""
-        if self.undecided:
-            return list(dict.fromkeys(skipped.reason for skipped in self.unchecked if skipped.essential))
-        if any(step.names_the_cause for step in self._conclusions) or (self.ok and self._case.engines):
-            return []
-        tried = {step.tool for step in self._conclusions} if self._case.engines else ()
-        wanted = [what for tool, what in WHAT_TELLS_MORE.items() if tool not in tried]
-        return wanted if self._case.checkpoints else [*wanted, ITS_CHECKPOINT]
+        return [{"tool": s.tool, "on": s.on, "result": s.outcome, "verdict": s.said} for s in self._conclusions]
 
     @property
     def _headline(self) -> str:
@@ -126,12 +95,25 @@ def diagnose(
     options = Options(meaning_of(backend), served_model, timeout)
     case = sort_out([source, *evidence], llama_cpp)
     case.engines[:] = [each if is_samples(each) else open_runner(each, options=options) for each in case.engines]
-    steps = list[Consultation]()
-    for inquiry in case.inquiries():
-        steps.append(recorded(inquiry, consult(inquiry, text, precision, backend)))
-        if steps[-1].names_the_cause:
+    inquiries, steps, results = case.inquiries(), list[Conclusion](), list[Verdict]()
+    for inquiry in inquiries:
+        results.append(consult(inquiry, text, precision, backend))
+        steps.append(recorded(inquiry, results[-1]))
+        if (advice := steps[-1].advice) and advice.named:
             break
-    return concluded(case, steps)
+
+    used = {id(each) for inquiry in inquiries[: len(steps)] for each in (inquiry.reference, inquiry.evidence)}
+    unused = [name_of(each) for each in case.everything if id(each) not in used]
+    unchecked = [skipped for step in steps for skipped in step.unchecked] + ([] if case.engines else [NO_ENGINE])
+    nearest_last = sorted(zip(steps, results, strict=True), key=lambda pair: distance(pair[0]))[::-1]
+    by_tool = {step.tool: found for step, found in nearest_last}
+    diagnosis = Diagnosis(
+        name_of(case.everything[0]), steps, results, unused, bring=[], **by_tool,
+        checked=list(dict.fromkeys(step.on for step in steps if not step.undecided)),
+        unchecked=[] if any(step.advice for step in steps) else list(dict.fromkeys(unchecked)),
+        backend=next((found.backend for found in results if found.backend), None),
+    )  # fmt: skip
+    return replace(diagnosis, bring=what_to_bring(diagnosis, case))
 
 
 def consult(inquiry: Inquiry, text: Prompt | None, precision: str | None, backend: str) -> Verdict:
@@ -167,23 +149,21 @@ def spelling_of(file: Any) -> str:
     return str(file.file.paths[0] if isinstance(file, Model) else file)
 
 
-def recorded(inquiry: Inquiry, found: Verdict) -> Consultation:
-    advice = advice_of(found, same_file=isinstance(inquiry.evidence, Own))
+def recorded(inquiry: Inquiry, found: Verdict) -> Conclusion:
+    advice = found._advice() if found._found else None
     if advice and (name := getattr(found, "file", None)):
         command = [spelling_of(inquiry.reference) if word == name else word for word in advice.command]
         advice = replace(advice, command=command)
     tool = "compare" if inquiry.tool == "port" else inquiry.tool  # only the notebooks tell the two apart
-    said = found.summary.removeprefix("Undecided. ")  # which its outcome says
-    step = Consultation(tool, said, advice, unchecked=found.unchecked, _inquiry=inquiry, _result=found)
+    step = Conclusion(tool, found.summary, advice, on=name_of(inquiry.evidence), unchecked=found.unchecked)
     return inquiry.weighed(step)
 
 
-def concluded(case: Case, steps: Sequence[Consultation]) -> Diagnosis:
-    results = {step.tool: step._result for step in sorted(steps, key=distance)[::-1]}  # the nearest last, so it stays
-    unchecked = [skipped for step in steps for skipped in step.unchecked] + ([] if case.engines else [NO_ENGINE])
-    return Diagnosis(
-        name_of(case.everything[0]), steps, case, **results,
-        checked=list(dict.fromkeys(step.on for step in steps if not step.undecided)),
-        unchecked=[] if any(step.advice for step in steps) else list(dict.fromkeys(unchecked)),
-        backend=next(filter(None, (step._result.backend for step in steps)), None),
-    )  # fmt: skip
+def what_to_bring(diagnosis: Diagnosis, case: Case) -> list[str]:
+    """Nothing, once the cause is named or an engine has passed."""
+    if diagnosis.undecided:
+        return list(dict.fromkeys(skipped.reason for skipped in diagnosis.unchecked if skipped.essential))
+    if ((advice := diagnosis._advice()) and advice.named) or (diagnosis.ok and case.engines):
+        return []
+    wanted = [what for tool, what in WHAT_TELLS_MORE.items() if not case.engines or getattr(diagnosis, tool) is None]
+    return wanted if case.checkpoints else [*wanted, ITS_CHECKPOINT]

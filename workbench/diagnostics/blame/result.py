@@ -8,7 +8,7 @@ from typing import Any
 from workbench.diagnostics.blame.decide import Answer
 from workbench.diagnostics.blame.replay import Routes
 from workbench.display.document import Part, Passage, Row, Span, Table
-from workbench.faults.catalogue import described, faults_named
+from workbench.faults.catalogue import described, faults_named, with_faults
 from workbench.faults.fault import FaultSpec
 from workbench.result import Advice, Skipped, Verdict, result
 
@@ -77,12 +77,10 @@ class Blame(Verdict):
         return ["workbench", "check", source, *engine]
 
     def _advice(self) -> Advice:
-        headline, known = "The engine's text is not what this file should print", faults_named(self.faults)
-        mistakes = " ".join(fault.mistake for fault in known)
-        cause = f"{' and '.join(self.faults)}. {mistakes}" if self.verdict == "fault" else f"{self._headline}."
-        if fixes := " ".join(fault.fix for fault in known if fault.fix):
-            return Advice(headline, cause, fixes)
-        return Advice(headline, " ".join([cause, *self.signs]), NEXT_STEP, self._check_command(self.file))
+        headline = "The engine's text is not what this file should print"
+        cause, command = " ".join([f"{self._headline}.", *self.signs]), self._check_command(self.file)
+        advice = Advice(headline, cause, NEXT_STEP, command, culprit="no known fault explains it", either=True)
+        return with_faults(advice, self.faults, self.verdict == "ambiguous")
 
     def plot(self) -> Any:
         from workbench.display.text_plots import gaps_by_position, ranking_and_curves

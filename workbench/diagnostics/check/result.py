@@ -10,7 +10,7 @@ from workbench.diagnostics.check.baseline import BASELINE, Baseline
 from workbench.diagnostics.check.probes import STAGES
 from workbench.diagnostics.check.serving import with_serving
 from workbench.display.document import Part, Passage, Row, Span, Table
-from workbench.faults.catalogue import described, faults_named
+from workbench.faults.catalogue import described, faults_named, with_faults
 from workbench.output import Kind, atomic, output_path, starts_with
 from workbench.result import Advice, Verdict, result
 
@@ -68,9 +68,10 @@ class Check(Verdict):
     def _advice(self) -> Advice | None:
         if not self.stage:
             return None
-        fixes = " ".join(fault.fix for fault in faults_named(self.faults) if fault.fix)
-        remedy = fixes or f"Read this code: {STAGES[self.stage].read}"
-        return Advice(f"The engine fails at {self.stage}", f"{self._headline}. {self.detail}", remedy)
+        headline, cause = f"The engine differs from {self.source}", f"{self._headline}. {self.detail}"
+        culprit = f"it fails the {self.stage} stage{'' if self.layer is None else f', perhaps in layer {self.layer}'}"
+        advice = Advice(headline, cause, f"Read this code: {STAGES[self.stage].read}", culprit=culprit)
+        return with_faults(advice, self.faults, self._tied, f", at the {self.stage} stage")
 
     @public
     def save_baseline(self, path: PathLike) -> None:

@@ -13,6 +13,7 @@ from workbench.diagnostics.probes import probe
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.model import Prompt
 from workbench.numerics.tokens import TokenDifference, diff_tokens
+from workbench.output import same_file
 from workbench.result import Skipped
 from workbench.runners.opening import open_runner
 from workbench.runners.rounding import check_precision
@@ -47,6 +48,7 @@ def compare(a: Any, b: Any, text: Prompt | None = None, *, precision: str | None
         comparison,
         tokenizers=tokens if isinstance(tokens, TokenDifference) else None,
         notes=[*comparison.notes, *a.notes, *b.notes],
+        _one_file=bool(a.file and b.file and same_file(a.file.paths[0], b.file.paths[0])),
         checked=[*comparison.checked, *([] if isinstance(tokens, Skipped) else ["the token ids"])],
         unchecked=list(dict.fromkeys([*unchecked, tokens] if isinstance(tokens, Skipped) else unchecked)),
     )

@@ -11,6 +11,7 @@ from workbench.diagnostics.compare.inside import Inside, TapError
 from workbench.display.document import Part, Row, Table, some
 from workbench.engine.taps import layer_of
 from workbench.errors import WorkbenchError, unknown
+from workbench.faults.catalogue import with_faults
 from workbench.numerics.logits import LogitDifference
 from workbench.numerics.settings import SettingDifference
 from workbench.numerics.tokens import TokenDifference
@@ -54,6 +55,7 @@ class Comparison(Verdict):
     notes: Sequence[str] = ()
     _place: str = ""  # where the two diverge, in words; empty if they do not
     _remedy: str = ""
+    _one_file: bool = False  # both ran the same GGUF, so its conversion plays no part
     _derived = ("first_mismatch", "suspects")
 
     @property
@@ -109,12 +111,19 @@ class Comparison(Verdict):
         return "; ".join(map(str, filter(None, findings)))
 
     def _advice(self) -> Advice:
-        cause, remedy = f"{self._headline}.", self._remedy or "Compare the two tokenizers' settings."
-        if self._odd_weights:
-            remedy = "Find the step of the conversion that wrote those tensors, in the model that you trust less."
-        elif self.evidence and (suspect := self.evidence[0]).evidence:
+        headline, cause = f"{self.b} differs from {self.a}", f"{self._headline}."
+        remedy = self._remedy or "Compare the two tokenizers' settings."
+        stored = list(dict.fromkeys([*(w.name for w in self._odd_weights), *(s.setting for s in self.settings)]))
+        if stored and not self._one_file:
+            remedy = "Find the step of the conversion that wrote that, in the model that you trust less."
+            return Advice(headline, cause, remedy, culprit=some(stored, 2), named=True, either=True)
+        layer = "" if self.layer is None else f" in layer {self.layer},"
+        place = f"it first goes wrong{layer} at {self.first_mismatch}" if self.first_mismatch else self._place
+        culprit = "; suspect ".join([place, *self.suspects[:1]]) if place else some(stored) or "the tokenizer"
+        if named := bool(self.evidence and (suspect := self.evidence[0]).evidence):
             cause += f" First suspect: {suspect.name} ({suspect.evidence})."
-        return Advice(f"{self.b} differs from {self.a}", cause, remedy)
+        advice = Advice(headline, cause, remedy, culprit=culprit, named=named)
+        return with_faults(advice, self.faults, tied=True, place=f"; {place}")
 
     def plot(self, layer: int | None = None) -> Any:
         """The map of every tap, or of one layer's taps token by token."""

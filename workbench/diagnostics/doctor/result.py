@@ -118,10 +118,13 @@ class Checkup(Verdict):
         if len(left) == len(faults) or self._file.opaque:
             remedy = "No edit can mend it." if certain else "No edit is known to mend it."
             remedy += " Download or convert it again. To see where it diverges from its checkpoint:"
-            return Advice(headline, cause, remedy, ["workbench", "compare", "CHECKPOINT", self.file], certain)
-        in_part = f"No edit can mend {some(left)}: download or convert the file again. To mend the rest:"
-        command = ["workbench", "doctor", self.file, "--repair", f"{self.file.removesuffix('.gguf')}-mended.gguf"]
-        return Advice(headline, cause, in_part if left else "Write a mended copy:", command, certain)
+            command = ["workbench", "compare", "CHECKPOINT", self.file]
+        else:
+            in_part = f"No edit can mend {some(left)}: download or convert the file again. To mend the rest:"
+            remedy = in_part if left else "Write a mended copy:"
+            command = ["workbench", "doctor", self.file, "--repair", f"{self.file.removesuffix('.gguf')}-mended.gguf"]
+        culprit = some([f.subject.partition(" (")[0] for f in faults if f.subject != "probe"], 2)
+        return Advice(headline, cause, remedy, command, certain, culprit or "it predicts no text", named=certain)
 
     @public
     def repair(self, out_path: PathLike, *, text_only: bool = True) -> Repair:

@@ -110,7 +110,7 @@ class GraphPairing:
             first_differing=first,
             inside=look_inside(first, a[counted], b[counted], heads),
             evidence=name_suspects(divergence, walk.graph, self.subject.file, self.partners, self.reference.config),
-            _remedy=f"Read how the converter writes the suspects, and then the code that builds {first.node}.",
+            _remedy=f"Read how the suspects are written and loaded, and then the code that builds {first.node}.",
         )
 
     def of_a_log(self, ids: list[int]) -> Comparison:
