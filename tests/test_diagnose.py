@@ -282,4 +282,5 @@ def test_a_report_of_the_case_against_an_engine(gemma2, tmp_path, capsys):
     assert all(printed[key] == found[key] for key in ("summary", "cause", "remedy", "faults"))
     pages = {page.stem: page.read_text() for page in (tmp_path / "out").iterdir()}
     assert sorted(pages) == ["blame", "doctor", "index"] and f"<h1>{found['summary']}</h1>" in pages["index"]
-    assert "s.jsonl" in pages["blame"] and str(tmp_path) not in "".join(pages.values())
+    assert "says nothing about yours" not in pages["blame"]
+    assert "s.jsonl" in pages["index"] and str(tmp_path) not in "".join(pages.values())

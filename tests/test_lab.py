@@ -86,6 +86,7 @@ def test_lab_opens_start_and_its_links_lead_to_the_notebooks(lab):
     start = lab().run_all()
     assert start.errors() == [] and all(name in start.shown() for name in wb.FAULTS)
     assert "gemma3.gguf" in start.output("wb.notebook.begin()").inner_text()
+    assert "The engine is at fault: norm_plus_one" in start.output("junk =").inner_text()
     choose(start.output("explore("), "embedding_not_loaded")
     start.screenshot("start")
     start.page.get_by_role("link", name="doctor", exact=True).click()

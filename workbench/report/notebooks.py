@@ -17,15 +17,11 @@ from workbench.files.source import Source, packaged, resolve
 USUAL = ("gibberish", "norms", "doctor", "compare", "blame", "throughput")
 LESSONS = ("start", "tutorial", "kernels")
 NOTEBOOKS = (*USUAL, "check", "port", "validation", "quants", *LESSONS)
-# Without this parameter, each only demonstrates, and the file is not tried against what it would have named.
+# Without this parameter, each only demonstrates.
 EVIDENCE = {
-    "compare": ("other", "a reference"),
-    "blame": ("samples", "your engine"),
-    "check": ("engine", "your engine's logits"),
-    "port": ("checkpoint", "its checkpoint, in your llama.cpp"),
-    "validation": ("candidates", "other files' scores"),
-    "quants": ("files", "its quantizations"),
-}
+    "compare": "other", "blame": "samples", "check": "engine", "port": "checkpoint", "validation": "candidates",
+    "quants": "files",
+}  # fmt: skip
 
 
 def notebook_of(page: str) -> str:

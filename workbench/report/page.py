@@ -47,7 +47,7 @@ class Page(Conclusion):
             return f"It did not work on this model. {self.verdict}"
         if self.failed and not self.advice:
             return "; ".join(dict.fromkeys(self.failed.values()))
-        return self.verdict.removeprefix("Undecided. ")  # which its label says
+        return super().said
 
 
 class OwnPython(AsyncKernelManager):
@@ -62,11 +62,10 @@ class OwnPython(AsyncKernelManager):
 def execute(notebook: Any, parameters: Mapping[str, Any]) -> list[Any]:
     """Returns the cells, as far as they ran."""
     with tempfile.TemporaryDirectory() as folder:
-        copy, executed = Path(folder, "notebook.ipynb"), Path(folder, "executed.ipynb")
-        nbformat.write(notebook, copy)
+        executed = Path(folder, "executed.ipynb")
         with suppress(papermill.PapermillExecutionError, DeadKernelError):
             papermill.execute_notebook(
-                copy, executed, dict(parameters), progress_bar=False, request_save_on_cell_execute=False,
+                notebook, executed, dict(parameters), progress_bar=False, request_save_on_cell_execute=False,
                 shutdown_kernel="immediate", kernel_manager_class=OwnPython, start_timeout=PATIENCE,
                 iopub_timeout=PATIENCE, extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
             )  # fmt: skip
@@ -75,25 +74,23 @@ def execute(notebook: Any, parameters: Mapping[str, Any]) -> list[Any]:
     return [cell for cell in cells if cell.metadata.get("papermill", {}).get("status") not in (None, "pending")]
 
 
-def open_notebook(name: str) -> tuple[str, Any]:
-    """Returns its question, and the notebook without that title, its controls or its links to other notebooks."""
-    notebook = nbformat.read(notebook_path(name), 4)
-    notebook.cells = [cell for cell in notebook.cells if not tagged([cell], "interactive")]
+def open_notebook(name: str, parameters: Mapping[str, Any]) -> tuple[Page, Any]:
+    """Returns a page that has yet to run, and its notebook without its title, its controls or its links to others."""
+    tool = notebook_of(name)
+    demonstration = tool in LESSONS or (tool in EVIDENCE and not parameters.get(EVIDENCE[tool]))
+    notebook = nbformat.read(notebook_path(tool), 4)
+    left_out = ["interactive"] if demonstration else ["interactive", "demonstration"]
+    notebook.cells = [cell for cell in notebook.cells if not tagged([cell], *left_out)]
     for cell in notebook.cells:
         cell.source = re.sub(r"\[(\w+)\]\(\w+\.ipynb\)", r"`\1`", cell.source)
     title, _, notebook.cells[0].source = notebook.cells[0].source.partition("\n")
-    return title.removeprefix("# "), notebook
-
-
-def blank_page(name: str, parameters: Mapping[str, Any], reason: str) -> Page:
-    tool = notebook_of(name)
-    demonstration = tool in LESSONS or (tool in EVIDENCE and not parameters.get(EVIDENCE[tool][0]))
-    return Page(tool, reason, name=name, question=open_notebook(tool)[0], demonstration=demonstration, stopped=True)
+    page = Page(tool, "", name=name, question=title.removeprefix("# "), demonstration=demonstration, stopped=True)
+    return page, notebook
 
 
 def run_notebook(name: str, parameters: Mapping[str, Any], redact: Callable[[str], str] = str) -> Page:
-    page = blank_page(name, parameters, "")
-    cells = nbformat.from_dict(everywhere(redact, execute(open_notebook(page.tool)[1], parameters)))
+    page, notebook = open_notebook(name, parameters)
+    cells = nbformat.from_dict(everywhere(redact, execute(notebook, parameters)))
     page = replace(page, _body=cells_html(cells, page.tool in LESSONS))
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
     record = next((each.data[Page.MEDIA_TYPE] for each in outputs if Page.MEDIA_TYPE in each.get("data", ())), None)

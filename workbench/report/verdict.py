@@ -11,6 +11,7 @@ from workbench.report.notebooks import EVIDENCE, USUAL
 from workbench.report.page import Page
 from workbench.result import Advice, Conclusion, Outcome, result
 
+UNTRIED = "A demonstration says nothing about your engine or your reference. To test those, give them after the file."
 COUNTS = {"trillion": 1e12, "billion": 1e9, "million": 1e6}
 
 
@@ -83,11 +84,10 @@ class Report(Ruling):
 
     @property
     def scope(self) -> str:
-        """What a pass does not cover, and the parameter that would."""
-        left = [EVIDENCE[page.tool] for page in self.pages if page.demonstration and page.tool in EVIDENCE]
-        untried = " or ".join(f"{what} (give -p {parameter})" for parameter, what in left)
+        """What a pass does not cover."""
         not_run = f"Not run: {', '.join(self.not_run)}." if self.not_run else ""
-        return f"{not_run} The file was not tried against {untried}.".strip() if left else not_run
+        untried = any(page.demonstration and page.tool in EVIDENCE for page in self.pages)
+        return f"{not_run} {UNTRIED}".strip() if untried else not_run
 
     @property
     def facts(self) -> list[str]:

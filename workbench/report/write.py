@@ -19,7 +19,7 @@ from workbench.files.container import GGUFFile, open_gguf
 from workbench.files.source import Source
 from workbench.report.folder import ReportFolder, held
 from workbench.report.notebooks import EVIDENCE, NOTEBOOKS, USUAL, share_out
-from workbench.report.page import Page, blank_page, run_notebook
+from workbench.report.page import Page, open_notebook, run_notebook
 from workbench.report.paths import PATH_PARAMETERS, redactor
 from workbench.report.verdict import Report
 from workbench.result import Outcome, Skipped
@@ -85,7 +85,7 @@ def parameters_for(inquiry: Inquiry, build: Path | None) -> dict[str, str]:
     if inquiry.tool == "port":
         run = {"build": str(build)} if isinstance(inquiry.evidence, LlamaCpp) else {"log": evidence}
         return {"checkpoint": reference} | run
-    return {"source": reference} | ({EVIDENCE[inquiry.tool][0]: evidence} if inquiry.tool in EVIDENCE else {})
+    return {"source": reference} | ({EVIDENCE[inquiry.tool]: evidence} if inquiry.tool in EVIDENCE else {})
 
 
 def write_report(
@@ -120,7 +120,7 @@ def run_and_publish(
     announce: Callable[[str], object],
 ) -> Report:  # fmt: skip
     def blank_pages(reason: str) -> list[Page]:
-        return [blank_page(name, parameters, reason) for name, parameters in given.items()]
+        return [replace(open_notebook(name, given[name])[0], verdict=reason) for name in given]
 
     report = blank_report(folder.page("index"), source)
     try:
@@ -139,7 +139,8 @@ def run_and_publish(
         announce(f"Running {name} ({number} of {len(given)})")
         on_disk = {"source": os.fspath(file.paths[0])} if parameters["source"] == source else {}
         page = run_notebook(name, {**parameters, **on_disk}, redact)
-        page = inquiries[name].weighed(page) if name in inquiries else page
+        if inquiry := inquiries.get(name):
+            page = replace(inquiry.weighed(page), on=redact(str(inquiry.evidence)))
         pages.append(replace(page, verdict=UNLOADED) if page.stopped and report.problem else page)
     if not all(mapping.still_at_path for mapping in file.mappings):  # each notebook opened it anew
         raise WorkbenchError(f"{file.paths[0]} changed while the notebooks ran, so the report is blank. Run it again.")
