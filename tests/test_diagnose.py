@@ -189,6 +189,27 @@ def test_a_model_of_transformers_is_not_blamed_for_the_files_settings(checkpoint
     assert found.summary.startswith(ENGINE_AT_FAULT) and "layer 2" in found.summary
 
 
+class Plain(torch.nn.Module):
+    """Nothing says that it is of transformers."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, ids):
+        return self.inner(ids).logits
+
+
+@pytest.mark.slow
+def test_any_torch_module(checkpoint):
+    from transformers import AutoModelForCausalLM
+
+    module = Plain(AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, attn_implementation="eager"))
+    assert wb.diagnose(SPECIMEN, module).ok
+    module.inner.model.layers[2].mlp.act_fn.register_forward_hook(lambda _, __, x: x + 0.1)
+    assert wb.diagnose(SPECIMEN, module).summary.startswith(ENGINE_AT_FAULT + "it first goes wrong in layer 2")
+
+
 @pytest.mark.slow
 def test_a_checkpoint_stands_in_for_a_file_that_the_workbench_cannot_run(checkpoint, exact, tmp_path):
     path, wrong = edited(tmp_path / "m.gguf", keys=UNSUPPORTED), exact.with_fault(UNKNOWN).trace(PROMPT)
@@ -284,3 +305,14 @@ def test_a_report_of_the_case_against_an_engine(gemma2, tmp_path, capsys):
     assert sorted(pages) == ["blame", "doctor", "index"] and f"<h1>{found['summary']}</h1>" in pages["index"]
     assert "says nothing about yours" not in pages["blame"]
     assert "s.jsonl" in pages["index"] and str(tmp_path) not in "".join(pages.values())
+
+
+def test_a_key_in_a_url_reaches_neither_an_error_nor_a_report(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.report.write.run_notebook", lambda name, *_: Page(name, "", name=name, _body="."))
+    with serve(lambda request: (404, b"", {})) as url:
+        private = url.replace("://", "://me:secret-1@") + "/v1?key=secret-2"
+        with pytest.raises(wb.WorkbenchError, match="WORKBENCH_API_KEY") as raised:
+            wb.diagnose(SPECIMEN, private)
+        report = write_report(SPECIMEN, tmp_path, evidence=[private])
+    shown = [str(raised.value), str(report.to_dict()), *(page.read_text() for page in tmp_path.iterdir())]
+    assert f"{url}/v1" in report.index.read_text() and "secret-" not in "".join(shown)

@@ -41,6 +41,7 @@ def results(tmp_path_factory):
         wb.benchmark(model, 8, 2, repeats=1),
         symptoms(model, [NASTY], ["norm_plus_one"], 8),
         wb.check(model, model.with_fault(fault), context=20),
+        wb.diagnose(model, model.with_fault(fault).trace(NASTY)),
     ]
 
 
