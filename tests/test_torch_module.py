@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from support import edited
 from test_runners import Wrapped
 from torch import nn
 
 import workbench as wb
-from workbench.kernels.quantized import Quant
+from workbench.kernels.quantized import Quant, QuantizedTensor
 
 IDS = list(range(5, 35))
 
@@ -56,11 +57,14 @@ def test_experts_that_are_scaled_twice(routed, tmp_path, factor, layer, tap):
         assert "Known faults" not in repr(found)
 
 
-@pytest.mark.parametrize("factor", [1, 1.05])
-def test_a_module_against_a_gguf(tmp_path, factor):
+@pytest.mark.parametrize("quant", [Quant.F32, Quant.F16, Quant.BF16], ids=lambda quant: quant.name)
+@pytest.mark.parametrize("factor", [1, 1.2])
+def test_a_module_against_a_gguf(tmp_path, factor, quant):
     source = checkpoints.random_model("llama3")
     engine = Wrapped(scaled(source, "model.layers.1.self_attn.o_proj", factor))
-    found = wb.compare(checkpoints.write(tmp_path / "m.gguf", "llama3", source), engine, IDS)
+    exact = checkpoints.write(tmp_path / "exact.gguf", "llama3", source)
+    rounded = {name: QuantizedTensor.of(x.values(), quant) for name, x in wb.load(exact).tensors.items() if x.rows > 1}
+    found = wb.compare(edited(tmp_path / "m.gguf", exact, tensors=rounded), engine, IDS)
     assert (found.ok, found.first_mismatch) == (factor == 1, None if factor == 1 else "blk.1.attn_out")
     assert "the weights one by one" in found.summary
 

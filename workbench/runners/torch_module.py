@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from workbench.errors import WorkbenchError, is_full
+from workbench.kernels.quantized import FLOATS, Quant
 from workbench.kernels.reference import FLOAT_TYPES
 from workbench.runners.function import described
 from workbench.runners.layers import Rounding, Settle, tensors_in, walk_layers
+from workbench.runners.rounding import coarsest, coarsest_type, in_llama_cpp
 from workbench.runners.runner import Activations, Can, Options, Runner, as_rows
 
 BRANCHES = {"attn": re.compile("attn|attention|mixer"), "ffn": re.compile("mlp|ffn|feed_forward|moe")}  # by their names
@@ -97,9 +99,10 @@ class TorchModule(Runner):
         return isinstance(given, nn.Module) and bool(weights_in(layers_of(given)))
 
     def beside(self, other: Runner) -> None:
-        """With no names for its weights, nobody knows whether they are a quantized file's or its checkpoint's."""
-        if other.model and not other.model.decoder.unquantized and not self.weights:
-            self.precision = None
+        """With no names for its weights, nobody knows whether they are a GGUF's or those that it was rounded from."""
+        if other.model and not self.weights and (quant := coarsest_type(other.weights)) != Quant.F32:
+            as_floats = coarsest(self.precision or "float32", in_llama_cpp(other.weights))
+            self.precision = as_floats if quant in FLOATS else None
 
     def call(self, ids: Tensor) -> Any:
         return self.module(ids)
