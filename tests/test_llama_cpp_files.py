@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from checkpoints import perturbed
+from stand_ins import write_checkpoint
 from support import edited
 
 import workbench as wb
@@ -171,3 +172,10 @@ def test_a_build_that_cannot_be_used_says_what_to_do(tmp_path, monkeypatch):
             (tmp_path / "llama" / name).touch()
         with pytest.raises(wb.WorkbenchError, match=words):
             wb.llama_cpp("specimen:gemma2", build=tmp_path / "llama")
+
+
+def test_products_that_agree_only_within_a_logs_digits_do_not_show_float16(tmp_path, gemma2):
+    write_checkpoint(tmp_path, gemma2)  # whose weights the log's file holds exactly, and multiplies in int8
+    found = wb.compare(tmp_path, wb.notebook.example_log())
+    assert found.undecided and "state the precision" in found.summary
+    assert wb.compare(tmp_path, wb.notebook.example_log(), precision="int8").layer == 2

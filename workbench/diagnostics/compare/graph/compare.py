@@ -17,7 +17,7 @@ from workbench.engine.taps import layer_of
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
 from workbench.kernels.quantized import FLOATS
-from workbench.numerics.tolerance import unproven_precision
+from workbench.numerics.tolerance import MARGIN, unproven_precision
 from workbench.result import Skipped
 from workbench.runners.llama_cpp.graph import Node, upstream
 from workbench.runners.rounding import coarsest_type, rounding_error
@@ -47,14 +47,15 @@ def token_counts(file: GGUFFile) -> Iterator[int]:
 
 
 def may_be_quantization(divergence: Divergence | None) -> bool:
-    """A log does not give its weights' type, but one product that agrees as in float16 shows it."""
+    """A log does not give its weights' type, but one product that agrees far better than this one shows it."""
 
     def has_product(nodes: Iterable[Node], *operations: str) -> bool:
         return any(node.operation in operations and node.weights for node in nodes)
 
     if not (divergence and (match := divergence.match)) or rms(match.errors) >= QUANTIZED_ERROR:
         return False
-    if any(has_product(upstream(node), "MUL_MAT") for node in divergence.agreed):
+    closer = (node for node, pair in divergence.agreed.items() if MARGIN * pair.error < rms(match.errors))
+    if any(has_product(upstream(node), "MUL_MAT") for node in closer):
         return False
     return has_product(stretch_of(match.node, divergence), "MUL_MAT", "GET_ROWS")
 

@@ -27,7 +27,7 @@ class Divergence:
     match: Match | None  # the first pair that differs; None if no node is like any of the values that are left
     last: TapError | None  # the last that agrees, on the way to it
     start: int  # the place of the stage's first node
-    agreed: frozenset[Node]
+    agreed: dict[Node, TapError]
     slight: bool  # the stage's result agrees all the same
 
 
@@ -111,7 +111,7 @@ class Agreement:
         match = match or self.nearest_to_result(stage)
         leading = set(upstream(match.node)) - {match.node} if match else set(self.graph.nodes[: self.start])
         last = [self.agreed[node] for node in self.graph.nodes if node in leading and node in self.agreed]
-        return Divergence(stage.layer, match, last[-1] if last else None, self.start, frozenset(self.agreed), bool(end))
+        return Divergence(stage.layer, match, last[-1] if last else None, self.start, dict(self.agreed), bool(end))
 
     def nearest_to_result(self, stage: LayerTrace) -> Match | None:
         """If a step is missing from the graph, every node may agree with something, and none with the result."""
