@@ -83,3 +83,8 @@ def test_a_heavy_suite_runs_until_it_has_passed_on_the_present_code(tmp_path):
     assert after("kernels/a.c", "right") == (0, True), "a run without ../shared is not recorded"
     assert after("docs/page.md", "new") == (0, False)
     assert after("kernels/a.c", "wrong") == after("kernels/a.c", "wrong") == (1, True)
+
+
+def test_what_a_heavy_suite_depends_on_has_not_moved():
+    patterns = runpy.run_path(str(ROOT / "tools/heavy_suite.py"))["DEPENDS_ON"].values()
+    assert [pattern for each in patterns for pattern in each if not any(ROOT.glob(pattern))] == []
