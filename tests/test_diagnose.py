@@ -84,7 +84,22 @@ def test_samples(gemma2, tmp_path):
     assert found.summary == ENGINE_AT_FAULT + "norm_plus_one" and found.faults == ["norm_plus_one"]
     assert found.remedy == wb.FAULTS["norm_plus_one"].fix and found.evidence is found.blame
     sound = wb.diagnose(gemma2, sample(gemma2))
-    assert sound.ok and sound.blame.ok and sound.bring == []
+    assert sound.ok and sound.blame.ok and "URL" in str(sound.bring) and "printed" not in str(sound.bring)
+
+
+def test_a_verdict_on_an_engine_says_that_it_takes_the_file_on_trust(gemma2, tmp_path):
+    swapped = {
+        f"blk.1.ffn_{a}.weight": gemma2.tensors[f"blk.1.ffn_{b}.weight"] for a, b in [("up", "gate"), ("gate", "up")]
+    }
+    path = edited(tmp_path / "m.gguf", tensors=swapped)
+    faithful = wb.diagnose(path, sample(wb.load(path)))
+    assert "Not checked: the file's conversion" in faithful.summary and "checkpoint" in faithful.bring[-1]
+    assert "the mistake may be the file's" in repr(wb.diagnose(path, gemma2.on("reference").trace(PROMPT)))
+    assert wb.diagnose(path, gemma2.trace(PROMPT), SPECIMEN).summary.startswith("gemma2.gguf differs from m.gguf")
+
+
+def test_a_finding_names_what_it_hangs_on(gemma2):
+    assert "Not checked: an empty output" in wb.diagnose(gemma2, {"prompt": PROMPT, "output": ""}).summary
 
 
 @pytest.mark.slow
@@ -241,7 +256,7 @@ def test_a_file_that_cannot_be_run_is_neither_damaged_nor_cleared(gemma2, tmp_pa
         ([SPECIMEN, "typo.jsonl"], {}, "No such file: typo.jsonl.*samples.*checkpoint.*trace.*log.*URL.*function"),
         ([SPECIMEN, "typo.npz"], {}, "No such file: typo.npz"),
         (["typo.gguf"], {}, "No such file: typo.gguf"),
-        ([SPECIMEN, __file__], {}, "Cannot tell what .* is. Evidence is any of"),
+        ([SPECIMEN, __file__], {}, "Cannot tell what .* is.* Evidence is any of"),
         ([__file__], {}, "Cannot tell what"),
         ([SPECIMEN, 7], {}, r"7 \(int\) is of no use"),
         ([SPECIMEN, {"prompt": "a"}], {}, 'no "output"'),

@@ -10,7 +10,7 @@ from workbench.diagnostics.blame.samples import is_samples
 from workbench.diagnostics.check.check import check
 from workbench.diagnostics.compare.compare import compare
 from workbench.diagnostics.doctor.doctor import doctor
-from workbench.diagnostics.evidence import Case, Inquiry, name_of, sort_out
+from workbench.diagnostics.evidence import THE_ENGINE, Case, Inquiry, name_of, sort_out
 from workbench.diagnostics.ruling import Ruling, distance
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.errors import Unsupported, WorkbenchError
@@ -25,6 +25,13 @@ from workbench.runners.rounding import check_precision
 from workbench.runners.runner import Options
 
 NO_ENGINE = Skipped("any engine", "None was given, so this says nothing about yours.")
+NO_ORIGINAL = Skipped(
+    "the file's conversion", "If the text is wrong all the same, suspect the file, and add its checkpoint."
+)
+ON_TRUST = (
+    "This takes the file to be right, and the engine to have run this very file. If it ran another, or the checkpoint, "
+    "add that before you change the engine: the mistake may be the file's."
+)
 WHAT_TELLS_MORE = {  # by the tool that would read it
     "blame": 'What the engine printed, as JSON such as {"prompt": ..., "output": ...}: it can name a known fault.',
     "check": "The engine's URL, or its function as MODULE:FUNCTION: it shows the stage that fails.",
@@ -38,6 +45,7 @@ class Diagnosis(Ruling):
     _results: Sequence[Verdict]  # one for each conclusion
     unused: Sequence[str]  # the evidence that was left once the cause was known
     bring: Sequence[str]  # what would tell more
+    assumed: str = ""  # what an accusation of the engine takes on trust
     doctor: Verdict | None = None  # each tool's own result: if it ran more than once, the nearest to the cause
     compare: Verdict | None = None
     check: Verdict | None = None
@@ -65,6 +73,7 @@ class Diagnosis(Ruling):
     def _parts(self) -> Sequence[Part]:
         bring = Passage("To learn more, bring any of these:", [Span("\n".join(self.bring))])
         return [
+            self.assumed,
             bring if self.bring and not self.undecided else "",  # or it has just been shown, as what was not checked
             Table("Evidence", self.steps),
             f"Not used, since the cause was found: {', '.join(self.unused)}." if self.unused else "",
@@ -104,16 +113,22 @@ def diagnose(
 
     used = {id(each) for inquiry in inquiries[: len(steps)] for each in (inquiry.reference, inquiry.evidence)}
     unused = [name_of(each) for each in case.everything if id(each) not in used]
-    unchecked = [skipped for step in steps for skipped in step.unchecked] + ([] if case.engines else [NO_ENGINE])
+    on_trust = bool(case.engines) and not (case.checkpoints or list(case.files)[1:])
+    if findings := [step for step in steps if step.advice]:  # whose headline names only what they hang on
+        unchecked = [skipped for step in findings for skipped in step.unchecked if skipped.essential]
+    else:
+        unchecked = [skipped for step in steps for skipped in step.unchecked]
+        unchecked += [NO_ORIGINAL] if on_trust else [] if case.engines else [NO_ENGINE]
     nearest_last = sorted(zip(steps, results, strict=True), key=lambda pair: distance(pair[0]))[::-1]
     by_tool = {step.tool: found for step, found in nearest_last}
     diagnosis = Diagnosis(
         name_of(case.everything[0]), steps, results, unused, bring=[], **by_tool,
         checked=list(dict.fromkeys(step.on for step in steps if not step.undecided)),
-        unchecked=[] if any(step.advice for step in steps) else list(dict.fromkeys(unchecked)),
+        unchecked=list(dict.fromkeys(unchecked)),
         backend=next((found.backend for found in results if found.backend), None),
     )  # fmt: skip
-    return replace(diagnosis, bring=what_to_bring(diagnosis, case))
+    assumed = ON_TRUST if on_trust and diagnosis.summary.startswith(THE_ENGINE) else ""
+    return replace(diagnosis, bring=what_to_bring(diagnosis, case), assumed=assumed)
 
 
 def consult(inquiry: Inquiry, text: Prompt | None, precision: str | None, backend: str) -> Verdict:
@@ -160,10 +175,10 @@ def recorded(inquiry: Inquiry, found: Verdict) -> Conclusion:
 
 
 def what_to_bring(diagnosis: Diagnosis, case: Case) -> list[str]:
-    """Nothing, once the cause is named or an engine has passed."""
+    """Nothing, once the cause is named or an engine has passed `check`, which asks the most of it."""
     if diagnosis.undecided:
         return list(dict.fromkeys(skipped.reason for skipped in diagnosis.unchecked if skipped.essential))
-    if ((advice := diagnosis._advice()) and advice.named) or (diagnosis.ok and case.engines):
+    if ((advice := diagnosis._advice()) and advice.named) or (diagnosis.ok and diagnosis.check is not None):
         return []
     wanted = [what for tool, what in WHAT_TELLS_MORE.items() if not case.engines or getattr(diagnosis, tool) is None]
     return wanted if case.checkpoints else [*wanted, ITS_CHECKPOINT]

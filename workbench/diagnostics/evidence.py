@@ -103,7 +103,8 @@ def unrecognized(given: Any) -> WorkbenchError:
     if not isinstance(given, str | os.PathLike):
         problem = f"{reprlib.repr(given)} ({type(given).__name__}) is of no use as evidence"
     else:
-        problem = f"Cannot tell what {given} is" if path_of(given) else f"No such file: {given}"
+        strange = f"Cannot tell what {given} is. If it is an engine's text, put it in a sample, with its prompt"
+        problem = strange if path_of(given) else f"No such file: {given}"
     return WorkbenchError(f"{problem}. Evidence is any of: {'; '.join([SAMPLES, *(kind.takes for kind in RUNNERS)])}.")
 
 

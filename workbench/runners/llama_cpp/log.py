@@ -107,7 +107,9 @@ def listed_ids(text: str) -> list[int] | None:
 class Log(Runner):
     takes = "a log of llama-eval-callback"
     can = Can.GRAPH
-    skipped = (Skipped("the values that the log leaves out", "It has the first and last three on each axis."),)
+    skipped = (
+        Skipped("the values that the log leaves out", "It has six on each axis, which can miss even RoPE's base."),
+    )
 
     def __init__(self, given: Any, options: Options) -> None:
         self.name, text = as_path(given).name, as_printed(read_text(given, "replace"))
