@@ -136,7 +136,7 @@ def test_a_baseline_is_small_and_needs_no_model(gemma2, tmp_path):
     [
         ((SAVED, lambda chunks: None), "array of logits"),
         ((SAVED, lambda chunks: np.zeros((1, 5))), "shape"),
-        ((SAVED, lambda: 0), "first probe"),
+        ((SAVED, lambda: 0), "first probe.*lists of token ids"),
         ((SAVED, 3), "Give one of.*function"),
         ((SAVED, "nowhere:engine"), "Cannot import"),
         ((SAVED, ROOT / "LICENSE"), "LICENSE"),

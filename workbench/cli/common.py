@@ -18,8 +18,9 @@ Source = Annotated[str, Argument(help="A GGUF's path, owner/repo:QUANT on the Hu
 MoreEvidence = Annotated[
     list[str] | None,
     Argument(
-        help='A server\'s URL, an engine\'s MODULE:FUNCTION, its text as JSON of {"prompt": ..., "output": ...}, a '
-        "trace, a log of llama-eval-callback, a checkpoint, or another GGUF. A server's key goes in WORKBENCH_API_KEY."
+        help='A server\'s URL, an engine\'s text as JSON of {"prompt": ..., "output": ...}, its MODULE:FUNCTION from '
+        "lists of token ids to logits, a trace, a log of llama-eval-callback, a checkpoint, or another GGUF. A server's "
+        "key goes in WORKBENCH_API_KEY."
     ),
 ]
 Build = Annotated[

@@ -19,6 +19,10 @@ from workbench.runners.rounding import held_in
 from workbench.runners.runner import Can, Runner
 
 LOGIT_STAGES = ("single_token", "mask", "attention", "cache", "long_context")
+CONTRACT = (
+    "An engine is given lists of token ids, which it runs one after another as one sequence. It returns an array of "
+    "logits with a row for each token, or for each list's last."
+)
 TRACE = 0.3  # of the noise of float32. On SmolLM2, a sound engine's lone tokens are at a quarter of this.
 
 
@@ -37,8 +41,8 @@ def check_shape(logits: Tensor, probe: Probe, baseline: Baseline) -> None:
     chunks, columns = len(probe.sizes()), baseline.about.columns
     if logits.ndim != 2 or len(logits) not in (probe.length, chunks) or logits.shape[1] < columns:
         raise WorkbenchError(
-            f"For {probe.length} tokens in {chunks} chunks, the engine gave logits of shape {list(logits.shape)}. They "
-            f"must be [tokens, vocabulary] or [chunks, vocabulary], and this vocabulary has {columns:,} tokens."
+            f"For {probe.length} tokens in {chunks} chunks, the engine gave logits of shape {list(logits.shape)}, and "
+            f"this vocabulary has {columns:,} tokens. {CONTRACT}"
         )
 
 
@@ -74,7 +78,7 @@ class Prober:
                 raise
             crash = described(error)
             if not self.answers:
-                message = f"On its first probe, {baseline.chunks(probe)}, the engine raised {crash}"
+                message = f"On its first probe, {baseline.chunks(probe)}, the engine raised {crash}. {CONTRACT}"
                 raise WorkbenchError(message) from error
             lost = np.full((1, BUCKETS[group] + TOP_K), np.inf)
             return Answer(ends[-1:], lost, np.zeros((1, TOP_K), int), lost, crash=crash)
