@@ -295,3 +295,10 @@ def test_the_default_text_fits_a_short_context(tmp_path, context):
 def test_what_starts_a_text_is_a_convention_whoever_runs_the_file(shared, name, start):
     found = wb.compare(shared / "cases/converter-bugs" / name, shared / f"cases/parity/{name}.gguf")
     assert found.ok and f"whether a {start} belongs" in found.summary
+
+
+def test_a_tap_that_alone_is_wrong_may_have_been_saved_wrongly(gemma2):
+    exact = gemma2.on("reference")
+    trace = dict(exact.trace(IDS)) | {"ids": IDS, "precision": "float32"}
+    assert "saved from the wrong place" in repr(wb.compare(exact, trace | {"blk.3.out": trace["output_norm"]}))
+    assert "saved from the wrong place" not in repr(wb.compare(exact.with_fault("rope_pairing"), trace))

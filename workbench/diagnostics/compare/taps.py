@@ -21,6 +21,10 @@ from workbench.runners.own import Own
 from workbench.runners.runner import Can, Runner
 
 CONTROL_RUNS = 3  # exact, with the other runner's weights, and with rounding
+SAVED_WRONGLY = (
+    "Every later tap agrees, so this one may only have been saved from the wrong place, as the last of transformers' "
+    "hidden_states is: that is output_norm."
+)
 PADDING = 0.05  # the most that a vocabulary is padded by
 
 
@@ -74,6 +78,9 @@ def with_cause(comparison: Comparison, pairing: Pairing, first: TapError, precis
         known = names and f"Known faults that apply and first show here, which were not tried: {names}."
     else:
         known = "No known fault reproduces this tap."
+    later = comparison.taps[comparison.taps.index(first) + 1 :]
+    if later and not any(each.mismatch for each in later) and not all(Can.LIVE in each.can for each in pairing.runners):
+        known = f"{known} {SAVED_WRONGLY}".strip()
     layers = {0 if tap == "embed" else layer_of(tap) for tap in pairing.unseen(first.tap)}
     return replace(
         comparison,
