@@ -107,3 +107,11 @@ def test_a_real_llama_server(options, stage):
     with program([*command, *options], "/health") as url:
         result = wb.check("specimen:gemma2", url)
     assert (result.ok, result.stage) == (not stage, stage), result
+
+
+@pytest.mark.slow
+def test_a_server_of_another_model_is_named_as_such(gemma2, gemma3):
+    listed, answer = (200, b'{"data": [{"id": "models/other.gguf"}]}', {}), server(gemma3)
+    with serve(lambda request: listed if request.command == "GET" else answer(request)) as url:
+        assert "calls its model other.gguf" in wb.check(gemma2, url, context=CONTEXT).detail
+        assert "other.gguf" not in repr(wb.check(gemma3, url, context=20))

@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Annotated, Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def check(
         skipped = Skipped("an engine", "None was given.", essential=True)
         checked = Check(baseline.about.name, "no engine", unchecked=[skipped], _baseline=baseline)
     elif isinstance(runner, Server):
-        checked = check_server(Prober(baseline, runner), runner, precision)
+        checked = with_served_name(check_server(Prober(baseline, runner), runner, precision), runner)
     else:
         checked = check_logits(Prober(baseline, runner), precision)
     inputs = [each for each in (source, engine) if isinstance(each, str | os.PathLike)]
@@ -103,6 +104,15 @@ def check_server(prober: Prober, server: Server, precision: str | None) -> Check
         checked = with_failure(checked, failure, model)
         rows[checked.stage] = {"stage": checked.stage, "result": "fails"}
     return replace(checked, stages=[rows[stage] for stage in STAGES if stage in rows])
+
+
+def with_served_name(checked: Check, server: Server) -> Check:
+    """Another model fails as a broken engine does."""
+    served = server.client.hidden(PurePath(server.named.get("model", checked.source)).name)
+    if not checked.stage or checked.faults or served == checked.source:
+        return checked
+    doubt = f"The server calls its model {served}: if that is not {checked.source}, nothing else need be wrong."
+    return replace(checked, detail=f"{checked.detail} {doubt}".strip())
 
 
 def with_failure(checked: Check, failure: Failure, model: Model | None) -> Check:
