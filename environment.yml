@@ -17,6 +17,7 @@ dependencies:
   - pandas
   - platformdirs
   - psutil
+  - pydantic
   - regex
   - safetensors
   - tqdm
