@@ -19,8 +19,8 @@ MoreEvidence = Annotated[
     list[str] | None,
     Argument(
         help='A server\'s URL, an engine\'s text as JSON of {"prompt": ..., "output": ...}, its MODULE:FUNCTION from '
-        "lists of token ids to logits, a trace, a log of llama-eval-callback, a checkpoint, or another GGUF. A server's "
-        "key goes in WORKBENCH_API_KEY."
+        "lists of token ids to logits, a trace, a log of llama-eval-callback, a checkpoint, or another GGUF. A "
+        "server's key goes in WORKBENCH_API_KEY."
     ),
 ]
 Build = Annotated[

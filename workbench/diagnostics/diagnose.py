@@ -120,7 +120,7 @@ def diagnose(
         unchecked = [skipped for step in steps for skipped in step.unchecked]
         unchecked += [NO_ORIGINAL] if on_trust else [] if case.engines else [NO_ENGINE]
     nearest_last = sorted(zip(steps, results, strict=True), key=lambda pair: distance(pair[0]))[::-1]
-    by_tool = {step.tool: found for step, found in nearest_last}
+    by_tool: dict[str, Any] = {step.tool: found for step, found in nearest_last}
     diagnosis = Diagnosis(
         name_of(case.everything[0]), steps, results, unused, bring=[], **by_tool,
         checked=list(dict.fromkeys(step.on for step in steps if not step.undecided)),
