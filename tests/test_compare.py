@@ -73,9 +73,9 @@ def test_how_a_tensor_differs(tmp_path, gemma2, change, difference):
     assert comparison.first_mismatch == (None if "noise" in difference else "blk.1.ffn_act")
 
 
-def test_back_ends_agree_within_their_floor(specimen):
+def test_back_ends_agree_within_their_tolerance(specimen):
     comparison = wb.compare(specimen.on("reference"), specimen)
-    assert comparison.ok and 0 < comparison.kl.mean() < 5 * comparison.logits.kl_floor.mean()
+    assert comparison.ok and 0 < comparison.kl.mean() < 5 * comparison.logits.kl_of_rounding.mean()
 
 
 def test_kl_and_agreement(gemma2):

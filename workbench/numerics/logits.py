@@ -35,8 +35,8 @@ class LogitDifference:
 
     kl: np.ndarray
     agrees: np.ndarray
-    kl_floor: np.ndarray | None = None  # what rounding alone gives
-    agrees_floor: np.ndarray | None = None
+    kl_of_rounding: np.ndarray | None = None  # what rounding alone gives
+    agrees_of_rounding: np.ndarray | None = None
 
     @classmethod
     def of(cls, a: Tensor, b: Tensor, rounded: Tensor | None) -> Self:
@@ -54,6 +54,6 @@ class LogitDifference:
     def rows(self) -> list[Row]:
         share = wilson_interval(int(self.agrees.sum()), len(self.agrees))
         return [
-            row("mean KL(A ‖ B), nats", self.kl, mean(self.kl), self.kl_floor),
-            row("same top token", self.agrees, share, self.agrees_floor),
+            row("mean KL(A ‖ B), nats", self.kl, mean(self.kl), self.kl_of_rounding),
+            row("same top token", self.agrees, share, self.agrees_of_rounding),
         ]

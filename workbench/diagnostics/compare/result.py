@@ -131,7 +131,7 @@ class Comparison(Verdict):
 
         if layer is None:
             ratios = {each.tap: each.unexplained / each.tolerance for each in self.taps}
-            return tap_map(ratios, self.first_mismatch, self.kl, self.logits.kl_floor if self.logits else None)
+            return tap_map(ratios, self.first_mismatch, self.kl, self.logits.kl_of_rounding if self.logits else None)
         if not (taps := [each for each in self.taps if each.tap.startswith(f"blk.{layer}.")]):
             raise unknown("layer", layer, map(str, self.layers))
         first = next((each.tap for each in taps if each.mismatch), None)
