@@ -119,3 +119,11 @@ def test_a_module_that_cannot_be_used_says_why(routed):
         wb.compare(routed, Toy("plain"))
     with pytest.raises(wb.WorkbenchError, match=r"On ids of shape \[1, 30\], Sequential \(torch\) raised RuntimeError"):
         wb.compare(routed, nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), IDS)
+
+
+@pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16])
+def test_tokens_that_rounding_reroutes_are_neither_a_fault_nor_a_pass(routed, kind):
+    ids, engine = list(range(5, 200)), copy.deepcopy(routed).to(kind)
+    sound = wb.compare(routed, engine, ids)
+    assert sound.first_mismatch is None and sound.undecided == ("other experts" in repr(sound))
+    assert wb.compare(routed, scaled(engine, "model.layers.2.mlp.experts", 2.5), ids).layer == 2

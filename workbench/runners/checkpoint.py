@@ -84,7 +84,6 @@ class Checkpoint(TorchModule):
         self.name = f"{Path(model.name_or_path).name or type(model).__name__} (transformers)"
         config = model.config.get_text_config()
         self.config, self.vocab_size = config.to_dict(), config.vocab_size
-        self.experts = any("expert" in name for name, _ in model.named_parameters())
         self.context = getattr(config, "max_position_embeddings", None)
         if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
             self.context = rope.get("original_max_position_embeddings", self.context)

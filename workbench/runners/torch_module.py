@@ -91,6 +91,7 @@ class TorchModule(Runner):
         self.module, layers = given if isinstance(given, tuple) else (given, layers_of(given))
         self.layers, self.name = list(layers), f"{type(self.module).__name__} (torch)"
         self.precision = FLOAT_TYPES.get(next(self.module.parameters()).dtype, "float32")
+        self.experts = any("expert" in name for name, _ in self.module.named_parameters())
 
     @staticmethod
     def recognizes(given: Any) -> bool:

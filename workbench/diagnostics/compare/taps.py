@@ -14,16 +14,22 @@ from workbench.engine.taps import layer_of
 from workbench.kernels.quantized import CODEBOOKS
 from workbench.numerics.search import name_of
 from workbench.numerics.settings import compare_settings
-from workbench.numerics.tolerance import unproven_precision
+from workbench.numerics.tolerance import MARGIN, REROUTED, unproven_precision
 from workbench.numerics.weights import WeightDifference, compare_weights
 from workbench.result import Skipped
 from workbench.runners.own import Own
+from workbench.runners.rounding import coarsest
 from workbench.runners.runner import Can, Runner
 
 CONTROL_RUNS = 3  # exact, with the other runner's weights, and with rounding
 SAVED_WRONGLY = (
     "Every later tap agrees, so this one may only have been saved from the wrong place, as the last of transformers' "
     "hidden_states is: that is output_norm."
+)
+REROUTING = Skipped(
+    "a few tokens that go wrong at the experts",
+    "Rounding may have sent them to other experts, or one of those may be wrong. Compare in float32.",
+    essential=True,
 )
 PADDING = 0.05  # the most that a vocabulary is padded by
 
@@ -47,6 +53,10 @@ def compare_taps(a: Runner, b: Runner, ids: list[int]) -> Comparison:
 def judged(pairing: Pairing, weights: list[WeightDifference]) -> Comparison:
     (a, b), (precision, shown) = pairing.runners, pairing.infer_precision()
     errors = [pairing.error_at(tap, precision) for tap in pairing.taps]
+    unchecked = [*([] if shown else [unproven_precision("The first taps", precision)]), *left_out(pairing)]
+    if (a.experts or b.experts) and not pairing.control and coarsest(*pairing.precisions(precision)) != "float32":
+        strict, errors = errors, allowing_for_routing(errors)
+        unchecked += [REROUTING] if errors != strict else []
     comparison = Comparison(
         a.name,
         b.name,
@@ -56,13 +66,25 @@ def judged(pairing: Pairing, weights: list[WeightDifference]) -> Comparison:
         settings=compare_settings(a.settings, b.settings),
         notes=list(assumptions(pairing, precision)),
         checked=[f"{len(errors)} taps", *([f"{len(weights)} tensors"] if weights else [])],
-        unchecked=[*([] if shown else [unproven_precision("The first taps", precision)]), *left_out(pairing)],
+        unchecked=unchecked,
         backend=" and ".join(dict.fromkeys(each.model.backend.name for each in (a, b) if each.model)) or None,
     )
     for last, error in zip([None, *errors], errors, strict=False):
         if error.mismatch:
             return with_cause(replace(comparison, last_agreeing=last), pairing, error, precision)
     return comparison
+
+
+def allowing_for_routing(errors: list[TapError]) -> list[TapError]:
+    """An estimate knows of no routing ties, so a few tokens that go wrong at the experts are taken as noise."""
+    allowed, widened = 0.0, []
+    for error in errors:
+        error = replace(error, tolerance=max(error.tolerance, allowed))
+        few = len(error._wrong_positions) <= REROUTED * len(error._by_position) and math.isfinite(error.unexplained)
+        if error.mismatch and few and error.tap.endswith(("ffn_out", ".out", "logits")):
+            allowed = MARGIN * error.unexplained
+        widened.append(replace(error, tolerance=max(error.tolerance, allowed)))
+    return widened
 
 
 def with_cause(comparison: Comparison, pairing: Pairing, first: TapError, precision: str) -> Comparison:
