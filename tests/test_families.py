@@ -19,7 +19,7 @@ NAME = re.compile(rf"(?<![a-z])({'|'.join(STEMS).replace('_', '.?')})s?(?![a-z])
 PROSE = 4  # a string of so many words is a message, and no test of a name
 KNOWING = ("workbench/files/families.py", "workbench/files/publishers.py")
 # These name tokenizers, published scores, a built-in file and a kind of RoPE, which only share architectures' names.
-NAMESAKES = ("PRE_TOKENIZERS", "TOKENIZER_MODELS", "MARKS", "DEFAULT_SOURCE", "ROPE_TENSORS")
+NAMESAKES = ("PRE_TOKENIZERS", "TOKENIZER_MODELS", "PUBLISHED", "DEFAULT_SOURCE", "ROPE_TENSORS")
 
 
 def names_in(source):
