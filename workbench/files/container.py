@@ -19,7 +19,7 @@ from workbench.files.source import Source, resolve
 from workbench.kernels.quantized import MappedFile, QuantizedTensor, row_bytes
 
 if TYPE_CHECKING:
-    from workbench.files.publishers import Adaptation
+    from workbench.files.quirks import Adaptation
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-\d{5}(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
 HASHED_AT_ONCE = 16 << 20  # bytes
