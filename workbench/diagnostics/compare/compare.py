@@ -117,8 +117,9 @@ def choose_ids(runners: Sequence[Runner], text: Prompt | None, short: bool) -> l
 
 def check_same_model(a: Runner, b: Runner, ids: list[int]) -> None:
     """Any other setting may be a conversion's mistake, which is for the comparison to find."""
+    settings = a.settings, b.settings
     for name, layer in ("hidden_size", None), ("intermediate_size", 0):
-        ours, theirs = (runner.settings.get((name, layer)) for runner in (a, b))
+        ours, theirs = (each.get((name, layer)) for each in settings)
         if ours and theirs and ours != theirs:
             raise WorkbenchError(
                 f"{a.name} and {b.name} are different models: {name} is {ours:,} in one and {theirs:,} in the other. "
