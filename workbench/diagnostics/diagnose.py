@@ -127,7 +127,8 @@ def diagnose(
         unchecked=list(dict.fromkeys(unchecked)),
         backend=next((found.backend for found in results if found.backend), None),
     )  # fmt: skip
-    assumed = ON_TRUST if on_trust and diagnosis.summary.startswith(THE_ENGINE) else ""
+    advice = diagnosis._advice()
+    assumed = ON_TRUST if on_trust and advice and advice.headline == THE_ENGINE else ""
     return replace(diagnosis, bring=what_to_bring(diagnosis, case), assumed=assumed)
 
 
