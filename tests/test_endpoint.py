@@ -17,7 +17,8 @@ from workbench.cli import app
 from workbench.diagnostics.blame.collect import collect_samples, probes, without_echo
 from workbench.files.source import resolve
 from workbench.runners.runner import Options
-from workbench.runners.server import Completion, Server, Token
+from workbench.runners.replies import Completion, Token
+from workbench.runners.server import Server
 
 
 def gather(model, url, **options):

@@ -29,6 +29,12 @@ class Refused(WorkbenchError):
         self.failed = status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
 
 
+class Unanswered(WorkbenchError):
+    """No whole reply came: the server was too slow or too busy, or the connection failed."""
+
+    failed = True
+
+
 class Client:
     def __init__(self, url: str, timeout: float) -> None:
         try:
@@ -49,19 +55,41 @@ class Client:
         return " ".join((str(text).replace(self.key, "[key]") if self.key else str(text)).split())[:300]
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """The reply. The timeout is for all of it, with any retries."""
+        return self.parsed(path, self.fetch(path, body))
+
+    def stream(self, path: str, body: dict[str, Any]) -> list[Any]:
+        """The server-sent events of a reply."""
+        lines = self.fetch(path, body).splitlines()
+        data = [line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")]
+        events = [self.parsed(path, each) for each in data if each != b"[DONE]"]
+        if error := next((each for each in events if isinstance(each, dict) and each.get("error")), None):
+            raise Refused(f"{self.root}/{path} broke off its stream: {self.hidden(error)}", 500)
+        return events
+
+    def abandon(self, path: str, body: dict[str, Any]) -> None:
+        """Hangs up as soon as the reply begins, as a user who cancels does."""
+        self.fetch(path, body, most=1)
+
+    def parsed(self, path: str, reply: bytes) -> Any:
+        try:
+            return json.loads(reply)
+        except (ValueError, RecursionError):
+            raise Refused(f"{self.root}/{path} did not answer in JSON. Is it an OpenAI-compatible server?") from None
+
+    def fetch(self, path: str, body: dict[str, Any] | None, most: int = LONGEST_REPLY + 1) -> bytes:
+        """The timeout is for all of the reply, with any retries."""
         url, data = f"{self.root}/{path}", json.dumps(body).encode() if body else None
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
         if self.key:
             request.add_unredirected_header("Authorization", f"Bearer {self.key}")
         deadline, pause = time.monotonic() + self.timeout, FIRST_PAUSE
         while True:
-            status, retry_after, reply = self.exchange(request, deadline)
+            status, retry_after, reply = self.exchange(request, deadline, most)
             if status not in BUSY:
                 break
             pause, wait = 2 * pause, int(retry_after) if retry_after.isdecimal() and int(retry_after) else pause
             if time.monotonic() + wait > deadline:
-                raise WorkbenchError(f"{url} stayed busy (HTTP {status}) for the {self.timeout:g} s of the timeout.")
+                raise Unanswered(f"{url} stayed busy (HTTP {status}) for the {self.timeout:g} s of the timeout.")
             time.sleep(wait)
         if status in (401, 403):
             raise WorkbenchError(f"{url} answered HTTP {status}. Put its API key in {KEY_VARIABLE}.")
@@ -69,12 +97,9 @@ class Client:
             raise WorkbenchError(f"{url} sent over {LONGEST_REPLY >> 20} MB, which is no reply to a short probe.")
         if status >= 300:
             raise Refused(f"{url} answered HTTP {status}: {self.hidden(reply.decode(errors='replace'))}", status)
-        try:
-            return json.loads(reply)
-        except (ValueError, RecursionError):
-            raise Refused(f"{url} did not answer in JSON. Is it an OpenAI-compatible server?") from None
+        return reply
 
-    def exchange(self, request: urllib.request.Request, deadline: float) -> tuple[int, str, bytes]:
+    def exchange(self, request: urllib.request.Request, deadline: float, most: int) -> tuple[int, str, bytes]:
         """The status, Retry-After and body. A socket's timeout starts again with each byte, so a thread reads."""
         outcome = Future[tuple[int, str, bytes]]()
 
@@ -85,7 +110,7 @@ class Client:
                 except urllib.error.HTTPError as refusal:
                     response = refusal
                 with response:
-                    body = response.read(LONGEST_REPLY + 1)
+                    body = response.read(most)
                 outcome.set_result((response.status, response.headers.get("Retry-After", ""), body))
             except Exception as error:
                 outcome.set_exception(error)
@@ -96,5 +121,5 @@ class Client:
         except (OSError, ValueError, http.client.HTTPException) as error:
             url, reason = request.full_url, getattr(error, "reason", error)
             if isinstance(reason, TimeoutError):
-                raise WorkbenchError(f"{url} timed out after {self.timeout:g} s. Raise the timeout.") from None
-            raise WorkbenchError(f"Cannot reach {url}: {self.hidden(reason)}. Is the server running?") from None
+                raise Unanswered(f"{url} timed out after {self.timeout:g} s. Raise the timeout.") from None
+            raise Unanswered(f"Cannot reach {url}: {self.hidden(reason)}. Is the server running?") from None

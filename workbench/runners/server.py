@@ -2,6 +2,7 @@
 
 import math
 import re
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -14,60 +15,23 @@ from workbench.engine.run import Chunks
 from workbench.errors import WorkbenchError
 from workbench.model import Model
 from workbench.runners.http import Client, Refused
+from workbench.runners.replies import MALFORMED, Completion, Token, read_reply
 from workbench.runners.runner import Can, Options, Runner, path_of
-from workbench.text.vocabulary import utf8
 
 ADDRESS = re.compile(r"\w+://.*|[\w.-]+:\d+(/.*)?")
 TOP = 20  # the most log-probabilities for one token that OpenAI's interface allows
 # Nothing between the logits and the choice. Servers ignore the fields that they do not know.
 OLLAMA_PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repeat_penalty": 1.0}
 NO_PENALTIES: dict[str, Any] = OLLAMA_PENALTIES | {"repetition_penalty": 1.0}
-PLAIN = {"temperature": 0, "cache_prompt": False, "reasoning_format": "none"}
+PLAIN = {"temperature": 0, "reasoning_format": "none"}
 RAW = {"raw": True, "stream": False, "think": False}  # even in raw mode, ollama would take the thinking out of the text
-MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 
 
-class Token(NamedTuple):
-    """One of an output. It is known by its id or its bytes if they are given, and otherwise by its place."""
+class Request(NamedTuple):
+    """As it goes over the wire."""
 
-    logprob: float
-    piece: bytes | None = None
-    id: int | None = None
-    top: tuple["Token", ...] = ()  # the likeliest in its place
-
-
-class Completion(NamedTuple):
-    text: str
-    tokens: list[Token]
-    sample: dict[str, Any]  # what else the server said, under the names of a sample's fields
-    thinking: bool  # it took that out of the text
-
-    @property
-    def prompt(self) -> tuple[list[int] | None, int | None]:
-        """The ids that the server made of it, and their number, as far as it says."""
-        return self.sample.get("prompt_ids"), self.sample.get("prompt_tokens")
-
-
-def read_token(entry: Any) -> Token:
-    if not isinstance(entry, Mapping):
-        return Token(math.nan if entry is None else float(entry))
-    piece = bytes(list(entry["bytes"])) if entry.get("bytes") else utf8(entry["token"])
-    id = int(piece[9:]) if piece.startswith(b"token_id:") else entry.get("id")  # vLLM's way, and llama-server's
-    top = tuple(map(read_token, entry.get("top_logprobs") or ()))
-    return Token(read_token(entry["logprob"]).logprob, piece, id if type(id) is int else None, top)
-
-
-def read_logprobs(logprobs: Any) -> list[Token]:
-    """From a list of numbers, or from either shape that servers give. Raises one of MALFORMED on anything else."""
-    if isinstance(logprobs, Mapping) and "token_logprobs" in logprobs:
-        tops: Any = logprobs.get("top_logprobs") or [None] * len(logprobs["tokens"])
-        logprobs = [
-            {"token": token, "logprob": own, "top_logprobs": [{"token": t, "logprob": top[t]} for t in top or ()]}
-            for token, own, top in zip(logprobs["tokens"], logprobs["token_logprobs"], tops, strict=True)
-        ]
-    elif isinstance(logprobs, Mapping) and logprobs:
-        logprobs = logprobs["content"]
-    return list(map(read_token, logprobs or ()))
+    path: str
+    body: dict[str, Any]
 
 
 class Server(Runner):
@@ -109,27 +73,33 @@ class Server(Runner):
         known = id is not None and 0 <= id < self.vocab_size
         return Token(logprob, token.piece, id if known else None, tuple(map(self.identified, token.top)))
 
-    def complete(self, prompt: str | list, tokens: int = 1, top: int = TOP, **settings: Any) -> Completion:
-        """With the `top` likeliest at each step. The server's own penalties stay on unless they are set."""
+    def request(
+        self, prompt: str | list, tokens: int = 1, top: int = TOP, cache: str | None = None, **settings: Any
+    ) -> Request:
+        """With the `top` likeliest at each step. The server's own penalties stay on unless they are set.
+
+        It may reuse the prefixes of requests that named the same `cache`. With none, it is asked to reuse nothing.
+        A setting of None is left out.
+        """
         chat = isinstance(prompt, list) and isinstance(prompt[0], Mapping)
         body = PLAIN | self.named | {"messages" if chat else "prompt": prompt, "max_tokens": tokens}
+        body |= {"cache_prompt": bool(cache), "cache_salt": cache or uuid.uuid4().hex}  # llama-server's; vLLM's
         if top:
             body |= {"logprobs": True, "top_logprobs": top} if chat else {"logprobs": top}
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": top > 1}  # vLLM's
-        reply = self.client.ask("v1/chat/completions" if chat else "v1/completions", body | settings)
+        body = {name: value for name, value in (body | settings).items() if value is not None}
+        return Request("v1/chat/completions" if chat else "v1/completions", body)
+
+    def send(self, request: Request) -> Completion:
+        events = self.client.stream(*request) if request.body.get("stream") else [self.client.ask(*request)]
         with suppress(*MALFORMED):
-            choice, self.is_ollama = reply["choices"][0], reply.get("system_fingerprint") == "fp_ollama"
-            message = choice["message"] if chat else {"content": choice["text"]}
-            sample = {
-                "logprobs": choice.get("logprobs"),
-                "finish_reason": choice.get("finish_reason"),
-                "ids": choice.get("token_ids"),
-                "prompt_tokens": (reply.get("usage") or {}).get("prompt_tokens"),
-                "prompt_ids": choice.get("prompt_token_ids") or reply.get("prompt_token_ids"),
-            }
-            thinking = bool(message.get("reasoning_content") or message.get("reasoning"))
-            return self.completion(message["content"], sample, thinking)
-        raise self.no_completion(reply)
+            made = read_reply(events)
+            self.is_ollama = events[0].get("system_fingerprint") == "fp_ollama"
+            return self.with_ids(made)
+        raise self.no_completion(events[-1] if events else "")
+
+    def complete(self, prompt: str | list, tokens: int = 1, top: int = TOP, **settings: Any) -> Completion:
+        return self.send(self.request(prompt, tokens, top, **settings))
 
     def complete_raw(self, text: str, tokens: int, top: int, context: int) -> Completion:
         """By ollama's own route. Its OpenAI routes put every prompt in a template, and keep its repetition penalty."""
@@ -137,13 +107,13 @@ class Server(Runner):
         body = self.named | RAW | {"prompt": text, "logprobs": bool(top), "options": options}
         reply = self.client.ask("api/generate", body)
         with suppress(*MALFORMED):
-            sample = {"logprobs": reply.get("logprobs"), "finish_reason": reply.get("done_reason")}
-            return self.completion(reply["response"], sample, bool(reply.get("thinking")))
+            choice = {"text": reply["response"], "logprobs": reply.get("logprobs")}
+            made = read_reply([{"choices": [choice | {"finish_reason": reply.get("done_reason")}]}])
+            return self.with_ids(made._replace(thinking=reply.get("thinking", "")))
         raise self.no_completion(reply)
 
-    def completion(self, text: str | None, sample: dict[str, Any], thinking: bool) -> Completion:
-        tokens = [self.identified(each._replace(top=each.top or (each,))) for each in read_logprobs(sample["logprobs"])]
-        return Completion(text or "", tokens, {name: value for name, value in sample.items() if value}, thinking)
+    def with_ids(self, made: Completion) -> Completion:
+        return made._replace(tokens=[self.identified(each._replace(top=each.top or (each,))) for each in made.tokens])
 
     def no_completion(self, reply: Any) -> Refused:
         return Refused(f"The reply of {self.name} holds no completion: {self.client.hidden(reply)}")
@@ -167,9 +137,10 @@ class Server(Runner):
     def logits(self, chunks: Chunks) -> Tensor:
         """A token that is left out has -inf if it is less likely than all others, and else NaN."""
         ids, rows = list[int](), torch.full([len(chunks), self.vocab_size], math.nan)
+        cache = uuid.uuid4().hex
         for row, chunk in zip(rows, chunks, strict=True):
             # A server that keeps its last prompt's cache runs only the new chunk.
-            made = self.complete([*ids, *chunk], cache_prompt=bool(ids), **NO_PENALTIES)
+            made = self.complete([*ids, *chunk], cache=cache, cache_prompt=bool(ids), **NO_PENALTIES)
             ids += chunk
             top = made.tokens[0].top if made.tokens else ()
             known = {each.id: each.logprob for each in top if each.id is not None}

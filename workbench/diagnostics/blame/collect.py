@@ -12,7 +12,8 @@ from workbench.numerics.tokens import diverging, is_among, likely_variables, rea
 from workbench.output import Kind, starts_with
 from workbench.result import Skipped
 from workbench.runners.http import Refused
-from workbench.runners.server import NO_PENALTIES, Completion, Server
+from workbench.runners.replies import Completion
+from workbench.runners.server import NO_PENALTIES, Server
 
 NEW_TOKENS = 48
 LONG_PROMPT = 400  # tokens; more if the sliding window is longer

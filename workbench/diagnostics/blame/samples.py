@@ -15,7 +15,7 @@ from workbench.display.document import some
 from workbench.errors import WorkbenchError
 from workbench.files.source import decode_text, read_text
 from workbench.runners.runner import start_of
-from workbench.runners.server import MALFORMED, Token, read_logprobs
+from workbench.runners.replies import MALFORMED, Token, read_logprobs
 from workbench.text.tokenizer import Tokenizer
 
 Samples = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]  # each is checked as it is read

@@ -20,7 +20,8 @@ from workbench.numerics.tokens import diverging, is_among, likely_variables, rea
 from workbench.numerics.tolerance import MARGIN, REROUTED, TOP_K, exceeds
 from workbench.result import Skipped
 from workbench.runners.http import Refused
-from workbench.runners.server import NO_PENALTIES, Completion, Server, Token
+from workbench.runners.replies import Completion, Token
+from workbench.runners.server import NO_PENALTIES, Server
 from workbench.text.tokenizer import Tokenizer
 
 TEXTS = ["Hello", "Internationalization isn't straightforward", "Ça coûte 1375 €  à\tTōkyō: 東京, Москва 🙂 and"]
