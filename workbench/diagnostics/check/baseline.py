@@ -9,7 +9,7 @@ import json
 import math
 import zipfile
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,20 +19,22 @@ import torch
 from gguf import TokenType
 from torch import Tensor
 
+from workbench.diagnostics.check.advice import EXPERTS, RECURRENCE, SINKS, SLIDING_WINDOW
 from workbench.diagnostics.check.probes import Probe, long_length, long_probes, probe_texts, short_probes
 from workbench.errors import WorkbenchError, explained
 from workbench.model import Model
 from workbench.numerics.tolerance import TOP_K, Tolerance
 from workbench.output import Kind, atomic, holds_array
 from workbench.runners.rounding import PRECISIONS
-from workbench.runners.runner import Runner
+from workbench.runners.runner import WINDOW, Runner
 
-FORMAT_KEY, FORMAT = "baseline_version", 1
+FORMAT_KEY, FORMAT = "baseline_version", 2
 BASELINE = Kind("a baseline", holds_array(FORMAT_KEY))
 BUCKETS = {"short": 64, "long": 16}  # the few short rows are what faults are fitted to
 SAVED_ROWS = 1100  # of the long text, which at 140 bytes each keeps a file under 200 KB
 SUMMED_ROWS = 16  # at once, which stay in the processor's cache
 SIMULATED = ("bfloat16", "int8", "unquantized")  # the finer floats move the logits in proportion to bfloat16
+RECURRENT_LAYERS = {"linear_attention", "mamba", "conv"}  # among a checkpoint's layer_types
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class About:
     experts: bool
     beyond: str  # what the long text is too short to test
     serving: dict[str, Any] = field(default_factory=dict)  # what a server should make of text
+    traits: dict[str, bool] = field(default_factory=dict)  # whether it has each part that the advice may name
 
 
 def group_of(text: str) -> str:
@@ -162,6 +165,16 @@ class Baseline:
             np.savez_compressed(stream, **arrays)
 
 
+def traits_of(reference: Runner) -> dict[str, bool]:
+    if model := reference.model:
+        names, recurrent = list(model.tensors), bool(model.config.recurrences)
+    else:
+        names, kinds = list(reference.module.state_dict()), reference.config.get("layer_types") or ()
+        recurrent = getattr(reference.module, "_is_stateful", False) or not RECURRENT_LAYERS.isdisjoint(kinds)
+    sinks, window = any("sinks" in name for name in names), WINDOW in reference.changes
+    return {EXPERTS: reference.experts, RECURRENCE: recurrent, SLIDING_WINDOW: window, SINKS: sinks}
+
+
 def make_baseline(reference: Runner, context: int | None) -> Baseline:
     assert reference.vocab_size
     name, columns, suppressed = reference.name, reference.vocab_size, []
@@ -170,8 +183,14 @@ def make_baseline(reference: Runner, context: int | None) -> Baseline:
         name, suppressed = model.name, [id for id in model.tokenizer.suppressed_ids if id < columns]
     length, beyond = long_length(reference, context)
     texts = probe_texts(reference, columns, length)
-    about = About(name, reference.vocab_size, columns, suppressed, texts, reference.experts, beyond)
+    about = About(
+        name, reference.vocab_size, columns, suppressed, texts, reference.experts, beyond, {}, traits_of(reference)
+    )
     return Baseline(about, reference=reference)
+
+
+def from_format_1(about: About) -> About:
+    return replace(about, traits={EXPERTS: about.experts})
 
 
 def load_baseline(path: Path) -> Baseline:
@@ -180,9 +199,10 @@ def load_baseline(path: Path) -> Baseline:
             arrays = dict(np.lib.npyio.NpzFile(stream))
         if FORMAT_KEY not in arrays:
             raise WorkbenchError(f"{path} is no baseline. Make one with `workbench check SOURCE --save-baseline OUT`.")
-        if int(arrays.pop(FORMAT_KEY)) > FORMAT:
+        if (version := int(arrays.pop(FORMAT_KEY))) > FORMAT:
             raise WorkbenchError(f"{path} is a baseline of a later release. Upgrade.")
         about, kept = About(**json.loads(arrays.pop("about").tobytes())), arrays.pop("long.kept")
+        about = from_format_1(about) if version == 1 else about
         for kind in ("summary", "leaders", *SIMULATED):
             _, some = arrays[f"short.{kind}"], arrays[f"long.{kind}"]
             whole = np.full((len(about.texts["long"]), *some.shape[1:]), 0 if kind == "leaders" else np.nan, some.dtype)

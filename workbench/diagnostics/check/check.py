@@ -11,11 +11,11 @@ import numpy as np
 from workbench.arguments import Within, as_path, public
 from workbench.diagnostics.blame.blame import blame, blame_server
 from workbench.diagnostics.blame.collect import NO_LOGPROBS
+from workbench.diagnostics.check.advice import STAGES
 from workbench.diagnostics.check.baseline import Baseline, load_baseline, make_baseline
 from workbench.diagnostics.check.logits import check_logits
 from workbench.diagnostics.check.precision import infer_precision
 from workbench.diagnostics.check.prober import Prober
-from workbench.diagnostics.check.probes import STAGES
 from workbench.diagnostics.check.result import Check
 from workbench.diagnostics.check.serving import Failure, Serving, with_serving
 from workbench.errors import WorkbenchError
@@ -55,6 +55,7 @@ def check(
         checked = Check(baseline.about.name, "no engine", unchecked=[skipped], _baseline=baseline)
     elif isinstance(runner, Server):
         checked = with_served_name(check_server(Prober(baseline, runner), runner, precision), runner)
+        checked = replace(checked, _served=True)
     else:
         checked = check_logits(Prober(baseline, runner), precision)
     inputs = [each for each in (source, engine) if isinstance(each, str | os.PathLike)]

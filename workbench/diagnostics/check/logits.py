@@ -24,7 +24,6 @@ MASKED_BY_SINK = (
     "Lone tokens are under their tolerances, but well above the engine's own rounding, and a prompt is far off. "
     "Position 0 mutes a bug in a middle layer like that."
 )
-SINK = "Position 0 mutes the middle layers, so a quiet bug in their V or feed-forward network can first show here too."
 IN_16_BITS = (
     "The error is no more than {0} would make. If any part of the engine is in {0}, such as its cache, state that as "
     "the precision."
@@ -135,12 +134,19 @@ def restaged(checked: Check, stage: str) -> Check:
     return replace(checked, stage=stage, stages=rows)
 
 
+def spared(prober: Prober, probe: Probe, failing: Probe) -> bool:
+    """Whether a probe passes, and is far nearer on the very tokens. A quiet bug may pass one and just fail another."""
+    _, here, there = np.intersect1d(prober.ask(probe).positions, prober.ask(failing).positions, return_indices=True)
+    near, far = np.linalg.norm(prober.errors(probe)[here]), np.linalg.norm(prober.errors(failing)[there])
+    return bool(MARGIN * near < far) and not prober.fails([probe])
+
+
 def hints(prober: Prober, smallest: Probe) -> Iterator[str]:
     attention, singles, steps = prober.planned("attention"), prober.planned("single_token"), prober.planned("cache")[-1]
-    if smallest.stage == "single_token" and prober.fails(singles[:1]) and not prober.fails(attention):
+    if smallest.stage == "single_token" and prober.fails(singles[:1]) and spared(prober, attention[-1], singles[0]):
         yield LONE_TOKEN
-    if smallest.stage == "attention":
-        yield SINK if prober.fails([steps]) else PREFILL_ONLY
+    if smallest.stage == "attention" and spared(prober, steps, smallest):
+        yield PREFILL_ONLY
     coarser = {"float32": "float16", "float16": "bfloat16"}.get(prober.precision)
     # A part in 16 bits would have failed the short probes of float32. Ruling it out on a long one takes a long run.
     ruled_out = prober.precision == "float32" and smallest.stage == "long_context"

@@ -21,37 +21,6 @@ LONGEST = 4096 + PAST  # unless more is asked for: Gemma 2's window, which takes
 SHORTEST = 3  # tokens that a context must hold, to have a prompt and something after it
 
 
-class Stage(NamedTuple):
-    clears: str  # what is right if it passes
-    read: str  # the code to read if it is the first to fail
-
-
-# fmt: off
-STAGES = {
-    "tokenizer": Stage(
-        "the tokenizer", "The pre-tokenizer's pattern, the order of merges, special tokens, and whether BOS is added."),
-    "template": Stage(
-        "the chat template", "Which template is chosen, its variables, and any system prompt that the server adds."),
-    "single_token": Stage(
-        "the embedding, norms, V, feed-forward network and head",
-        "Loading and dequantizing the weights, the embedding, the norms, V and the output projection, the "
-        "feed-forward network, and the head. Position and softmax play no part."),
-    "mask": Stage("the causal mask", "Where the causal mask is built, and whether the attention kernel is given it."),
-    "attention": Stage(
-        "Q, K, RoPE, the scores and the grouping of heads",
-        "Q and K with their norms and row order, RoPE, the scores' scale and softmax, and the grouping of heads."),
-    "cache": Stage(
-        "the cache and the kernels for decoding",
-        "The positions of later chunks, the cache's writes, reads and reset, and the kernels for one token."),
-    "long_context": Stage(
-        "windows and long positions",
-        "The sliding window, RoPE's base and scaling, the precision of positions, and anything of a fixed size."),
-    "sampler": Stage("the greedy choice", "The sampler's defaults, above all its penalties, and the stop tokens."),
-    "detokenizer": Stage("the printing of tokens", "How tokens' bytes are joined and decoded as UTF-8."),
-}
-# fmt: on
-
-
 class Probe(NamedTuple):
     """The first `length` tokens of one of the baseline's texts, and how they are cut into chunks."""
 

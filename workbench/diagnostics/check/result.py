@@ -6,8 +6,8 @@ from dataclasses import field
 from typing import Any
 
 from workbench.arguments import PathLike, public
+from workbench.diagnostics.check.advice import code_to_read, what_passed
 from workbench.diagnostics.check.baseline import BASELINE, Baseline
-from workbench.diagnostics.check.probes import STAGES
 from workbench.diagnostics.check.serving import with_serving
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.faults.catalogue import described, faults_named, with_faults
@@ -43,6 +43,7 @@ class Check(Verdict):
     layer: int | None = None  # of the named fault, or else an estimate
     notes: Sequence[str] = ()
     _tied: bool = False  # the faults are alternatives
+    _served: bool = False  # the engine is a server
     _curves: Sequence[tuple[str, Any, Any, Any]] = ()  # for each probe: its stage, positions, errors and tolerances
     _inputs: Sequence[PathLike] = ()  # the source and the answers, if they were given as paths
     _baseline: Baseline = field(kw_only=True)
@@ -65,12 +66,15 @@ class Check(Verdict):
         cause = (" or " if self._tied else " and ").join(self.faults) or f"no known fault explains it{layer}"
         return f"Fails at {self.stage}{where}: {cause}"
 
+    def _to_read(self, stage: str) -> str:
+        return code_to_read(stage, self._baseline.about.traits if self._baseline else {}, self._served)
+
     def _advice(self) -> Advice | None:
         if not self.stage:
             return None
         headline, cause = f"The engine differs from {self.source}", f"{self._headline}. {self.detail}"
         culprit = f"it fails the {self.stage} stage{'' if self.layer is None else f', perhaps in layer {self.layer}'}"
-        advice = Advice(headline, cause, f"Read this code: {STAGES[self.stage].read}", culprit=culprit)
+        advice = Advice(headline, cause, self._to_read(self.stage), culprit=culprit)
         return with_faults(advice, self.faults, self._tied, f", at the {self.stage} stage")
 
     @public
@@ -97,18 +101,12 @@ class Check(Verdict):
         table = Table(f"{self.engine} against {self.source}; errors and tolerances are in logits", self.stages)
         if not self.stage:
             return [*self.notes, table]
-        earlier = [stage for stage in self._passed if list(STAGES).index(stage) < list(STAGES).index(self.stage)]
-        tolerance = (
-            "" if self.precision in (None, "float32") else f", as far as the rounding of {self.precision} lets them"
-        )
         return [
             self.detail,
             "" if self.input is None else Passage("The smallest input that shows it", [Span(abridged(self.input))]),
             *map(described, faults_named(self.faults)),
-            f"The earlier stages rule out{tolerance}: {'; '.join(STAGES[each].clears for each in earlier)}."
-            if earlier
-            else "",
-            f"Read this code: {STAGES[self.stage].read}",
+            what_passed(self._passed, self.stage),
+            self._to_read(self.stage),
             *self.notes,
             table,
         ]
