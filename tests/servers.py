@@ -8,6 +8,8 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+STARTING = 600  # seconds. vLLM takes minutes on a busy machine.
+
 
 @contextmanager
 def serve(answer):
@@ -43,16 +45,21 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def answers(url):
+    with suppress(OSError), urllib.request.urlopen(url, timeout=5):
+        return True
+    return False
+
+
 @contextmanager
 def running(command, ready, **options):
-    """Runs a server, from when the URL `ready` answers."""
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, **options) as process:
+    """Runs a server, from when the URL `ready` answers. pytest shows what it printed if the test fails."""
+    with subprocess.Popen(list(map(str, command)), **options) as process:
         try:
-            for _ in range(600):
+            deadline = time.monotonic() + STARTING
+            while not answers(ready):
                 assert process.poll() is None, f"{command[0]} has ended"
-                with suppress(OSError), urllib.request.urlopen(ready, timeout=5):
-                    break
+                assert time.monotonic() < deadline, f"{command[0]} has not started in {STARTING} s"
                 time.sleep(0.2)
             yield
         finally:

@@ -30,11 +30,15 @@ def run(*words: object) -> None:
         sys.exit(f"{done.stdout[-3000:]}\n{' '.join(done.args)} failed.")
 
 
-def programs() -> None:
+def conda(folder: str, package: str) -> None:
     if not shutil.which("micromamba"):
-        sys.exit("micromamba is not on the PATH. It installs llama.cpp from conda-forge.")
-    shutil.rmtree(PEERS / "llama", ignore_errors=True)  # what an interrupted install left
-    run("micromamba", "create", "--yes", "--prefix", PEERS / "llama", "--channel", "conda-forge", CONDA_BUILD)
+        sys.exit(f"micromamba is not on the PATH. It installs {package} from conda-forge.")
+    shutil.rmtree(PEERS / folder, ignore_errors=True)  # what an interrupted install left
+    run("micromamba", "create", "--yes", "--prefix", PEERS / folder, "--channel", "conda-forge", package)
+
+
+def programs() -> None:
+    conda("llama", CONDA_BUILD)
 
 
 def source() -> None:
