@@ -2,22 +2,20 @@
 
 import itertools
 import json
-import os
-import subprocess
 import time
 from contextlib import suppress
 from dataclasses import replace
 
 import pytest
-from servers import free_port, program, running, serve
+from servers import program, serve
 from support import edited, peer, run
 
 import workbench as wb
 from workbench.cli import app
 from workbench.diagnostics.blame.collect import collect_samples, probes, without_echo
 from workbench.files.source import resolve
-from workbench.runners.runner import Options
 from workbench.runners.replies import Completion, Token
+from workbench.runners.runner import Options
 from workbench.runners.server import Server
 
 
@@ -122,13 +120,15 @@ def test_ollamas_thinking_is_never_dropped_in_silence(gemma2, obeys):
     assert any("took the thinking out" in gap.reason for gap in gaps) != obeys
 
 
-def ollama(model):
+def ollama(model, rendered=None):
     """Its OpenAI route templates every prompt. Its own has a repetition penalty, unless that is turned off."""
 
     def answer(request):
         if request.command == "GET":
             return 200, b'{"data": [{"id": "m"}]}', {}
         asked = json.loads(request.body)
+        if asked.get("_debug_render_only"):
+            return 200, json.dumps({"_debug_info": {"rendered_template": rendered}} if rendered else {}).encode(), {}
         made = model.generate(asked["prompt"], 24, chat=not asked.get("raw"))
         reply = {"system_fingerprint": "fp_ollama", "choices": [{"text": made.text}]}
         if request.path == "/api/generate":
@@ -146,6 +146,13 @@ def test_ollama_is_asked_by_its_own_route(gemma2):
     assert done.returncode == 0 and "Not checked: ollama's chat template" in done.stdout.splitlines()[0]
 
 
+@pytest.mark.parametrize("system", ["", "Be brief. "])
+def test_ollamas_own_template_is_held_against_the_files(gemma2, system):
+    with serve(ollama(gemma2, gemma2.tokenizer.render_chat(f"{system}Say hello, in one word."))) as url:
+        _, gaps = gather(gemma2, url)
+    assert ["Be brief" in gap.reason for gap in gaps if gap.essential] == ([True] if system else [])
+
+
 def vllm(model, ids):
     """It adds no BOS to a chat, and tells its ids on request, or else only their number."""
 
@@ -159,7 +166,7 @@ def vllm(model, ids):
             prompt = encode(model.tokenizer.render_chat(asked["messages"]), add_bos=False)
         made = model.generate(prompt, 24)
         choice = {"text": made.text, "message": {"content": made.text}}
-        choice |= {"token_ids": made.ids, "prompt_token_ids": prompt} if ids and asked["return_token_ids"] else {}
+        choice |= {"token_ids": made.ids, "prompt_token_ids": prompt} if ids and asked.get("return_token_ids") else {}
         return 200, json.dumps({"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}).encode(), {}
 
     return answer
@@ -254,18 +261,6 @@ def test_llama_servers_template_variables_and_echo(tmp_path, options, status):
     assert done.returncode == status and ("not the file's" in done.stdout) == bool(status), done.stdout
     chat = json.loads((tmp_path / "s.jsonl").read_text().splitlines()[-1])
     assert "<think>" not in chat["output"] and ("date_string" in chat.get("chat_template_kwargs", ())) == (not status)
-
-
-@pytest.mark.slow
-def test_a_real_ollama(tmp_path):
-    source, command, address = peer("models/smol-Q8_0.gguf"), peer("ollama/bin/ollama"), f"127.0.0.1:{free_port()}"
-    settings = ["PARAMETER repeat_penalty 1.3", 'PARAMETER stop "the"', "SYSTEM Be brief."]
-    (tmp_path / "Modelfile").write_text("\n".join([f"FROM {source}", *settings]))
-    environment = os.environ | {"HOME": str(tmp_path), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
-    with running([command, "serve"], f"http://{address}/api/version", env=environment):
-        subprocess.run([command, "create", "smol"], cwd=tmp_path, env=environment, check=True, capture_output=True)
-        result = json.loads(run("blame", source, "--endpoint", address, "--json").stdout)
-    assert (result["verdict"], [gap["check"] for gap in result["unchecked"]]) == ("healthy", ["ollama's chat template"])
 
 
 def test_samples_are_saved_only_from_a_server(gemma2, tmp_path):

@@ -76,7 +76,7 @@ def runner(request, source, expected, tmp_path_factory):
         }[kind.__name__]()
         assert runner_for(given) is kind
         opened = open_runner(given)
-        opened.expect([CHUNKS], len(expected[0]), None)
+        opened.expect([CHUNKS], len(expected[0]), dict)
         yield opened
 
 

@@ -22,7 +22,9 @@ from workbench.kernels.quantized import QuantizedTensor
 from workbench.runners.conversion import FAMILY_OF_TYPE, Conversion
 from workbench.runners.rounding import jitter_of
 from workbench.runners.runner import WINDOW, Can, Options, Settings, path_of
+from workbench.runners.spelling import Spellings, spellings_of
 from workbench.runners.torch_module import Hooks, TorchModule
+from workbench.text.vocabulary import utf8
 
 CACHE_FIELDS = ("cache", "past_key_values")  # transformers has called it both
 TRACE_WIDTHS = 13  # a layer's taps take about so many times the hidden size
@@ -88,6 +90,7 @@ class Checkpoint(TorchModule):
         if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
             self.context = rope.get("original_max_position_embeddings", self.context)
         self.changes = {WINDOW: window} if isinstance(window := getattr(config, "sliding_window", None), int) else {}
+        self.penalty = getattr(getattr(model, "generation_config", None), "repetition_penalty", None) or 1.0
         self.conversion = Conversion(model) if config.model_type in FAMILY_OF_TYPE else None
         # Each layer's taps, and the logits, which transformers gives all at once and copies to cap them.
         self.width = getattr(config, "hidden_size", 0)
@@ -140,6 +143,10 @@ class Checkpoint(TorchModule):
         if not (ids := self.by_sentencepiece(texts)) and not self.tokenizer:
             raise Unsupported(f"{self.name} has no tokenizer.")
         return ids or [self.tokenizer.encode(text) for text in texts]
+
+    def spell(self) -> Spellings:
+        texts = self.tokenizer.batch_decode([[id] for id in range(len(self.tokenizer))]) if self.tokenizer else ()
+        return spellings_of(map(utf8, texts))
 
     def conventions(self, texts: Sequence[str]) -> Mapping[str, list[list[int]]]:
         return {"BOS": self.tokenize(texts), "leading space": self.by_sentencepiece(texts, SPACED) or []}

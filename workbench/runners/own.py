@@ -16,6 +16,7 @@ from workbench.kernels.quantized import QuantizedTensor
 from workbench.model import Model, load
 from workbench.runners.rounding import exactly, with_rounding
 from workbench.runners.runner import ORIGINAL_CONTEXT, WINDOW, Activations, Can, Options, Runner, Settings, start_of
+from workbench.runners.spelling import Spellings, spellings_of
 
 # These change no activation, or are no plain value.
 NO_SETTINGS = ("family", "layer_specs", "own_settings", "draft_layers", "primed_by", "angles", "vocab_size")
@@ -39,6 +40,8 @@ class Own(Runner):
         self.name = model.name if model.backend.name == "reference" else f"{model.name} on {model.backend.name}"
         self.file, self.precision, self.bytes_per_token = model.file, model.precision, activation_bytes(config)
         self.vocab_size, self.experts = config.vocab_size, bool(config.mixture)
+        stated = model.file.metadata.get("general.sampling.penalty_repeat")
+        self.penalty = stated if isinstance(stated, float) else 1.0
         # Past LongRoPE's limit, engines rightly differ in which factors the earlier tokens get.
         self.context = min(config.context_length, rope.long_after or config.context_length)
         original = rope.temperature_length if rope.temperature_scale else rope.long_after
@@ -69,6 +72,10 @@ class Own(Runner):
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         tokenizer = self.model.tokenizer
         return [tokenizer.encode(tokenizer.render_chat(text) if tokenizer.always_chat else text) for text in texts]
+
+    def spell(self) -> Spellings:
+        tokenizer = self.model.tokenizer
+        return spellings_of(map(tokenizer.piece, range(len(tokenizer))), tokenizer.space_prefix)
 
     def logits(self, chunks: Chunks) -> Tensor:
         logits = self.model.run([chunks], stepwise=True)

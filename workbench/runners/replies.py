@@ -41,6 +41,8 @@ class Completion(NamedTuple):
 def read_token(entry: Any) -> Token:
     if not isinstance(entry, Mapping):
         return Token(math.nan if entry is None else float(entry))
+    if entry.keys() == {"id", "logprob"}:  # mlx_lm.server's way
+        return read_token(entry["logprob"])._replace(id=int(entry["id"]))
     piece = bytes(list(entry["bytes"])) if entry.get("bytes") else utf8(entry["token"])
     id = int(piece[9:]) if piece.startswith(b"token_id:") else entry.get("id")  # vLLM's way, and llama-server's
     top = tuple(map(read_token, entry.get("top_logprobs") or ()))

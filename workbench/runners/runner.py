@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Flag, auto
 from pathlib import Path
@@ -21,6 +21,7 @@ from workbench.model import Model
 from workbench.result import Skipped
 from workbench.runners.layers import Rounding, Settle
 from workbench.runners.llama_cpp.graph import Graph
+from workbench.runners.spelling import Spellings
 
 Activations = Mapping[str, Tensor | Logits]  # [tokens, features], by tap
 Settings = Mapping[tuple[str, int | None], Any]  # by name and layer, which is None for one of the whole model
@@ -66,6 +67,7 @@ class Runner:
     context: int | None = None  # the longest text on which sound engines agree
     changes: Mapping[str, int] = {}  # the lengths past which the model does something new, such as its WINDOW
     experts = False
+    penalty = 1.0  # of repetition, which the model's publisher tells servers to apply by default
 
     ids: list[int] | None = None  # that it was run on, if it is not live
     tail = False  # it has the logits of the last tokens alone
@@ -94,8 +96,12 @@ class Runner:
     def beside(self, other: Runner) -> None:
         """Takes what it does not know of itself from the runner that it is compared with."""
 
-    def expect(self, probes: Sequence[Chunks], vocab_size: int, model: Model | None) -> None:
-        """Learns what `logits` is about to be asked, and of which model."""
+    def expect(self, probes: Sequence[Chunks], vocab_size: int, spellings: Callable[[], Spellings]) -> None:
+        """Learns what `logits` is about to be asked, and in which vocabulary."""
+
+    def spell(self) -> Spellings:
+        """Returns the ids of its vocabulary by what they print, if it has a tokenizer."""
+        return {}
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         raise Unsupported(f"{self.name} has no tokenizer.")

@@ -3,7 +3,7 @@
 import difflib
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ from workbench.display.document import some
 from workbench.engine.run import Chunks
 from workbench.engine.taps import LAYER_TAPS, PRECISION_KEY, TRACE_FORMAT, TRACE_FORMAT_KEY, Trace, tap_names
 from workbench.errors import WorkbenchError, explained
-from workbench.model import Model
 from workbench.result import Skipped
 from workbench.runners.runner import Activations, Can, Options, Runner, as_rows, path_of, start_of
+from workbench.runners.spelling import Spellings
 
 TAP_NAME = re.compile(rf"embed|output_norm|logits|blk\.\d{{1,3}}\.(?:{'|'.join(LAYER_TAPS)})")
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\3\4"
@@ -109,7 +109,7 @@ class Answers(Runner):
     def recognizes(given: Any) -> bool:
         return has_suffix(given, ".f32") or start_of(given).startswith(NPY_MAGIC)
 
-    def expect(self, probes: Sequence[Chunks], vocab_size: int, model: Model | None) -> None:
+    def expect(self, probes: Sequence[Chunks], vocab_size: int, spellings: Callable[[], Spellings]) -> None:
         """It has each probe's logits in turn: for every token, or for each chunk's last."""
         every, last = [sum(map(len, chunks)) for chunks in probes], list(map(len, probes))
         values = read_answers(self.path, [sum(every), sum(last)], vocab_size)

@@ -1,11 +1,12 @@
 """An OpenAI-compatible server, asked for completions with the log-probabilities of its likeliest tokens."""
 
 import math
+import operator
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +14,14 @@ from torch import Tensor
 
 from workbench.engine.run import Chunks
 from workbench.errors import WorkbenchError
-from workbench.model import Model
+from workbench.runners.dialects import TOP, Dialect, dialect_of, penalties
 from workbench.runners.http import Client, Refused
 from workbench.runners.replies import MALFORMED, Completion, Token, read_reply
 from workbench.runners.runner import Can, Options, Runner, path_of
+from workbench.runners.spelling import Spellings
 
 ADDRESS = re.compile(r"\w+://.*|[\w.-]+:\d+(/.*)?")
-TOP = 20  # the most log-probabilities for one token that OpenAI's interface allows
-# Nothing between the logits and the choice. Servers ignore the fields that they do not know.
-OLLAMA_PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repeat_penalty": 1.0}
-NO_PENALTIES: dict[str, Any] = OLLAMA_PENALTIES | {"repetition_penalty": 1.0}
+NO_PENALTIES = penalties(1.0)  # nothing between the logits and the choice
 PLAIN = {"temperature": 0, "reasoning_format": "none"}
 RAW = {"raw": True, "stream": False, "think": False}  # even in raw mode, ollama would take the thinking out of the text
 
@@ -41,17 +40,14 @@ class Server(Runner):
 
     def __init__(self, given: str, options: Options) -> None:
         self.client, self.served_model = Client(given, options.timeout), options.served_model
-        self.name, self.by_piece = self.client.root, dict[bytes | None, int]()
-        self.is_ollama = False  # as of its last reply
+        self.name, self.spellings = self.client.root, Spellings()
 
     @staticmethod
     def recognizes(given: Any) -> bool:
         return isinstance(given, str) and bool(ADDRESS.fullmatch(given)) and not path_of(given)
 
-    def expect(self, probes: Sequence[Chunks], vocab_size: int, model: Model | None) -> None:
-        """Some servers name a token only by what it prints."""
-        self.vocab_size = vocab_size
-        self.by_piece = {model.tokenizer.piece(id): id for id in range(vocab_size)} if model else {}
+    def expect(self, probes: Sequence[Chunks], vocab_size: int, spellings: Callable[[], Spellings]) -> None:
+        self.vocab_size, self.spellings = vocab_size, spellings()
 
     @cached_property
     def named(self) -> dict[str, str]:
@@ -66,12 +62,13 @@ class Server(Runner):
             raise WorkbenchError(f"The server has several models. Name one with --model: {listed}.")
         return {"model": names[0]} if any(names) else {}
 
-    def identified(self, token: Token) -> Token:
-        """With its id if that can be known, and with -inf where JSON had to write null."""
-        id = self.by_piece.get(token.piece) if token.id is None else token.id
-        logprob = -math.inf if math.isnan(token.logprob) else token.logprob
-        known = id is not None and 0 <= id < self.vocab_size
-        return Token(logprob, token.piece, id if known else None, tuple(map(self.identified, token.top)))
+    @cached_property
+    def dialect(self) -> Dialect:
+        body = PLAIN | self.named | {"prompt": "Hello", "max_tokens": 1, "logprobs": 1, "cache_prompt": False}
+        try:
+            return dialect_of(str(self.client.ask("v1/completions", body)))
+        except Refused as refusal:
+            return dialect_of(str(refusal))
 
     def request(
         self, prompt: str | list, tokens: int = 1, top: int = TOP, cache: str | None = None, **settings: Any
@@ -81,49 +78,79 @@ class Server(Runner):
         It may reuse the prefixes of requests that named the same `cache`. With none, it is asked to reuse nothing.
         A setting of None is left out.
         """
+        dialect = self.dialect
+        if dialect.templates_text and isinstance(prompt, str):  # the same prompt, by the route with log-probabilities
+            prompt = [{"role": "user", "content": prompt}]
         chat = isinstance(prompt, list) and isinstance(prompt[0], Mapping)
         body = PLAIN | self.named | {"messages" if chat else "prompt": prompt, "max_tokens": tokens}
         body |= {"cache_prompt": bool(cache), "cache_salt": cache or uuid.uuid4().hex}  # llama-server's; vLLM's
-        if top:
-            body |= {"logprobs": True, "top_logprobs": top} if chat else {"logprobs": top}
+        if top := min(top, dialect.top):
+            body |= {"logprobs": True, "top_logprobs": top} if chat or dialect.flags_logprobs else {"logprobs": top}
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": top > 1}  # vLLM's
+        if dialect.hides_choice and (top == 1 or settings.get("temperature")):
+            body |= {"top_logprobs": None}
         body = {name: value for name, value in (body | settings).items() if value is not None}
         return Request("v1/chat/completions" if chat else "v1/completions", body)
 
     def send(self, request: Request) -> Completion:
         events = self.client.stream(*request) if request.body.get("stream") else [self.client.ask(*request)]
         with suppress(*MALFORMED):
-            made = read_reply(events)
-            self.is_ollama = events[0].get("system_fingerprint") == "fp_ollama"
-            return self.with_ids(made)
+            return self.with_ids(read_reply(events))
         raise self.no_completion(events[-1] if events else "")
 
     def complete(self, prompt: str | list, tokens: int = 1, top: int = TOP, **settings: Any) -> Completion:
+        """A text is run as it is, in no template."""
+        if self.dialect.templates_text and isinstance(prompt, str):
+            return self.complete_raw(prompt, tokens, top, **settings)
         return self.send(self.request(prompt, tokens, top, **settings))
 
-    def complete_raw(self, text: str, tokens: int, top: int, context: int) -> Completion:
-        """By ollama's own route. Its OpenAI routes put every prompt in a template, and keep its repetition penalty."""
-        options = OLLAMA_PENALTIES | {"temperature": 0, "num_predict": tokens, "num_ctx": context, "stop": []}
-        body = self.named | RAW | {"prompt": text, "logprobs": bool(top), "options": options}
+    def complete_raw(self, text: str, tokens: int, top: int, **settings: Any) -> Completion:
+        """By ollama's own route, which ignores the settings that it does not know."""
+        options = {"temperature": 0, "num_predict": tokens, "stop": []} | settings
+        body = self.named | RAW | {"prompt": text, "logprobs": bool(top), "top_logprobs": top, "options": options}
         reply = self.client.ask("api/generate", body)
         with suppress(*MALFORMED):
-            choice = {"text": reply["response"], "logprobs": reply.get("logprobs")}
-            made = read_reply([{"choices": [choice | {"finish_reason": reply.get("done_reason")}]}])
-            return self.with_ids(made._replace(thinking=reply.get("thinking", "")))
+            message = {"content": reply["response"], "reasoning": reply.get("thinking")}
+            choice = {"message": message, "logprobs": reply.get("logprobs"), "finish_reason": reply.get("done_reason")}
+            usage = {"prompt_tokens": reply.get("prompt_eval_count"), "completion_tokens": reply.get("eval_count")}
+            return self.with_ids(read_reply([{"choices": [choice], "usage": usage}]))
         raise self.no_completion(reply)
 
+    def spelt(self, token: Token) -> list[int]:
+        """The ids that print its text."""
+        return [] if token.piece is None else self.spellings.get(token.piece.decode(errors="replace"), [])
+
+    def identified(self, token: Token) -> Token:
+        """With its id if that can be known, and with -inf where JSON had to write null."""
+        ids = self.spelt(token) if token.id is None else [token.id]
+        known = len(ids) == 1 and 0 <= ids[0] < (self.vocab_size or math.inf)
+        logprob = -math.inf if math.isnan(token.logprob) else token.logprob
+        return Token(logprob, token.piece, ids[0] if known else None)
+
+    def ranked(self, token: Token) -> Token:
+        """With the likeliest first. Where it is among them, its id is theirs too."""
+        chosen = self.identified(token)
+        top = [chosen if each[:2] == token[:2] and each.id is None else self.identified(each) for each in token.top]
+        top = sorted(top or [chosen], key=lambda each: -each.logprob)
+        return (top[0] if self.dialect.hides_choice else chosen)._replace(top=tuple(top))
+
     def with_ids(self, made: Completion) -> Completion:
-        return made._replace(tokens=[self.identified(each._replace(top=each.top or (each,))) for each in made.tokens])
+        tokens, ids = made.tokens, made.sample.get("ids", ())
+        if len(ids) == len(tokens):
+            tokens = [token._replace(id=id) for token, id in zip(tokens, ids, strict=True)]
+        return made._replace(tokens=list(map(self.ranked, tokens)))
 
     def no_completion(self, reply: Any) -> Refused:
         return Refused(f"The reply of {self.name} holds no completion: {self.client.hidden(reply)}")
 
-    def reading_of(self, prompt: str | list) -> Any:
-        """Returns the ids of a text or the text of a chat, which llama-server will tell; and None from any other."""
+    def reading_of(self, prompt: str | list, **fields: Any) -> Any:
+        """Returns the ids of a text or the text of a chat, if the server will tell, and otherwise None."""
         with suppress(Refused, *MALFORMED):
             if isinstance(prompt, str):
                 return self.client.ask("tokenize", {"content": prompt, "add_special": True})["tokens"]
-            return str(self.client.ask("apply-template", PLAIN | self.named | {"messages": prompt})["prompt"])
+            route = self.dialect.rendering
+            reply = self.client.ask(route.path, PLAIN | self.named | route.fields | {"messages": prompt} | fields)
+            return str(reduce(operator.getitem, route.answer, reply))
         return None
 
     def takes_ids(self, ids: list[int]) -> bool:
@@ -144,7 +171,9 @@ class Server(Runner):
             ids += chunk
             top = made.tokens[0].top if made.tokens else ()
             known = {each.id: each.logprob for each in top if each.id is not None}
-            if top and all(each.id is not None for each in top):
+            doubtful = [self.spelt(each) for each in top if each.id is None]
+            if top and all(doubtful):
                 row.fill_(-math.inf)
+                row[[id for ids in doubtful for id in ids]] = math.nan
             row[list(known)] = torch.tensor(list(known.values()))
         return rows

@@ -49,18 +49,17 @@ def without_echo(made: Completion, prompt: str) -> str:
 
 def ask(model: Model, server: Server, prompt: str, chat: bool, top: int, skipped: list[Skipped]) -> Record:
     tokenizer, messages = model.tokenizer, [{"role": "user", "content": prompt}]
-    if not server.is_ollama:
-        made = server.complete(messages if chat else prompt, NEW_TOKENS, top, **NO_PENALTIES)
-    if server.is_ollama:
+    raw = server.dialect.templates_text  # its chats cannot be asked without a penalty, so they go as text
+    if raw:
         context = max(len(model.encode(*each)) for each in probes(model)) + 2 * NEW_TOKENS
-        made = server.complete_raw(tokenizer.render_chat(prompt) if chat else prompt, NEW_TOKENS, top, context)
+        text = tokenizer.render_chat(prompt) if chat else prompt
+        made = server.complete(text, NEW_TOKENS, top, num_ctx=context, **NO_PENALTIES)
+    else:
+        made = server.complete(messages if chat else prompt, NEW_TOKENS, top, **NO_PENALTIES)
     if made.thinking:
         raise Refused("The server took the thinking out of its reply, so the text cannot be replayed.")
     record = {"prompt": prompt, "output": made.text, "chat": chat} | made.sample
     if not chat:
-        return record
-    if server.is_ollama:
-        skipped.append(Skipped("ollama's chat template", "It has its own, so the chat was sent in the file's."))
         return record
 
     # The record gets the template's variables as the server set them.
@@ -72,7 +71,11 @@ def ask(model: Model, server: Server, prompt: str, chat: bool, top: int, skipped
     if theirs is not None and not agreeing:
         reason = f"The two give {diverging(theirs, text)}."
         skipped.append(Skipped("the server's chat template, which is not the file's", reason, essential=True))
-        return record | {"prompt": theirs, "chat": False, "output": without_echo(made, theirs)}
+        return record if raw else record | {"prompt": theirs, "chat": False, "output": without_echo(made, theirs)}
+    if raw:
+        reason = "It would not show it, and the chat was sent in the file's."
+        skipped += [Skipped(f"{server.dialect.name}'s chat template", reason)] if theirs is None else []
+        return record
     return record | {"output": without_echo(made, text)} | ({"chat_template_kwargs": variables} if variables else {})
 
 

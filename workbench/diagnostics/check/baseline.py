@@ -21,12 +21,14 @@ from torch import Tensor
 
 from workbench.diagnostics.check.advice import EXPERTS, RECURRENCE, SINKS, SLIDING_WINDOW
 from workbench.diagnostics.check.probes import Probe, long_length, long_probes, probe_texts, short_probes
+from workbench.diagnostics.check.prompts import plan_of_format_1
 from workbench.errors import WorkbenchError, explained
 from workbench.model import Model
 from workbench.numerics.tolerance import TOP_K, Tolerance
 from workbench.output import Kind, atomic, holds_array
 from workbench.runners.rounding import PRECISIONS
 from workbench.runners.runner import WINDOW, Runner
+from workbench.runners.spelling import Spellings
 
 FORMAT_KEY, FORMAT = "baseline_version", 2
 BASELINE = Kind("a baseline", holds_array(FORMAT_KEY))
@@ -50,6 +52,8 @@ class About:
     beyond: str  # what the long text is too short to test
     serving: dict[str, Any] = field(default_factory=dict)  # what a server should make of text
     traits: dict[str, bool] = field(default_factory=dict)  # whether it has each part that the advice may name
+    spellings: Spellings = field(default_factory=dict)  # of the leaders, once it is saved
+    penalty: float = 1.0  # of repetition, which the publisher tells servers to apply by default
 
 
 def group_of(text: str) -> str:
@@ -77,6 +81,15 @@ class Baseline:
     def probes(self) -> list[Probe]:
         short, long = (len(self.about.texts[name]) for name in ("short", "long"))
         return [*short_probes(short), *long_probes(short, long)]
+
+    def spellings(self) -> Spellings:
+        return self.reference.spell() if self.reference else self.about.spellings
+
+    def leaders_spellings(self) -> Spellings:
+        """Of the rows that a server is asked for, which are the last of each chunk."""
+        rows = [self.of(probe.text, "leaders")[np.cumsum(probe.sizes()) - 1] for probe in self.probes]
+        leaders = set(np.concatenate(rows).flat)
+        return {text: ids for text, ids in self.spellings().items() if not leaders.isdisjoint(ids)}
 
     def chunks(self, probe: Probe) -> list[list[int]]:
         return probe.chunks(self.about.texts[probe.text])
@@ -156,7 +169,8 @@ class Baseline:
         spread = np.linspace(0, length - 1, SAVED_ROWS - len(ends)).astype(int)
         kept = np.arange(length) if length <= SAVED_ROWS else np.array(sorted({*ends, *spread}))
         arrays: dict[str, Any] = {FORMAT_KEY: np.array(FORMAT), "long.kept": kept.astype(np.int32)}
-        arrays["about"] = np.frombuffer(json.dumps(asdict(self.about)).encode(), np.uint8)
+        about = replace(self.about, spellings=self.leaders_spellings())
+        arrays["about"] = np.frombuffer(json.dumps(asdict(about)).encode(), np.uint8)
         for group in BUCKETS:
             for kind in ("summary", "leaders", *SIMULATED):
                 values = self.array(group, kind)[kept if group == "long" else slice(None)]
@@ -186,11 +200,12 @@ def make_baseline(reference: Runner, context: int | None) -> Baseline:
     about = About(
         name, reference.vocab_size, columns, suppressed, texts, reference.experts, beyond, {}, traits_of(reference)
     )
-    return Baseline(about, reference=reference)
+    return Baseline(replace(about, penalty=reference.penalty), reference=reference)
 
 
 def from_format_1(about: About) -> About:
-    return replace(about, traits={EXPERTS: about.experts})
+    serving = about.serving and about.serving | plan_of_format_1(about.serving["prompts"])
+    return replace(about, serving=serving, traits={EXPERTS: about.experts})
 
 
 def load_baseline(path: Path) -> Baseline:

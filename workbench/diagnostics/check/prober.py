@@ -58,7 +58,7 @@ class Prober:
     def __init__(self, baseline: Baseline, engine: Runner) -> None:
         self.baseline, self.engine, self.precision = baseline, engine, "float32"
         self.live, self.sparse = Can.LIVE in engine.can, Can.TOP_K_ONLY in engine.can
-        engine.expect(list(map(baseline.chunks, baseline.probes)), baseline.about.vocab_size, baseline.model)
+        engine.expect(list(map(baseline.chunks, baseline.probes)), baseline.about.vocab_size, baseline.spellings)
         self.answers: dict[Probe, Answer] = {}
         self.refusal: tuple[int, Refused] | None = None  # the length that a server would not take, and what it said
 
