@@ -122,8 +122,10 @@ ARITHMETIC = (
     Fault(
         "rope_pairing", "Mixes up interleaved and half-split RoPE pairs.",
         lambda parts: parts.with_ropes(interleaved=not parts.config.rope.interleaved),
+        variants={"checkpoint": mistakes.rows_as_in_checkpoint},
         symptom="Right at the first position, and nonsense after it.",
-        fix="A Llama or Mistral GGUF pairs features (2j, 2j + 1); the others pair (j, j + rotated size / 2).",
+        fix="A Llama or Mistral GGUF pairs features (2j, 2j + 1). Their checkpoints, and the other GGUFs, pair "
+        "(j, j + rotated size / 2), which is is_neox_style=True in vLLM.",
         first_visible_at="q", report=LLAMA_CPP + "22611",
     ),
     Fault(

@@ -198,6 +198,17 @@ def qk_row_order(letters: str, parts: Parts, heads: float) -> Parts:
     return parts
 
 
+def rows_as_in_checkpoint(parts: Parts) -> Parts:
+    """Q and K have a checkpoint's rows, which pair by halves, and the engine still pairs neighbours."""
+    if not parts.config.rope.interleaved:
+        raise NotApplicable("This file has the checkpoint's order of rows, so that is rope_pairing without a scope.")
+    for layer, spec in parts.config.attention.items():
+        for name, tensor in parts.matching(f"blk.{layer}.attn_[qk].[wb]*").items():
+            order = np.argsort(interleaved_rows(tensor.shape[0], tensor.shape[0] // spec.head_dim))
+            parts = parts.with_tensors({name: reordered(tensor, order)})
+    return parts
+
+
 def shard_size(size: int, ranks: float) -> int:
     if ranks < 2 or size % ranks:
         raise NotApplicable(f"{size} features cannot be shared among {ranks:g} ranks.")
