@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from workbench.engine.parts import Parts
 from workbench.faults.fault import GITHUB, LLAMA_CPP, Fault
+from workbench.text.dialect import REASONING
 from workbench.text.pre_tokenizers import DEFAULT
 from workbench.text.vocabulary import MESSAGE_END
 
@@ -32,6 +34,18 @@ def penalizing(recent: Callable[[Sequence[int], Sequence[int]], Sequence[int]]) 
 
 def misprinting(misprint: Callable[[bytes], bytes]) -> Callable[[Parts], Parts]:
     return lambda parts: parts.with_tokenizer(misprint=misprint)
+
+
+def handing(**mistake: Any) -> Callable[[Parts], Parts]:
+    return lambda parts: parts.with_tokenizer(dialect=parts.tokenizer.dialect._replace(**mistake))
+
+
+def dropping(*names: str) -> Callable[[Parts], Parts]:
+    return lambda parts: handing(dropped=parts.tokenizer.dialect.dropped | set(names))(parts)
+
+
+def template_with(word: str) -> tuple[str, Callable[[Parts], bool]]:
+    return f"a chat template that reads {word}", lambda parts: word in (parts.tokenizer.chat_template or "")
 
 
 def stops_at_message_end(parts: Parts) -> Parts:
@@ -137,6 +151,50 @@ TEXT = (
         symptom="A text is answered, and not continued.",
         fix="Give a completion's prompt to the tokenizer as it is. In ollama, set raw.",
         stage="template", shown_by="a raw prompt",
+    ),
+    Fault(
+        "system_message_dropped", "Leaves a chat's system message out of the prompt.",
+        dropping("system"),
+        needs=("a chat template", lambda parts: parts.tokenizer.chat_template),
+        symptom="Fluent answers that ignore their instructions.",
+        fix="Hand the template every message, in order.",
+        stage="template", shown_by="a chat with a system message",
+    ),
+    Fault(
+        "tools_dropped", "Does not hand a request's tools to the template.",
+        dropping("tools"), needs=template_with("tools"),
+        symptom="The model never calls a tool, or makes one up.",
+        fix="Give the template the request's tools, as the variable `tools`.",
+        stage="template", shown_by="a chat with tools",
+    ),
+    Fault(
+        "tool_calls_dropped", "Leaves the earlier tool calls out of the assistant's turns.",
+        dropping("tool_calls"), needs=template_with("tool_calls"),
+        symptom="The same tool is called again and again.",
+        fix="Keep each message's tool_calls, and not only its role and content.",
+        stage="template", shown_by="a chat with an earlier tool call",
+    ),
+    Fault(
+        "tool_arguments_unparsed", "Hands the template an earlier call's arguments as a string of JSON.",
+        handing(parses_arguments=False), needs=template_with("arguments"),
+        symptom="The first call is right, and later ones have doubled braces or quotes.",
+        fix="Parse each call's function.arguments into an object before the template is rendered.",
+        stage="template", shown_by="a chat with an earlier tool call",
+        report=GITHUB + "Layr-Labs/d-inference/issues/249",
+    ),
+    Fault(
+        "reasoning_dropped", "Leaves the earlier reasoning out of the assistant's turns.",
+        dropping(*REASONING), needs=template_with("think"),
+        symptom="Between tool calls, the model forgets its plan.",
+        fix="Keep each message's reasoning_content. The template decides how much of it is written.",
+        stage="template", shown_by="a chat with reasoning before a tool call",
+    ),
+    Fault(
+        "thinking_switch_ignored", "Does not hand enable_thinking to the template.",
+        dropping("enable_thinking"), needs=template_with("enable_thinking"),
+        symptom="The model thinks though it was told not to, or the other way round.",
+        fix="Give the template the request's chat_template_kwargs as variables.",
+        stage="template", shown_by="a chat that sets enable_thinking",
     ),
     Fault(
         "repetition_penalty", "Penalizes repeated tokens, though the caller asked for greedy text.",

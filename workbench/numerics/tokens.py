@@ -1,8 +1,11 @@
 """Whether two engines make the same tokens of a prompt, and what sound ones may differ in."""
 
+import html
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
@@ -10,9 +13,10 @@ from workbench.errors import WorkbenchError
 from workbench.result import Skipped
 from workbench.runners.runner import Runner
 from workbench.text.chat import template_variables
-from workbench.text.tokenizer import Tokenizer
+from workbench.text.tokenizer import Messages, Tokenizer
 
 QUOTED = 24  # characters of two texts, from where they diverge
+MARKED_SAFE = re.compile(r"\|\s*safe\b")  # Jinja escapes what is joined to such a text, and llama.cpp does not
 # A checkpoint may keep either of these in its template or in its tokenizer's class.
 CONVENTIONS = {
     "BOS": "It belongs if the chat template starts with it, as Gemma's does; see tokenizer.ggml.add_bos_token.",
@@ -35,8 +39,12 @@ def first_difference(a: Sequence, b: Sequence) -> TokenDifference | None:
     return next((TokenDifference(position, x, y) for position, (x, y) in pairs if x != y), None)
 
 
+def shared_length(a: Sequence, b: Sequence) -> int:
+    return difference.position if (difference := first_difference(a, b)) else len(a)
+
+
 def diverging(a: str, b: str) -> str:
-    at = difference.position if (difference := first_difference(a, b)) else len(a)
+    at = shared_length(a, b)
     return f"{a[at : at + QUOTED]!r} against {b[at : at + QUOTED]!r}, from character {at}"
 
 
@@ -71,6 +79,22 @@ def likely_variables() -> list[dict[str, Any]]:
     """Returns what a sound server may give a template beside the messages, least first."""
     dates = [{}, {"date_string": f"{date.today():%d %b %Y}"}]
     return [template_variables(enable, dated) for dated in dates for enable in (None, True, False)]
+
+
+def chat_texts(tokenizer: Tokenizer, messages: Messages, settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The texts that sound servers may write for a chat, under any of these variables. The workbench's own is first."""
+    texts = [tokenizer.render_chat(messages, **settings[0])]
+    distinct = {
+        repr(dialect.handed(tokenizer.chat_template or "", messages, variables)): (dialect, variables)
+        for variables in settings
+        for dialect in tokenizer.dialect.kindred()
+    }
+    for dialect, variables in distinct.values():
+        with suppress(WorkbenchError):  # such a server could not serve this template
+            texts.append(replace(tokenizer, dialect=dialect).render_chat(messages, **variables))
+    if MARKED_SAFE.search(tokenizer.chat_template or ""):
+        texts += [html.unescape(text) for text in texts]
+    return list(dict.fromkeys(texts))
 
 
 def readings(tokenizer: Tokenizer, text: str, chat: bool) -> list[list[int]]:

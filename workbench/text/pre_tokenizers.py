@@ -10,6 +10,7 @@ class PreTokenizer(NamedTuple):
     whole_words: bool = False  # a word that is a token is taken as it is, with no merging
     bos: bool = False  # for a file without add_bos_token
     nfc: bool = False  # accents are composed first, in a file that is older than the key normalizer.nfc
+    may_compose: bool = False  # a checkpoint's tokenizer may do that, though its file does not say so
 
     def split(self, text: str) -> list[str]:
         words = [text]
@@ -53,10 +54,10 @@ PRE_TOKENIZERS = {
     ),
     **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer((TRIPLE_DIGITS,))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((SINGLE_DIGITS,), nfc=True)),
-    "qwen35": PreTokenizer((WITH_MARKS,)),
+    "qwen35": PreTokenizer((WITH_MARKS,), may_compose=True),
     **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((TEKKEN,), whole_words=True, bos=True)),
     "gpt-4o": PreTokenizer((O200K,), whole_words=True),
-    "seed-coder": PreTokenizer((SEED_CODER,)),
+    "seed-coder": PreTokenizer((SEED_CODER,), may_compose=True),
     "deepseek-llm": PreTokenizer((r"[\r\n]", DEEPSEEK_WORD, DEEPSEEK_SIGNS, r"\s+$", DEEPSEEK_ASIAN, r"\p{N}+")),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_ASIAN, r"\p{N}")),
 }

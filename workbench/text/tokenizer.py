@@ -16,7 +16,8 @@ from workbench.files.families import tokenizer_defaults
 from workbench.files.publishers import adapted
 from workbench.files.settings import Setting, Settings
 from workbench.files.source import DEFAULT_SOURCE, Source
-from workbench.text.chat import as_turn, render_template
+from workbench.text.chat import render_template
+from workbench.text.dialect import Dialect
 from workbench.text.merging import bpe_ids, sentencepiece_ids
 from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS, PreTokenizer
 from workbench.text.vocabulary import Vocabulary, read_vocabulary
@@ -48,11 +49,13 @@ class Tokenizer:
     nfc: bool = False
     match_specials: bool = True
     prefix_after_specials: bool = True  # otherwise only the very start of a text gets the space
+    doubles_space: bool = True  # otherwise a text that starts with a space gets none, as in some checkpoints
     suppressed_ids: tuple[int, ...] = ()  # never to be generated
     stripping_ids: frozenset[int] = frozenset()  # these take in the white space that follows them
     always_chat: bool = False  # a raw prompt is put in the chat template too
     ranked_merges: bool = True  # otherwise the leftmost pair that can merge does
     misprint: Callable[[bytes], bytes] | None = None  # what becomes of each token's bytes as they are printed
+    dialect: Dialect = Dialect()  # noqa: RUF009 (it is a tuple)
 
     def __len__(self) -> int:
         return len(self.vocabulary.tokens)
@@ -82,7 +85,7 @@ class Tokenizer:
                 ids += bpe_ids(part, self.vocabulary, PRE_TOKENIZERS[self.pre_tokenizer], self.ranked_merges)
             else:
                 prefixed = self.space_prefix and (index == 0 or self.prefix_after_specials)
-                part = f" {part}" if prefixed else part
+                part = f" {part}" if prefixed and (self.doubles_space or part[0] != " ") else part
                 ids += sentencepiece_ids(part, self.vocabulary, self.unknown_id, self.ranked_merges)
         count = self.leading_bos if add_bos is None else int(add_bos)
         if not count or self.bos_id is None:
@@ -129,8 +132,8 @@ class Tokenizer:
             raise WorkbenchError("This file has no chat template. Give it a raw prompt, without chat.")
         bos, eos = ("" if id is None else self.vocabulary.tokens[id] for id in (self.bos_id, self.eos_id))
         given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        turns = [as_turn(message, self.chat_template) for message in given]
-        variables.update(messages=turns, add_generation_prompt=add_generation_prompt, bos_token=bos, eos_token=eos)
+        variables = self.dialect.handed(self.chat_template, given, variables)
+        variables.update(add_generation_prompt=add_generation_prompt, bos_token=bos, eos_token=eos)
         text = render_template(self.chat_template, variables)
         return text.removeprefix(bos) if self.leading_bos and self.prefix_after_specials else text
 

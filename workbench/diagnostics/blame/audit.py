@@ -13,7 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import FaultSpec
 from workbench.model import Model
-from workbench.numerics.tokens import diverging, is_among, readings
+from workbench.numerics.tokens import diverging, is_among
 from workbench.result import Skipped
 from workbench.text.tokenizer import Tokenizer
 
@@ -42,7 +42,10 @@ def output_conflict(sample: Sample, tokenizer: Tokenizer) -> str | None:
 
 def tokenized_alike(sample: Sample, tokenizer: Tokenizer) -> bool:
     """Whether this tokenizer gives what the engine says of its prompt."""
-    return is_among(readings(tokenizer, sample.text(tokenizer), sample.chat), sample.prompt_ids, sample.prompt_tokens)
+    try:
+        return is_among(sample.readings(tokenizer), sample.prompt_ids, sample.prompt_tokens)
+    except WorkbenchError:  # under a fault, the template may fail
+        return False
 
 
 def rewritten_chat(sample: Sample, tokenizer: Tokenizer) -> bool:
@@ -50,12 +53,12 @@ def rewritten_chat(sample: Sample, tokenizer: Tokenizer) -> bool:
     if not (sample.chat and sample.prompt_ids):
         return False
     try:
-        ids = tokenizer.encode(sample.text(tokenizer))
+        sound = sample.readings(tokenizer)
     except WorkbenchError:  # the file has no template for these messages
         return True
-    theirs, ours = tokenizer.decode(sample.prompt_ids, special=True), tokenizer.decode(ids, special=True)
     bos = tokenizer.decode([] if tokenizer.bos_id is None else [tokenizer.bos_id], special=True)
-    return theirs.replace(bos, "").split() != ours.replace(bos, "").split()
+    theirs, *ours = (tokenizer.decode(ids, True).replace(bos, "").split() for ids in [sample.prompt_ids, *sound])
+    return theirs not in ours
 
 
 def broken_reference(model: Model, routes: Routes) -> Iterator[Skipped]:

@@ -188,9 +188,10 @@ def advance(model: Model, followers: Sequence[Follower]) -> None:
 def completed(sample: Sample, model: Model) -> Sample:
     """With the ids of its log-probabilities, if those account for all of its text, and the text of its ids."""
     tokenizer = model.tokenizer
-    if sample.chat and sample.prompt_tokens and not (sample.prompt_ids or tokenizer.template_has_bos):
-        bare = tokenizer.encode(sample.text(tokenizer), add_bos=False)
-        sample = replace(sample, prompt_ids=bare) if len(bare) == sample.prompt_tokens else sample
+    if sample.chat and sample.prompt_tokens and not sample.prompt_ids:  # the count tells how the engine wrote the chat
+        own, *others = sample.readings(tokenizer)
+        if len(own) != sample.prompt_tokens:
+            sample = replace(sample, prompt_ids=next((ids for ids in others if len(ids) == sample.prompt_tokens), None))
     ids = [entry.id for entry in sample.entries if entry.id is not None]
     if not sample.ids and ids and all(0 <= id < len(tokenizer) for id in ids):
         texts = (tokenizer.decode(ids, special).strip() for special in (False, True))

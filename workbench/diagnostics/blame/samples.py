@@ -14,8 +14,9 @@ from workbench.arguments import PathLike, unwrapped
 from workbench.display.document import some
 from workbench.errors import WorkbenchError
 from workbench.files.source import decode_text, read_text
-from workbench.runners.runner import start_of
+from workbench.numerics.tokens import chat_texts, readings
 from workbench.runners.replies import MALFORMED, Token, read_logprobs
+from workbench.runners.runner import start_of
 from workbench.text.tokenizer import Tokenizer
 
 Samples = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]  # each is checked as it is read
@@ -31,6 +32,7 @@ class Written(BaseModel, strict=True, extra="allow"):
     output: str | None = Field(None, description="text")
     chat: bool | None = Field(None, description="true or false")
     chat_template_kwargs: Mapping[str, Any] | None = Field(None, description="an object of the template's variables")
+    tools: list[Mapping] | None = Field(None, description="a list of tools, as in the request")
     temperature: float | None = Field(None, ge=0, allow_inf_nan=False, description="a number, 0 or more")
     prompt_ids: list[int] | None = Field(None, description="a list of token ids")
     prompt_tokens: int | None = Field(None, description="a count")
@@ -61,6 +63,13 @@ class Sample:
         """The prompt as the tokenizer is to be given it."""
         templated = self.chat or tokenizer.always_chat
         return tokenizer.render_chat(self.prompt, **self.variables or {}) if templated else str(self.prompt)
+
+    def readings(self, tokenizer: Tokenizer) -> list[list[int]]:
+        """The ids that a sound engine may make of the prompt, the workbench's own first."""
+        texts = [self.text(tokenizer)]
+        if isinstance(self.prompt, list):
+            texts = chat_texts(tokenizer, self.prompt, [self.variables or {}])
+        return [ids for text in texts for ids in readings(tokenizer, text, self.chat)]
 
 
 def is_samples(given: Any) -> bool:
@@ -103,9 +112,10 @@ def read_sample(record: Any) -> Sample:
         entries = tuple(read_logprobs(given.logprobs))
     except MALFORMED:
         raise WorkbenchError('"logprobs" must be a list of numbers, or a server\'s logprobs object') from None
+    variables = {**(given.chat_template_kwargs or {}), **({"tools": given.tools} if given.tools else {})}
     return Sample(
         prompt, given.output or "", given.chat or isinstance(prompt, list), given.temperature, prompt_ids or None,
-        ids or None, entries, given.finish_reason == "stop", given.chat_template_kwargs, given.prompt_tokens, unknown,
+        ids or None, entries, given.finish_reason == "stop", variables, given.prompt_tokens, unknown,
         given.finish_reason == "length",
     )  # fmt: skip
 

@@ -31,7 +31,7 @@ SCORES = ("Q", "K", "RoPE", "the softmax", "the mask", Suspect("the recurrent la
 # fmt: off
 STAGES = {
     "history": Stage("requests after others", [
-        "how the prefix cache matches, copies and evicts its blocks", "the positions and the mask after a cached prefix",
+        "how the prefix cache matches, copies and evicts its blocks", "positions and the mask after a cached prefix",
         "what a slot keeps of its last request",
         Suspect("the recurrent state's reset and its snapshots", RECURRENCE),
         Suspect("cached blocks that have left the sliding window", SLIDING_WINDOW), SPECULATION,
@@ -59,8 +59,8 @@ STAGES = {
         "anything else that is computed over a whole chunk",
     ]),
     "attention": Stage("short prompts", [
-        "Q and K with their norms and row order", "RoPE", "the scores' scale, mask and softmax", "the grouping of heads",
-        Suspect("the recurrent layers' convolution, decay and state", RECURRENCE),
+        "Q and K with their norms and row order", "RoPE", "the scores' scale, mask and softmax",
+        "the grouping of heads", Suspect("the recurrent layers' convolution, decay and state", RECURRENCE),
     ], EACH_TOKEN),
     "cache": Stage("a short text in chunks", [
         "the positions of later chunks", "the cache's writes, reads and reset", "the kernels for one token",
