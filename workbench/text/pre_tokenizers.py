@@ -11,6 +11,7 @@ class PreTokenizer(NamedTuple):
     bos: bool = False  # for a file without add_bos_token
     nfc: bool = False  # accents are composed first, in a file that is older than the key normalizer.nfc
     may_compose: bool = False  # a checkpoint's tokenizer may do that, though its file does not say so
+    rebuilt_as: str | None = None  # the pre-tokenizer that transformers' class for the checkpoint puts in its place
 
     def split(self, text: str) -> list[str]:
         words = [text]
@@ -48,7 +49,7 @@ DEFAULT, LLAMA_BPE = "default", "llama-bpe"
 PRE_TOKENIZERS = {
     DEFAULT: PreTokenizer((r"[\p{P}\$\+<=>\^\~\|]+", GPT2, r"\p{N}+", r"[0-9][0-9][0-9]")),
     "gpt-2": PreTokenizer((GPT2,)),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), PreTokenizer((r"\p{N}", GPT2))),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), PreTokenizer((r"\p{N}", GPT2), rebuilt_as="gpt-2")),
     **dict.fromkeys(
         (LLAMA_BPE, "llama3", "llama-v3", "falcon3"), PreTokenizer((TRIPLE_DIGITS,), whole_words=True, bos=True)
     ),

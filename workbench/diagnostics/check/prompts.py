@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from workbench.diagnostics.probes import probe
 from workbench.errors import WorkbenchError
 from workbench.numerics.tokens import chat_texts, likely_variables, readings
-from workbench.text.pre_tokenizers import PRE_TOKENIZERS
+from workbench.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from workbench.text.tokenizer import Tokenizer
 
 Prompt = str | dict[str, Any]  # a text, or the fields of a chat request
@@ -97,10 +97,16 @@ def label(name: str, prompt: Prompt) -> str:
 
 
 def sound_tokenizers(tokenizer: Tokenizer) -> Iterator[Tokenizer]:
-    """llama.cpp composes no accents, and a checkpoint's tokenizer may put no space after a special token."""
+    """llama.cpp and transformers differ in composing accents, and in the spaces by digits and special tokens."""
+    if tokenizer.stripping_ids:
+        yield tokenizer
+        tokenizer = replace(tokenizer, stripping_ids=frozenset())
     yield tokenizer
-    if tokenizer.nfc or (tokenizer.pre_tokenizer and PRE_TOKENIZERS[tokenizer.pre_tokenizer].may_compose):
+    rules = PRE_TOKENIZERS.get(tokenizer.pre_tokenizer or "", PreTokenizer(()))
+    if tokenizer.nfc or rules.may_compose:
         yield replace(tokenizer, nfc=not tokenizer.nfc)
+    if rules.rebuilt_as:
+        yield replace(tokenizer, pre_tokenizer=rules.rebuilt_as)
     if tokenizer.space_prefix:
         yield replace(tokenizer, prefix_after_specials=not tokenizer.prefix_after_specials)
         yield from (replace(tokenizer, prefix_after_specials=each, doubles_space=False) for each in (True, False))
