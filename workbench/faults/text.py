@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.engine.parts import Parts
 from workbench.faults.fault import GITHUB, LLAMA_CPP, Fault
-from workbench.text.dialect import REASONING
+from workbench.text.handover import REASONING
 from workbench.text.pre_tokenizers import DEFAULT
 from workbench.text.vocabulary import MESSAGE_END
 
@@ -37,11 +37,11 @@ def misprinting(misprint: Callable[[bytes], bytes]) -> Callable[[Parts], Parts]:
 
 
 def handing(**mistake: Any) -> Callable[[Parts], Parts]:
-    return lambda parts: parts.with_tokenizer(dialect=parts.tokenizer.dialect._replace(**mistake))
+    return lambda parts: parts.with_tokenizer(handover=parts.tokenizer.handover._replace(**mistake))
 
 
 def dropping(*names: str) -> Callable[[Parts], Parts]:
-    return lambda parts: handing(dropped=parts.tokenizer.dialect.dropped | set(names))(parts)
+    return lambda parts: handing(dropped=parts.tokenizer.handover.dropped | set(names))(parts)
 
 
 def template_with(word: str) -> tuple[str, Callable[[Parts], bool]]:

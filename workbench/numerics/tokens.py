@@ -85,13 +85,13 @@ def chat_texts(tokenizer: Tokenizer, messages: Messages, settings: Sequence[Mapp
     """The texts that sound servers may write for a chat, under any of these variables. The workbench's own is first."""
     texts = [tokenizer.render_chat(messages, **settings[0])]
     distinct = {
-        repr(dialect.handed(tokenizer.chat_template or "", messages, variables)): (dialect, variables)
+        repr(handover.handed(tokenizer.chat_template or "", messages, variables)): (handover, variables)
         for variables in settings
-        for dialect in tokenizer.dialect.kindred()
+        for handover in tokenizer.handover.kindred()
     }
-    for dialect, variables in distinct.values():
+    for handover, variables in distinct.values():
         with suppress(WorkbenchError):  # such a server could not serve this template
-            texts.append(replace(tokenizer, dialect=dialect).render_chat(messages, **variables))
+            texts.append(replace(tokenizer, handover=handover).render_chat(messages, **variables))
     if MARKED_SAFE.search(tokenizer.chat_template or ""):
         texts += [html.unescape(text) for text in texts]
     return list(dict.fromkeys(texts))

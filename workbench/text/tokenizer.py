@@ -17,7 +17,7 @@ from workbench.files.publishers import adapted
 from workbench.files.settings import Setting, Settings
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.text.chat import render_template
-from workbench.text.dialect import Dialect
+from workbench.text.handover import Handover
 from workbench.text.merging import bpe_ids, sentencepiece_ids
 from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS, PreTokenizer
 from workbench.text.vocabulary import Vocabulary, read_vocabulary
@@ -55,7 +55,7 @@ class Tokenizer:
     always_chat: bool = False  # a raw prompt is put in the chat template too
     ranked_merges: bool = True  # otherwise the leftmost pair that can merge does
     misprint: Callable[[bytes], bytes] | None = None  # what becomes of each token's bytes as they are printed
-    dialect: Dialect = Dialect()  # noqa: RUF009 (it is a tuple)
+    handover: Handover = Handover()  # noqa: RUF009 (it is a tuple)
 
     def __len__(self) -> int:
         return len(self.vocabulary.tokens)
@@ -132,7 +132,7 @@ class Tokenizer:
             raise WorkbenchError("This file has no chat template. Give it a raw prompt, without chat.")
         bos, eos = ("" if id is None else self.vocabulary.tokens[id] for id in (self.bos_id, self.eos_id))
         given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        variables = self.dialect.handed(self.chat_template, given, variables)
+        variables = self.handover.handed(self.chat_template, given, variables)
         variables.update(add_generation_prompt=add_generation_prompt, bos_token=bos, eos_token=eos)
         text = render_template(self.chat_template, variables)
         return text.removeprefix(bos) if self.leading_bos and self.prefix_after_specials else text

@@ -14,7 +14,7 @@ REASONING = ("reasoning_content", "reasoning", "thinking")  # the keys under whi
 TOOL_FORMS = ("given", "sorted", "strict_null", "strict_false")
 
 
-class Dialect(NamedTuple):
+class Handover(NamedTuple):
     """By default, only what every server does: arguments are parsed, and null content is made empty."""
 
     null_content: bool = False  # a turn of calls alone has None for its content, and not ""
@@ -27,14 +27,14 @@ class Dialect(NamedTuple):
     parses_arguments: bool = True
     dropped: frozenset[str] = frozenset()  # the roles, keys of messages and variables that the template never gets
 
-    def kindred(self) -> Iterator["Dialect"]:
+    def kindred(self) -> Iterator["Handover"]:
         """This one, and those that differ from it only as sound servers do."""
         llama_server = self._replace(reasoning_keys=REASONING)
         transformers = self._replace(always_objects=True, unset=("tools", "documents"))
         vllm = transformers._replace(in_parts=True, reasoning_keys=REASONING[:2])
-        for dialect in self, llama_server, transformers, vllm:
+        for handover in self, llama_server, transformers, vllm:
             for form in TOOL_FORMS:
-                yield from (dialect._replace(tool_form=form, null_content=null) for null in (False, True))
+                yield from (handover._replace(tool_form=form, null_content=null) for null in (False, True))
 
     def handed(self, template: str, messages: Sequence[Mapping], variables: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the template's variables, with the messages among them."""
