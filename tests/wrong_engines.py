@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import transformers as hf
 from transformers.models.llama import modeling_llama as llama
@@ -17,6 +18,7 @@ from transformers.models.llama import modeling_llama as llama
 import workbench as wb
 from workbench.runners.checkpoint import open_checkpoint
 from workbench.runners.opening import open_runner
+from workbench.runners.runner import Can, Runner
 
 BUGS = {}  # from a name to the stage that should fail, the layer if it is in one, and what makes it
 
@@ -182,6 +184,44 @@ def rope_table_too_short(model):
 @bug("long_context")
 def decode_reads_one_page(model):
     yield masking(lambda query, key, _: (key <= query) & ((key > query - 128) | (len(query) > 1)))
+
+
+def rolled(size):
+    return lambda x: x.roll(size, -1)
+
+
+def interleaved_rope():
+    """As vLLM does with is_neox_style=False: neighbours are paired, whatever the order of the rows."""
+
+    def turn(q, k, cos, sin, **_):
+        cos, sin = (x[:, None, :, : x.shape[-1] // 2].repeat_interleave(2, -1) for x in (cos, sin))
+        return [x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin for x in (q, k)]
+
+    return turn
+
+
+# A bug in one part of one layer, by the words in which the advice must name that part.
+PARTS = {
+    "V and the output projection": lambda layer: after(layer.self_attn.v_proj, rolled(layer.self_attn.head_dim)),
+    "the output projection": lambda layer: after(layer.self_attn.o_proj, lambda x: 0.5 * x),
+    "the norms": lambda layer: after(layer.post_attention_layernorm, lambda x: 1.3 * x),
+    "the feed-forward network": lambda layer: after(layer.mlp.up_proj, lambda x: 0.5 * x),
+    "Q": lambda layer: after(layer.self_attn.q_proj, lambda x: 8 * x),
+    "K": lambda layer: after(layer.self_attn.k_proj, rolled(layer.self_attn.head_dim)),
+}
+
+
+class TopTwenty(Runner):
+    """An engine as a server shows it: the log-probabilities of the likeliest tokens, after each chunk."""
+
+    can, name = Can.LOGITS | Can.LIVE | Can.TOP_K_ONLY, "a server"
+
+    def __init__(self, model):
+        self.engine = open_runner(model)
+
+    def logits(self, chunks):
+        rows = self.engine.logits(chunks)[np.cumsum(list(map(len, chunks))) - 1].log_softmax(1)
+        return rows.masked_fill(rows < rows.topk(20).values[:, -1:], -torch.inf)
 
 
 def missed(model, source):

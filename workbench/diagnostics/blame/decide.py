@@ -11,6 +11,7 @@ from workbench.diagnostics.blame.replay import Routes
 from workbench.diagnostics.blame.score import QUIET, Evidence, likeliest_temperature
 from workbench.diagnostics.blame.trials import FORETOLD, OPENING, Trials
 from workbench.display.progress import progress
+from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import FaultSpec
 from workbench.numerics.search import HEALTHY, Hypothesis, name_of, shape_of, size_of
 from workbench.numerics.tolerance import MARGIN
@@ -50,9 +51,13 @@ def simplest_that_fit(trials: Trials, finalists: Sequence[Hypothesis]) -> list[H
 
 
 def credible(trials: Trials, hypothesis: Hypothesis) -> bool:
-    """Out of hundreds with a scope, some come near to any bug, so those get no allowance for luck."""
+    """Out of hundreds with a scope, some come near to any bug, so those get no allowance for luck.
+
+    The variants of a fault that takes no value are few, and count as faults of their own.
+    """
     evidence = trials.evidence(hypothesis)
-    return evidence.clean if any(spec.scope for spec in hypothesis) else evidence.fits
+    scoped = [s for s in hypothesis if s.scope and (s.value or s.scope not in FAULTS[s.fault].variants)]
+    return evidence.clean if scoped else evidence.fits
 
 
 def rivals(trials: Trials, best: Hypothesis) -> list[Hypothesis]:
