@@ -137,6 +137,8 @@ def joined(replayed: Answer, named: list[str], conflicts: list[str], audited: li
     """The verdict and its faults, from the replay and the audit together."""
     if replayed == "healthy" and conflicts:
         return BY_COUNT.get(len(audited), "ambiguous"), audited
+    if replayed == "ambiguous" and len(audited) == 1 and audited[0] in named:  # the prompt's tokens break the tie
+        return "fault", audited
     return replayed, list(dict.fromkeys(named + (audited if replayed == "fault" and len(audited) == 1 else [])))
 
 

@@ -4,7 +4,6 @@ Few servers tell their ids. Their count of tokens tells something, and the rest 
 prompt against their own answer to the right ids.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -24,11 +23,9 @@ from workbench.runners.server import NO_PENALTIES, Server
 from workbench.text.tokenizer import Tokenizer
 
 SHRINKING = 30  # texts that are tried, each of which takes a request or two
-NEEDS_A_FLAG = re.compile(r"requires --\w")  # llama-server says so with HTTP 500
 DATED = "It writes today's date, so give the GGUF in place of the baseline."
 UNCOUNTED = "The server tells neither its ids nor their number."
 MISCOUNTED = "The server takes no ids, and its count is not the file's even for one word, so that tells nothing."
-OWN_SWITCH = "ollama has a switch of its own, and takes no variables for the template."
 
 
 class Failure(NamedTuple):
@@ -131,24 +128,25 @@ class Reader:
 
     def answered(self, name: str, prompt: Prompt, sound: list[list[int]]) -> Asked | None:
         """None, with the reason among those that were skipped, unless there is an answer that can be judged."""
-        gap = Skipped(f"the {stage_of(prompt)}", MISCOUNTED)
-        if "chat_template_kwargs" in self.server.dialect.lacks and name == THINKING:
-            gap = Skipped(label(name, prompt), OWN_SWITCH)
-        elif self.counts_truly or (self.server.dialect.templates_text and not isinstance(prompt, str)):
-            try:
-                made = self.ask(prompt)
-            except Refused as refusal:
-                broke = refusal.failed and not NEEDS_A_FLAG.search(str(refusal))
-                gap = Skipped(label(name, prompt), str(refusal), essential=broke)
-            else:
-                by_count = self.tolerance is None and not made.prompt[0]
-                if by_count and not made.prompt[1]:
-                    gap = Skipped(gap.check, UNCOUNTED)
-                elif by_count and prompt == TEXTS["a word"] and not is_among(sound, *made.prompt):
-                    self.counts_truly = False
-                else:
-                    return Asked(name, prompt, sound, made)
-        self.skipped += [] if gap in self.skipped else [gap]
+        stage, dialect = stage_of(prompt), self.server.dialect
+        if name == THINKING and "chat_template_kwargs" in dialect.lacks:
+            return self.skip(label(name, prompt), f"{dialect.name} takes no variables for the template.")
+        if not self.counts_truly:
+            return self.skip(f"the {stage}", MISCOUNTED)
+        try:
+            made = self.ask(prompt)
+        except Refused as refusal:
+            return self.skip(label(name, prompt), str(refusal), refusal.failed)
+        if self.tolerance is None and not any(made.prompt):
+            return self.skip(f"the {stage}", UNCOUNTED)
+        if self.tolerance is None and prompt == TEXTS["a word"] and not is_among(sound, *made.prompt):
+            self.counts_truly = False
+            return self.skip(f"the {stage}", MISCOUNTED)
+        return Asked(name, prompt, sound, made)
+
+    def skip(self, what: str, why: str, essential: bool = False) -> Asked | None:
+        if (gap := Skipped(what, why, essential=essential)) not in self.skipped:
+            self.skipped.append(gap)
         return None
 
     def explaining(self, answered: Sequence[Asked]) -> dict[str, Tokenizer]:
