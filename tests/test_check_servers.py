@@ -35,9 +35,13 @@ def server(model, logprobs=True):
             entry(id, row) | {"top_logprobs": [entry(top, row) for top in row.topk(20).indices.tolist()]}
             for id, row in zip(made.ids or [int(rows.argmax())], rows, strict=True)
         ]
-        choice = {"text": made.text, "message": {"content": made.text}, "finish_reason": made.stop_reason}
+        stops = [asked["stop"]] if isinstance(asked.get("stop"), str) else asked.get("stop", [])
+        end = min((made.text.index(stop) for stop in stops if stop in made.text), default=None)
+        text, finish = made.text[:end], made.stop_reason if end is None else "stop"
+        choice = {"text": text, "message": {"content": text}, "finish_reason": finish}
         choice |= {"logprobs": {"content": content}} if logprobs else {}
-        return 200, json.dumps({"choices": [choice], "usage": {"prompt_tokens": len(made.prompt_ids)}}).encode(), {}
+        usage = {"prompt_tokens": len(made.prompt_ids), "prompt_tokens_details": {"cached_tokens": 0}}
+        return 200, json.dumps({"choices": [choice], "usage": usage}).encode(), {}
 
     return answer
 
@@ -45,8 +49,9 @@ def server(model, logprobs=True):
 def test_a_sound_server_passes_every_stage_that_it_can_show(gemma2):
     with serve(server(gemma2)) as url:
         result = wb.check(gemma2, url, context=CONTEXT)
-    assert result.ok and list(result.table["stage"]) == [
-        "tokenizer", "template", "single_token", "attention", "cache", "long_context", "sampler", "detokenizer",
+    assert result.ok and result._passed == [
+        "history", "request", "batch", "tokenizer", "template", "single_token", "attention", "cache", "long_context",
+        "sampler", "detokenizer",
     ]  # fmt: skip
 
 

@@ -147,7 +147,10 @@ def blame(
 
 @app.command()
 def check(
-    source: Annotated[str, Argument(help="A GGUF source, a checkpoint's folder, hf:owner/repo, or a saved baseline.")],
+    source: Annotated[
+        str | None,
+        Argument(help="A GGUF source, a checkpoint's folder, hf:owner/repo, or a saved baseline. A server needs none."),
+    ] = None,
     engine: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION", help="A function from chunks of ids to logits.")
     ] = None,
@@ -155,6 +158,9 @@ def check(
     answers: Annotated[Path | None, Option(metavar="FILE", help="An engine's logits for the saved probes.")] = None,
     save_probes: Annotated[Path | None, Option(metavar="OUT", help="Write the probes, for --answers.")] = None,
     save_baseline: Annotated[Path | None, Option(metavar="OUT", help="Write a small SOURCE for later checks.")] = None,
+    save_script: Annotated[
+        Path | None, Option(metavar="OUT", help="If a server's answers disagree, write a script that shows it.")
+    ] = None,
     precision: Arithmetic = None,
     context: Annotated[int | None, Option(help="The length of the longest probe, in tokens.")] = None,
     served_model: ServedModel = None,
@@ -165,20 +171,27 @@ def check(
 ) -> None:
     """Probe a running engine for the first stage that fails."""
     from workbench.diagnostics.check.baseline import BASELINE
+    from workbench.diagnostics.check.experiments.script import SCRIPT
     from workbench.diagnostics.check.result import PROBES
     from workbench.runners.function import imported
 
     given = [each for each in (engine, endpoint, answers) if each is not None]
     if given[1:] or not (given or save_probes or save_baseline):
         raise WorkbenchError("Give one of --engine, --endpoint and --answers, or --save-probes or --save-baseline.")
+    if source is None and (not endpoint or save_probes or save_baseline):
+        raise WorkbenchError("Give a SOURCE. Only --endpoint can do without one.")
+    if save_script and not endpoint:
+        raise WorkbenchError("--save-script is for a server. Give --endpoint too.")
     probes_to = save_probes and output_path(save_probes, PROBES, [source, answers])
     baseline_to = save_baseline and output_path(save_baseline, BASELINE, [source, answers, probes_to])
+    script_to = save_script and output_path(save_script, SCRIPT, [source, probes_to, baseline_to])
     with redirect_stdout(sys.stderr):  # what an engine prints is no part of the result
         asked = (answers or endpoint) if engine is None else imported(engine)
         checked = wb.check(
             source, asked, precision, context=context, served_model=served_model, timeout=timeout, backend=backend
         )
-    for path, save in (probes_to, checked.save_probes), (baseline_to, checked.save_baseline):
+    saves = [(probes_to, checked.save_probes), (baseline_to, checked.save_baseline)]
+    for path, save in [*saves, (script_to if checked.script else None, checked.save_script)]:
         if path:
             save(path)
             print(f"Wrote {path}.", file=sys.stderr)

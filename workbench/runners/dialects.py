@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 TOP = 20  # the most log-probabilities for one token that OpenAI's interface allows
 STOP_INSIDE_A_TOKEN = "stop inside a token"
+LAST_FLUSH = "a stream's last flush"  # of the text that it held back, as the start of a stop string
 
 
 class Route(NamedTuple):
@@ -25,12 +26,11 @@ class Dialect(NamedTuple):
 
 # llama-server, vLLM and SGLang ignore each other's fields, so one request suits them all.
 COMMON = Dialect()
+LLAMA_SERVER = Dialect("llama-server", sign="predicted_per_token_ms", lacks=frozenset([LAST_FLUSH]))
 OLLAMA = Dialect(
     "ollama",
     sign="fp_ollama",
-    lacks=frozenset(
-        ["top_k", "min_p", "n", "logit_bias", "max_completion_tokens", "tool_choice", "chat_template_kwargs"]
-    ),
+    lacks=frozenset(["top_k", "min_p", "n", "logit_bias", "repeat_penalty", "tool_choice", "chat_template_kwargs"]),
     templates_text=True,
     rendering=Route(
         "v1/chat/completions", {"_debug_render_only": True, "max_tokens": 1}, ("_debug_info", "rendered_template")
@@ -47,7 +47,7 @@ MLX = Dialect(
 
 
 def dialect_of(answer: str) -> Dialect:
-    return next(dialect for dialect in (OLLAMA, MLX, COMMON) if dialect.sign in answer)
+    return next(dialect for dialect in (OLLAMA, MLX, LLAMA_SERVER, COMMON) if dialect.sign in answer)
 
 
 def penalties(repetition: float) -> dict[str, Any]:

@@ -2,13 +2,17 @@
 
 import http.client
 import json
+import math
 import os
+import re
 import threading
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 
@@ -18,6 +22,8 @@ KEY_VARIABLE = "WORKBENCH_API_KEY"  # never OPENAI_API_KEY: that holds a key to 
 LONGEST_REPLY = 16 << 20  # bytes. With log-probabilities, 48 tokens take about 20 KB.
 BUSY = (429, 503)
 FIRST_PAUSE = 0.5  # seconds, doubled for each retry, unless the server names a time
+SILENCE = 2.5  # timeouts with no reply, after which a server is asked no more
+NEEDS_A_FLAG = re.compile(r"requires --\w")  # llama-server says so with HTTP 500
 
 
 class Refused(WorkbenchError):
@@ -26,7 +32,7 @@ class Refused(WorkbenchError):
     def __init__(self, message: str, status: int = HTTPStatus.OK) -> None:
         super().__init__(message)
         # It broke on the request, where a refusal only shows what it does not offer. That may be the very bug.
-        self.failed = status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
+        self.failed = status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED and not NEEDS_A_FLAG.search(message)
 
 
 class Unanswered(WorkbenchError):
@@ -49,26 +55,48 @@ class Client:
         path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
         self.root, self.timeout = f"{parts.scheme}://{parts.netloc}{path}", timeout
         self.key = os.environ.get(KEY_VARIABLE, "").strip()
+        self.failures: list[str] = []  # each time that it broke or gave no reply, whoever caught that
+        self.silent_since = math.inf
 
     def hidden(self, text: object) -> str:
         """Some servers quote a key that they refuse."""
         return " ".join((str(text).replace(self.key, "[key]") if self.key else str(text)).split())[:300]
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        return self.parsed(path, self.fetch(path, body))
+        with self.watched():
+            return self.parsed(path, self.fetch(path, body))
 
     def stream(self, path: str, body: dict[str, Any]) -> list[Any]:
         """The server-sent events of a reply."""
-        lines = self.fetch(path, body).splitlines()
-        data = [line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")]
-        events = [self.parsed(path, each) for each in data if each != b"[DONE]"]
-        if error := next((each for each in events if isinstance(each, dict) and each.get("error")), None):
-            raise Refused(f"{self.root}/{path} broke off its stream: {self.hidden(error)}", 500)
+        with self.watched():
+            lines = self.fetch(path, body).splitlines()
+            data = [line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")]
+            events = [self.parsed(path, each) for each in data if each != b"[DONE]"]
+            if error := next((each for each in events if isinstance(each, dict) and each.get("error")), None):
+                raise Refused(f"{self.root}/{path} broke off its stream: {self.hidden(error)}", 500)
+        if not events:
+            raise Refused(f"{self.root}/{path} answers a request for a stream with no events.")
         return events
 
     def abandon(self, path: str, body: dict[str, Any]) -> None:
         """Hangs up as soon as the reply begins, as a user who cancels does."""
-        self.fetch(path, body, most=1)
+        with self.watched():
+            self.fetch(path, body, most=1)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Keeps the record of failures. A server that hangs costs a few timeouts, and not one for each request."""
+        began, answered = time.monotonic(), True
+        if began - self.silent_since > SILENCE * self.timeout:
+            raise Unanswered(f"{self.root} has stopped answering. Raise the timeout, if it is only slow.")
+        try:
+            yield
+        except (Refused, Unanswered) as error:
+            self.failures += [str(error)] if error.failed else []
+            answered = isinstance(error, Refused)
+            raise
+        finally:
+            self.silent_since = math.inf if answered else min(self.silent_since, began)
 
     def parsed(self, path: str, reply: bytes) -> Any:
         try:
@@ -111,6 +139,8 @@ class Client:
                     response = refusal
                 with response:
                     body = response.read(most)
+                    if len(body) < most and getattr(response, "length", 0):
+                        raise http.client.IncompleteRead(body)
                 outcome.set_result((response.status, response.headers.get("Retry-After", ""), body))
             except Exception as error:
                 outcome.set_exception(error)

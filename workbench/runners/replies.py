@@ -27,6 +27,7 @@ class Completion(NamedTuple):
     count: int | None = None  # of the tokens that it made, by its own account
     reused: int | None = None  # of the prompt's tokens, from a cache
     others: Sequence[str] = ()  # the texts of any further choices
+    total: int | None = None  # of the prompt's tokens and its own
 
     @property
     def prompt(self) -> tuple[list[int] | None, int | None]:
@@ -111,4 +112,5 @@ def read_reply(events: Sequence[Any]) -> Completion:
         usage.get("completion_tokens"),
         (last("timings", events) or {}).get("cache_n") if reused is None else reused,  # llama-server's own field
         [joined(list(map(message_of, other)), "content") for other in others],
+        usage.get("total_tokens"),
     )

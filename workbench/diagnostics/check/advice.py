@@ -36,6 +36,14 @@ STAGES = {
         Suspect("the recurrent state's reset and its snapshots", RECURRENCE),
         Suspect("cached blocks that have left the sliding window", SLIDING_WINDOW), SPECULATION,
     ]),
+    "request": Stage("a request's options", [
+        "how a request's options reach the sampler", "the conditions for stopping", "the counts of tokens",
+        "any proxy on the way", SPECULATION,
+    ]),
+    "stream": Stage("streamed replies", [
+        "how text is held back for a broken character or a stop string", "what is flushed at the end",
+        "the parsers of thinking and of tool calls", "any proxy on the way", SPECULATION,
+    ]),
     "batch": Stage("requests at the same time", [
         "a batch's padding, mask and positions", "which slot and which blocks each request is given",
         "the kernels that are chosen by a batch's size", Suspect("each sequence's recurrent state", RECURRENCE),
@@ -75,14 +83,6 @@ STAGES = {
         "the sampler's defaults, above all its penalties", "the stop tokens", SPECULATION,
     ]),
     "detokenizer": Stage("printed text", ["how tokens' bytes are joined and decoded as UTF-8"]),
-    "stream": Stage("streamed replies", [
-        "how text is held back for a broken character or a stop string", "what is flushed at the end",
-        "the parsers of thinking and of tool calls", "any proxy on the way", SPECULATION,
-    ]),
-    "request": Stage("a request's options", [
-        "how a request's options reach the sampler", "the conditions for stopping", "the counts of tokens",
-        "any proxy on the way", SPECULATION,
-    ]),
 }
 # fmt: on
 

@@ -10,7 +10,7 @@ from workbench.diagnostics.check.fit import Fit
 from workbench.diagnostics.check.precision import infer_precision, partly_bfloat16
 from workbench.diagnostics.check.prober import LOGIT_STAGES, Prober
 from workbench.diagnostics.check.probes import Probe
-from workbench.diagnostics.check.result import Check
+from workbench.diagnostics.check.result import FAILS, NOT_CHECKED, PASSES, Check
 from workbench.display.document import Row
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
@@ -44,10 +44,11 @@ def check_logits(prober: Prober, stated: str | None) -> Check:
         prober.precision = "bfloat16"
         failing = prober.run_stages()
         shown = bool(failing)
+    lengths = [probe.length for probe in prober.answers if probe not in prober.refusals]
     checked = Check(
         baseline.about.name, prober.engine.name, failing and failing.stage, [], prober.precision,
         list(stage_rows(prober, failing)), _baseline=baseline, _curves=list(curves(prober)),
-        checked=[f"{len(prober.answers)} probes of up to {max(p.length for p in prober.answers):,} tokens"],
+        checked=[f"{len(lengths)} probes of up to {max(lengths):,} tokens"] if lengths else [],
         unchecked=list(left_out(prober, failing, shown)),
     )  # fmt: skip
     return diagnosed(checked, prober, failing) if failing else checked
@@ -59,7 +60,7 @@ def stage_rows(prober: Prober, failing: Probe | None) -> Iterator[Row]:
         if (probes := prober.asked(stage)) and not np.isnan(ratios := prober.ratios(probes)).all():
             errors, worst = np.concatenate([prober.errors(probe) for probe in probes]), np.nanargmax(ratios)
             tolerances = MARGIN * np.concatenate([prober.noise(probe) for probe in probes])
-            outcome = "fails" if failing and stage == failing.stage else "passes"
+            outcome = FAILS if failing and stage == failing.stage else PASSES if prober.is_whole(stage) else NOT_CHECKED
             row = {"worst error": float(errors[worst]), "tolerance": float(tolerances[worst])}
             yield {"stage": stage, "result": outcome} | row
 
@@ -80,10 +81,12 @@ def left_out(prober: Prober, failing: Probe | None, shown: bool) -> Iterator[Ski
     for stage in LOGIT_STAGES:
         if stage != "mask" and prober.asked(stage) and np.isnan(prober.ratios(prober.asked(stage))).all():
             yield Skipped(f"the stage {stage}", "The engine gave no log-probabilities for it.", essential=True)
-    if prober.refusal:
-        length, refusal = prober.refusal
-        yield Skipped(f"prompts of {length:,} tokens or more", str(refusal), essential=refusal.failed)
-    elif about.beyond:
+    for probe, refusal in {probe.stage: (probe, refusal) for probe, refusal in prober.refusals.items()}.values():
+        if probe.stage == "long_context":
+            yield Skipped(f"prompts of {probe.length:,} tokens or more", str(refusal), essential=refusal.failed)
+        else:
+            yield Skipped(f"the stage {probe.stage}", str(refusal), essential=True)
+    if about.beyond and not prober.refusals:
         yield Skipped(f"what lies past {about.beyond} tokens", f"The longest probe has {len(about.texts['long']):,}.")
 
 
@@ -130,7 +133,7 @@ def with_faults(checked: Check, fit: Fit) -> Check:
 
 
 def restaged(checked: Check, stage: str) -> Check:
-    rows = [{**row, "stage": stage} if row["result"] == "fails" else row for row in checked.stages]
+    rows = [{**row, "stage": stage} if row["result"] == FAILS else row for row in checked.stages]
     return replace(checked, stage=stage, stages=rows)
 
 

@@ -33,7 +33,10 @@ def infer_precision(prober: Prober) -> tuple[str, bool]:
     singles = prober.planned("single_token")
     if "float32" not in (held_in := {prober.ask(probe).held_in for probe in singles}):
         return "bfloat16" if held_in == {"bfloat16"} else "float16", True
-    if not prober.fails(prober.planned("attention"), "float32"):
+    exact = not prober.fails(prober.planned("attention"), "float32")
+    if not (prober.asked("single_token") and prober.asked("attention")):  # the server lost those replies
+        return "bfloat16", True
+    if exact:
         return "float32", True
     if not prober.fails(singles, "float32"):
         return "float16" if has_half_cache(prober) else "float32", True

@@ -1,7 +1,7 @@
 """Asks an engine the probes, finds the first stage that fails, and shrinks its probe."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from workbench.display.progress import progress
 from workbench.errors import WorkbenchError, is_full
 from workbench.numerics.tolerance import MARGIN, OUTLIER, REROUTED, TOP_K, exceeds
 from workbench.runners.function import described
-from workbench.runners.http import Refused
+from workbench.runners.http import Refused, Unanswered
 from workbench.runners.rounding import held_in
 from workbench.runners.runner import Can, Runner
 
@@ -55,12 +55,15 @@ def sparse_summary(rows: Tensor, top_k: np.ndarray, group: str, expected: np.nda
 
 
 class Prober:
-    def __init__(self, baseline: Baseline, engine: Runner) -> None:
-        self.baseline, self.engine, self.precision = baseline, engine, "float32"
+    def __init__(
+        self, baseline: Baseline, engine: Runner, tell: Callable[[str, str], object] = lambda *_: None
+    ) -> None:
+        """`tell` is given each stage that passes, as it ends."""
+        self.baseline, self.engine, self.precision, self.tell = baseline, engine, "float32", tell
         self.live, self.sparse = Can.LIVE in engine.can, Can.TOP_K_ONLY in engine.can
         engine.expect(list(map(baseline.chunks, baseline.probes)), baseline.about.vocab_size, baseline.spellings)
         self.answers: dict[Probe, Answer] = {}
-        self.refusal: tuple[int, Refused] | None = None  # the length that a server would not take, and what it said
+        self.refusals: dict[Probe, Refused | Unanswered] = {}  # a server's. Their answers are NaN, which is no error.
 
     def ask(self, probe: Probe) -> Answer:
         if probe not in self.answers:
@@ -71,6 +74,9 @@ class Prober:
         baseline, group, ends = self.baseline, group_of(probe.text), np.cumsum(probe.sizes()) - 1
         try:
             logits = self.engine.logits(baseline.chunks(probe))
+        except (Refused, Unanswered) as refusal:
+            self.refusals[probe] = refusal
+            logits = torch.full([len(ends), baseline.about.vocab_size], math.nan)
         except WorkbenchError:
             raise
         except (Exception, SystemExit) as error:  # the engine is the user's, and a crash on a later probe is a finding
@@ -120,7 +126,7 @@ class Prober:
         return [probe for probe in self.baseline.probes if probe.stage == stage]
 
     def asked(self, stage: str) -> list[Probe]:
-        return [probe for probe in self.planned(stage) if probe in self.answers]
+        return [probe for probe in self.planned(stage) if probe in self.answers and probe not in self.refusals]
 
     def failing(self, stage: str) -> Probe | None:
         """The stage's first probe that fails, if the stage does. Long ones are asked only as far as need be."""
@@ -129,12 +135,9 @@ class Prober:
             first = next((probe for probe in self.planned(stage) if self.fails([probe])), worst)
             return first if self.fails(self.planned(stage)) else None
         for probe in progress(self.planned(stage), "Asking longer probes"):
-            if not (self.refusal and probe.length >= self.refusal[0]):
-                try:
-                    if self.shows(probe):
-                        return probe
-                except Refused as refusal:
-                    self.refusal = probe.length, refusal
+            too_long = any(each.stage == stage and each.length <= probe.length for each in self.refusals)
+            if not too_long and self.shows(probe):
+                return probe
         return None
 
     def shows(self, probe: Probe) -> bool:
@@ -146,7 +149,14 @@ class Prober:
         for stage in LOGIT_STAGES:
             if probe := self.failing(stage):
                 return self.planned("single_token")[0] if stage == "attention" and self.masked_by_sink() else probe
+            if self.is_whole(stage) and not np.isnan(self.ratios(self.asked(stage))).all():
+                self.tell(stage, "passes")
         return None
+
+    def is_whole(self, stage: str) -> bool:
+        """Whether it has answers, and lost none."""
+        lost = (refusal.failed for probe, refusal in self.refusals.items() if probe.stage == stage)
+        return bool(self.asked(stage)) and not any(lost)
 
     def masked_by_sink(self) -> bool:
         """Whether lone tokens pass, and yet bear a bug's trace. Their huge activations mute the middle layers."""

@@ -1,0 +1,191 @@
+"""The requests of each experiment. `s` is the survey of the server, and `{a}` and the like are a trial's placeholders."""
+
+from collections.abc import Callable
+from typing import Any
+
+from workbench.diagnostics.check.experiments.survey import HOT, Survey, user
+from workbench.diagnostics.check.experiments.trial import Call, Trial
+from workbench.runners.dialects import STOP_INSIDE_A_TOKEN
+
+FEW, SOME = 4, 10  # tokens of an answer
+THOUGHT, CALLED = 768, 48  # tokens, for a model to finish thinking, and to call a tool
+STREAMED: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
+PARSED: dict[str, Any] = {"reasoning_format": None}  # the server takes thinking and calls out of the text, as usual
+UNRULY: dict[str, Any] = {"temperature": HOT, "seed": 3, "top_k": 30, "frequency_penalty": 2, "repetition_penalty": 2}
+UNRULY |= {"repeat_penalty": 2, "stop": ["{words}", "{inside}"]}
+BRIEF = "What is the capital of France?"
+WIDE = "東京🦒 Ωé"  # characters of two to four bytes, some of which every vocabulary splits
+CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "A forecast", "parameters": CITY}}]
+
+
+def twice(s: Survey, prompt: str | list, tokens: int, *changes: dict[str, Any], **both: Any) -> Trial:
+    """A request, and then the same with each change."""
+    later = [s.cold(prompt, **{"tokens": tokens, "name": "it"} | both | change) for change in changes]
+    return Trial([s.cold(prompt, tokens, "it", **both)], later)
+
+
+def prose(s: Survey) -> str:
+    return "{a} " + s.words(7, 46)
+
+
+def options(*changes: dict[str, Any], **both: Any) -> Callable[[Survey], Trial]:
+    return lambda s: twice(s, prose(s), SOME, *changes, **both)
+
+
+def in_chat(*changes: dict[str, Any]) -> Callable[[Survey], Trial]:
+    return lambda s: twice(s, user("{a} Tell me a story."), SOME, *changes)
+
+
+def repeated(*changes: dict[str, Any], **both: Any) -> Callable[[Survey], Trial]:
+    """After a call that fills any cache, so that the same arithmetic serves both."""
+
+    def build(s: Survey) -> Trial:
+        trial = twice(s, prose(s), SOME, *changes, **both)
+        return trial._replace(first=[s.cold(prose(s), 1), *trial.first])
+
+    return build
+
+
+def short_prefixes(s: Survey) -> Trial:
+    prompts = {name: f"{{{name}}} {s.words(9, 12 * place)}" for place, name in enumerate("abc")}
+    earlier = {"a": prompts["a"].rsplit(" ", 2)[0], "b": prompts["b"] + " and then the old man"}
+    earlier["c"] = prompts["c"].rsplit(" ", 2)[0] + " cats are"
+    second = [call for name in prompts for call in (s.warm(earlier[name], 3), s.warm(prompts[name], FEW, name))]
+    return Trial([*(s.cold(prompts[name], FEW, name) for name in prompts), *s.evicting], second)
+
+
+def whole_blocks(s: Survey) -> Trial:
+    again = s.warm(s.long, FEW, "it")
+    return Trial([s.cold(s.long, FEW, "it")], [s.warm(s.long, 1), again, s.warm(f"{s.long} and the old man", 3), again])
+
+
+def past_the_blocks(s: Survey) -> Trial:
+    prompt, most = f"{s.long} and {s.words(2)}", s.long[: s.long.rindex(" ", 0, len(s.long) * 3 // 4)]
+    again = s.warm(prompt, FEW, "it")
+    second = [s.warm(s.long, 3), again, s.warm(f"{most} cats are", 1), again]
+    return Trial([s.cold(prompt, FEW, "it"), *s.evicting], second)
+
+
+def other_openings(s: Survey) -> Trial:
+    prompts = {"a": f"{{a}} Cats purr. {s.words(24)}", "b": f"{{b}} Dogs bark. {s.words(24)}"}
+    second = [s.warm(prompts[name], FEW, name) for name in "abab"]
+    return Trial([s.cold(prompts[name], FEW, name) for name in prompts], second)
+
+
+def short_after_long(s: Survey) -> Trial:
+    prompts = {"one": "{letter}", "few": "{b} The"} if s.top else {"few": "{b} " + s.words(0)}
+    second = [s.warm(s.long, 2), *(s.warm(prompts[name], FEW, name) for name in prompts)]
+    return Trial([s.cold("{c}", 1), *(s.cold(prompts[name], FEW, name) for name in prompts)], second)
+
+
+def continued(s: Survey) -> Trial:
+    prompt, twin = (f"{opening} {s.words(30, 3)}" for opening in ("{a}", "{b}"))
+    first = [s.warm(prompt, 3), s.cold(twin + "{answer}", 1, "it"), s.warm(prompt, 3 + FEW, "it")]
+    return Trial(first, [s.warm(prompt + "{answer}", FEW, "it")])
+
+
+def next_turn(s: Survey) -> Trial:
+    question = user("{a} Name an animal.")
+    chat = [*question, {"role": "assistant", "content": "A cat."}, *user(s.words(0) or "And another?")]
+    other = [*user("{a} Name a fruit."), *chat[1:]]
+    again = s.warm(chat, FEW, "it")
+    return Trial([s.cold(chat, FEW, "it"), *s.evicting], [s.warm(question, FEW), again, s.warm(other, 1), again])
+
+
+def other_system(s: Survey) -> Trial:
+    """For a cache that is keyed by some of the messages."""
+    ours, other = (
+        [{"role": "system", "content": f"{{a}} You are a {who}."}, *user(s.words(0) or "Who are you?")]
+        for who in ("cook", "cat")
+    )
+    return Trial([s.cold(ours, FEW, "it"), *s.evicting], [s.warm(other, 2), s.warm(ours, FEW, "it")])
+
+
+def after_other_options(s: Survey) -> Trial:
+    second = [s.warm(prose(s), FEW, **UNRULY), s.warm(prose(s), SOME, "it")]
+    return Trial([s.cold(prose(s), SOME, "it")], second)
+
+
+def after_hanging_up(s: Survey) -> Trial:
+    """The wait is for a server that finishes the reply all the same, so that the two share no batch."""
+    abandoned = s.warm(prose(s).rsplit(" ", 1)[0], SOME, stream=True)._replace(hang_up=True)
+    later = s.warm(prose(s), FEW, "it")._replace(delay=round(2 * SOME * s.pace, 2))
+    return Trial([s.cold(prose(s), FEW, "it")], [abandoned, later])
+
+
+def cut(**option: float) -> Callable[[Survey], Trial]:
+    return options(option, temperature=1, seed=7)
+
+
+def brief_reply(s: Survey) -> Trial:
+    return twice(s, user(BRIEF), 2 * SOME, {})
+
+
+def brief_stream(s: Survey) -> Trial:
+    return twice(s, user(BRIEF), 2 * SOME, STREAMED)
+
+
+def thinking(s: Survey) -> Trial:
+    return twice(s, user("{a} What is 2 + 3? Be brief."), THOUGHT, STREAMED, **PARSED)
+
+
+def tool_call(s: Survey) -> Trial:
+    question = user('{a} Get the weather in Zürich and in "東京", for 2 days.')
+    return twice(s, question, CALLED + THOUGHT * bool(s.chat.thinking), STREAMED | {"top": 0}, tools=TOOLS, **PARSED)
+
+
+def wide_characters(s: Survey) -> Trial:
+    return twice(s, "{a} " + f"{WIDE}\n" * 3 + WIDE[0], SOME + FEW, STREAMED)
+
+
+def stops_in_stream(s: Survey) -> Trial:
+    stops = ["{words}"] if STOP_INSIDE_A_TOKEN in s.server.dialect.lacks else ["{words}", "{inside}"]
+    return twice(s, prose(s), SOME, *({"stop": [stop], **STREAMED} for stop in stops))
+
+
+def at_once(s: Survey, calls: list[Call], *delays: float) -> Trial:
+    """The delays are in the time that a token takes."""
+    second = [call._replace(delay=round(delay * s.pace, 3)) for call, delay in zip(calls, delays, strict=True)]
+    return Trial([*(call for call in calls if call.name), *s.evicting], second, together=True)
+
+
+def mixed_lengths(s: Survey) -> Trial:
+    """The first to come is the first to leave, and the longest prompt is in the middle."""
+    sizes = {"a": (6, 2), "b": (50, 6), "c": (1, 8), "d": (20, 4)}
+    calls = [s.cold(f"{{{name}}} {s.words(size, size)}", count, name) for name, (size, count) in sizes.items()]
+    return at_once(s, calls, 0, 0, 0, 0)
+
+
+def late_joiners(s: Survey) -> Trial:
+    sizes = {"a": (3, 14), "b": (16, 2), "c": (8, 6)}
+    calls = [s.cold(f"{{{name}}} {s.words(size, size)}", count, name) for name, (size, count) in sizes.items()]
+    return at_once(s, calls, 0, 3, 6)
+
+
+def shared_prefix(s: Survey) -> Trial:
+    prompts = {"a": f"{{a}} {s.words(20)}", "b": f"{{a}} {s.words(16)} and {s.words(2)}"}
+    first = [call for name in prompts for call in (s.cold(prompts[name], FEW, name), *s.evicting)]
+    return Trial(first, [s.warm(prompts[name], FEW, name) for name in "aba"], together=True)
+
+
+def among_other_options(s: Survey) -> Trial:
+    """Streamed too, since a stream's text may be held back in a buffer that all share."""
+    plain, stopping = s.cold(prose(s), SOME, "plain"), s.cold(prose(s), SOME, "stopping", stop=["{words}"])
+    unruly = s.cold("{b} " + s.words(5), SOME, **UNRULY, stream=True)
+    return at_once(s, [unruly, plain, stopping, unruly], 0, 0.1, 0.1, 0.2)
+
+
+def draws_in_company(s: Survey) -> Trial:
+    greedy, seeded = s.cold("{b} " + s.words(5), SOME), s.cold(prose(s), SOME, "it", temperature=HOT, seed=7)
+    return at_once(s, [greedy, seeded, s.cold("{c} The", SOME, temperature=HOT, seed=8)], 0, 0.1, 0.2)
+
+
+def streams_at_once(s: Survey) -> Trial:
+    prompts = {"a": prose(s), "b": "{b} " + s.words(5)}
+    calls = [s.cold(prompts[name], 6, name, **STREAMED) for name in prompts]
+    return at_once(s, calls, 0, 0)._replace(first=[s.cold(prompts[name], 6, name) for name in prompts])
+
+
+def with_bias(s: Survey) -> Trial:
+    return twice(s, prose(s), FEW, {"logit_bias": {str(s.known_id): 100}})

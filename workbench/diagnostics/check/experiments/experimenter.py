@@ -1,0 +1,246 @@
+"""Runs the experiments of a stage. A disagreement counts only if it comes again, and is then shrunk."""
+
+import copy
+import itertools
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.diagnostics.check.experiments import rules
+from workbench.diagnostics.check.experiments.rules import Limits, Rule
+from workbench.diagnostics.check.experiments.survey import HOT, MOST_GAP, Survey
+from workbench.diagnostics.check.experiments.table import EXPERIMENTS, Experiment
+from workbench.diagnostics.check.experiments.trial import Answer, Call, Trial, compared, play
+from workbench.display.progress import progress
+from workbench.numerics.tolerance import MARGIN
+from workbench.result import Skipped
+from workbench.runners.http import Refused, Unanswered
+
+REPLAYS, AGAIN = 3, 2  # each with new openings, and so new rounding. A disagreement must come again so often.
+AMPLIFIED = (
+    "Its answers differ, but so do its own prefill and decoding, by {:.2g} logits. Either decoding is wrong, or the "
+    "model is broken and amplifies rounding."
+)
+
+
+class Observation(NamedTuple):
+    groups: list[tuple[str, list[Answer]]]  # the answers to compare, by name
+    sent: Trial
+
+
+def as_sent(calls: list[Call], answers: list[Answer]) -> list[Call]:
+    return [call._replace(body=answer.body) for call, answer in zip(calls, answers, strict=True)]
+
+
+class Disagreement(NamedTuple):
+    experiment: Experiment
+    trial: Trial
+    rule: Rule
+    limits: Limits
+    name: str  # of the calls
+    answers: list[Answer]
+    detail: str
+    sent: Trial  # with its placeholders filled in
+
+    @property
+    def pair(self) -> tuple[Answer, Answer]:
+        """The two answers that should have agreed."""
+        a, b = self.answers[-2:]
+        return rules.resumed(a, b) if self.rule is rules.goes_on else a, b
+
+    @property
+    def calls(self) -> list[Call]:
+        return self.trial.first + self.trial.second
+
+    def within(self, logits: float) -> bool:
+        return not self.rule(Limits(logits, max(logits, self.limits.tie)), *self.answers)
+
+
+class Experimenter:
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.skipped, self.notes = list[Skipped](), list[str]()
+        self.passed, self.found = list[Experiment](), list[Disagreement]()
+        self.gaps: list[tuple[str, list[float], float]] = []  # of each pair, with its stage and tolerance
+        self.reused: list[int] = []  # of each warm prompt's tokens, where the server says
+
+    def run(self, stage: str) -> tuple[Disagreement | None, list[Skipped]]:
+        """Stops at the first that fails. Returns that, and what could not be asked."""
+        self.skipped = []
+        for experiment in progress([each for each in EXPERIMENTS if each.stage == stage], f"Checking {stage}"):
+            try:
+                if reason := next(filter(None, map(self.lack, experiment.needs)), None):
+                    self.skip(experiment, reason)
+                elif found := self.conduct(experiment):
+                    self.found.append(found)
+                    return found, self.skipped
+            except (Refused, Unanswered) as error:
+                self.skip(experiment, str(error), error.failed)
+        if stage == "history" and self.reused and not any(self.reused):
+            self.skipped.append(Skipped("a prefix cache", "The server says that it reused no prompt's tokens."))
+        return None, self.skipped
+
+    def curves(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+        """As the stages of logits have them: for each pair of answers, its steps, gaps and tolerances."""
+        for stage, gaps, tolerance in self.gaps:
+            yield stage, np.arange(len(gaps)), np.array(gaps), np.full(len(gaps), tolerance)
+
+    def skip(self, experiment: Experiment, reason: str, essential: bool = False) -> None:
+        """Those that have one reason are listed as one."""
+        for index, earlier in enumerate(self.skipped):
+            if (earlier.reason, earlier.essential) == (reason, essential):
+                self.skipped[index] = Skipped(f"{earlier.check}, {experiment.name}", reason, essential)
+                return
+        self.skipped.append(Skipped(experiment.name, reason, essential))
+
+    def lack(self, need: str) -> str | None:
+        """Why the server cannot be asked what needs this: an option, a trait, or another experiment's pass."""
+        survey, dialect = self.survey, self.survey.server.dialect
+        if need in dialect.lacks:
+            return f"{dialect.name} is known to lack {need}."
+        if need == "chat":
+            return survey.chat and None
+        if need == "raw" and (dialect.templates_text or not survey.raw):
+            return "The server puts every prompt in a chat."
+        if need == "logprobs" and not survey.top:
+            return "The server gives no log-probabilities."
+        if need == "sampling" and not survey.samples:
+            return f"The server gave its greedy text at a temperature of {HOT:g}."
+        if need == "thinking" and not survey.chat.thinking:
+            return "The server set no thinking apart."
+        if need == "ids" and survey.known_id is None:
+            return "The server tells no token's id."
+        if need in ("stop", "seed", "a streamed text") and need not in (each.name for each in self.passed):
+            return f"It needs {need} to work."
+        return None
+
+    def ask(self, call: Call) -> Answer:
+        began = time.monotonic()
+        answer = self.survey.ask(call)
+        if len(answer.text) > 15:  # enough tokens to outweigh the prompt
+            pace = (time.monotonic() - began) / call.body["max_tokens"]
+            self.survey.pace = min(pace, self.survey.pace or pace)
+        return answer
+
+    def observe(self, experiment: Experiment, trial: Trial) -> Observation:
+        """Plays a trial until its answers show what they must."""
+        for _ in range(experiment.sign.tries):
+            first, second = self.play(trial, rules.answered in experiment.rules)
+            groups = compared(trial, first, second)
+            if shown := [(name, group) for name, group in groups if group[-1].error or experiment.sign.shown(*group)]:
+                break
+        sent = trial._replace(first=as_sent(trial.first, first), second=as_sent(trial.second, second))
+        return Observation(shown, sent)
+
+    def play(self, trial: Trial, errors_count: bool) -> tuple[list[Answer], list[Answer]]:
+        """HTTP 500 may count as an answer, if the same request was answered in the first set."""
+        asked = itertools.count(1)
+
+        def ask(call: Call) -> Answer:
+            in_second = next(asked) > sum(each.times for each in trial.first)
+            try:
+                return self.ask(call)
+            except Refused as error:
+                if not (errors_count and error.failed and in_second and call.name):
+                    raise
+                return Answer(call.body, usage={}, error=str(error))
+
+        return play(trial, ask)
+
+    def disagreements(self, experiment: Experiment, trial: Trial, seen: Observation) -> Iterator[Disagreement]:
+        limits = self.survey.limits(experiment.stage)
+        for rule in experiment.rules:
+            for name, answers in seen.groups:
+                if detail := rule(limits, *answers):
+                    yield Disagreement(experiment, trial, rule, limits, name, answers, detail, seen.sent)
+
+    def again(self, found: Disagreement, trial: Trial) -> Disagreement | None:
+        """The same disagreement, in a new play of this trial."""
+        anew = self.disagreements(found.experiment, trial, self.observe(found.experiment, trial))
+        return next((each for each in anew if (each.rule, each.name) == (found.rule, found.name)), None)
+
+    def conduct(self, experiment: Experiment) -> Disagreement | None:
+        trial = experiment.build(self.survey)
+        observed = self.observe(experiment, trial)
+        if not (groups := observed.groups):
+            self.skip(experiment, experiment.sign.otherwise)
+            return None
+        if rules.same_odds in experiment.rules:
+            tolerance = self.survey.limits(experiment.stage).gap
+            self.gaps += [(experiment.stage, list(rules.gaps(*answers)), tolerance) for _, answers in groups]
+            told = [answers[-1].usage.get("cached_tokens") for _, answers in groups]
+            self.reused += [count for count in told if count is not None]
+        if not (seen := list(self.disagreements(experiment, trial, observed))):
+            self.passed.append(experiment)
+            return None
+
+        found, repeats = self.repeated(experiment, trial, seen)
+        if repeats < AGAIN:
+            self.doubt(found, repeats)
+        elif self.is_amplified_rounding(found):
+            self.skip(experiment, AMPLIFIED.format(self.survey.noise), essential=True)
+        else:
+            return self.shrunk(found)
+        return None
+
+    def repeated(self, experiment: Experiment, trial: Trial, seen: list[Disagreement]) -> tuple[Disagreement, int]:
+        """The disagreement that came again most often, and how often."""
+        repeats = dict.fromkeys(((each.rule, each.name) for each in seen), 0)
+        for left in reversed(range(REPLAYS)):
+            anew = self.disagreements(experiment, trial, self.observe(experiment, trial))
+            for key in {(each.rule, each.name) for each in anew} & repeats.keys():
+                repeats[key] += 1
+            if max(repeats.values()) == AGAIN or max(repeats.values()) + left < AGAIN:
+                break
+        found = max(seen, key=lambda each: repeats[each.rule, each.name])
+        return found, repeats[found.rule, found.name]
+
+    def doubt(self, found: Disagreement, repeats: int) -> None:
+        """Rounding has a long tail, but it breaks no request, and moves no answer by logits."""
+        story = f"{found.detail} That did not come again{' reliably' if repeats else ''}."
+        gross = found.rule is rules.same_odds and not found.within(MARGIN * MOST_GAP)
+        if gross or found.rule is rules.answered:
+            self.skip(found.experiment, story, essential=True)
+        else:
+            self.passed.append(found.experiment)
+            self.notes.append(f"In {found.experiment.stage}, {found.experiment.name}: {story}")
+
+    def is_amplified_rounding(self, found: Disagreement) -> bool:
+        """A broken cache would spoil the measure of the noise too, unless a prompt can be had cold after others."""
+        noise = MARGIN * self.survey.noise
+        if noise <= found.limits.gap or not found.within(noise):
+            return False
+        if found.experiment.stage != "history":
+            return True
+        cooled = copy.copy(self.survey)
+        cooled.cache = None
+        trial = found.experiment.build(cooled)
+        second = [each for call in trial.second for each in [*(cooled.evicting if call.name else ()), call]]
+        return not self.again(found, trial._replace(second=second))
+
+    def shrunk(self, found: Disagreement) -> Disagreement:
+        """Drops each call that the disagreement does not need. One that is needed half of the time stays."""
+
+        def without(dropped: set[int]) -> Trial:
+            kept = [(place, call) for place, call in enumerate(calls) if place not in dropped]
+            return whole._replace(
+                first=[call for place, call in kept if place < len(whole.first)],
+                second=[call for place, call in kept if place >= len(whole.first)],
+            )
+
+        whole, calls, dropped = found.trial, found.calls, set[int]()
+        others = {place for place, call in enumerate(calls) if call.name not in ("", found.name)}
+        ours = {place for place, call in enumerate(whole.first) if call.name == found.name}
+        singles = [{place} for place in reversed(range(len(calls))) if place not in ours]
+        try:
+            for group in progress([others, others & set(range(len(whole.first))), *singles], "Shrinking"):
+                trial = without(dropped | group)
+                if group <= dropped or all(call.name != found.name for call in trial.second):
+                    continue
+                if self.again(found, trial) and (smaller := self.again(found, trial)):
+                    found, dropped = smaller, dropped | group
+        except (Refused, Unanswered) as error:
+            self.skipped.append(Skipped("whether fewer requests show it", str(error)))
+        return found

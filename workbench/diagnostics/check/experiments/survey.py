@@ -1,0 +1,161 @@
+"""What a server offers and how far its rounding goes, found before any experiment, and the calls that suit it."""
+
+import math
+import statistics
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from workbench.diagnostics.check.experiments.rules import Limits, gaps, resumed, strays
+from workbench.diagnostics.check.experiments.trial import Answer, Call, Trial, play
+from workbench.diagnostics.probes import paragraphs, probe
+from workbench.runners.http import Refused, Unanswered
+from workbench.runners.replies import Completion, Token
+from workbench.runners.server import NO_PENALTIES, Request, Server
+
+TOP = 5  # log-probabilities a step. Less likely tokens add more noise than they tell.
+NEGLIGIBLE = -30.0  # a log-probability, below which all are alike
+# A server's tolerance is so many times the gap between its own prefill and decoding, within bounds. Float32 has gaps
+# of 1e-5, and 16 or 8 bits have 0.05 to 0.3. A gap of 0 shows nothing, so it gets the most.
+NOISE_MARGIN, LEAST_GAP, MOST_GAP = 30, 0.05, 0.6
+LEAST_BATCH_GAP = 0.2  # a batch may take coarser kernels than any lone request does
+LONG = 256  # tokens: a multiple of every cache's block
+EVICTING = 12  # prompts, for a cache that cannot be turned off. mlx_lm.server keeps 10.
+HOT = 2.0  # the highest temperature that OpenAI's interface allows
+PROSE = " ".join([probe("story"), probe("facts"), *paragraphs("eng")[:8]]).split()
+REFRAIN = ["one", "two", "three", "four", "five", "six", "seven"]
+
+
+def name_of(token: Token) -> str:
+    return f"token_id:{token.id}" if token.piece is None else token.piece.decode(errors="replace")
+
+
+def answer_of(body: dict[str, Any], made: Completion) -> Answer:
+    steps = [
+        (name_of(token), {name_of(each): max(NEGLIGIBLE, each.logprob) for each in (*token.top[::-1], token)})
+        for token in made.tokens
+    ]
+    ids, read = made.prompt
+    usage = {"prompt_tokens": read, "completion_tokens": made.count, "total_tokens": made.total}
+    usage |= {"cached_tokens": made.reused, "prompt_ids": ids and len(ids)}
+    told = {name: count for name, count in usage.items() if count is not None}
+    return Answer(body, made.text, made.thinking, made.calls, made.others, steps, made.finish_reason, told)
+
+
+def user(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
+
+class Survey:
+    def __init__(self, server: Server, context: int | None) -> None:
+        self.server, self.context = server, context or math.inf
+        self.cache: str | None = "{salt}"  # of the calls that are to be warm
+        self.raw, self.top = self.way_in()
+        self.pace = 0.0  # seconds for a token
+
+    def way_in(self) -> tuple[bool, int]:
+        """Whether it takes a text outside a chat, and how many log-probabilities to ask for."""
+        taken, refusals = [], []
+        for top, raw in (TOP, True), (TOP, False), (0, True), (0, False):
+            try:
+                if self.greet("Once" if raw else user("Once"), top).tokens or not top:
+                    return raw, top
+                taken.append((raw, 0))
+            except Refused as refusal:
+                refusals.append(refusal)
+        if not taken:
+            raise refusals[0]
+        return taken[0]
+
+    def greet(self, prompt: str | list, top: int) -> Completion:
+        """A server may be slow or break on its first request, while it loads or compiles, so it gets a second."""
+        with suppress(Refused, Unanswered):
+            return self.server.send(self.server.request(prompt, 2, top))
+        return self.server.send(self.server.request(prompt, 2, top))
+
+    def cold(self, prompt: str | list, tokens: int, name: str = "", **settings: Any) -> Call:
+        """A greedy call that asks for no prefix to be reused."""
+        given = prompt if self.raw or isinstance(prompt, list) else user(prompt)
+        settings = {"top": self.top, **NO_PENALTIES, "return_tokens_as_token_ids": None} | settings
+        path, body = self.server.request(given, tokens, **settings)
+        salt = {"cache_salt": "{unique}"} if "cache_salt" in body and not settings.get("cache") else {}
+        return Call(path, body | salt, name)
+
+    def warm(self, prompt: str | list, tokens: int, name: str = "", **settings: Any) -> Call:
+        return self.cold(prompt, tokens, name, cache=self.cache, **settings)
+
+    def ask(self, call: Call) -> Answer:
+        if call.hang_up:
+            self.server.client.abandon(call.path, call.body)
+            return Answer(call.body)
+        return answer_of(call.body, self.server.send(Request(call.path, call.body)))
+
+    def answers(self, *calls: Call) -> list[Answer]:
+        return play(Trial(list(calls), []), self.ask)[0]
+
+    def words(self, count: int, start: int = 0) -> str:
+        """Prose, on which any mistake moves the odds. With only the text to go by, it ends in a sure refrain."""
+        return " ".join(PROSE[start : start + count] + ([] if self.top else (REFRAIN * 3)[:-5]))
+
+    @cached_property
+    def plain(self) -> tuple[Answer, Answer]:
+        """One greedy request, twice."""
+        prompt = "{a} " + self.words(12, 18)
+        first, again = self.answers(self.cold(prompt, 12), self.cold(prompt, 1))
+        return first, again
+
+    @cached_property
+    def evicting(self) -> list[Call]:
+        """What makes a server forget, unless it has said that it reuses nothing when asked not to."""
+        obeys = self.plain[1].usage.get("cached_tokens") == 0
+        return [] if obeys else [self.cold("{number}", 1, top=0)._replace(times=EVICTING)]
+
+    @cached_property
+    def long(self) -> str:
+        """A prompt of just so many tokens that it ends with a block, if the server counts them."""
+        size = LONG if self.context > LONG + LONG // 4 else LONG // 4
+        words, count = size // 3, size + 1
+        with suppress(Refused, KeyError):  # the experiments will meet the refusal again
+            words = 15 * size // self.plain[0].usage["prompt_tokens"]
+            while count > size and words > 1:
+                count = self.answers(self.cold("{a} " + self.words(words), 1))[0].usage["prompt_tokens"]
+                words = words if count <= size else words * size // count - 2
+        return "{a}" + " a" * max(0, size - count) + f" {self.words(words)}"
+
+    @cached_property
+    def noise(self) -> float:
+        """The largest gap between a few tokens as they are decoded, and after a prompt that holds the first two."""
+        prompt, found = "{a} " + self.words(56, 9), []
+        calls = [self.cold(prompt, 2), self.cold(prompt, 8), *self.evicting, self.cold(prompt + "{answer}", 6)]
+        for _ in range(4 if self.top and self.raw and not self.server.dialect.templates_text else 0):
+            _, decoded, *_, later = self.answers(*calls)
+            if moved := list(gaps(resumed(decoded, later), later)):  # or its text was cut into other tokens
+                found.append(max(moved))
+            if len(found) == 3 or min(found, default=math.inf) < MOST_GAP / 2:
+                break
+        return statistics.median_low(found or [0.0])
+
+    def limits(self, stage: str) -> Limits:
+        gap = min(MOST_GAP, NOISE_MARGIN * self.noise or MOST_GAP)
+        gap = max(gap, LEAST_BATCH_GAP if stage == "batch" else LEAST_GAP)
+        # A penalty that cannot be turned off makes ties that the log-probabilities do not show.
+        penalized = strays(self.plain[0]) or "repeat_penalty" in self.server.dialect.lacks
+        return Limits(gap, -NEGLIGIBLE if penalized else gap)
+
+    @cached_property
+    def chat(self) -> Answer:
+        """Raises Refused if it takes none."""
+        return self.answers(self.cold(user("Say hello, in one word."), 8, reasoning_format=None))[0]
+
+    @cached_property
+    def samples(self) -> bool:
+        prompt = "{a} " + self.words(6, 30)
+        greedy, *hot = self.answers(self.cold(prompt, 8), *[self.cold(prompt, 8, temperature=HOT)] * 2)
+        return any(map(strays, hot)) or len({each.text for each in (greedy, *hot)}) == 3
+
+    @cached_property
+    def known_id(self) -> int | None:
+        """Of a token that is a word."""
+        made = self.server.send(self.server.request(self.words(4), 1, self.top, return_tokens_as_token_ids=None))
+        words = [each for token in made.tokens for each in token.top if (each.piece or b"").strip().isalpha()]
+        return next((each.id for each in words if each.id is not None), None)

@@ -1,0 +1,114 @@
+"""The experiments. Each has a design, which builds two sets of requests, and the rules by which they must agree."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from workbench.diagnostics.check.experiments import designs, rules
+from workbench.diagnostics.check.experiments.designs import STREAMED, in_chat, options, repeated
+from workbench.diagnostics.check.experiments.rules import Rule
+from workbench.diagnostics.check.experiments.survey import HOT, Survey
+from workbench.diagnostics.check.experiments.trial import Answer, Trial
+from workbench.runners.dialects import LAST_FLUSH, STOP_INSIDE_A_TOKEN
+
+
+class Sign(NamedTuple):
+    """What the answers must show for an experiment to count."""
+
+    shown: Callable[..., Any]
+    otherwise: str
+    tries: int = 3
+
+
+def has_stop(a: Answer, b: Answer) -> bool:
+    return any(stop[:-1] in a.text for stop in rules.stops_of(b))
+
+
+PRINTS = Sign(lambda a, b: a.text or a.thinking, "The model printed nothing.")
+ANYTHING = Sign(lambda a, b: True, "")
+STOPS = Sign(has_stop, "The model printed nothing to stop at.", 5)
+ACTS = Sign(lambda a, b: a.text != b.text, "It had no effect, so the server seems to lack it.")
+ENDS = Sign(lambda a, b: a.finish != "length" or 0 < len(a.steps) < a.body["max_tokens"], "The model did not stop.", 1)
+CHOICES = Sign(lambda a, b: b.others, "The server gave one choice.", 1)
+LISTS = Sign(lambda a, b: any(len(top) > 1 for _, top in b.steps), "The server lists no rivals of a drawn token.", 1)
+RESUMES = Sign(lambda twin, a, b: rules.resumed(a, b).steps, "A reply's text did not give its own tokens again.")
+SPLITS = Sign(lambda a, b: not a.text.replace("\ufffd", "").isascii(), "The model printed only ASCII.", 1)
+CALLS = Sign(lambda a, b: a.calls or (b.calls and a.finish == "stop"), "The model called no tool.", 1)
+
+
+class Experiment(NamedTuple):
+    stage: str
+    name: str
+    build: Callable[[Survey], Trial]
+    rules: Sequence[Rule]
+    sign: Sign = PRINTS
+    needs: Sequence[str] = ()  # of the server: options, and what `Experimenter.lack` knows
+    spoils: bool = False  # if it fails, the stages that have a reference would fail by it too
+
+
+SAME = (rules.answered, rules.same_odds, rules.same_text)
+COUNTED = (*SAME, rules.same_counts)
+BUDGET = (rules.true_counts, rules.cut_short, rules.same_counts)
+STOPPED, DRAWN, CUT = (rules.stopped,), (rules.same_draws,), (rules.within_the_cut,)
+
+# fmt: off
+EXPERIMENTS = [
+    Experiment("history", "a prompt after others that share its start", designs.short_prefixes, SAME, ANYTHING),
+    Experiment("history", "a prompt of whole blocks, again", designs.whole_blocks, SAME, ANYTHING),
+    Experiment("history", "a prompt that goes past cached blocks", designs.past_the_blocks, SAME, ANYTHING),
+    Experiment("history", "a very short prompt after a long one", designs.short_after_long, SAME, ANYTHING),
+    Experiment("history", "one text after two openings", designs.other_openings, SAME, ANYTHING),
+    Experiment("history", "a prompt that holds the last reply", designs.continued, [rules.goes_on], RESUMES,
+               ["raw", "logprobs"]),
+    Experiment("history", "a chat's next turn", designs.next_turn, SAME, ANYTHING, ["chat"]),
+    Experiment("history", "a chat after another system message", designs.other_system, SAME, ANYTHING, ["chat"]),
+    Experiment("history", "a request after one with other options", designs.after_other_options, SAME, ANYTHING),
+    Experiment("history", "a request after an abandoned stream", designs.after_hanging_up, SAME, ANYTHING),
+
+    Experiment("request", "a temperature of 0", repeated({}), DRAWN, spoils=True),
+    Experiment("request", "max_tokens", options({"tokens": 1}, {"tokens": 6}), BUDGET, spoils=True),
+    Experiment("request", "max_tokens in a chat", in_chat({"tokens": 3}), BUDGET, needs=["chat"], spoils=True),
+    Experiment("request", "the counts of a cached prompt", options(*[{"cache": "{salt}", "tokens": 1}] * 2),
+               [rules.same_counts, rules.true_counts], spoils=True),
+    Experiment("request", "a reply that ends by itself", designs.brief_reply, [rules.true_counts], ENDS, ["chat"]),
+    Experiment("request", "a request without logprobs", options({"top": 0}), [rules.same_text, rules.same_counts],
+               needs=["logprobs"]),
+    Experiment("request", "stop", options({"stop": ["§§", "{words}"]}), STOPPED, STOPS),
+    Experiment("request", "stop in a chat", in_chat({"stop": "{words}"}), STOPPED, STOPS, ["chat"]),
+    Experiment("request", "a text's stop outside a list", options({"stop": "{words}"}), STOPPED, ACTS),
+    Experiment("request", "stop inside a token",
+               options({"stop": ["{end}", "{inside}"]}, {"stop": ["{end}"]}, {"stop": ["{end}§"]}), STOPPED, STOPS,
+               [STOP_INSIDE_A_TOKEN]),
+    Experiment("request", "a penalty, twice", repeated({}, frequency_penalty=2), DRAWN),
+    Experiment("request", "seed", repeated({}, temperature=HOT, seed=7), DRAWN, needs=["sampling"]),
+    Experiment("request", "a seed of 0", repeated({}, temperature=HOT, seed=0), DRAWN, needs=["sampling"]),
+    Experiment("request", "another seed", options({"seed": 8}, temperature=HOT, seed=7), [rules.other_draws],
+               needs=["sampling"]),
+    Experiment("request", "a top_k of 1", options({"temperature": HOT, "top_k": 1, "top": 0}), [rules.same_text],
+               needs=["sampling", "top_k"]),
+    Experiment("request", "top_k", designs.cut(top_k=2), CUT, LISTS, ["sampling", "top_k"]),
+    Experiment("request", "top_p", designs.cut(top_p=0.2), CUT, LISTS, ["sampling"]),
+    Experiment("request", "min_p", designs.cut(min_p=0.7), CUT, ACTS, ["sampling", "min_p"]),
+    Experiment("request", "logit_bias", designs.with_bias, [rules.biased], ACTS, ["logit_bias", "ids"]),
+    Experiment("request", "n", options({"n": 2, "temperature": 0.01, "top": 0}), [rules.choices_alike], CHOICES, ["n"]),
+
+    Experiment("stream", "a streamed text", options(STREAMED), COUNTED),
+    Experiment("stream", "a streamed chat", in_chat(STREAMED), COUNTED, needs=["chat"]),
+    Experiment("stream", "a stream that ends by itself", designs.brief_stream, COUNTED, ENDS, ["chat"]),
+    Experiment("stream", "characters that span chunks", designs.wide_characters, COUNTED, SPLITS),
+    Experiment("stream", "a stop that spans chunks", designs.stops_in_stream, STOPPED, STOPS, ["stop"]),
+    Experiment("stream", "a stop that spans a chat's chunks", in_chat(STREAMED | {"stop": ["{words}"]}), STOPPED, STOPS,
+               ["chat", "stop"]),
+    Experiment("stream", "text that is held back for a stop", options(STREAMED | {"stop": ["{end}§"]}), STOPPED, STOPS,
+               ["stop", LAST_FLUSH]),
+    Experiment("stream", "streamed thinking", designs.thinking, COUNTED, needs=["chat", "thinking"]),
+    Experiment("stream", "streamed calls of tools", designs.tool_call, COUNTED, CALLS, ["chat"]),
+
+    Experiment("batch", "prompts of mixed lengths at once", designs.mixed_lengths, COUNTED, ANYTHING),
+    Experiment("batch", "requests that join and leave a batch", designs.late_joiners, COUNTED, ANYTHING),
+    Experiment("batch", "prompts that share a prefix, at once", designs.shared_prefix, COUNTED, ANYTHING),
+    Experiment("batch", "a request among others with other options", designs.among_other_options, COUNTED, ANYTHING),
+    Experiment("batch", "streams at once", designs.streams_at_once, COUNTED, ANYTHING, ["a streamed text"]),
+    Experiment("batch", "a seeded request among others", designs.draws_in_company,
+               [rules.same_draws, rules.still_draws], needs=["sampling", "seed"]),
+]
+# fmt: on
