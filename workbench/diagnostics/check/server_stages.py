@@ -14,6 +14,7 @@ from workbench.diagnostics.check.baseline import Baseline
 from workbench.diagnostics.check.experiments.experimenter import Experimenter
 from workbench.diagnostics.check.experiments.script import script_of
 from workbench.diagnostics.check.experiments.survey import MOST_GAP, Survey
+from workbench.diagnostics.check.experiments.table import EXPERIMENTS
 from workbench.diagnostics.check.logits import check_logits
 from workbench.diagnostics.check.precision import infer_precision
 from workbench.diagnostics.check.prober import Prober
@@ -208,11 +209,15 @@ class Examination:
 
     def with_experiments(self, checked: Check, experimenter: Experimenter) -> Check:
         """A fault in the model comes before one of serving, since it can amplify a batch's rounding."""
-        scope = [f"{len(experimenter.passed) + len(experimenter.found)} experiments", *checked.checked]
+        scope = [
+            f"{len(experimenter.passed) + len(experimenter.found)} of {len(EXPERIMENTS)} experiments",
+            *checked.checked,
+        ]
         checked = replace(checked, checked=scope, _curves=[*experimenter.curves(), *checked._curves])
         others = list(experimenter.found)
         if others:
-            found = next((each for each in others if each.experiment.spoils), others[0])
+            # Several choices are a batch, so a bug of batches comes before them.
+            found = min(others, key=lambda each: (not each.experiment.spoils, "n" in each.experiment.needs))
             script = script_of(found, self.server.name, self.server.dialect.hides_choice)
             checked = replace(checked, script=script)
             if not checked.stage:
