@@ -8,7 +8,7 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 PARALLEL := -n $(WORKERS) --dist worksteal --durations 15
 HEAVY := --workers $(WORKERS) $(if $(IF_CHANGED),--if-changed)
 
-.PHONY: report test test-slow test-kernels benchmarks peers lint gpu-check
+.PHONY: report test test-slow test-servers test-kernels benchmarks peers lint gpu-check
 
 report: $(INSTALLED)
 	$(BIN)/workbench report
@@ -17,13 +17,19 @@ test: $(INSTALLED)
 	$(ONE_THREAD) $(BIN)/pytest -m "not slow" $(PARALLEL)
 
 test-slow: $(INSTALLED)
-	$(ONE_THREAD) $(BIN)/pytest -m "slow and not kernels and not benchmark" $(PARALLEL)
+	$(ONE_THREAD) $(BIN)/pytest -m "slow and not kernels and not benchmark and not timed and not servers" $(PARALLEL)
+
+# One server at a time. `make test-servers ONLY=ollama` takes the tests that have that in their names.
+test-servers: peers
+	$(BIN)/python tools/install_servers.py
+	$(ONE_THREAD) WORKBENCH_STRICT_SKIPS=1 $(BIN)/pytest tests/test_real_servers.py -m servers -k "$(ONLY)" -v --durations 0
 
 test-kernels: $(INSTALLED)
 	$(ONE_THREAD) $(BIN)/python tools/heavy_suite.py kernels $(HEAVY)
 
 benchmarks: peers
 	$(ONE_THREAD) $(BIN)/python tools/heavy_suite.py benchmark $(HEAVY)
+	$(if $(IF_CHANGED),,$(BIN)/pytest -m timed -rP --show-capture stdout)
 
 peers: $(INSTALLED)
 	$(BIN)/python tools/install_peers.py

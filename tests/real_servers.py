@@ -3,6 +3,7 @@
 import os
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 from servers import free_port, program, running
 from support import peer
@@ -34,9 +35,16 @@ def llama_server(model, *options, threads=1):
     return program([*command, *options], "/health")
 
 
-def vllm(model, *options, context=CONTEXT, **variables):
-    command = [peer("vllm/bin/vllm"), "serve", model, *HOST, "--enforce-eager", "--max-model-len", context]
+def vllm(model, *options, **variables):
+    command = [peer("vllm/bin/vllm"), "serve", model, *HOST, "--enforce-eager", "--max-model-len", CONTEXT]
     return program([*command, *options], "/health", env=os.environ | OFFLINE | VLLM | variables)
+
+
+def vllm_with_bugs(model, switch, *options):
+    """It has the bug of vllm_bugs.py whose name the file `switch` holds."""
+    switch.write_text("")
+    extension = "--worker-extension-cls", "vllm_bugs.Extension"
+    return vllm(model, *extension, *options, PLANTED=str(switch), PYTHONPATH=str(Path(__file__).parent))
 
 
 def mlx(model, folder):

@@ -11,7 +11,7 @@ EXPECTED = [
     "no GPU",
     "needs a CUDA GPU",
     "the parity tests run in this process",  # on a GPU
-    r"(native|ik|ollama)/\S+ is not under",  # llama.cpp and its fork built from source, and ollama
+    r"(native|ik)/\S+ is not under",  # llama.cpp and its fork built from source
     "this processor runs AVX-512 itself",
     "there is no cross compiler for Arm",
     "set WORKBENCH_TEST_DOWNLOAD=1",
