@@ -5,6 +5,7 @@ from unittest.mock import patch
 import checkpoints
 import pytest
 import torch
+from servers import program
 from support import ROOT, peer
 from transformers import AutoModelForCausalLM
 from wrong_engines import PARTS, TopTwenty, interleaved_rope, nth
@@ -13,7 +14,11 @@ import workbench as wb
 from workbench.diagnostics.check.advice import STAGES, code_to_read
 from workbench.diagnostics.check.logits import check_logits
 from workbench.diagnostics.check.prober import Prober
+from workbench.faults.fault import FaultSpec
+from workbench.files.source import resolve
 from workbench.runners.opening import open_runner
+from workbench.runners.runner import Options
+from workbench.runners.server import Server
 
 CONTEXT = 40
 
@@ -43,7 +48,7 @@ def small(tmp_path_factory):
 
 def assert_true_advice(result, part):
     """These bugs are in every path, and none is a known fault but the scale of the scores."""
-    assert result.stage and part in result._advice().remedy + result._to_read(result.stage), result
+    assert result.stage and part in result._to_read(result.stage), result
     assert "rule out" not in repr(result) and "only the path" not in repr(result)
     assert not result.faults or (part == "Q" and result.faults[0].startswith("attention_scale"))
 
@@ -120,3 +125,13 @@ def test_one_added_to_the_norms_is_named_from_a_bfloat16_server(small):
     for name, weight in model.named_parameters():
         weight.data += "norm" in name
     assert checked(small[1], model).faults == ["norm_plus_one"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("base", [100, 1000, 500000])
+def test_llama_servers_wrong_rope_base_is_named_at_whichever_stage_it_shows(gemma2, base):
+    command = [peer("llama/bin/llama-server"), "-m", resolve("specimen:gemma2"), "--host", "127.0.0.1", "-t", 1]
+    with program([*command, "--rope-freq-base", base], "/health") as url:
+        result = check_logits(Prober(wb.check(gemma2, context=300)._baseline, Server(url, Options())), None)
+    (fault,) = map(FaultSpec.parse, result.faults)
+    assert fault == ("rope_base", pytest.approx(base, rel=0.3), "global")

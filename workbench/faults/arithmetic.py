@@ -131,6 +131,7 @@ ARITHMETIC = (
     Fault(
         "rope_base", "Uses a default RoPE base in place of the file's.",
         mistakes.rope_base, default=lambda parts: 10000.0, values=(100, 1e3, 3e3, 1e4, 3e4, 1e5, 5e5, 1e6, 1e7),
+        variants={"global": mistakes.global_rope_base},
         needs=("a base other than 10000, or a value after a colon", lambda parts: parts.config.rope.base != 10000),
         symptom="Fluent or looping text; perplexity may even fall.",
         fix="Read the base from rope.freq_base.",

@@ -106,6 +106,13 @@ def rope_base(parts: Parts, base: float) -> Parts:
     return parts.with_ropes(where=lambda spec: not (spared and spec.local), base=base)
 
 
+def global_rope_base(parts: Parts, base: float) -> Parts:
+    """As llama.cpp's --rope-freq-base does, which spares the local layers even where the file gives them no base."""
+    if has_local_rope(parts.config.family) or not any(spec.local for spec in parts.config.attention.values()):
+        raise NotApplicable("No local layer shares the base of the global ones, so that is rope_base without a scope.")
+    return parts.with_ropes(where=lambda spec: not spec.local, base=base)
+
+
 def has_local_rope(family: Family) -> bool:
     return bool(family.window and family.window.rope_base)
 

@@ -141,7 +141,7 @@ class Search(ABC):
         for scope in None, *fault.variants:
             yield from self.plain(fault, scope)
             listed = [FaultSpec(fault.name, value, scope) for value in fault.values]
-            yield from listed if fault.whole or scope is None else self.few_forms(fault, scope)
+            yield from self.few_forms(fault, scope) if scope and fault.stage else listed
 
     def few_forms(self, fault: Fault, scope: str | None = None) -> list[FaultSpec]:
         """Where there are many scopes, a low value and a high one stand for all, and the fit does the rest."""

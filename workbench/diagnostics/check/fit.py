@@ -26,6 +26,7 @@ TYPICAL = MARGIN * 2 / 3  # the root mean square of what a named fault leaves, i
 PAIRED_BELOW = 0.7  # of the squared error: the larger of two faults leaves about half
 BY_POSITION = ("q", "k", "attn_heads", "out", None)  # the taps at which a fault of long texts alone can first show
 CONFIRMED = 4  # the most hypotheses of a round that get an exact run
+NEIGHBOURS = 3  # further long prompts in that run
 # A layer is weakened in each of these ways. A bug in it tends to move the logits along some mix of them.
 WEAKENINGS = {"ffn_out": 0.7, "attn_out": 0.7, "q": 0.7, "*_out": 0.0}
 POST_NORMS = {"attn_out": "post_attention_norm", "ffn_out": "post_ffw_norm"}
@@ -41,6 +42,14 @@ def fitted_probes(prober: Prober, smallest: Probe) -> list[Probe]:
     return stage.get(smallest.stage) or (prober.planned("cache")[:2] if smallest.stage == "cache" else [smallest])
 
 
+def neighbours(prober: Prober, smallest: Probe) -> list[Probe]:
+    """A long prompt may give one row alone, which some fault fits by chance. The bisection has left more."""
+    if smallest.stage != "long_context" or len(prober.ask(smallest).positions) > 1:
+        return []
+    alike = [probe for probe in prober.answers if probe._replace(length=smallest.length) == smallest]
+    return sorted(alike, key=lambda probe: abs(probe.length - smallest.length))[1 : 1 + NEIGHBOURS]
+
+
 class Fit(Search):
     tie, halvings, digits = 0.01, 12, 5
 
@@ -52,7 +61,8 @@ class Fit(Search):
         # A server may run each request afresh, so how it cut the probes of the cache is not known.
         stages = ("single_token", "attention", *([] if prober.sparse else ["cache"]))
         short = [probe for stage in stages for probe in prober.planned(stage)]
-        self.all_probes = [probe for probe in dict.fromkeys([*short, *self.probes]) if not prober.ask(probe).crash]
+        confirming = dict.fromkeys([*short, *self.probes, *neighbours(prober, smallest)])
+        self.all_probes = [probe for probe in confirming if not prober.ask(probe).crash]
         self.exact = exactly(model)
         self.lone_decodes = self.stage == "single_token" and not prober.fails(prober.planned("attention"))
         # Prefill and decoding can differ only in an engine that disagrees with itself.
@@ -107,8 +117,8 @@ class Fit(Search):
             return by_position and in_phase and self.spares_short_text(hypothesis)
         if self.stage == "mask":
             return fault.phase == "prefill" or bool(hypothesis[1:])
-        if self.stage == "cache":  # a whole prompt was right
-            return decodes or bool(fault.stage or self.model.config.recurrences)
+        if self.stage == "cache":  # a whole prompt was right, though a server shows that for only a few of its tokens
+            return decodes or bool(fault.stage or self.model.config.recurrences or self.prober.sparse)
         if self.stage == "single_token" and not hypothesis[1:] and fault.name not in self.positional:
             felt = abs(self.effect(hypothesis)) > MARGIN
             if felt.any() and not (spec.scope or felt[: self.known[:SINGLES].sum()].any()):
