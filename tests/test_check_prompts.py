@@ -1,4 +1,4 @@
-"""The stages `tokenizer` and `template`, on a server that renders chats with transformers; and `blame` on such chats."""
+"""The stages `tokenizer` and `template`, on a server that renders chats with transformers, and `blame` on chats."""
 
 import json
 import subprocess
