@@ -40,7 +40,7 @@ def signs(routes: Routes, unexplained: np.ndarray) -> Iterator[str]:
     start = int(positions[unexplained].min())
 
     if not first.any() and second.mean() > 1 / 2:
-        yield "The first token is right and the second wrong, so prefill works and decoding does not: see to the cache."
+        yield "The first token is right and the second wrong, which points to decoding and the cache."
     elif (positions < start).sum() >= TELLING_RUN and unexplained[positions >= start].mean() > QUIET / 2:
         yield f"All is right up to position {start}, which points to a window, the cache's size or RoPE's scaling."
     elif first.mean() > 1 / 2:
