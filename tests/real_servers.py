@@ -48,9 +48,12 @@ def vllm_with_bugs(model, switch, *options):
 
 
 def mlx(model, folder):
-    """It lists every model in the Hub's cache as its own, so it gets an empty one."""
     command = [peer("mlx/bin/mlx_lm.server"), "--model", model, *HOST]
-    own = {"HF_HUB_CACHE": str(folder), "LD_PRELOAD": str(peer("openblas/lib/libopenblas.so.0"))}
+    own = {
+        "HF_HUB_CACHE": str(folder),  # or it lists every model that was ever downloaded as its own
+        "LD_PRELOAD": str(peer("llama/lib/libmkl_rt.so")),  # in place of the reference BLAS that it comes with
+        "MKL_THREADING_LAYER": "sequential",
+    }
     return program(command, "/health", env=os.environ | OFFLINE | own)
 
 

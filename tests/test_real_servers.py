@@ -117,7 +117,9 @@ def test_a_bug_in_vllm(check_vllm, bug, stage, faults):
 @pytest.mark.servers
 def test_the_advice_on_vllms_misplaced_values_includes_them(check_vllm):
     result = check_vllm("values_rolled")
-    assert result.stage and not result.faults and "V and the output projection" in repr(result).partition("Read")[2]
+    cleared, _, suspected = repr(result).partition("Read this code")
+    assert result.stage and not result.faults, result
+    assert "V and the output projection" in suspected and " V" not in cleared, result
 
 
 @pytest.mark.servers
