@@ -129,6 +129,14 @@ def test_a_part_of_a_chat_that_is_lost_is_named_and_shown(model, baseline, rende
     assert (failure.stage, failure.faults) == ("template", [fault]) and shown in failure.detail
 
 
+def test_a_server_may_keep_earlier_reasoning_by_default(gemma2):
+    template = "{% for m in messages %}{{ '<think></think>' if preserve_thinking }}{{ m.content }}{% endfor %}"
+    request = CHATS[1].request
+    kept = rendered(request | {"chat_template_kwargs": {"preserve_thinking": True}}, template)
+    sound = sound_texts(replace(gemma2.tokenizer, chat_template=template), request)
+    assert sound == [rendered(request, template), kept]
+
+
 def test_a_mistake_that_has_no_name_is_shown(model, baseline):
     escaping = server(model, lambda request: rendered(request).replace("'", "\\u0027"), tells="ids")
     failure, _ = checked(baseline, escaping)

@@ -17,6 +17,11 @@ from workbench.text.tokenizer import Messages, Tokenizer
 
 QUOTED = 24  # characters of two texts, from where they diverge
 MARKED_SAFE = re.compile(r"\|\s*safe\b")  # Jinja escapes what is joined to such a text, and llama.cpp does not
+# Later builds of llama-server set these by default, which keeps the reasoning of earlier turns.
+KEEPING_REASONING = {
+    "preserve_reasoning": True, "preserve_thinking": True, "clear_thinking": False, "drop_thinking": False,
+    "truncate_history_thinking": False,
+}  # fmt: skip
 # A checkpoint may keep either of these in its template or in its tokenizer's class.
 CONVENTIONS = {
     "BOS": "It belongs if the chat template starts with it, as Gemma's does; see tokenizer.ggml.add_bos_token.",
@@ -77,8 +82,9 @@ def diff_tokens(a: Runner, b: Runner, texts: Sequence[str]) -> TokenDifference |
 
 def likely_variables() -> list[dict[str, Any]]:
     """Returns what a sound server may give a template beside the messages, least first."""
-    dates = [{}, {"date_string": f"{date.today():%d %b %Y}"}]
-    return [template_variables(enable, dated) for dated in dates for enable in (None, True, False)]
+    dated = {"date_string": f"{date.today():%d %b %Y}"}
+    others: list[dict[str, Any]] = [{}, dated, dated | KEEPING_REASONING]
+    return [template_variables(enable, each) for each in others for enable in (None, True, False)]
 
 
 def chat_texts(tokenizer: Tokenizer, messages: Messages, settings: Sequence[Mapping[str, Any]]) -> list[str]:

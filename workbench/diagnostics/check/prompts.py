@@ -53,7 +53,8 @@ def thought(text: str) -> dict[str, str]:
     return {"reasoning_content": text, "reasoning": text}
 
 
-USER, GOODBYE = turn("user", "Say hello, in one word."), turn("user", "And now goodbye.")
+USER, REPLY = turn("user", "Say hello, in one word."), turn("assistant", "Hello.")
+GOODBYE = turn("user", "And now goodbye.")
 QUESTION, RESULT = turn("user", "Is it cold in the north?"), result(1, "Sleet")
 CALL = turn("assistant", "", tool_calls=[call(1, city="Oslo")])
 CALLS = turn("assistant", "", tool_calls=[call(1, city="Oslo"), call(2, city="Tromsø", days=3)])
@@ -71,7 +72,7 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 THINKING = "the switch for thinking"
 CHATS = (
     Chat("one turn", {"messages": [USER]}),
-    Chat("several turns", {"messages": [USER, turn("assistant", "Hello."), GOODBYE]}, ["Hello."]),
+    Chat("several turns", {"messages": [USER, REPLY, GOODBYE]}, ["Hello."]),
     Chat("a system message", {"messages": [turn("system", "Answer in French."), USER]}, ["in French"]),
     Chat(THINKING, {"messages": [USER], "chat_template_kwargs": {"enable_thinking": False}}),
     Chat(THINKING, {"messages": [USER], "chat_template_kwargs": {"enable_thinking": True}}),
@@ -85,6 +86,7 @@ CHATS = (
     ),
     # Most templates keep the reasoning only since the user's last turn.
     Chat("earlier reasoning", {"messages": [QUESTION, CALL | thought("I must look."), RESULT]}, ["must look"]),
+    Chat("earlier reasoning", {"messages": [USER, REPLY | thought("A greeting."), GOODBYE]}, ["A greeting"]),
 )
 
 
@@ -153,19 +155,17 @@ def special_texts(tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
 def plan(tokenizer: Tokenizer, room: int) -> dict[str, list]:
     """In JSON's types: each prompt's name, itself and its sound ids; and the stage, label and reason of the rest."""
     prompts: list[tuple[str, Prompt]] = [*TEXTS.items(), *special_texts(tokenizer)]
-    planned, unasked = [], []
-    for chat in CHATS:
-        if reason := why_not(tokenizer, chat):
-            unasked.append(("template", label(chat.name, chat.request), reason))
-        else:
-            prompts.append((chat.name, chat.request))
+    reasons = [(chat, why_not(tokenizer, chat)) for chat in CHATS]
+    prompts += [(chat.name, chat.request) for chat, reason in reasons if not reason]
+    unfit = {label(chat.name, chat.request): reason for chat, reason in reasons if chat.name not in dict(prompts)}
+    planned, unasked = [], [("template", what, reason) for what, reason in unfit.items()]
     for name, prompt in prompts:
         ids = sound_ids(tokenizer, prompt)
         if len(ids[0]) <= room:
             planned.append((name, prompt, ids))
         else:
             unasked.append((stage_of(prompt), label(name, prompt), "It does not fit in the model's context."))
-    return {"prompts": planned, "unasked": list(dict.fromkeys(unasked))}
+    return {"prompts": planned, "unasked": unasked}
 
 
 def plan_of_format_1(prompts: Sequence[list]) -> dict[str, list]:
