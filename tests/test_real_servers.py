@@ -86,6 +86,18 @@ def test_blame_asks_ollama_past_a_modelfiles_settings(tmp_path):
     assert (result["verdict"], result["unchecked"]) == ("healthy", [])
 
 
+@pytest.mark.servers
+def test_ollama_takes_no_thinking_out_of_a_sample(tmp_path):
+    jinja = "{{ bos_token }}{% for turn in messages %}{{ turn.content }} {% endfor %}<think>"
+    go = "{{ range .Messages }}{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ .Content }} {{ end }}<think>"
+    path = edited(tmp_path / "m.gguf", keys={"tokenizer.chat_template": jinja})
+    with ollama(path, tmp_path, f'TEMPLATE """{go}"""') as url:
+        result = wb.blame(path, url, save_samples=tmp_path / "samples.jsonl")
+        assert wb.check(path, url)
+    chat = json.loads((tmp_path / "samples.jsonl").read_text().splitlines()[-1])
+    assert (result.ok, result.unchecked) == (True, []) and chat["chat"] and chat["output"], result
+
+
 @pytest.fixture(scope="module")
 def check_vllm(tmp_path_factory):
     """Checks one running vLLM, with the bug that it is given."""
