@@ -15,7 +15,9 @@ RIVALS = 8  # tokens whose odds are drawn
 BOX = {"boxstyle": "round,pad=0.25", "linewidth": 1.2}
 
 
-def draw_pieces(axes: Any, row: int, pieces: Sequence[str], first: int, odd: set[int], colour: str, room: int) -> None:
+def draw_pieces(
+    axes: Any, row: float, pieces: Sequence[str], first: int, odd: set[int], colour: str, room: int
+) -> None:
     """Each in a box, from the `first` on, as far as they fit. Those that the other answer lacks are filled."""
     x = 0.0
     for place, piece in enumerate(pieces[first:], first):
@@ -45,13 +47,15 @@ def draw_odds(axes: Any, step: int, tops: Sequence[Mapping[str, float]], caption
 
 @plot("Two answers that should have agreed, piece by piece, and the odds of the likeliest tokens where they part")
 def two_answers(
-    figure: Figure, captions: Sequence[str], answers: Sequence[Sequence[str]], step: int = 0,
+    figure: Figure, prompt: str, captions: Sequence[str], answers: Sequence[Sequence[str]], step: int = 0,
     tops: Sequence[Mapping[str, float]] = (),
 ) -> None:  # fmt: skip
     """`tops` are the log-probabilities that each gave at that `step`."""
-    above, *below = figure.grid(4.6, 2, height_ratios=[1, 2]) if tops else figure.grid(1.5)
+    above, *below = figure.grid(4.9, 2, height_ratios=[1, 2]) if tops else figure.grid(1.8)
     room = NARROW_CHARACTERS if figure.narrow else CHARACTERS
-    changes = [each for each in difflib.SequenceMatcher(None, *answers).get_opcodes() if each[0] != "equal"]
+    changes = [
+        each for each in difflib.SequenceMatcher(None, answers[0], answers[1]).get_opcodes() if each[0] != "equal"
+    ]
     odd = [{place for each in changes for place in range(*each[start : start + 2])} for start in (1, 3)]
     parting = changes[0][1] if changes else 0
     first = max(0, parting - 1) if len(drawable("  ".join(answers[0][: parting + 2]))) > room else 0
@@ -60,5 +64,7 @@ def two_answers(
         draw_pieces(above, 2.2 * row + 1, answers[row], first, odd[row], colour, room)
     above.set(xlim=(0, room), ylim=(3.8, -0.5))
     above.set_axis_off()
+    ending = prompt if len(prompt) <= room else f"…{prompt[-room:]}"
+    above.set_title(label(f"After: {ending}", 2 * room), loc="left", size=9, color=FAINT)
     for axes in below:
         draw_odds(axes, step, tops, captions)

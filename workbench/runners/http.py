@@ -139,7 +139,7 @@ class Client:
                     response = refusal
                 with response:
                     body = response.read(most)
-                    if len(body) < most and getattr(response, "length", 0):
+                    if len(body) < most and getattr(response, "length", None):
                         raise http.client.IncompleteRead(body)
                 outcome.set_result((response.status, response.headers.get("Retry-After", ""), body))
             except Exception as error:

@@ -24,7 +24,7 @@ class Completion(NamedTuple):
     sample: dict[str, Any]  # what else the server said, under the names of a sample's fields
     thinking: str = ""  # what it took out of the text
     calls: Sequence[tuple[str, str]] = ()  # of tools: each one's name, and its arguments as JSON
-    count: int | None = None  # of the tokens that it made, by its own account
+    counted: int | None = None  # of the tokens that it made, by its own account
     reused: int | None = None  # of the prompt's tokens, from a cache
     others: Sequence[str] = ()  # the texts of any further choices
     total: int | None = None  # of the prompt's tokens and its own

@@ -37,6 +37,7 @@ class Server(Runner):
     takes = "a server's URL"
     can = Can.COMPLETE | Can.LOGITS | Can.LIVE | Can.TOP_K_ONLY
     vocab_size: int = 0
+    reuses = True  # the chunks of a probe may share a prefix cache
 
     def __init__(self, given: str, options: Options) -> None:
         self.client, self.served_model = Client(given, options.timeout), options.served_model
@@ -164,10 +165,10 @@ class Server(Runner):
     def logits(self, chunks: Chunks) -> Tensor:
         """A token that is left out has -inf if it is less likely than all others, and else NaN."""
         ids, rows = list[int](), torch.full([len(chunks), self.vocab_size], math.nan)
-        cache = uuid.uuid4().hex
+        cache = uuid.uuid4().hex if self.reuses else None
         for row, chunk in zip(rows, chunks, strict=True):
             # A server that keeps its last prompt's cache runs only the new chunk.
-            made = self.complete([*ids, *chunk], cache=cache, cache_prompt=bool(ids), **NO_PENALTIES)
+            made = self.complete([*ids, *chunk], cache=cache, cache_prompt=bool(ids and cache), **NO_PENALTIES)
             ids += chunk
             top = made.tokens[0].top if made.tokens else ()
             known = {each.id: each.logprob for each in top if each.id is not None}

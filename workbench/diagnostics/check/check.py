@@ -43,21 +43,20 @@ def check(
     # The engine under test often holds most of the card, and a check that passes would run nothing there.
     options = Options(make_backend().name if meaning_of(backend) == "auto" else backend, served_model, timeout)
     runner = None if engine is None else open_runner(engine, Can.LOGITS, options, other_paths=Answers)
-    if source is None and not isinstance(runner, Server):
+    if source is None and isinstance(runner, Server):
+        return Examination(runner, None, precision).run(context)
+    if source is None:
         raise WorkbenchError("Only a server can be checked with no source. Give a GGUF, a checkpoint or a baseline.")
-    baseline = None if source is None else open_baseline(source, runner, context, options)
-    if isinstance(runner, Server):
-        checked = Examination(runner, baseline, precision).run(
-            len(baseline.about.texts["long"]) if baseline else context
-        )
-    elif baseline and runner:
-        checked = check_logits(Prober(baseline, runner), precision)
-    else:
+    baseline = open_baseline(source, runner, context, options)
+    if runner is None:
         skipped = Skipped("an engine", "None was given.", essential=True)
-        checked = Check(baseline and baseline.about.name, "no engine", unchecked=[skipped], _baseline=baseline)
+        checked = Check(baseline.about.name, "no engine", unchecked=[skipped], _baseline=baseline)
+    elif isinstance(runner, Server):
+        checked = Examination(runner, baseline, precision).run(len(baseline.about.texts["long"]))
+    else:
+        checked = check_logits(Prober(baseline, runner), precision)
     inputs = [each for each in (source, engine) if isinstance(each, str | os.PathLike)]
-    model = baseline and baseline.model
-    return replace(checked, backend=model.backend.name if model else None, _inputs=inputs)
+    return replace(checked, backend=baseline.model.backend.name if baseline.model else None, _inputs=inputs)
 
 
 def open_baseline(source: Any, engine: Runner | None, context: int | None, options: Options) -> Baseline:

@@ -11,7 +11,7 @@ from workbench.diagnostics.blame.blame import blame, blame_server
 from workbench.diagnostics.blame.collect import NO_LOGPROBS
 from workbench.diagnostics.check.advice import STAGES
 from workbench.diagnostics.check.baseline import Baseline
-from workbench.diagnostics.check.experiments.experimenter import Experimenter
+from workbench.diagnostics.check.experiments.experimenter import Disagreement, Experimenter
 from workbench.diagnostics.check.experiments.script import script_of
 from workbench.diagnostics.check.experiments.survey import MOST_GAP, Survey
 from workbench.diagnostics.check.experiments.table import EXPERIMENTS
@@ -36,6 +36,9 @@ NO_SOURCE = Skipped(OTHER_STAGES, "They need a source: the GGUF, its checkpoint 
 NO_VOCABULARY = Skipped("the tokenizer, template and detokenizer", "They need a GGUF, or a baseline of one.")
 NO_MASK = Skipped("the stage mask", "A server gives only a prompt's last logits, so a wrong mask fails attention.")
 TEXT_ONLY = Skipped("small differences between answers", "The server gives no log-probabilities, only its text.")
+NO_REUSE = Skipped("a prefix cache", "The server says that it reused no prompt's tokens.")
+NO_BATCH = Skipped("true batches", "By their times, requests that were sent at once were served one after another.")
+AMPLIFIES = "A broken model, or a cache of keys and values in 4 bits, can amplify rounding so far."
 UNSTEADY = "Its decoding is {:.2g} logits from its own prefill, which is more than rounding. A source would say why."
 
 
@@ -48,12 +51,16 @@ class Examination:
         self.experimenter: Experimenter | None = None
 
     def run(self, context: int | None) -> Check:
-        if spoilt_by := self.against_itself(context):
-            later = ", ".join(stage for stage in STAGES if stage not in self.rows)
-            self.skipped.append(Skipped("the later stages", f"The bug in {spoilt_by} would spoil {later}."))
-        elif self.baseline:
+        spoiler = self.against_itself(context)
+        if self.baseline and not spoiler:
             self.against_the_source(self.baseline)
-        else:
+        elif self.baseline and self.experimenter and spoiler and spoiler.may_be_rounding:
+            with suppress(Refused, Unanswered):
+                self.behind(spoiler, self.experimenter, self.baseline)
+        if spoiler:
+            later = ", ".join(stage for stage in STAGES if stage not in self.rows)
+            self.skipped.append(Skipped("the later stages", f"The failure would spoil {later}."))
+        elif not self.baseline:
             self.skipped.append(NO_SOURCE)
         return self.result()
 
@@ -62,8 +69,8 @@ class Examination:
             announce(f"{stage}: {outcome}")
         self.rows[stage] = {**self.rows.get(stage, {}), "stage": stage, "result": outcome}
 
-    def against_itself(self, context: int | None) -> str | None:
-        """Returns the stage of a bug that would make later ones fail too."""
+    def against_itself(self, context: int | None) -> Disagreement | None:
+        """Returns one that would make later stages fail too."""
         try:
             survey = Survey(self.server, context)
         except Refused as refusal:
@@ -79,11 +86,35 @@ class Examination:
             self.skipped += skipped
             self.end(stage, FAILS if found else PASSES if whole else NOT_CHECKED)
             if found and (stage == "history" or found.experiment.spoils):
-                return stage
+                return found
+        self.skipped += [NO_REUSE] * survey.reuses_nothing
+        self.skipped += [NO_BATCH] * (survey.queues and self.rows["batch"]["result"] == PASSES)
         with suppress(Refused, Unanswered):
             if not self.baseline and survey.noise > MOST_GAP:
                 self.skipped.append(Skipped("decoding", UNSTEADY.format(survey.noise), essential=True))
         return None
+
+    def behind(self, found: Disagreement, experimenter: Experimenter, baseline: Baseline) -> None:
+        """Looks for a broken model behind a failure of `history`, by probes that no prefix cache can spoil."""
+        self.server.reuses = False
+        if experimenter.agrees_cold(found):
+            self.against_the_source(baseline)
+            is_the_model = self.checked.stage not in (None, "long_context")  # whose chunks a server makes itself
+        else:
+            prober, before = Prober(baseline, self.server), (self.checked, dict(self.rows))
+            prober.precision = "bfloat16"
+            if not self.takes_ids(baseline.about.texts["short"]):
+                self.by_text(baseline)
+            elif prober.failing("single_token"):
+                self.take(check_logits(prober, self.precision))
+            if not (is_the_model := bool(self.checked.faults)):
+                self.checked, self.rows = before
+        if is_the_model:
+            del experimenter.outcomes[found.experiment.name]
+            self.skipped.append(Skipped("part of history", f"{found.detail} {AMPLIFIES}"))
+            self.end("history", NOT_CHECKED)
+        else:
+            self.checked = replace(self.checked, stage=None, faults=[], position=None, layer=None)
 
     def against_the_source(self, baseline: Baseline) -> None:
         prober = Prober(baseline, self.server, self.end)
@@ -216,14 +247,14 @@ class Examination:
         checked = replace(checked, checked=scope, _curves=[*experimenter.curves(), *checked._curves])
         others = list(experimenter.found)
         if others:
-            # Several choices are a batch, so a bug of batches comes before them.
-            found = min(others, key=lambda each: (not each.experiment.spoils, "n" in each.experiment.needs))
+            found = min(others, key=lambda each: not each.experiment.spoils)
             script = script_of(found, self.server.name, self.server.dialect.hides_choice)
             checked = replace(checked, script=script)
             if not checked.stage:
                 others.remove(found)
                 requests = [call.body for call in found.sent.first + found.sent.second for _ in range(call.times)]
                 stage, detail = found.experiment.stage, found.detail
+                detail += f" {AMPLIFIES} A source would tell." if found.may_be_rounding and not self.baseline else ""
                 checked = replace(checked, stage=stage, detail=detail, input=requests, _disagreement=found)
         too = [f"It fails at {each.experiment.stage} too, on {each.experiment.name}. {each.detail}" for each in others]
         return replace(checked, notes=[*checked.notes, *too, *experimenter.notes])

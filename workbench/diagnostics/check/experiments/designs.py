@@ -1,9 +1,9 @@
-"""The requests of each experiment. `s` is the survey of the server, and `{a}` and the like are a trial's placeholders."""
+"""The requests of each experiment. `s` is the server's survey, and `{a}` and the like are a trial's placeholders."""
 
 from collections.abc import Callable
 from typing import Any
 
-from workbench.diagnostics.check.experiments.survey import HOT, Survey, user
+from workbench.diagnostics.check.experiments.survey import BY_HEART, HOT, Survey, user
 from workbench.diagnostics.check.experiments.trial import Call, Trial
 from workbench.runners.dialects import STOP_INSIDE_A_TOKEN
 
@@ -21,8 +21,8 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "description": "A 
 
 def twice(s: Survey, prompt: str | list, tokens: int, *changes: dict[str, Any], **both: Any) -> Trial:
     """A request, and then the same with each change."""
-    later = [s.cold(prompt, **{"tokens": tokens, "name": "it"} | both | change) for change in changes]
-    return Trial([s.cold(prompt, tokens, "it", **both)], later)
+    both |= {"tokens": tokens, "name": "it"}
+    return Trial([s.cold(prompt, **both)], [s.cold(prompt, **both | change) for change in changes])
 
 
 def prose(s: Survey) -> str:
@@ -34,7 +34,7 @@ def options(*changes: dict[str, Any], **both: Any) -> Callable[[Survey], Trial]:
 
 
 def in_chat(*changes: dict[str, Any]) -> Callable[[Survey], Trial]:
-    return lambda s: twice(s, user("{a} Tell me a story."), SOME, *changes)
+    return lambda s: twice(s, user(f"{{a}} Go on: {s.words(3)}"), SOME, *changes)
 
 
 def repeated(*changes: dict[str, Any], **both: Any) -> Callable[[Survey], Trial]:
@@ -48,8 +48,8 @@ def repeated(*changes: dict[str, Any], **both: Any) -> Callable[[Survey], Trial]
 
 
 def short_prefixes(s: Survey) -> Trial:
-    prompts = {name: f"{{{name}}} {s.words(9, 12 * place)}" for place, name in enumerate("abc")}
-    earlier = {"a": prompts["a"].rsplit(" ", 2)[0], "b": prompts["b"] + " and then the old man"}
+    prompts = {name: f"{{{name}}} {s.words(9, start)}" for name, start in {"a": BY_HEART, "b": 12, "c": 24}.items()}
+    earlier = {"a": prompts["a"].rsplit(" ", 2)[0], "b": f"{prompts['b']} and {s.words(16)}"}
     earlier["c"] = prompts["c"].rsplit(" ", 2)[0] + " cats are"
     second = [call for name in prompts for call in (s.warm(earlier[name], 3), s.warm(prompts[name], FEW, name))]
     return Trial([*(s.cold(prompts[name], FEW, name) for name in prompts), *s.evicting], second)
@@ -170,15 +170,14 @@ def shared_prefix(s: Survey) -> Trial:
 
 
 def among_other_options(s: Survey) -> Trial:
-    """Streamed too, since a stream's text may be held back in a buffer that all share."""
     plain, stopping = s.cold(prose(s), SOME, "plain"), s.cold(prose(s), SOME, "stopping", stop=["{words}"])
-    unruly = s.cold("{b} " + s.words(5), SOME, **UNRULY, stream=True)
+    unruly = s.cold("{b} " + s.words(5), SOME, **UNRULY)
     return at_once(s, [unruly, plain, stopping, unruly], 0, 0.1, 0.1, 0.2)
 
 
 def draws_in_company(s: Survey) -> Trial:
-    greedy, seeded = s.cold("{b} " + s.words(5), SOME), s.cold(prose(s), SOME, "it", temperature=HOT, seed=7)
-    return at_once(s, [greedy, seeded, s.cold("{c} The", SOME, temperature=HOT, seed=8)], 0, 0.1, 0.2)
+    greedy, drawn = s.cold("{b} " + s.words(5), SOME + FEW), s.cold("{c} The", SOME + FEW, temperature=HOT, seed=8)
+    return at_once(s, [greedy, s.cold(prose(s), SOME, "it", temperature=HOT, seed=7), drawn], 0, 0.1, 0.2)
 
 
 def streams_at_once(s: Survey) -> Trial:

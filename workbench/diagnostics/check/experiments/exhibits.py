@@ -26,11 +26,18 @@ OPTIONS = (
 
 def printed(answer: Answer) -> str:
     calls = "".join(f"\n{name}({arguments})" for name, arguments in answer.calls)
-    return answer.error or (answer.thinking and f"({answer.thinking})\n") + answer.text + calls
+    return (
+        answer.error
+        or (answer.thinking and f"({answer.thinking})\n") + "\n| ".join([answer.text, *answer.others]) + calls
+    )
+
+
+def prompt_of(body: dict[str, Any]) -> str:
+    return body.get("prompt") or " / ".join(message["content"] for message in body["messages"])
 
 
 def row_of(call: Call, when: str, found: Disagreement) -> dict[str, str]:
-    prompt = call.body.get("prompt") or " / ".join(message["content"] for message in call.body["messages"])
+    prompt = prompt_of(call.body)
     options = [f"{name}={json.dumps(call.body[name], ensure_ascii=False)}" for name in OPTIONS if call.body.get(name)]
     options += ["with tools"] * ("tools" in call.body) + ["hang up"] * call.hang_up
     return {
@@ -58,7 +65,7 @@ def picture(found: Disagreement) -> Any:
     gaps = list(rules.gaps(a, b))
     if max(gaps, default=0) <= found.limits.gap:  # the odds are right, and what was made of them is not
         words = [[*re.findall(r"\s*\S+|\s+", printed(each)), f"[{each.finish}]"] for each in (a, b)]
-        return two_answers(captions, words)
+        return two_answers(prompt_of(b.body), captions, words)
     step = next(step for step, gap in enumerate(gaps) if gap > found.limits.gap)
     tokens = [[token for token, _ in each.steps] for each in (a, b)]
-    return two_answers(captions, tokens, step, [a.steps[step][1], b.steps[step][1]])
+    return two_answers(prompt_of(b.body), captions, tokens, step, [a.steps[step][1], b.steps[step][1]])

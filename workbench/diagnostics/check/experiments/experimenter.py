@@ -2,8 +2,7 @@
 
 import copy
 import itertools
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,30 +56,57 @@ class Disagreement(NamedTuple):
     def within(self, logits: float) -> bool:
         return not self.rule(Limits(logits, max(logits, self.limits.tie)), *self.answers)
 
+    @property
+    def may_be_rounding(self) -> bool:
+        """In a model that amplifies it. Such a model has spoilt the measure of the noise, or raised it to its bound."""
+        return self.rule in (rules.same_odds, rules.goes_on) and self.limits.gap == MOST_GAP
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is far enough past the tolerance to show on every run."""
+        return not self.within(2 * self.limits.gap)
+
 
 class Experimenter:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
-        self.skipped, self.notes = list[Skipped](), list[str]()
-        self.passed, self.found = list[Experiment](), list[Disagreement]()
+        self.outcomes: dict[str, Disagreement | None] = {}  # by name
+        self.passed, self.notes = list[Experiment](), list[str]()
+        self.skipped: dict[tuple[str, str, bool], list[str]] = {}  # names by stage, reason, and whether it is essential
         self.gaps: list[tuple[str, list[float], float]] = []  # of each pair, with its stage and tolerance
-        self.reused: list[int] = []  # of each warm prompt's tokens, where the server says
 
     def run(self, stage: str) -> tuple[Disagreement | None, list[Skipped]]:
         """Stops at the first that fails. Returns that, and what could not be asked."""
-        self.skipped = []
-        for experiment in progress([each for each in EXPERIMENTS if each.stage == stage], f"Checking {stage}"):
+        planned = progress([each for each in EXPERIMENTS if each.stage == stage], f"Checking {stage}")
+        found = next(filter(None, map(self.outcome, planned)), None)
+        return found, [
+            Skipped(f"part of {stage}", f"{reason.removesuffix('.')}. That leaves out: {'; '.join(names)}.", essential)
+            for (its_stage, reason, essential), names in self.skipped.items()
+            if its_stage == stage
+        ]
+
+    def outcome(self, experiment: Experiment) -> Disagreement | None:
+        """Each is conducted once: in its turn, or earlier if another comes after it."""
+        if experiment.name not in self.outcomes:
+            self.outcomes[experiment.name] = None
             try:
-                if reason := next(filter(None, map(self.lack, experiment.needs)), None):
+                if reason := next(filter(None, map(self.lack, experiment.needs)), None) or self.obstacle(experiment):
                     self.skip(experiment, reason)
-                elif found := self.conduct(experiment):
-                    self.found.append(found)
-                    return found, self.skipped
+                else:
+                    self.outcomes[experiment.name] = self.conduct(experiment)
             except (Refused, Unanswered) as error:
                 self.skip(experiment, str(error), error.failed)
-        if stage == "history" and self.reused and not any(self.reused):
-            self.skipped.append(Skipped("a prefix cache", "The server says that it reused no prompt's tokens."))
-        return None, self.skipped
+        return self.outcomes[experiment.name]
+
+    def obstacle(self, experiment: Experiment) -> str | None:
+        """So that one bug does not fail two stages."""
+        if any(self.outcome(each) for each in EXPERIMENTS if each.name == experiment.after):
+            return f"The failure on {experiment.after} would spoil it."
+        return None
+
+    @property
+    def found(self) -> list[Disagreement]:
+        return list(filter(None, self.outcomes.values()))
 
     def curves(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
         """As the stages of logits have them: for each pair of answers, its steps, gaps and tolerances."""
@@ -88,15 +114,10 @@ class Experimenter:
             yield stage, np.arange(len(gaps)), np.array(gaps), np.full(len(gaps), tolerance)
 
     def skip(self, experiment: Experiment, reason: str, essential: bool = False) -> None:
-        """Those that have one reason are listed as one."""
-        for index, earlier in enumerate(self.skipped):
-            if (earlier.reason, earlier.essential) == (reason, essential):
-                self.skipped[index] = Skipped(f"{earlier.check}, {experiment.name}", reason, essential)
-                return
-        self.skipped.append(Skipped(experiment.name, reason, essential))
+        self.skipped.setdefault((experiment.stage, reason, essential), []).append(experiment.name)
 
     def lack(self, need: str) -> str | None:
-        """Why the server cannot be asked what needs this: an option, a trait, or another experiment's pass."""
+        """Why the server cannot be asked what needs this: an option or a trait."""
         survey, dialect = self.survey, self.survey.server.dialect
         if need in dialect.lacks:
             return f"{dialect.name} is known to lack {need}."
@@ -112,21 +133,11 @@ class Experimenter:
             return "The server set no thinking apart."
         if need == "ids" and survey.known_id is None:
             return "The server tells no token's id."
-        if need in ("stop", "seed", "a streamed text") and need not in (each.name for each in self.passed):
-            return f"It needs {need} to work."
         return None
 
-    def ask(self, call: Call) -> Answer:
-        began = time.monotonic()
-        answer = self.survey.ask(call)
-        if len(answer.text) > 15:  # enough tokens to outweigh the prompt
-            pace = (time.monotonic() - began) / call.body["max_tokens"]
-            self.survey.pace = min(pace, self.survey.pace or pace)
-        return answer
-
-    def observe(self, experiment: Experiment, trial: Trial) -> Observation:
+    def observe(self, experiment: Experiment, trial: Trial, tries: int = REPLAYS) -> Observation:
         """Plays a trial until its answers show what they must."""
-        for _ in range(experiment.sign.tries):
+        for _ in range(tries):
             first, second = self.play(trial, rules.answered in experiment.rules)
             groups = compared(trial, first, second)
             if shown := [(name, group) for name, group in groups if group[-1].error or experiment.sign.shown(*group)]:
@@ -141,7 +152,7 @@ class Experimenter:
         def ask(call: Call) -> Answer:
             in_second = next(asked) > sum(each.times for each in trial.first)
             try:
-                return self.ask(call)
+                return self.survey.ask(call)
             except Refused as error:
                 if not (errors_count and error.failed and in_second and call.name):
                     raise
@@ -162,16 +173,18 @@ class Experimenter:
         return next((each for each in anew if (each.rule, each.name) == (found.rule, found.name)), None)
 
     def conduct(self, experiment: Experiment) -> Disagreement | None:
-        trial = experiment.build(self.survey)
-        observed = self.observe(experiment, trial)
-        if not (groups := observed.groups):
+        for attempt in range(experiment.sign.tries):
+            trial = experiment.build(self.survey.varied(attempt))
+            observed = self.observe(experiment, trial, 1)
+            if groups := observed.groups:
+                break
+        else:
             self.skip(experiment, experiment.sign.otherwise)
             return None
         if rules.same_odds in experiment.rules:
             tolerance = self.survey.limits(experiment.stage).gap
-            self.gaps += [(experiment.stage, list(rules.gaps(*answers)), tolerance) for _, answers in groups]
-            told = [answers[-1].usage.get("cached_tokens") for _, answers in groups]
-            self.reused += [count for count in told if count is not None]
+            pairs = [list(rules.gaps(*answers)) for _, answers in groups]
+            self.gaps += [(experiment.stage, gaps, tolerance) for gaps in pairs if gaps]
         if not (seen := list(self.disagreements(experiment, trial, observed))):
             self.passed.append(experiment)
             return None
@@ -194,7 +207,7 @@ class Experimenter:
                 repeats[key] += 1
             if max(repeats.values()) == AGAIN or max(repeats.values()) + left < AGAIN:
                 break
-        found = max(seen, key=lambda each: repeats[each.rule, each.name])
+        found = max(seen, key=lambda each: (repeats[each.rule, each.name], each.is_plain))
         return found, repeats[found.rule, found.name]
 
     def doubt(self, found: Disagreement, repeats: int) -> None:
@@ -212,12 +225,14 @@ class Experimenter:
         noise = MARGIN * self.survey.noise
         if noise <= found.limits.gap or not found.within(noise):
             return False
-        if found.experiment.stage != "history":
-            return True
+        return found.experiment.stage != "history" or self.agrees_cold(found, self.survey.evicting)
+
+    def agrees_cold(self, found: Disagreement, before: Sequence[Call] = ()) -> bool:
+        """Whether a disagreement ends once no call asks for the cache, and these come before each that is compared."""
         cooled = copy.copy(self.survey)
         cooled.cache = None
         trial = found.experiment.build(cooled)
-        second = [each for call in trial.second for each in [*(cooled.evicting if call.name else ()), call]]
+        second = [each for call in trial.second for each in [*(before if call.name else ()), call]]
         return not self.again(found, trial._replace(second=second))
 
     def shrunk(self, found: Disagreement) -> Disagreement:
@@ -231,16 +246,19 @@ class Experimenter:
             )
 
         whole, calls, dropped = found.trial, found.calls, set[int]()
-        others = {place for place, call in enumerate(calls) if call.name not in ("", found.name)}
         ours = {place for place, call in enumerate(whole.first) if call.name == found.name}
+        others = {place for place, call in enumerate(whole.first) if call.name} - ours
+        second = range(len(whole.first), len(calls))
+        wrong = next(place for place in second if found.sent.second[place - second.start].body is found.pair[1].body)
+        likely = [others | set(second) - {wrong - 1, wrong}, others]  # mostly the call just before is to blame
         singles = [{place} for place in reversed(range(len(calls))) if place not in ours]
         try:
-            for group in progress([others, others & set(range(len(whole.first))), *singles], "Shrinking"):
+            for group in progress(likely + singles, "Shrinking"):
                 trial = without(dropped | group)
                 if group <= dropped or all(call.name != found.name for call in trial.second):
                     continue
                 if self.again(found, trial) and (smaller := self.again(found, trial)):
                     found, dropped = smaller, dropped | group
         except (Refused, Unanswered) as error:
-            self.skipped.append(Skipped("whether fewer requests show it", str(error)))
+            self.notes.append(f"Fewer requests may show it too. {error}")
         return found

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from workbench.diagnostics.check.experiments.trial import Answer
 
 Rule = Callable[..., str | None]
+TOP = 5  # log-probabilities a step. Less likely tokens add more noise than they tell.
+TOKEN = 8  # characters. Of two stop strings that one token completes, a server may take either.
 EXACT = 0.001  # logits. So small a gap changes a seeded draw about once in a thousand tokens.
 PRINTED = 0.02  # logits: what a server's printing may do to a log-probability
 
@@ -24,11 +26,12 @@ class Limits(NamedTuple):
 
 def gap(ours: dict, theirs: dict) -> float:
     """Between two lists of likely tokens. One that a list leaves out is at most as likely as its last."""
+    ours, theirs = (dict(sorted(top.items(), key=lambda item: -item[1])[:TOP]) for top in (ours, theirs))
     errors = [
         logprob - other[token] if token in other else max(0, logprob - min(other.values()))
         for top, other in [(ours, theirs), (theirs, ours)]
         for token, logprob in top.items()
-        if token and "\ufffd" not in token  # the pieces of characters share a name
+        if token and "\ufffd" not in token and (token in other or len(other) > 1)  # broken characters share a name
     ]
     return math.sqrt(sum(error**2 for error in errors) / max(1, len(errors)))
 
@@ -102,9 +105,9 @@ def same_counts(limits: Limits, a: Answer, b: Answer) -> str | None:
 
 def same_draws(limits: Limits, a: Answer, b: Answer) -> str | None:
     """A choice that the log-probabilities do not show, by a seed or a penalty, holds only while they are the same."""
-    if a.text == b.text or max(gaps(a, b), default=0) > EXACT:
+    if a.whole == b.whole or max(gaps(a, b), default=0) > EXACT:
         return None
-    return f"The text is {b.text!r}, and was {a.text!r}."
+    return f"The text is {b.whole!r}, and was {a.whole!r}."
 
 
 def strays(answer: Answer) -> int:
@@ -119,15 +122,15 @@ def still_draws(limits: Limits, a: Answer, b: Answer) -> str | None:
 
 
 def other_draws(limits: Limits, a: Answer, b: Answer) -> str | None:
-    return f"Both seeds give {a.text!r}." if a.text == b.text and (strays(a) > 1 or not a.steps) else None
+    return f"Both seeds give {a.whole!r}." if a.whole == b.whole and (strays(a) > 1 or not a.steps) else None
 
 
 def true_counts(limits: Limits, a: Answer, b: Answer) -> str | None:
     most, made, read = b.body["max_tokens"], b.usage.get("completion_tokens"), b.usage.get("prompt_tokens")
     if max(len(b.steps), made or 0) > most:
         return f"It gives or counts {max(len(b.steps), made or 0)} tokens, where max_tokens is {most}."
-    # Some servers list neither a stop token nor a piece of a character.
-    listed = len(b.steps) if b.finish == "length" and b.text.isascii() else 0
+    # Some servers do not list a piece of a character, so their list counts only where a longer text shows none.
+    listed = len(b.steps) if most < a.body["max_tokens"] and (a.whole + b.whole).isascii() else 0
     if b.finish == "length" and min(made or most, listed or most) < most:
         return f"The finish_reason is 'length' at {min(made or most, listed or most)} tokens, of {most}."
     if made is not None and made < len(b.steps) - (b.finish != "length"):
@@ -144,7 +147,7 @@ def cut_short(limits: Limits, a: Answer, b: Answer) -> str | None:
     most, whole, part = b.body["max_tokens"], a.thinking + a.text, (b.thinking + b.text).rstrip("\ufffd")
     if a.finish not in ("length", None) and len(a.steps) <= most + 1:
         return None  # it may have ended by itself
-    if part == whole != "" and a.finish == "length" and whole.isascii():
+    if part == whole != "" and a.finish == "length" and not (b.steps or "completion_tokens" in b.usage):
         return f"With max_tokens of {most} and of {a.body['max_tokens']}, the text is the same: {part!r}."
     if not whole.startswith(part):
         return None if part_at_a_tie(limits, a, b) else f"The text is {part!r}, which is not the start of {whole!r}."
@@ -162,9 +165,9 @@ def stopped(limits: Limits, a: Answer, b: Answer) -> str | None:
     """b has stop strings, which is all that it differs in."""
     if kept := [stop for stop in stops_of(b) if stop in b.text]:
         return f"The text {b.text!r} holds the stop string {kept[0]!r}."
-    end = min((a.text.index(stop) for stop in stops_of(b) if stop in a.text), default=None)
-    right, finish = a.text[:end], a.finish if end is None else "stop"
-    if b.text.strip() != right.strip():
+    ends = sorted(a.text.index(stop) for stop in stops_of(b) if stop in a.text)
+    right, finish = (a.text[: ends[0]], "stop") if ends else (a.text, a.finish)
+    if b.text.strip() not in [right.strip(), *(a.text[:end].strip() for end in ends if end < ends[0] + TOKEN)]:
         forked = not a.text.startswith(b.text) and part_at_a_tie(limits, a, b)
         return None if forked else f"With the stop {b.body['stop']!r}, the text is {b.text!r}, and not {right!r}."
     if b.finish not in (finish, None):
@@ -187,7 +190,7 @@ def within_the_cut(limits: Limits, a: Answer, b: Answer) -> str | None:
 
 
 def biased(limits: Limits, a: Answer, b: Answer) -> str | None:
-    if re.fullmatch(r"(.+)\1{2,}", "".join(b.text.split())):
+    if re.fullmatch(r"(.+)\1{2,}", "".join(b.whole.split())):
         return None
     return f"With a logit_bias of 100 for one token, the text is {b.text!r}."
 
@@ -204,7 +207,8 @@ def resumed(decoded: Answer, later: Answer) -> Answer:
     given = later.usage.get("prompt_tokens", 0) - decoded.usage.get("prompt_tokens", 0)
     added = str(later.body.get("prompt"))[len(str(decoded.body.get("prompt"))) :]
     spelling = "".join(spelt(token) for token, _ in decoded.steps[:given])
-    return decoded._replace(steps=decoded.steps[given:] if given > 0 and spelling.strip() == added.strip() else ())
+    same_tokens = given > 0 and "".join(spelling.split()) == "".join(added.split())
+    return decoded._replace(steps=decoded.steps[given:] if same_tokens else ())
 
 
 def goes_on(limits: Limits, twin: Answer, a: Answer, b: Answer) -> str | None:

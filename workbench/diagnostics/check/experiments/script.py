@@ -30,10 +30,18 @@ main(URL, COMMON, Trial(FIRST, SECOND, together={together}), {rule}, {limits!a}{
 """
 
 
+class Unannotated(ast.NodeTransformer):
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.returns = None
+        for argument in node.args.args:
+            argument.annotation = None
+        return self.generic_visit(node)
+
+
 def statements(module: ModuleType) -> dict[str, ast.stmt]:
     """Those at its top, by the name that each defines."""
-    named = {}
-    for node in ast.parse(inspect.getsource(module)).body:
+    named: dict[str, ast.stmt] = {}
+    for node in Unannotated().visit(ast.parse(inspect.getsource(module))).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             named[node.name] = node
         elif isinstance(node, ast.Assign):
@@ -43,14 +51,14 @@ def statements(module: ModuleType) -> dict[str, ast.stmt]:
     return named
 
 
-def needed_for(*names: str) -> list[ast.stmt]:
+def needed_for(*names: str) -> dict[str, ast.stmt]:
     defined = statements(trial) | statements(rules) | statements(standalone)
     wanted, waiting = set[str](), set(names)
     while waiting:
         wanted |= waiting
         used = {node.id for name in waiting for node in ast.walk(defined[name]) if isinstance(node, ast.Name)}
         waiting = used & defined.keys() - wanted
-    return [node for name, node in defined.items() if name in wanted]
+    return {name: node for name, node in defined.items() if name in wanted}
 
 
 def written(calls: list[Call], common: dict) -> str:
@@ -71,12 +79,18 @@ def script_of(found: Disagreement, url: str, choice_is_hidden: bool) -> str:
         for name, value in bodies[0].items()
         if "{" not in str(value) and all(name in body and body[name] == value for body in bodies)
     }
-    sources = dict.fromkeys(map(ast.unparse, needed_for("main", "Limits", found.rule.__name__)))
-    imports = sorted(source for source in sources if source.startswith(("import ", "from ")))
-    code = "\n\n".join(re.sub(r"\n\n+", "\n", source) for source in sources if source not in imports)
+    imports, code = dict[str, list[str]](), []
+    for name, node in needed_for("main", "Call", "Trial", "Limits", found.rule.__name__).items():
+        if isinstance(node, ast.Import):
+            imports.setdefault("import", []).append(node.names[0].name)
+        elif isinstance(node, ast.ImportFrom):
+            imports.setdefault(f"from {node.module} import", []).append(name)
+        else:
+            code.append(re.sub(r"\n\n+", "\n", ast.unparse(node)))
+    lines = [f"{opening} {', '.join(sorted(names))}" for opening, names in imports.items()]
     return LAYOUT.format(
-        opening=OPENING, name=found.experiment.name, key=KEY_VARIABLE, imports="\n".join(imports), code=code, url=url,
-        common=common, first=written(found.trial.first, common), second=written(found.trial.second, common),
-        together=found.trial.together, rule=found.rule.__name__, limits=found.limits,
-        more=", choice_is_hidden=True" if choice_is_hidden else "",
+        opening=OPENING, name=found.experiment.name, key=KEY_VARIABLE, imports="\n".join(lines), url=url,
+        code="\n\n".join(code), common=common, first=written(found.trial.first, common),
+        second=written(found.trial.second, common), together=found.trial.together, rule=found.rule.__name__,
+        limits=found.limits, more=", choice_is_hidden=True" if choice_is_hidden else "",
     )  # fmt: skip

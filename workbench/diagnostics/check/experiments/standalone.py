@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import urllib.error
 import urllib.request
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +23,8 @@ def steps_of(logprobs: dict) -> list:
 
 
 def read(body: dict, events: list) -> Answer:
-    texts, thinking, calls, steps, finish, usage = dict[int, str](), "", dict[int, Any](), [], None, {}
+    texts, calls, usage = dict[int, str](), dict[int, tuple](), dict[str, int]()
+    thinking, steps, finish = "", [], None
     for event in events:
         usage |= event.get("usage") or {}
         for choice in event.get("choices", ()):

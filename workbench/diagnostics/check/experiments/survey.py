@@ -1,19 +1,21 @@
 """What a server offers and how far its rounding goes, found before any experiment, and the calls that suit it."""
 
+import copy
+import itertools
 import math
 import statistics
+import time
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from workbench.diagnostics.check.experiments.rules import Limits, gaps, resumed, strays
+from workbench.diagnostics.check.experiments.rules import TOP, Limits, gaps, resumed, spelt, strays
 from workbench.diagnostics.check.experiments.trial import Answer, Call, Trial, play
 from workbench.diagnostics.probes import paragraphs, probe
 from workbench.runners.http import Refused, Unanswered
 from workbench.runners.replies import Completion, Token
 from workbench.runners.server import NO_PENALTIES, Request, Server
 
-TOP = 5  # log-probabilities a step. Less likely tokens add more noise than they tell.
 NEGLIGIBLE = -30.0  # a log-probability, below which all are alike
 # A server's tolerance is so many times the gap between its own prefill and decoding, within bounds. Float32 has gaps
 # of 1e-5, and 16 or 8 bits have 0.05 to 0.3. A gap of 0 shows nothing, so it gets the most.
@@ -23,7 +25,15 @@ LONG = 256  # tokens: a multiple of every cache's block
 EVICTING = 12  # prompts, for a cache that cannot be turned off. mlx_lm.server keeps 10.
 HOT = 2.0  # the highest temperature that OpenAI's interface allows
 PROSE = " ".join([probe("story"), probe("facts"), *paragraphs("eng")[:8]]).split()
+BY_HEART = len(f"{probe('story')} {probe('facts')}".split())  # the word from which most models know it
 REFRAIN = ["one", "two", "three", "four", "five", "six", "seven"]
+
+
+class Exchange(NamedTuple):
+    began: float
+    ended: float
+    tokens: int  # that were made
+    reused: int | None
 
 
 def name_of(token: Token) -> str:
@@ -36,8 +46,8 @@ def answer_of(body: dict[str, Any], made: Completion) -> Answer:
         for token in made.tokens
     ]
     ids, read = made.prompt
-    usage = {"prompt_tokens": read, "completion_tokens": made.count, "total_tokens": made.total}
-    usage |= {"cached_tokens": made.reused, "prompt_ids": ids and len(ids)}
+    usage = {"prompt_tokens": read, "completion_tokens": made.counted, "total_tokens": made.total}
+    usage |= {"cached_tokens": made.reused, "prompt_ids": len(ids) if ids else None}
     told = {name: count for name, count in usage.items() if count is not None}
     return Answer(body, made.text, made.thinking, made.calls, made.others, steps, made.finish_reason, told)
 
@@ -51,7 +61,16 @@ class Survey:
         self.server, self.context = server, context or math.inf
         self.cache: str | None = "{salt}"  # of the calls that are to be warm
         self.raw, self.top = self.way_in()
-        self.pace = 0.0  # seconds for a token
+        self.log: list[Exchange] = []
+        self.shift = 0  # words, by which all prose starts later
+
+    def varied(self, attempt: int) -> "Survey":
+        """With other prose, for when an answer was of no use. A new opening alone seldom changes it."""
+        if not attempt:
+            return self
+        varied = copy.copy(self)
+        varied.shift = 5 * attempt
+        return varied
 
     def way_in(self) -> tuple[bool, int]:
         """Whether it takes a text outside a chat, and how many log-probabilities to ask for."""
@@ -88,14 +107,33 @@ class Survey:
         if call.hang_up:
             self.server.client.abandon(call.path, call.body)
             return Answer(call.body)
-        return answer_of(call.body, self.server.send(Request(call.path, call.body)))
+        began = time.monotonic()
+        made = self.server.send(Request(call.path, call.body))
+        tokens = made.counted or len(made.tokens) or len(made.text.split())
+        self.log.append(Exchange(began, time.monotonic(), tokens, made.reused))
+        return answer_of(call.body, made)
+
+    @property
+    def pace(self) -> float:
+        """Seconds for a token, at the server's fastest."""
+        return min(((each.ended - each.began) / each.tokens for each in self.log if each.tokens), default=0)
+
+    @property
+    def reuses_nothing(self) -> bool:
+        return {each.reused for each in self.log} - {None} == {0}
+
+    @property
+    def queues(self) -> bool:
+        """Whether each reply took all of its own time after the one before, as if there were never a batch."""
+        ordered = sorted(self.log, key=lambda each: each.ended)
+        return all(b.ended - a.ended > self.pace * b.tokens / 2 for a, b in itertools.pairwise(ordered))
 
     def answers(self, *calls: Call) -> list[Answer]:
         return play(Trial(list(calls), []), self.ask)[0]
 
     def words(self, count: int, start: int = 0) -> str:
         """Prose, on which any mistake moves the odds. With only the text to go by, it ends in a sure refrain."""
-        return " ".join(PROSE[start : start + count] + ([] if self.top else (REFRAIN * 3)[:-5]))
+        return " ".join(PROSE[self.shift + start :][:count] + ([] if self.top else (REFRAIN * 3)[:-5]))
 
     @cached_property
     def plain(self) -> tuple[Answer, Answer]:
@@ -125,10 +163,12 @@ class Survey:
     @cached_property
     def noise(self) -> float:
         """The largest gap between a few tokens as they are decoded, and after a prompt that holds the first two."""
-        prompt, found = "{a} " + self.words(56, 9), []
-        calls = [self.cold(prompt, 2), self.cold(prompt, 8), *self.evicting, self.cold(prompt + "{answer}", 6)]
-        for _ in range(4 if self.top and self.raw and not self.server.dialect.templates_text else 0):
-            _, decoded, *_, later = self.answers(*calls)
+        found = []
+        for attempt in range(5 if self.top and self.raw and not self.server.dialect.templates_text else 0):
+            prompt = "{a} " + self.varied(attempt).words(56, 9)  # some servers take other kernels from 64 tokens on
+            (decoded,) = self.answers(self.cold(prompt, 8))
+            longer = decoded.body["prompt"] + "".join(spelt(token) for token, _ in decoded.steps[:2])
+            later = self.answers(*self.evicting, self.cold(longer, 6))[-1]
             if moved := list(gaps(resumed(decoded, later), later)):  # or its text was cut into other tokens
                 found.append(max(moved))
             if len(found) == 3 or min(found, default=math.inf) < MOST_GAP / 2:
@@ -151,11 +191,11 @@ class Survey:
     def samples(self) -> bool:
         prompt = "{a} " + self.words(6, 30)
         greedy, *hot = self.answers(self.cold(prompt, 8), *[self.cold(prompt, 8, temperature=HOT)] * 2)
-        return any(map(strays, hot)) or len({each.text for each in (greedy, *hot)}) == 3
+        return any(map(strays, hot)) or len({each.whole for each in (greedy, *hot)}) == 3
 
     @cached_property
     def known_id(self) -> int | None:
         """Of a token that is a word."""
         made = self.server.send(self.server.request(self.words(4), 1, self.top, return_tokens_as_token_ids=None))
-        words = [each for token in made.tokens for each in token.top if (each.piece or b"").strip().isalpha()]
+        words = [each for token in made.tokens for each in token.top if (each.piece or b"")[-2:].isalpha()]
         return next((each.id for each in words if each.id is not None), None)

@@ -26,7 +26,7 @@ def has_stop(a: Answer, b: Answer) -> bool:
 PRINTS = Sign(lambda a, b: a.text or a.thinking, "The model printed nothing.")
 ANYTHING = Sign(lambda a, b: True, "")
 STOPS = Sign(has_stop, "The model printed nothing to stop at.", 5)
-ACTS = Sign(lambda a, b: a.text != b.text, "It had no effect, so the server seems to lack it.")
+ACTS = Sign(lambda a, b: a.whole != b.whole, "It had no effect, so the server seems to lack it.", 2)
 ENDS = Sign(lambda a, b: a.finish != "length" or 0 < len(a.steps) < a.body["max_tokens"], "The model did not stop.", 1)
 CHOICES = Sign(lambda a, b: b.others, "The server gave one choice.", 1)
 LISTS = Sign(lambda a, b: any(len(top) > 1 for _, top in b.steps), "The server lists no rivals of a drawn token.", 1)
@@ -42,6 +42,7 @@ class Experiment(NamedTuple):
     rules: Sequence[Rule]
     sign: Sign = PRINTS
     needs: Sequence[str] = ()  # of the server: options, and what `Experimenter.lack` knows
+    after: str = ""  # another, whose failure would fail this one too
     spoils: bool = False  # if it fails, the stages that have a reference would fail by it too
 
 
@@ -86,29 +87,31 @@ EXPERIMENTS = [
     Experiment("request", "a top_k of 1", options({"temperature": HOT, "top_k": 1, "top": 0}), [rules.same_text],
                needs=["sampling", "top_k"]),
     Experiment("request", "top_k", designs.cut(top_k=2), CUT, LISTS, ["sampling", "top_k"]),
-    Experiment("request", "top_p", designs.cut(top_p=0.2), CUT, LISTS, ["sampling"]),
+    Experiment("request", "top_p", designs.cut(top_p=0.2), CUT, LISTS, ["sampling", "repeat_penalty"]),
     Experiment("request", "min_p", designs.cut(min_p=0.7), CUT, ACTS, ["sampling", "min_p"]),
     Experiment("request", "logit_bias", designs.with_bias, [rules.biased], ACTS, ["logit_bias", "ids"]),
-    Experiment("request", "n", options({"n": 2, "temperature": 0.01, "top": 0}), [rules.choices_alike], CHOICES, ["n"]),
+    Experiment("request", "n", options({"n": 2, "temperature": 0.01, "top": 0}), [rules.choices_alike], CHOICES, ["n"],
+               after="prompts of mixed lengths at once"),  # the choices are a batch
 
     Experiment("stream", "a streamed text", options(STREAMED), COUNTED),
     Experiment("stream", "a streamed chat", in_chat(STREAMED), COUNTED, needs=["chat"]),
     Experiment("stream", "a stream that ends by itself", designs.brief_stream, COUNTED, ENDS, ["chat"]),
     Experiment("stream", "characters that span chunks", designs.wide_characters, COUNTED, SPLITS),
-    Experiment("stream", "a stop that spans chunks", designs.stops_in_stream, STOPPED, STOPS, ["stop"]),
+    Experiment("stream", "a stop that spans chunks", designs.stops_in_stream, STOPPED, STOPS, after="stop"),
     Experiment("stream", "a stop that spans a chat's chunks", in_chat(STREAMED | {"stop": ["{words}"]}), STOPPED, STOPS,
-               ["chat", "stop"]),
+               ["chat"], after="stop in a chat"),
     Experiment("stream", "text that is held back for a stop", options(STREAMED | {"stop": ["{end}§"]}), STOPPED, STOPS,
-               ["stop", LAST_FLUSH]),
+               [LAST_FLUSH], after="stop"),
     Experiment("stream", "streamed thinking", designs.thinking, COUNTED, needs=["chat", "thinking"]),
-    Experiment("stream", "streamed calls of tools", designs.tool_call, COUNTED, CALLS, ["chat"]),
+    Experiment("stream", "streamed calls of tools", designs.tool_call, COUNTED, CALLS, ["chat"],
+               after="a request without logprobs"),
 
     Experiment("batch", "prompts of mixed lengths at once", designs.mixed_lengths, COUNTED, ANYTHING),
     Experiment("batch", "requests that join and leave a batch", designs.late_joiners, COUNTED, ANYTHING),
     Experiment("batch", "prompts that share a prefix, at once", designs.shared_prefix, COUNTED, ANYTHING),
     Experiment("batch", "a request among others with other options", designs.among_other_options, COUNTED, ANYTHING),
-    Experiment("batch", "streams at once", designs.streams_at_once, COUNTED, ANYTHING, ["a streamed text"]),
+    Experiment("batch", "streams at once", designs.streams_at_once, COUNTED, ANYTHING, after="a streamed text"),
     Experiment("batch", "a seeded request among others", designs.draws_in_company,
-               [rules.same_draws, rules.still_draws], needs=["sampling", "seed"]),
+               [rules.same_draws, rules.still_draws], needs=["sampling"], after="seed"),
 ]
 # fmt: on

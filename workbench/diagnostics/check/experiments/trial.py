@@ -46,6 +46,11 @@ class Answer(NamedTuple):
     usage: Any = None
     error: str = ""
 
+    @property
+    def whole(self) -> str:
+        """A short answer of a thinking model has no text yet."""
+        return self.thinking + self.text
+
 
 def pieces_of(text: str) -> dict[str, str]:
     patterns = {
