@@ -10,6 +10,8 @@ from IPython.display import display
 
 from workbench.arguments import PathLike, public
 from workbench.diagnostics.check.baseline import BASELINE
+from workbench.diagnostics.check.experiments.example import example_server
+from workbench.diagnostics.check.experiments.script import SCRIPT
 from workbench.diagnostics.doctor.norm_check import check_norms
 from workbench.diagnostics.doctor.result import REPAIRED
 from workbench.diagnostics.probes import openings, passage_ids, passages
@@ -31,11 +33,11 @@ from workbench.result import Conclusion, Verdict
 
 __all__ = [
     "CheckFailed", "applicable", "begin", "check_norms", "check_output", "conclude", "copy", "depth_curves", "entropy",
-    "example_log", "explore", "histograms", "openings", "passage_ids", "passages", "read_text", "rounded",
-    "side_by_side", "symptoms", "write_text",
+    "example_log", "example_server", "explore", "histograms", "openings", "passage_ids", "passages", "read_text",
+    "rounded", "side_by_side", "symptoms", "write_text",
 ]  # fmt: skip
 MARKDOWN = Kind("a verdict in Markdown", starts_with(WHOLE_VERDICT))
-KINDS = {"baseline": BASELINE, "repair": REPAIRED, "markdown": MARKDOWN}
+KINDS = {"baseline": BASELINE, "script": SCRIPT, "repair": REPAIRED, "markdown": MARKDOWN}
 NO_FINDING = "The demonstration did not work on this model, which is no finding"
 
 
@@ -97,7 +99,7 @@ def example_log() -> Path:
 
 @public
 def check_output(path: PathLike, kind: str, inputs: Iterable[object] = ()) -> None:
-    """Refuses, before the work, a path to which a "baseline", a "repair" or "markdown" could not be written."""
+    """Refuses, before the work, a path to which no "baseline", "script", "repair" or "markdown" could be written."""
     if kind not in KINDS:
         raise unknown("kind of output", kind, KINDS)
     if path:

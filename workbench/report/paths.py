@@ -17,6 +17,7 @@ SECRETS = re.compile(r"(?<=://).*@|\?.*")  # where a URL may hold a password or 
 PATH_PARAMETERS = (
     "source", "other", "samples", "repair_to", "against", "candidates", "tasks", "data", "results", "text_file",
     "markdown_file", "copy_to", "engine", "baseline_to", "checkpoint", "build", "log", "files", "evidence",
+    "script_to",
 )  # fmt: skip
 
 
