@@ -23,7 +23,7 @@ SCRIPTS = {  # what the model says if its prompt holds the key
     "Zürich": [*CALL, *CALL, "<end>"],
     "2 + 3": ["<think>", " the", " cat", "</think>", " a", " dog", "<end>"],
     "hello": ["<think>", " the", "</think>", " a", "<end>"],
-    "France": [" the", " old", " tree", "<end>"],
+    "ice cold": [" the", " old", " tree", "<end>"],
     "🦒": [" a", b"\xe6", b"\x9d", b"\xb1"] * 4,
 }
 BLOCK = 16
@@ -85,7 +85,7 @@ class Toy:
     def in_batch(self, context, job):
         others = [other for other in self.flying if other is not job]
         if self.has("padding is not masked") and any(len(other["prompt"]) > len(job["prompt"]) for other in others):
-            return ["pad"] * 3 + context
+            return [*context[:-1], "pad", context[-1]]
         if self.has("a late joiner takes another's position") and job["joined at"] > 1:
             return [*context[:-1], "gap", context[-1]]
         if self.has("rows shift when one leaves") and len(others) < job["most others"]:
@@ -200,7 +200,7 @@ class Toy:
         if self.logprobs and job["body"].get("logprobs"):
             steps = zip(job["made"], job["rows"], strict=True)
             listed = [
-                entry(id, row) | {"top_logprobs": [entry(top, row) for top in np.argsort(-row)[:5]]}
+                entry(id, row) | {"top_logprobs": [entry(top, row) for top in np.argsort(-row)[:20]]}
                 for id, row in steps
             ]
             choice["logprobs"] = {"content": listed}

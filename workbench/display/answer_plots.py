@@ -53,11 +53,12 @@ def two_answers(
     """`tops` are the log-probabilities that each gave at that `step`."""
     above, *below = figure.grid(4.9, 2, height_ratios=[1, 2]) if tops else figure.grid(1.8)
     room = NARROW_CHARACTERS if figure.narrow else CHARACTERS
-    changes = [
-        each for each in difflib.SequenceMatcher(None, answers[0], answers[1]).get_opcodes() if each[0] != "equal"
+    same = difflib.SequenceMatcher(None, answers[0], answers[1]).get_matching_blocks()
+    odd = [
+        set(range(len(answers[side]))).difference(*(range(block[side], block[side] + block.size) for block in same))
+        for side in (0, 1)
     ]
-    odd = [{place for each in changes for place in range(*each[start : start + 2])} for start in (1, 3)]
-    parting = changes[0][1] if changes else 0
+    parting = min(odd[0] | odd[1], default=0)
     first = max(0, parting - 1) if len(drawable("  ".join(answers[0][: parting + 2]))) > room else 0
     for row, (caption, colour) in enumerate(zip(captions, (GOOD, BAD), strict=True)):
         above.text(0, 2.2 * row, caption, va="center", size=10, color=colour, weight="bold")

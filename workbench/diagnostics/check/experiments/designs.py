@@ -13,7 +13,7 @@ STREAMED: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": 
 PARSED: dict[str, Any] = {"reasoning_format": None}  # the server takes thinking and calls out of the text, as usual
 UNRULY: dict[str, Any] = {"temperature": HOT, "seed": 3, "top_k": 30, "frequency_penalty": 2, "repetition_penalty": 2}
 UNRULY |= {"repeat_penalty": 2, "stop": ["{words}", "{inside}"]}
-BRIEF = "What is the capital of France?"
+BRIEF = "Answer yes or no: is ice cold?"
 WIDE = "東京🦒 Ωé"  # characters of two to four bytes, some of which every vocabulary splits
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "A forecast", "parameters": CITY}}]
@@ -119,11 +119,11 @@ def cut(**option: float) -> Callable[[Survey], Trial]:
 
 
 def brief_reply(s: Survey) -> Trial:
-    return twice(s, user(BRIEF), 2 * SOME, {})
+    return twice(s, user(BRIEF), SOME + FEW, {})
 
 
 def brief_stream(s: Survey) -> Trial:
-    return twice(s, user(BRIEF), 2 * SOME, STREAMED)
+    return twice(s, user(BRIEF), SOME + FEW, STREAMED)
 
 
 def thinking(s: Survey) -> Trial:

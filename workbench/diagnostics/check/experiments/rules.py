@@ -13,7 +13,7 @@ from typing import NamedTuple
 from workbench.diagnostics.check.experiments.trial import Answer
 
 Rule = Callable[..., str | None]
-TOP = 5  # log-probabilities a step. Less likely tokens add more noise than they tell.
+LEADERS = 5  # the tokens of a step that are compared. Less likely ones add more noise than they tell.
 TOKEN = 8  # characters. Of two stop strings that one token completes, a server may take either.
 EXACT = 0.001  # logits. So small a gap changes a seeded draw about once in a thousand tokens.
 PRINTED = 0.02  # logits: what a server's printing may do to a log-probability
@@ -26,11 +26,10 @@ class Limits(NamedTuple):
 
 def gap(ours: dict, theirs: dict) -> float:
     """Between two lists of likely tokens. One that a list leaves out is at most as likely as its last."""
-    ours, theirs = (dict(sorted(top.items(), key=lambda item: -item[1])[:TOP]) for top in (ours, theirs))
     errors = [
         logprob - other[token] if token in other else max(0, logprob - min(other.values()))
         for top, other in [(ours, theirs), (theirs, ours)]
-        for token, logprob in top.items()
+        for token, logprob in sorted(top.items(), key=lambda item: -item[1])[:LEADERS]
         if token and "\ufffd" not in token and (token in other or len(other) > 1)  # broken characters share a name
     ]
     return math.sqrt(sum(error**2 for error in errors) / max(1, len(errors)))

@@ -9,9 +9,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from workbench.diagnostics.check.experiments.rules import TOP, Limits, gaps, resumed, spelt, strays
+from workbench.diagnostics.check.experiments.rules import Limits, gaps, resumed, spelt, strays
 from workbench.diagnostics.check.experiments.trial import Answer, Call, Trial, play
 from workbench.diagnostics.probes import paragraphs, probe
+from workbench.runners.dialects import TOP
 from workbench.runners.http import Refused, Unanswered
 from workbench.runners.replies import Completion, Token
 from workbench.runners.server import NO_PENALTIES, Request, Server
