@@ -38,7 +38,7 @@ BUGS = {
     "batch": [
         "padding is not masked", "a late joiner takes another's position", "rows shift when one leaves",
         "the batch shares one sampler", "batches are greedy", "the batch shares its stop strings",
-        "the batch shares a generator", "a batch breaks it",
+        "the batch shares a generator", "a batch breaks it", "the fifth row is another's",
     ],
 }  # fmt: skip
 BFLOAT16 = 0.08  # logits of noise, as real servers have on SmolLM2
@@ -90,7 +90,7 @@ def test_each_bug_fails_its_own_stage_and_no_other(stage, bug):
         ("a full block is run twice", 2),
         ("stop is ignored", 2),
         ("a call's last brace is lost", 2),
-        ("padding is not masked", 3),
+        ("padding is not masked", 4),  # three, unless a race is lost
     ],
 )
 def test_a_failure_is_shrunk_and_its_script_tells_the_bug_from_its_twin(tmp_path, monkeypatch, bug, requests):
@@ -111,6 +111,13 @@ def test_the_command_needs_no_source_and_saves_the_script(tmp_path):
         done = run("check", "--endpoint", url, "--save-script", tmp_path / "bug.py", "--json")
     printed = json.loads(done.stdout)
     assert (done.returncode, printed["stage"], printed["script"]) == (1, "history", (tmp_path / "bug.py").read_text())
+
+
+def test_the_front_door_takes_a_server_alone():
+    with serve(Toy("the cache loses a token", batches=False)) as url:
+        diagnosis = wb.diagnose(url)
+    assert diagnosis.check.stage == "history" and "history" in diagnosis.summary and not diagnosis.assumed
+    assert "The GGUF that the server runs" in repr(diagnosis)
 
 
 def test_only_a_server_can_do_without_a_source(gemma2, tmp_path):

@@ -88,6 +88,8 @@ class Toy:
             return [*context[:-1], "pad", context[-1]]
         if self.has("a late joiner takes another's position") and job["joined at"] > 1:
             return [*context[:-1], "gap", context[-1]]
+        if self.has("the fifth row is another's") and any(other is job for other in self.flying[4:]):
+            return others[0]["prompt"]
         if self.has("rows shift when one leaves") and len(others) < job["most others"]:
             return others[0]["prompt"] if others else context
         job["most others"] = max(job["most others"], len(others))
@@ -133,7 +135,7 @@ class Toy:
         generator = np.random.default_rng((seed or None) if self.has("a seed of 0 means none") else seed)
         self.flying.append(job)
         for step in range(body["max_tokens"] + self.has("max_tokens is off by one")):
-            time.sleep(0.002 * self.batches)  # for others to join
+            time.sleep(0.003 * self.batches)  # for others to join
             context = self.in_batch(seen + [VOCABULARY[id].decode(errors="replace") for id in made], job)
             rounding = self.noise * normal(context, job["hit"], len(self.flying), step)
             rows.append(logprobs(context, script[step] if script[step:] else None, rounding))

@@ -8,8 +8,8 @@ from typing import Any
 from workbench.arguments import PathLike, public
 from workbench.diagnostics.check.advice import code_to_read, what_passed
 from workbench.diagnostics.check.baseline import BASELINE, Baseline
+from workbench.diagnostics.check.experiments.disagreement import Disagreement
 from workbench.diagnostics.check.experiments.exhibits import exhibits, picture
-from workbench.diagnostics.check.experiments.experimenter import Disagreement
 from workbench.diagnostics.check.experiments.script import SCRIPT
 from workbench.diagnostics.check.serving import with_serving
 from workbench.display.document import Part, Passage, Row, Span, Table

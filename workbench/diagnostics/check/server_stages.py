@@ -11,7 +11,8 @@ from workbench.diagnostics.blame.blame import blame, blame_server
 from workbench.diagnostics.blame.collect import NO_LOGPROBS
 from workbench.diagnostics.check.advice import STAGES
 from workbench.diagnostics.check.baseline import Baseline
-from workbench.diagnostics.check.experiments.experimenter import Disagreement, Experimenter
+from workbench.diagnostics.check.experiments.disagreement import Disagreement
+from workbench.diagnostics.check.experiments.experimenter import Experimenter
 from workbench.diagnostics.check.experiments.script import script_of
 from workbench.diagnostics.check.experiments.survey import MOST_GAP, Survey
 from workbench.diagnostics.check.experiments.table import EXPERIMENTS
@@ -39,6 +40,7 @@ TEXT_ONLY = Skipped("small differences between answers", "The server gives no lo
 NO_REUSE = Skipped("a prefix cache", "The server says that it reused no prompt's tokens.")
 NO_BATCH = Skipped("true batches", "By their times, requests that were sent at once were served one after another.")
 AMPLIFIES = "A broken model, or a cache of keys and values in 4 bits, can amplify rounding so far."
+STRAYS = Skipped("the greedy choice", "It is not always the likeliest token. A source would say why.", essential=True)
 UNSTEADY = "Its decoding is {:.2g} logits from its own prefill, which is more than rounding. A source would say why."
 
 
@@ -92,6 +94,8 @@ class Examination:
         with suppress(Refused, Unanswered):
             if not self.baseline and survey.noise > MOST_GAP:
                 self.skipped.append(Skipped("decoding", UNSTEADY.format(survey.noise), essential=True))
+            if not self.baseline and survey.strays:
+                self.skipped.append(STRAYS)
         return None
 
     def behind(self, found: Disagreement, experimenter: Experimenter, baseline: Baseline) -> None:

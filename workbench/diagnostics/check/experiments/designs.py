@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from workbench.diagnostics.check.experiments.survey import BY_HEART, HOT, Survey, user
+from workbench.diagnostics.check.experiments.survey import BY_HEART, HOT, THINKING, Survey, user
 from workbench.diagnostics.check.experiments.trial import Call, Trial
 from workbench.runners.dialects import STOP_INSIDE_A_TOKEN
 
 FEW, SOME = 4, 10  # tokens of an answer
-THOUGHT, CALLED = 768, 48  # tokens, for a model to finish thinking, and to call a tool
+CALLED = 48  # tokens, for a model to call a tool
+CROWD = 8  # requests. Servers change kernels, or pad a batch, by its size.
 STREAMED: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
-PARSED: dict[str, Any] = {"reasoning_format": None}  # the server takes thinking and calls out of the text, as usual
 UNRULY: dict[str, Any] = {"temperature": HOT, "seed": 3, "top_k": 30, "frequency_penalty": 2, "repetition_penalty": 2}
 UNRULY |= {"repeat_penalty": 2, "stop": ["{words}", "{inside}"]}
 BRIEF = "Answer yes or no: is ice cold?"
@@ -49,8 +49,8 @@ def repeated(*changes: dict[str, Any], **both: Any) -> Callable[[Survey], Trial]
 
 def short_prefixes(s: Survey) -> Trial:
     prompts = {name: f"{{{name}}} {s.words(9, start)}" for name, start in {"a": BY_HEART, "b": 12, "c": 24}.items()}
-    earlier = {"a": prompts["a"].rsplit(" ", 2)[0], "b": f"{prompts['b']} and {s.words(16)}"}
-    earlier["c"] = prompts["c"].rsplit(" ", 2)[0] + " cats are"
+    shorter = {name: prompt.rsplit(" ", 2)[0] for name, prompt in prompts.items()}
+    earlier = {"a": f"{prompts['a']} and {s.words(16)}", "b": shorter["b"], "c": f"{shorter['c']} cats are"}
     second = [call for name in prompts for call in (s.warm(earlier[name], 3), s.warm(prompts[name], FEW, name))]
     return Trial([*(s.cold(prompts[name], FEW, name) for name in prompts), *s.evicting], second)
 
@@ -127,12 +127,12 @@ def brief_stream(s: Survey) -> Trial:
 
 
 def thinking(s: Survey) -> Trial:
-    return twice(s, user("{a} What is 2 + 3? Be brief."), THOUGHT, STREAMED, **PARSED)
+    return twice(s, user("{a} What is 2 + 3? Be brief."), SOME + s.room_to_think, STREAMED, **THINKING)
 
 
 def tool_call(s: Survey) -> Trial:
     question = user('{a} Get the weather in Zürich and in "東京", for 2 days.')
-    return twice(s, question, CALLED + THOUGHT * bool(s.chat.thinking), STREAMED | {"top": 0}, tools=TOOLS, **PARSED)
+    return twice(s, question, CALLED + s.room_to_think, STREAMED | {"top": 0}, tools=TOOLS, reasoning_format=None)
 
 
 def wide_characters(s: Survey) -> Trial:
@@ -161,6 +161,11 @@ def late_joiners(s: Survey) -> Trial:
     sizes = {"a": (3, 14), "b": (16, 2), "c": (8, 6)}
     calls = [s.cold(f"{{{name}}} {s.words(size, size)}", count, name) for name, (size, count) in sizes.items()]
     return at_once(s, calls, 0, 3, 6)
+
+
+def crowd(s: Survey) -> Trial:
+    calls = [s.cold(f"{{{'abcd'[n % 4]}}} {s.words(1 + n % 3, n)}", FEW, str(n)) for n in range(CROWD)]
+    return at_once(s, calls, *[0] * CROWD)
 
 
 def shared_prefix(s: Survey) -> Trial:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from workbench.diagnostics.check.experiments import rules
-from workbench.diagnostics.check.experiments.experimenter import Disagreement
+from workbench.diagnostics.check.experiments.disagreement import Disagreement
 from workbench.diagnostics.check.experiments.trial import Answer, Call
 from workbench.display.document import Columns, Part, Passage, Span, Table
 

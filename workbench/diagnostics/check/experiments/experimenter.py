@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.diagnostics.check.experiments import rules
-from workbench.diagnostics.check.experiments.rules import Limits, Rule
-from workbench.diagnostics.check.experiments.survey import HOT, MOST_GAP, Survey
+from workbench.diagnostics.check.experiments.disagreement import Disagreement
+from workbench.diagnostics.check.experiments.survey import MOST_GAP, Survey
 from workbench.diagnostics.check.experiments.table import EXPERIMENTS, Experiment
 from workbench.diagnostics.check.experiments.trial import Answer, Call, Trial, compared, play
 from workbench.display.progress import progress
@@ -31,40 +31,6 @@ class Observation(NamedTuple):
 
 def as_sent(calls: list[Call], answers: list[Answer]) -> list[Call]:
     return [call._replace(body=answer.body) for call, answer in zip(calls, answers, strict=True)]
-
-
-class Disagreement(NamedTuple):
-    experiment: Experiment
-    trial: Trial
-    rule: Rule
-    limits: Limits
-    name: str  # of the calls
-    answers: list[Answer]
-    detail: str
-    sent: Trial  # with its placeholders filled in
-
-    @property
-    def pair(self) -> tuple[Answer, Answer]:
-        """The two answers that should have agreed."""
-        a, b = self.answers[-2:]
-        return rules.resumed(a, b) if self.rule is rules.goes_on else a, b
-
-    @property
-    def calls(self) -> list[Call]:
-        return self.trial.first + self.trial.second
-
-    def within(self, logits: float) -> bool:
-        return not self.rule(Limits(logits, max(logits, self.limits.tie)), *self.answers)
-
-    @property
-    def may_be_rounding(self) -> bool:
-        """In a model that amplifies it. Such a model has spoilt the measure of the noise, or raised it to its bound."""
-        return self.rule in (rules.same_odds, rules.goes_on) and self.limits.gap == MOST_GAP
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is far enough past the tolerance to show on every run."""
-        return not self.within(2 * self.limits.gap)
 
 
 class Experimenter:
@@ -90,7 +56,9 @@ class Experimenter:
         if experiment.name not in self.outcomes:
             self.outcomes[experiment.name] = None
             try:
-                if reason := next(filter(None, map(self.lack, experiment.needs)), None) or self.obstacle(experiment):
+                if reason := next(filter(None, map(self.survey.lack, experiment.needs)), None) or self.obstacle(
+                    experiment
+                ):
                     self.skip(experiment, reason)
                 else:
                     self.outcomes[experiment.name] = self.conduct(experiment)
@@ -115,25 +83,6 @@ class Experimenter:
 
     def skip(self, experiment: Experiment, reason: str, essential: bool = False) -> None:
         self.skipped.setdefault((experiment.stage, reason, essential), []).append(experiment.name)
-
-    def lack(self, need: str) -> str | None:
-        """Why the server cannot be asked what needs this: an option or a trait."""
-        survey, dialect = self.survey, self.survey.server.dialect
-        if need in dialect.lacks:
-            return f"{dialect.name} is known to lack {need}."
-        if need == "chat":
-            return survey.chat and None
-        if need == "raw" and (dialect.templates_text or not survey.raw):
-            return "The server puts every prompt in a chat."
-        if need == "logprobs" and not survey.top:
-            return "The server gives no log-probabilities."
-        if need == "sampling" and not survey.samples:
-            return f"The server gave its greedy text at a temperature of {HOT:g}."
-        if need == "thinking" and not survey.chat.thinking:
-            return "The server set no thinking apart."
-        if need == "ids" and survey.known_id is None:
-            return "The server tells no token's id."
-        return None
 
     def observe(self, experiment: Experiment, trial: Trial, tries: int = REPLAYS) -> Observation:
         """Plays a trial until its answers show what they must."""
@@ -200,20 +149,23 @@ class Experimenter:
 
     def repeated(self, experiment: Experiment, trial: Trial, seen: list[Disagreement]) -> tuple[Disagreement, int]:
         """The disagreement that came again most often, and how often."""
-        repeats = dict.fromkeys(((each.rule, each.name) for each in seen), 0)
+        repeats = dict.fromkeys((kind for each in seen for kind in each.kinds), 0)
         for left in reversed(range(REPLAYS)):
             anew = self.disagreements(experiment, trial, self.observe(experiment, trial))
-            for key in {(each.rule, each.name) for each in anew} & repeats.keys():
-                repeats[key] += 1
+            for kind in {kind for each in anew for kind in each.kinds} & repeats.keys():
+                repeats[kind] += 1
             if max(repeats.values()) == AGAIN or max(repeats.values()) + left < AGAIN:
                 break
-        found = max(seen, key=lambda each: (repeats[each.rule, each.name], each.is_plain))
-        return found, repeats[found.rule, found.name]
+        counted = [(each, max(repeats[kind] for kind in each.kinds)) for each in seen]
+        return max(counted, key=lambda pair: (pair[1], len(pair[0].kinds)))
 
     def doubt(self, found: Disagreement, repeats: int) -> None:
-        """Rounding has a long tail, but it breaks no request, and moves no answer by logits."""
+        """Rounding has a long tail. But it breaks no request, moves no odds by logits, and seldom hides a tie twice."""
         story = f"{found.detail} That did not come again{' reliably' if repeats else ''}."
-        gross = found.rule is rules.same_odds and not found.within(MARGIN * MOST_GAP)
+        if found.rule in (rules.same_odds, rules.goes_on):
+            gross = not found.within(MARGIN * MOST_GAP)
+        else:
+            gross = bool(repeats and self.survey.top) and found.limits.tie == found.limits.gap
         if gross or found.rule is rules.answered:
             self.skip(found.experiment, story, essential=True)
         else:
@@ -251,7 +203,7 @@ class Experimenter:
         second = range(len(whole.first), len(calls))
         wrong = next(place for place in second if found.sent.second[place - second.start].body is found.pair[1].body)
         likely = [others | set(second) - {wrong - 1, wrong}, others]  # mostly the call just before is to blame
-        singles = [{place} for place in reversed(range(len(calls))) if place not in ours]
+        singles = [{place} for place in range(len(calls)) if place not in ours]
         try:
             for group in progress(likely + singles, "Shrinking"):
                 trial = without(dropped | group)

@@ -6,7 +6,7 @@ import re
 from types import ModuleType
 
 from workbench.diagnostics.check.experiments import rules, standalone, trial
-from workbench.diagnostics.check.experiments.experimenter import Disagreement
+from workbench.diagnostics.check.experiments.disagreement import Disagreement
 from workbench.diagnostics.check.experiments.trial import Call
 from workbench.output import Kind, starts_with
 from workbench.runners.http import KEY_VARIABLE

@@ -25,6 +25,9 @@ LEAST_BATCH_GAP = 0.2  # a batch may take coarser kernels than any lone request 
 LONG = 256  # tokens: a multiple of every cache's block
 EVICTING = 12  # prompts, for a cache that cannot be turned off. mlx_lm.server keeps 10.
 HOT = 2.0  # the highest temperature that OpenAI's interface allows
+THOUGHT = 768  # tokens, in which a model finishes thinking about a trifle
+# The server takes thinking and calls out of the text, as it does for its users.
+THINKING: dict[str, Any] = {"reasoning_format": None, "chat_template_kwargs": {"enable_thinking": True}}
 PROSE = " ".join([probe("story"), probe("facts"), *paragraphs("eng")[:8]]).split()
 BY_HEART = len(f"{probe('story')} {probe('facts')}".split())  # the word from which most models know it
 REFRAIN = ["one", "two", "three", "four", "five", "six", "seven"]
@@ -176,17 +179,31 @@ class Survey:
                 break
         return statistics.median_low(found or [0.0])
 
+    @property
+    def strays(self) -> bool:
+        """Whether a greedy choice was not the likeliest, where no penalty is known to be on."""
+        return strays(self.plain[0]) > 0 and "repeat_penalty" not in self.server.dialect.lacks
+
     def limits(self, stage: str) -> Limits:
         gap = min(MOST_GAP, NOISE_MARGIN * self.noise or MOST_GAP)
         gap = max(gap, LEAST_BATCH_GAP if stage == "batch" else LEAST_GAP)
         # A penalty that cannot be turned off makes ties that the log-probabilities do not show.
-        penalized = strays(self.plain[0]) or "repeat_penalty" in self.server.dialect.lacks
+        penalized = self.strays or "repeat_penalty" in self.server.dialect.lacks
         return Limits(gap, -NEGLIGIBLE if penalized else gap)
 
     @cached_property
     def chat(self) -> Answer:
         """Raises Refused if it takes none."""
-        return self.answers(self.cold(user("Say hello, in one word."), 8, reasoning_format=None))[0]
+        return self.answers(self.cold(user("Say hello, in one word."), 8, **THINKING))[0]
+
+    @property
+    def thinks(self) -> bool:
+        return bool(self.chat.thinking) or "<think>" in self.chat.text
+
+    @property
+    def room_to_think(self) -> int:
+        """In tokens, as many as leave a reply well within the timeout."""
+        return min(THOUGHT, int(self.server.client.timeout / 4 / self.pace)) if self.thinks else 0
 
     @cached_property
     def samples(self) -> bool:
@@ -200,3 +217,22 @@ class Survey:
         made = self.server.send(self.server.request(self.words(4), 1, self.top, return_tokens_as_token_ids=None))
         words = [each for token in made.tokens for each in token.top if (each.piece or b"")[-2:].isalpha()]
         return next((each.id for each in words if each.id is not None), None)
+
+    def lack(self, need: str) -> str | None:
+        """Why the server cannot be asked what needs this: an option or a trait."""
+        dialect = self.server.dialect
+        if need in dialect.lacks:
+            return f"{dialect.name} is known to lack {need}."
+        if need == "chat":
+            return self.chat and None  # or it raises the server's own refusal
+        if need == "raw" and (dialect.templates_text or not self.raw):
+            return "The server puts every prompt in a chat."
+        if need == "logprobs" and not self.top:
+            return "The server gives no log-probabilities."
+        if need == "sampling" and not self.samples:
+            return f"The server gave its greedy text at a temperature of {HOT:g}."
+        if need == "thinking" and not self.thinks:
+            return "The server set no thinking apart."
+        if need == "ids" and self.known_id is None:
+            return "The server tells no token's id."
+        return None

@@ -108,6 +108,7 @@ EXPERIMENTS = [
 
     Experiment("batch", "prompts of mixed lengths at once", designs.mixed_lengths, COUNTED, ANYTHING),
     Experiment("batch", "requests that join and leave a batch", designs.late_joiners, COUNTED, ANYTHING),
+    Experiment("batch", "many requests at once", designs.crowd, COUNTED, ANYTHING),
     Experiment("batch", "prompts that share a prefix, at once", designs.shared_prefix, COUNTED, ANYTHING),
     Experiment("batch", "a request among others with other options", designs.among_other_options, COUNTED, ANYTHING),
     Experiment("batch", "streams at once", designs.streams_at_once, COUNTED, ANYTHING, after="a streamed text"),
