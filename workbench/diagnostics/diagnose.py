@@ -23,6 +23,7 @@ from workbench.result import Advice, Conclusion, Skipped, Verdict, result
 from workbench.runners.opening import open_runner
 from workbench.runners.rounding import check_precision
 from workbench.runners.runner import Options
+from workbench.runners.server import Server
 
 NO_ENGINE = Skipped("any engine", "None was given, so this says nothing about yours.")
 NO_ORIGINAL = Skipped(
@@ -37,6 +38,7 @@ WHAT_TELLS_MORE = {  # by the tool that would read it
     "check": "The engine's URL, or its function as MODULE:FUNCTION: it shows the stage that fails.",
     "compare": "Its saved activations, or a log of llama-eval-callback: they show the layer.",
 }
+ITS_GGUF = "The GGUF that the server runs: it shows a wrong model, tokenizer or template."
 ITS_CHECKPOINT = "The checkpoint that the file was converted from: it shows a wrong conversion."
 
 
@@ -98,7 +100,7 @@ def diagnose(
 
     Evidence is a server's URL, an engine's function or module, samples of its text, a trace, a log of llama.cpp, a
     checkpoint or another GGUF, in any order. `llama_cpp` is a build to run the file in. `text` is what a trace was
-    made from, if it does not say, and `precision` is the engine's arithmetic.
+    made from, if it does not say, and `precision` is the engine's arithmetic. A server's URL will do alone.
     """
     check_precision(precision)
     options = Options(meaning_of(backend), served_model, timeout)
@@ -113,7 +115,7 @@ def diagnose(
 
     used = {id(each) for inquiry in inquiries[: len(steps)] for each in (inquiry.reference, inquiry.evidence)}
     unused = [name_of(each) for each in case.everything if id(each) not in used]
-    on_trust = bool(case.engines) and not (case.checkpoints or list(case.files)[1:])
+    on_trust = bool(case.engines and case.files) and not (case.checkpoints or list(case.files)[1:])
     if findings := [step for step in steps if step.advice]:  # whose headline names only what they hang on
         unchecked = [skipped for step in findings for skipped in step.unchecked if skipped.essential]
     else:
@@ -128,7 +130,8 @@ def diagnose(
         backend=next((found.backend for found in results if found.backend), None),
     )  # fmt: skip
     advice = diagnosis._advice()
-    assumed = ON_TRUST if on_trust and advice and advice.headline == THE_ENGINE else ""
+    by_itself = getattr(diagnosis.evidence, "_disagreement", None)
+    assumed = ON_TRUST if on_trust and advice and advice.headline == THE_ENGINE and not by_itself else ""
     return replace(diagnosis, bring=what_to_bring(diagnosis, case), assumed=assumed)
 
 
@@ -143,7 +146,11 @@ def consult(inquiry: Inquiry, text: Prompt | None, precision: str | None, backen
             return blame(as_model(reference, backend), evidence)
         return compare(reference, evidence, text, precision=precision)
     except Unsupported as error:
-        return Conclusion(tool, str(error), unchecked=[Skipped(name_of(evidence), str(error), essential=True)])
+        skipped = Skipped(name_of(evidence), str(error), essential=True)
+        if tool == "check" and isinstance(evidence, Server):
+            alone = check(None, evidence)
+            return replace(alone, unchecked=[*alone.unchecked, replace(skipped, check="the model")])
+        return Conclusion(tool, str(error), unchecked=[skipped])
 
 
 def examine(file: Any, backend: str) -> Verdict:
@@ -179,6 +186,8 @@ def what_to_bring(diagnosis: Diagnosis, case: Case) -> list[str]:
     """Nothing, once the cause is named or an engine has passed `check`, which asks the most of it."""
     if diagnosis.undecided:
         return list(dict.fromkeys(skipped.reason for skipped in diagnosis.unchecked if skipped.essential))
+    if not (case.files or case.checkpoints):
+        return [ITS_GGUF]
     if ((advice := diagnosis._advice()) and advice.named) or (diagnosis.ok and diagnosis.check is not None):
         return []
     wanted = [what for tool, what in WHAT_TELLS_MORE.items() if not case.engines or getattr(diagnosis, tool) is None]

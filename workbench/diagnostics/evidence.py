@@ -19,6 +19,7 @@ from workbench.runners.llama_cpp.llama_cpp import llama_cpp
 from workbench.runners.opening import RUNNERS, runner_for
 from workbench.runners.own import Own
 from workbench.runners.runner import Can, Runner, path_of, start_of
+from workbench.runners.server import Server
 
 C = TypeVar("C", bound=Conclusion)
 THE_ENGINE = "The engine is at fault"
@@ -54,6 +55,8 @@ class Case(NamedTuple):
 
     def inquiries(self) -> list[Inquiry]:
         """All that examine a file come before any that could accuse an engine, and each kind goes cheapest first."""
+        if not (self.files or self.checkpoints):  # servers, which can be held against themselves
+            return [Inquiry("check", None, engine, THE_ENGINE) for engine in self.engines]
         file = self.everything[0]
         # If the workbench cannot run the file, an engine that agrees with the checkpoint vouches for both.
         ported = bool(self.checkpoints and self.engines) and not (self.files and runs_here(file))
@@ -129,6 +132,8 @@ def sort_out(given: Sequence[Any], build: PathLike | None = None) -> Case:
             case.engines.append(each)
     for path in filter(None, map(file_of, case.engines)):
         case.files.setdefault(path, path)
+    if not (case.checkpoints or build) and set(kinds) == {Server}:
+        return case
     # A checkpoint can stand in for the file, but only the workbench's own engine can replay samples.
     if not case.files and (build or not (case.checkpoints and case.engines) or any(map(is_samples, case.engines))):
         raise WorkbenchError("Give the GGUF too: a path, owner/repo:QUANT on the Hub, or specimen:gemma2.")
