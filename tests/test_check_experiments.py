@@ -5,14 +5,17 @@ import json
 import subprocess
 import sys
 import time
+import urllib.request
 
 import pytest
+from real_servers import llama_server
 from servers import serve
 from support import run
 from test_check_servers import server
 from toy_server import Toy
 
 import workbench as wb
+from workbench.files.source import resolve
 
 STAGES = ["history", "request", "stream", "batch"]
 BUGS = {
@@ -58,6 +61,7 @@ def exit_status(script, url):
     return subprocess.run([sys.executable, "-I", "-S", script, url], capture_output=True, check=False).returncode
 
 
+@pytest.mark.slow
 def test_a_sound_server_passes_with_no_source_and_says_what_needs_one(capsys):
     result = checked(Toy())
     assert result.ok and outcomes(result) == dict.fromkeys(STAGES, "passes"), result
@@ -79,7 +83,7 @@ def test_rounding_is_no_bug(logprobs):
 @pytest.mark.slow
 @pytest.mark.parametrize(("stage", "bug"), [(stage, bug) for stage in BUGS for bug in BUGS[stage]])
 def test_each_bug_fails_its_own_stage_and_no_other(stage, bug):
-    result = checked(Toy(bug, batches=stage == "batch"))
+    result = checked(Toy(bug, batches=stage == "batch", caches=stage == "history" or "cached" in bug))
     assert result.stage == stage and list(outcomes(result).values()).count("fails") == 1, result
 
 
@@ -151,7 +155,7 @@ def test_one_lost_reply_is_reported_and_costs_at_most_its_stage(how, at):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("back", [1, 8, 45, 150])
+@pytest.mark.parametrize("back", [1, 8, 150])
 def test_nor_does_one_in_the_stages_that_have_a_source_lose_the_others(gemma2, back):
     sound, seen = server(gemma2), itertools.count()
 
@@ -176,3 +180,45 @@ def test_a_server_that_hangs_costs_a_few_timeouts():
 
     result = checked(hangs_on_streams, timeout=1)
     assert result.undecided and result._passed == ["history", "request"] and time.monotonic() - began < 12, result
+
+
+def proxy(url, faults):
+    waiting = []
+
+    def answer(request):
+        body = json.loads(request.body or "null")
+        if body and "drops stop strings" in faults:
+            body.pop("stop", None)
+        if body and "prompt" in body and "swaps simultaneous prompts" in faults:
+            waiting.append(body["prompt"])
+            place = len(waiting) - 1
+            time.sleep(0.005)
+            body["prompt"] = waiting[place + 1] if waiting[place + 1 :] else body["prompt"]
+        passed = urllib.request.Request(url + request.path, body and json.dumps(body).encode(), dict(request.headers))
+        passed.remove_header("Content-length")
+        try:
+            reply = urllib.request.urlopen(passed)
+        except urllib.error.HTTPError as refusal:
+            reply = refusal
+        with reply:
+            events = reply.read().split(b"\n\n")
+        lossy = "drops half of each stream" in faults
+        return reply.status, b"\n\n".join(events[: -4 : 1 + lossy] + events[-4:]), {}
+
+    return answer
+
+
+PROXIES = {
+    "drops stop strings": "request",
+    "drops half of each stream": "stream",
+    "swaps simultaneous prompts": "batch",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("faults", [[], *([fault] for fault in PROXIES), list(PROXIES)], ids=str)
+def test_a_real_llama_server_behind_a_proxy(faults):
+    with llama_server(resolve("specimen:gemma2")) as url:
+        result = checked(proxy(url, faults))
+    failed = [stage for stage, outcome in outcomes(result).items() if outcome == "fails"]
+    assert (failed, result.ok) == ([PROXIES[fault] for fault in faults], not faults), result

@@ -1,6 +1,6 @@
 """A server with all that real ones have around the model, and a switch for each kind of bug that is reported there.
 
-Its model is a hash of the context, so it takes no time. It keeps every prompt, and cannot be asked to forget one.
+Its model is a hash of the context, so it takes no time. Its prefix cache cannot be turned off by a request.
 """
 
 import codecs
@@ -46,9 +46,10 @@ def logprobs(context, forced, rounding):
 
 
 class Toy:
-    def __init__(self, bug="", noise=1e-5, logprobs=True, batches=True):
+    def __init__(self, bug="", noise=1e-5, logprobs=True, batches=True, caches=True):
         """`noise` is what rounding does to the logits, anew for each way that they are computed."""
         self.bug, self.noise, self.logprobs, self.batches = bug, noise, logprobs, batches
+        self.caches = caches
         self.kept, self.flying, self.last, self.aborted = [], [], {}, False
         self.shared_generator, self.blocks = np.random.default_rng(), {}
 
@@ -147,7 +148,7 @@ class Toy:
                 break
         self.flying = [other for other in self.flying if other is not job]
         job["tokens"] = prompt + [VOCABULARY[id].decode(errors="replace") for id in made[:-1]]
-        self.kept.append(job["tokens"])
+        self.kept += [job["tokens"]] * self.caches
         self.last, self.aborted = job, False
         return job
 
@@ -188,7 +189,8 @@ class Toy:
     def usage(self, job, streamed):
         read = len(job["prompt"]) - job["hit"] * self.has("cached tokens are not counted")
         made = len(job["made"]) - self.has("the count is one short") - (streamed and self.has("a stream miscounts"))
-        return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+        told = {} if self.caches else {"prompt_tokens_details": {"cached_tokens": 0}}
+        return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made} | told
 
     def whole(self, job, index):
         message = {"content": "", "reasoning_content": "", "tool_calls": []}
