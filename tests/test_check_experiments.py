@@ -106,7 +106,7 @@ def test_a_failure_is_shrunk_and_its_script_tells_the_bug_from_its_twin(tmp_path
         assert [exit_status(script, each) for each in (url, url, sound)] == [1, 1, 0]
     assert exit_status(script, url) == 2
     assert len(result.input) <= requests and "secret-key" not in script.read_text() + repr(result)
-    assert "<mark" in result._repr_html_() and result.plot().draw_narrow().axes
+    assert "The fewest requests" in result._repr_html_() and result.plot().draw_narrow().axes
 
 
 @pytest.mark.slow

@@ -66,6 +66,6 @@ def two_answers(
     above.set(xlim=(0, room), ylim=(3.8, -0.5))
     above.set_axis_off()
     ending = prompt if len(prompt) <= room else f"…{prompt[-room:]}"
-    above.set_title(label(f"After: {ending}", 2 * room), loc="left", size=9, color=FAINT)
+    above.set_title(label(f"Prompt: {ending}", 2 * room), loc="left", size=9, color=FAINT)
     for axes in below:
         draw_odds(axes, step, tops, captions)

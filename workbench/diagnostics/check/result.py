@@ -20,7 +20,7 @@ from workbench.result import Advice, Verdict, result
 
 PASSES, FAILS, NOT_CHECKED = "passes", "fails", "not checked"  # how a stage ends
 SHOWN_IDS, SHOWN_CHUNKS = 16, 8
-SAVE_IT = "For a bug report, --save-script or `save_script` writes a script that shows it without the workbench."
+SAVE_IT = "For a bug report, --save-script or result.save_script writes a script that shows it without the workbench."
 PROBES = Kind("a file of probes", starts_with(rb"(\[\[[][0-9, ]+\]\]\n)+[][0-9, ]*\Z"))
 
 

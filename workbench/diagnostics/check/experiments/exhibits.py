@@ -1,7 +1,6 @@
 """Shows a disagreement: its requests, and the two answers side by side."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +9,7 @@ from workbench.diagnostics.check.experiments import rules
 from workbench.diagnostics.check.experiments.disagreement import Disagreement
 from workbench.diagnostics.check.experiments.trial import Answer, Call
 from workbench.display.document import Columns, Part, Passage, Span, Table
+from workbench.numerics.tokens import shared_length
 
 CAPTIONS = {  # of the first set's answer, and of the second's
     "history": ("Cold", "After other requests"),
@@ -49,10 +49,10 @@ def row_of(call: Call, when: str, found: Disagreement) -> dict[str, str]:
 
 
 def exhibits(found: Disagreement) -> Iterator[Part]:
-    texts = list(map(printed, found.pair))
-    shared = len(os.path.commonprefix(texts))  # noqa: RUF071 (no paths)
-    spans = [[Span(text[:shared]), *([Span(text[shared:], marked=True)] if text[shared:] else [])] for text in texts]
-    yield Columns(list(map(Passage, CAPTIONS[found.experiment.stage], spans)))
+    first, second = map(printed, found.pair)
+    shared = shared_length(first, second)
+    parted = [Span(second[:shared]), Span(second[shared:], marked=True)] if second[shared:] else [Span(second)]
+    yield Columns(list(map(Passage, CAPTIONS[found.experiment.stage], [[Span(first)], parted])))
     rows = [row_of(call, "first", found) for call in found.sent.first]
     rows += [row_of(call, "then at once" if found.sent.together else "then", found) for call in found.sent.second]
     yield Table("The fewest requests that show it", rows)
