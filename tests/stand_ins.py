@@ -7,6 +7,7 @@ import sys
 
 import gguf
 import torch
+import transformers as hf
 from support import PEERS, ROOT, edited
 from validation.validation_samples import write_data
 
@@ -39,6 +40,13 @@ def write_checkpoint(folder, model):
         stored = model.tensors[names.get_name(name, try_suffixes=[".weight"])].values()
         weight.data = torch.tensor(stored - ("norm" in name))  # a GGUF holds the +1
     checkpoint.save_pretrained(folder)
+
+
+def write_tokenizer(folder, model):
+    """As transformers reads it from the GGUF."""
+    path = model.file.paths[0]
+    hf.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name).save_pretrained(folder)
+    hf.GenerationConfig(eos_token_id=sorted(model.tokenizer.stop_ids)).save_pretrained(folder)
 
 
 def write_all(folder):

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from real_servers import llama_server
 from servers import serve
-from stand_ins import write_checkpoint
+from stand_ins import write_checkpoint, write_tokenizer
 from support import edited, peer
 
 import workbench as wb
@@ -38,9 +38,9 @@ def sglang(model):
         return model.tokenizer.piece(id).decode("latin-1")
 
     def answer(request):
-        if request.path != "/v1/completions":
-            return 404, b"{}", {}
-        asked = json.loads(request.body)
+        asked = json.loads(request.body or "{}")
+        if not isinstance(asked.get("prompt"), list):  # which leaves the stages that need ids
+            return 400, b"{}", {}
         prompt, steps = greedy(model, asked["prompt"], asked["max_tokens"], asked.get("logprobs", 1))
         ids = [step[0][0] for step in steps]
         logprobs = {
@@ -97,21 +97,31 @@ def test_no_token_is_given_anothers_probability_or_taken_for_unlikely(gemma2):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["GGUF", "baseline"])
+@pytest.mark.parametrize("kind", ["GGUF", "checkpoint", "baseline"])
 @pytest.mark.parametrize(("faults", "stage"), [((), None), (("rope_pairing",), "attention")])
 def test_sglang(gemma2, tmp_path, kind, faults, stage):
-    source = gemma2 if kind == "GGUF" else tmp_path / "baseline.npz"
+    source = gemma2 if kind == "GGUF" else tmp_path / kind
+    if kind == "checkpoint":
+        write_checkpoint(source, gemma2)
+        write_tokenizer(source, gemma2)
     if kind == "baseline":
+        source = source.with_suffix(".npz")
         wb.check(gemma2, context=CONTEXT).save_baseline(source)
     with serve(sglang(gemma2.with_fault(*faults))) as url:
-        result = wb.check(source, url, "bfloat16", context=CONTEXT if kind == "GGUF" else None)
-    assert result.stage == stage and "single_token" in list(result.table["stage"]), result
+        result = wb.check(source, url, "bfloat16", context=None if kind == "baseline" else CONTEXT)
+    assert (result.ok, result.stage) == (not stage, stage) and "single_token" in list(result.table["stage"]), result
 
 
 @pytest.mark.slow
 def test_a_checkpoint_and_its_gguf_spell_alike():
     theirs, ours = (open_runner(peer(f"models/{name}")).spell() for name in ("smol", "smol-Q8_0.gguf"))
     assert len(theirs) > 48_000 and theirs == ours
+
+
+def test_a_dialect_is_learnt_though_the_first_request_breaks(gemma2):
+    broken, answer = [(500, b"{}", {})], mlx(gemma2)
+    with serve(lambda request: broken.pop() if broken and request.body else answer(request)) as url:
+        assert open_runner(url).dialect.name == "mlx_lm.server"
 
 
 def test_mlxs_choice_is_its_likeliest_token(gemma2):

@@ -5,9 +5,8 @@ import os
 import time
 
 import pytest
-import transformers as hf
 from real_servers import SMOL_TEMPLATE, llama_server, mlx, ollama, vllm, vllm_with_bugs
-from stand_ins import write_checkpoint
+from stand_ins import write_checkpoint, write_tokenizer
 from support import edited, peer, run
 
 import workbench as wb
@@ -142,8 +141,7 @@ def test_vllms_plugin_adds_one_to_the_norms_of_a_gemma_2_gguf_twice(gemma2, tmp_
     folder, switch = tmp_path / "checkpoint", tmp_path / "bug"
     write_checkpoint(folder, gemma2)  # for its config: the weights come from the GGUF
     (folder / "model.safetensors").unlink()
-    hf.AutoTokenizer.from_pretrained(tmp_path, gguf_file=path.name).save_pretrained(folder)
-    hf.GenerationConfig(eos_token_id=sorted(gemma2.tokenizer.stop_ids)).save_pretrained(folder)
+    write_tokenizer(folder, gemma2)
     with vllm_with_bugs(path, switch, "--tokenizer", folder) as url:
         result = wb.check(path, url)
         assert (result.stage, result.faults) == ("single_token", ["norm_plus_one"]), result

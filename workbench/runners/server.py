@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workbench.engine.run import Chunks
 from workbench.errors import WorkbenchError
-from workbench.runners.dialects import TOP, Dialect, dialect_of, penalties
+from workbench.runners.dialects import COMMON, TOP, Dialect, dialect_of, penalties
 from workbench.runners.http import Client, Refused
 from workbench.runners.replies import MALFORMED, Completion, Token, read_reply
 from workbench.runners.runner import Can, Options, Runner, path_of
@@ -65,11 +65,15 @@ class Server(Runner):
 
     @cached_property
     def dialect(self) -> Dialect:
+        """A server that breaks on the question has told nothing, so it is asked once more."""
         body = PLAIN | self.named | {"prompt": "Hello", "max_tokens": 1, "logprobs": 1, "cache_prompt": False}
-        try:
-            return dialect_of(str(self.client.ask("v1/completions", body)))
-        except Refused as refusal:
-            return dialect_of(str(refusal))
+        for _ in range(2):
+            try:
+                return dialect_of(str(self.client.ask("v1/completions", body)))
+            except Refused as refusal:
+                if not refusal.failed:
+                    return dialect_of(str(refusal))
+        return COMMON
 
     def request(
         self, prompt: str | list, tokens: int = 1, top: int = TOP, cache: str | None = None, **settings: Any
