@@ -75,12 +75,12 @@ class Trials(Search):
         return max(worth, key=worth.__getitem__)
 
     def screen(self, hypothesis: Hypothesis) -> float:
-        """Junk has to be walked with care. Other text is run as its base spelt it, in one pass at full speed."""
+        """Junk, and a text after another prompt, are walked with care. The rest is run as its base spelt it."""
         base, last = hypothesis[:-1], hypothesis[-1]
         opening = self.opening(base)
         route = self.routes[base][opening.place]
         junk = route.costs[: opening.tokens].mean() > JUNK and not last.in_one_layer
-        if junk or FAULTS[last.fault].stage == "detokenizer":
+        if junk or FAULTS[last.fault].stage in ("detokenizer", "template"):
             model = self.build(hypothesis)
         else:
             model = replace(self.model, parts=self.parts(hypothesis), backend=self.fast)
