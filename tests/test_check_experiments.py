@@ -124,6 +124,14 @@ def test_the_front_door_takes_a_server_alone():
     assert "The GGUF that the server runs" in repr(diagnosis)
 
 
+@pytest.mark.slow
+def test_a_short_context_loses_no_stage():
+    sound = Toy(batches=False, caches=False)
+    with serve(lambda request: (400, b"too long", {}) if len(request.body) > 550 else sound(request)) as url:
+        result = wb.check(None, url)
+    assert outcomes(result) == dict.fromkeys(STAGES, "passes") and "too long" in repr(result), result
+
+
 def test_only_a_server_can_do_without_a_source(gemma2, tmp_path):
     with pytest.raises(wb.WorkbenchError, match="Only a server"):
         wb.check(None, gemma2)

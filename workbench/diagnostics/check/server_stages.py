@@ -38,6 +38,7 @@ NO_VOCABULARY = Skipped("the tokenizer, template and detokenizer", "They need a 
 NO_MASK = Skipped("the stage mask", "A server gives only a prompt's last logits, so a wrong mask fails attention.")
 TEXT_ONLY = Skipped("small differences between answers", "The server gives no log-probabilities, only its text.")
 NO_REUSE = Skipped("a prefix cache", "The server says that it reused no prompt's tokens.")
+NO_BLOCKS = Skipped("part of history", "The context is too short to pass a cache's block of 128 or 256 tokens.")
 NO_BATCH = Skipped("true batches", "By their times, requests that were sent at once were served one after another.")
 AMPLIFIES = "A broken model, or a cache of keys and values in 4 bits, can amplify rounding so far."
 STRAYS = Skipped("the greedy choice", "It is not always the likeliest token. A source would say why.", essential=True)
@@ -89,6 +90,7 @@ class Examination:
             self.end(stage, FAILS if found else PASSES if whole else NOT_CHECKED)
             if found and (stage == "history" or found.experiment.spoils):
                 return found
+        self.skipped += [NO_BLOCKS] * survey.is_cramped
         self.skipped += [NO_REUSE] * survey.reuses_nothing
         self.skipped += [NO_BATCH] * (survey.queues and self.rows["batch"]["result"] == PASSES)
         with suppress(Refused, Unanswered):

@@ -35,11 +35,16 @@ def gap(ours: dict, theirs: dict) -> float:
     return math.sqrt(sum(error**2 for error in errors) / max(1, len(errors)))
 
 
+def is_dead_heat(top: dict) -> bool:
+    """It is common in bfloat16. A server that names its likeliest token may then have chosen the other."""
+    return list(top.values()).count(max(top.values())) > 1
+
+
 def gaps(a: Answer, b: Answer) -> Iterator[float]:
     """At each step up to the first where the two choose differently. After it they continue other texts."""
     for (ours, our_top), (theirs, their_top) in zip(a.steps, b.steps):  # noqa: B905
         yield gap(our_top, their_top)
-        if ours != theirs or "\ufffd" in ours:
+        if ours != theirs or "\ufffd" in ours or is_dead_heat(our_top) or is_dead_heat(their_top):
             return
 
 
@@ -57,7 +62,9 @@ def spelt(token: str) -> str:
 
 def part_at_a_tie(limits: Limits, a: Answer, b: Answer) -> bool:
     """Whether b took another token where a's was hardly likelier. Then neither is wrong, whatever follows."""
-    for (ours, top), (theirs, _) in zip(a.steps, b.steps):  # noqa: B905
+    for (ours, top), (theirs, their_top) in zip(a.steps, b.steps):  # noqa: B905
+        if (is_dead_heat(top) or is_dead_heat(their_top)) and a.text != b.text and not b.body.get("stream"):
+            return True
         if ours != theirs:
             return abs(top[ours] - top.get(theirs, min(top.values()))) <= limits.tie
     ours, theirs = (f" {(each.thinking + each.text + ''.join(sum(each.calls, ()))).lstrip()}" for each in (a, b))

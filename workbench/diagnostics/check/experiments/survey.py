@@ -23,6 +23,7 @@ NEGLIGIBLE = -30.0  # a log-probability, below which all are alike
 NOISE_MARGIN, LEAST_GAP, MOST_GAP = 30, 0.05, 0.6
 LEAST_BATCH_GAP = 0.2  # a batch may take coarser kernels than any lone request does
 LONG = 256  # tokens: a multiple of every cache's block
+TOKENS_A_WORD = 6  # at the most, which is with a vocabulary of bytes
 EVICTING = 12  # prompts, for a cache that cannot be turned off. mlx_lm.server keeps 10.
 HOT = 2.0  # the highest temperature that OpenAI's interface allows
 THOUGHT = 768  # tokens, in which a model finishes thinking about a trifle
@@ -136,6 +137,10 @@ class Survey:
         return play(Trial(list(calls), []), self.ask)[0]
 
     def words(self, count: int, start: int = 0) -> str:
+        """As many of so many as are sure to fit the context."""
+        return self.prose(int(min(count, self.context / TOKENS_A_WORD)), start)
+
+    def prose(self, count: int, start: int = 0) -> str:
         """Prose, on which any mistake moves the odds. With only the text to go by, it ends in a sure refrain."""
         return " ".join(PROSE[self.shift + start :][:count] + ([] if self.top else (REFRAIN * 3)[:-5]))
 
@@ -152,17 +157,21 @@ class Survey:
         obeys = self.plain[1].usage.get("cached_tokens") == 0
         return [] if obeys else [self.cold("{number}", 1, top=0)._replace(times=EVICTING)]
 
+    @property
+    def is_cramped(self) -> bool:
+        return self.context <= LONG + LONG // 4
+
     @cached_property
     def long(self) -> str:
         """A prompt of just so many tokens that it ends with a block, if the server counts them."""
-        size = LONG if self.context > LONG + LONG // 4 else LONG // 4
+        size = LONG // 4 if self.is_cramped else LONG
         words, count = size // 3, size + 1
         with suppress(Refused, KeyError):  # the experiments will meet the refusal again
             words = 15 * size // self.plain[0].usage["prompt_tokens"]
             while count > size and words > 1:
-                count = self.answers(self.cold("{a} " + self.words(words), 1))[0].usage["prompt_tokens"]
+                count = self.answers(self.cold("{a} " + self.prose(words), 1))[0].usage["prompt_tokens"]
                 words = words if count <= size else words * size // count - 2
-        return "{a}" + " a" * max(0, size - count) + f" {self.words(words)}"
+        return "{a}" + " a" * max(0, size - count) + f" {self.prose(words)}"
 
     @cached_property
     def noise(self) -> float:
@@ -170,9 +179,12 @@ class Survey:
         found = []
         for attempt in range(5 if self.top and self.raw and not self.server.dialect.templates_text else 0):
             prompt = "{a} " + self.varied(attempt).words(56, 9)  # some servers take other kernels from 64 tokens on
-            (decoded,) = self.answers(self.cold(prompt, 8))
-            longer = decoded.body["prompt"] + "".join(spelt(token) for token, _ in decoded.steps[:2])
-            later = self.answers(*self.evicting, self.cold(longer, 6))[-1]
+            try:
+                (decoded,) = self.answers(self.cold(prompt, 8))
+                longer = decoded.body["prompt"] + "".join(spelt(token) for token, _ in decoded.steps[:2])
+                later = self.answers(*self.evicting, self.cold(longer, 6))[-1]
+            except Refused:  # the prompt may be too long for it, which must not stop every experiment
+                break
             if moved := list(gaps(resumed(decoded, later), later)):  # or its text was cut into other tokens
                 found.append(max(moved))
             if len(found) == 3 or min(found, default=math.inf) < MOST_GAP / 2:
