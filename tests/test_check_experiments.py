@@ -30,13 +30,13 @@ BUGS = {
         "cached tokens are not counted", "drafts are not verified", "stop is ignored", "a stop must lie in one token",
         "the stop string is printed", "a stop is called length", "seed is ignored", "a seed of 0 means none",
         "every seed is the same", "top_k is ignored", "top_k keeps one more", "top_p is ignored", "min_p is too lax",
-        "a bias acts once", "later choices lose the prompt",
+        "a bias acts once", "later choices lose the prompt", "a stop in the prompt counts",
     ],
     "stream": [
         "half of each stream is lost", "the last chunk is lost", "every stream ends with stop", "a stream miscounts",
         "each token is decoded alone", "a stream's stop must lie in one token", "a stop's start leaks",
         "held text is never flushed", "the end of thinking is missed", "every call has index 0",
-        "a call's last brace is lost",
+        "a call's last brace is lost", "held text is lost at the end token", "the token that holds a stop is lost",
     ],
     "batch": [
         "padding is not masked", "a late joiner takes another's position", "rows shift when one leaves",

@@ -166,9 +166,15 @@ class Toy:
         end += len(stop) if self.has("the stop string is printed") else 0
         if streamed and self.has("a stop's start leaks"):
             end += max(0, len(stop) - 2)
-        if streamed and self.has("held text is never flushed") and not stop:
+        unflushed = self.has("held text is never flushed")
+        unflushed |= self.has("held text is lost at the end token") and job["finish"] == "stop"
+        if streamed and unflushed and not stop:
             end -= max((size for each in stops for size in range(len(each)) if text.endswith(each[:size])), default=0)
         starts = np.cumsum([0, *map(len, pieces)])
+        if streamed and self.has("the token that holds a stop is lost") and any(stop in piece for piece in pieces):
+            end = starts[starts <= end].max()
+        if self.has("a stop in the prompt counts") and any(each in "".join(job["prompt"]) for each in stops):
+            end = 0
         return [piece[: max(0, end - start)] for piece, start in zip(pieces, starts, strict=False)]
 
     def deltas(self, pieces, streamed):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from workbench.diagnostics.check.experiments.survey import BY_HEART, HOT, THINKING, Survey, user
+from workbench.diagnostics.check.experiments.survey import BRIEF, BY_HEART, HOT, THINKING, Survey, user
 from workbench.diagnostics.check.experiments.trial import Call, Trial
 from workbench.runners.dialects import STOP_INSIDE_A_TOKEN
 
@@ -13,7 +13,6 @@ CROWD = 8  # requests. Servers change kernels, or pad a batch, by its size.
 STREAMED: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
 UNRULY: dict[str, Any] = {"temperature": HOT, "seed": 3, "top_k": 30, "frequency_penalty": 2, "repetition_penalty": 2}
 UNRULY |= {"repeat_penalty": 2, "stop": ["{words}", "{inside}"]}
-BRIEF = "Answer yes or no: is ice cold?"
 WIDE = "東京🦒 Ωé"  # characters of two to four bytes, some of which every vocabulary splits
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "A forecast", "parameters": CITY}}]
@@ -118,12 +117,12 @@ def cut(**option: float) -> Callable[[Survey], Trial]:
     return options(option, temperature=1, seed=7)
 
 
-def brief_reply(s: Survey) -> Trial:
-    return twice(s, user(BRIEF), SOME + FEW, {})
+def stops(*lists: list[str], **more: Any) -> Callable[[Survey], Trial]:
+    return options(*({"stop": each, **more} for each in lists))
 
 
-def brief_stream(s: Survey) -> Trial:
-    return twice(s, user(BRIEF), SOME + FEW, STREAMED)
+def ending(change: dict[str, Any]) -> Callable[[Survey], Trial]:
+    return lambda s: twice(s, BRIEF, s.room_to_end, change)
 
 
 def thinking(s: Survey) -> Trial:
@@ -140,7 +139,9 @@ def wide_characters(s: Survey) -> Trial:
 
 
 def stops_in_stream(s: Survey) -> Trial:
-    stops = ["{words}"] if STOP_INSIDE_A_TOKEN in s.server.dialect.lacks else ["{words}", "{inside}"]
+    stops = ["{words}"]
+    if STOP_INSIDE_A_TOKEN not in s.server.dialect.lacks:
+        stops += ["{inside}", "{within}", "{start}"]
     return twice(s, prose(s), SOME, *({"stop": [stop], **STREAMED} for stop in stops))
 
 

@@ -31,6 +31,12 @@ THOUGHT = 768  # tokens, in which a model finishes thinking about a trifle
 THINKING: dict[str, Any] = {"reasoning_format": None, "chat_template_kwargs": {"enable_thinking": True}}
 PROSE = " ".join([probe("story"), probe("facts"), *paragraphs("eng")[:8]]).split()
 BY_HEART = len(f"{probe('story')} {probe('facts')}".split())  # the word from which most models know it
+BRIEF = [  # a chat whose next reply is short, since the last one was
+    {"role": "user", "content": "Answer yes or no: is fire hot?"},
+    {"role": "assistant", "content": "Yes, it is."},
+    {"role": "user", "content": "Is ice cold?"},
+]
+ENDINGS = 16, 160  # tokens, in which that reply ends: for most models, and for one that rambles or thinks
 REFRAIN = ["one", "two", "three", "four", "five", "six", "seven"]
 
 
@@ -218,6 +224,15 @@ class Survey:
         return min(THOUGHT, int(self.server.client.timeout / 4 / self.pace)) if self.thinks else 0
 
     @cached_property
+    def room_to_end(self) -> int:
+        """Tokens in which a brief chat's reply ends by itself, or 0."""
+        for tokens in (each for each in ENDINGS if 2 * each < self.context):
+            (reply,) = self.answers(self.cold(BRIEF, tokens))
+            if reply.finish != "length" or 0 < len(reply.steps) < tokens:
+                return tokens
+        return 0
+
+    @cached_property
     def samples(self) -> bool:
         prompt = "{a} " + self.words(6, 30)
         greedy, *hot = self.answers(self.cold(prompt, 8), *[self.cold(prompt, 8, temperature=HOT)] * 2)
@@ -245,6 +260,8 @@ class Survey:
             return f"The server gave its greedy text at a temperature of {HOT:g}."
         if need == "thinking" and not self.thinks:
             return "The server set no thinking apart."
+        if need == "an end" and not self.room_to_end:
+            return "The model did not stop."
         if need == "ids" and self.known_id is None:
             return "The server tells no token's id."
         return None

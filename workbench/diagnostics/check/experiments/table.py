@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from workbench.diagnostics.check.experiments import designs, rules
-from workbench.diagnostics.check.experiments.designs import STREAMED, in_chat, options, repeated
+from workbench.diagnostics.check.experiments.designs import STREAMED, ending, in_chat, options, repeated, stops
 from workbench.diagnostics.check.experiments.rules import Rule
 from workbench.diagnostics.check.experiments.survey import HOT, Survey
 from workbench.diagnostics.check.experiments.trial import Answer, Trial
@@ -27,7 +27,6 @@ PRINTS = Sign(lambda a, b: a.text or a.thinking, "The model printed nothing.")
 ANYTHING = Sign(lambda a, b: True, "")
 STOPS = Sign(has_stop, "The model printed nothing to stop at.", 5)
 ACTS = Sign(lambda a, b: a.whole != b.whole, "It had no effect, so the server seems to lack it.", 2)
-ENDS = Sign(lambda a, b: a.finish != "length" or 0 < len(a.steps) < a.body["max_tokens"], "The model did not stop.", 1)
 CHOICES = Sign(lambda a, b: b.others, "The server gave one choice.", 1)
 LISTS = Sign(lambda a, b: any(len(top) > 1 for _, top in b.steps), "The server lists no rivals of a drawn token.", 1)
 RESUMES = Sign(lambda twin, a, b: rules.resumed(a, b).steps, "A reply's text did not give its own tokens again.")
@@ -50,6 +49,7 @@ SAME = (rules.answered, rules.same_odds, rules.same_text)
 COUNTED = (*SAME, rules.same_counts)
 BUDGET = (rules.true_counts, rules.cut_short, rules.same_counts)
 STOPPED, DRAWN, CUT = (rules.stopped,), (rules.same_draws,), (rules.within_the_cut,)
+NO_PATTERN = "§|."  # a stop that is in no text, unless it is taken for a regular expression
 
 # fmt: off
 EXPERIMENTS = [
@@ -70,14 +70,15 @@ EXPERIMENTS = [
     Experiment("request", "max_tokens in a chat", in_chat({"tokens": 3}), BUDGET, needs=["chat"], spoils=True),
     Experiment("request", "the counts of a cached prompt", options(*[{"cache": "{salt}", "tokens": 1}] * 2),
                [rules.same_counts, rules.true_counts], spoils=True),
-    Experiment("request", "a reply that ends by itself", designs.brief_reply, [rules.true_counts], ENDS, ["chat"]),
+    Experiment("request", "a reply that ends by itself", ending({}), [rules.true_counts], ANYTHING,
+               ["chat", "an end"]),
     Experiment("request", "a request without logprobs", options({"top": 0}), [rules.same_text, rules.same_counts],
                needs=["logprobs"]),
-    Experiment("request", "stop", options({"stop": ["§§", "{words}"]}), STOPPED, STOPS),
+    Experiment("request", "stop", options({"stop": [NO_PATTERN, "{words}", "{a}"]}), STOPPED, STOPS),
     Experiment("request", "stop in a chat", in_chat({"stop": "{words}"}), STOPPED, STOPS, ["chat"]),
     Experiment("request", "a text's stop outside a list", options({"stop": "{words}"}), STOPPED, ACTS),
     Experiment("request", "stop inside a token",
-               options({"stop": ["{end}", "{inside}"]}, {"stop": ["{end}"]}, {"stop": ["{end}§"]}), STOPPED, STOPS,
+               stops(["{end}", "{inside}"], ["{end}"], ["{end}§"], ["{within}"], ["{start}"]), STOPPED, STOPS,
                [STOP_INSIDE_A_TOKEN]),
     Experiment("request", "a penalty, twice", repeated({}, frequency_penalty=2), DRAWN),
     Experiment("request", "seed", repeated({}, temperature=HOT, seed=7), DRAWN, needs=["sampling"]),
@@ -95,13 +96,15 @@ EXPERIMENTS = [
 
     Experiment("stream", "a streamed text", options(STREAMED), COUNTED),
     Experiment("stream", "a streamed chat", in_chat(STREAMED), COUNTED, needs=["chat"]),
-    Experiment("stream", "a stream that ends by itself", designs.brief_stream, COUNTED, ENDS, ["chat"]),
+    Experiment("stream", "a stream that ends by itself", ending(STREAMED), COUNTED, ANYTHING, ["chat", "an end"]),
     Experiment("stream", "characters that span chunks", designs.wide_characters, COUNTED, SPLITS),
     Experiment("stream", "a stop that spans chunks", designs.stops_in_stream, STOPPED, STOPS, after="stop"),
     Experiment("stream", "a stop that spans a chat's chunks", in_chat(STREAMED | {"stop": ["{words}"]}), STOPPED, STOPS,
                ["chat"], after="stop in a chat"),
-    Experiment("stream", "text that is held back for a stop", options(STREAMED | {"stop": ["{end}§"]}), STOPPED, STOPS,
-               [LAST_FLUSH], after="stop"),
+    Experiment("stream", "text that is held back for a stop", stops(["{end}§"], ["{words}§"], **STREAMED), STOPPED,
+               STOPS, [LAST_FLUSH], after="stop"),
+    Experiment("stream", "text that is held back when the model ends", ending(STREAMED | {"stop": ["{end}§"]}),
+               STOPPED, STOPS, ["chat", "an end"], after="stop in a chat"),
     Experiment("stream", "streamed thinking", designs.thinking, COUNTED, needs=["chat", "thinking"]),
     Experiment("stream", "streamed calls of tools", designs.tool_call, COUNTED, CALLS, ["chat"],
                after="a request without logprobs"),

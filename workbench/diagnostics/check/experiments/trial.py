@@ -6,7 +6,8 @@ A body may hold placeholders, so that a trial is as cold each time that it is pl
     {letter}, {unique}         one letter; a string that no other request has
     {salt}                     the name of this play's prefix cache
     {answer}                   the text of the first answer, and pieces of it to stop at:
-    {words}, {inside}, {end}   two whole words; from inside one word into the next; its last characters
+    {start}, {end}, {words}    its first and last characters; two whole words
+    {within}, {inside}         the end of one token; from inside one word into the next
 """
 
 import json
@@ -52,13 +53,16 @@ class Answer(NamedTuple):
         return self.thinking + self.text
 
 
-def pieces_of(text: str) -> dict[str, str]:
+def pieces_of(answer: Answer) -> dict[str, str]:
+    text, tokens = answer.text, [token for token, _ in answer.steps[1:]]
     patterns = {
         "words": r" [!-~]+ [!-~]+(?= )| [a-z]+(?= )",
         "inside": r"\B[a-z] [a-z]|[!-~]{3}",
         "end": r"[!-~]{1,3}$",
     }
     found = {name: re.search(pattern, text[2:]) for name, pattern in patterns.items()}
+    found["within"] = re.search(r"(?<=[a-z])[a-z]{2}\b", " ".join([*tokens, text]))
+    found["start"] = re.search(r"[!-~]{1,2}", text)
     return {"answer": text} | {name: match[0] for name, match in found.items() if match}
 
 
@@ -76,7 +80,7 @@ def play(trial: Trial, ask: Callable[[Call], Answer]) -> tuple[list[Answer], lis
             values["number"] = str(number)
             answer = ask(call._replace(body=json.loads(re.sub(r"\{(\w+)\}", filled, json.dumps(call.body)))))
         if "answer" not in values:
-            values.update(pieces_of(answer.text))
+            values.update(pieces_of(answer))
         return answer
 
     first = list(map(send, trial.first))
