@@ -23,7 +23,7 @@ BUGS = {
         "the cache loses a token", "an endless cache loses a token", "a state is not rolled back",
         "a full block is run twice", "long prefixes are trimmed wrongly", "a short prompt keeps the slot's state",
         "an aborted stream leaves tokens", "the last reply is cached a token short", "a block's key ignores its parent",
-        "the key ignores the system message", "the last request's stop stays",
+        "the key ignores the system message", "the last request's stop stays", "an endless cache reuses a whole block",
     ],
     "request": [
         "a temperature of 0 means 1", "max_tokens is off by one", "the count is one short", "an end is called length",
@@ -42,6 +42,7 @@ BUGS = {
         "padding is not masked", "a late joiner takes another's position", "rows shift when one leaves",
         "the batch shares one sampler", "batches are greedy", "the batch shares its stop strings",
         "the batch shares a generator", "a batch breaks it", "the fifth row is another's",
+        "blocks are shared before they are computed", "a long neighbour takes the window",
     ],
 }  # fmt: skip
 BFLOAT16 = 0.08  # logits of noise, as real servers have on SmolLM2

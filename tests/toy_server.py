@@ -58,11 +58,13 @@ class Toy:
 
     def context_of(self, prompt, body):
         """What the model sees of a prompt, and how much of it was cached."""
-        entries = self.kept if self.has("an endless cache loses a token") else self.kept[-8:]
+        entries = self.kept if "endless" in self.bug else self.kept[-8:]
         hit, entry = max(((shared_length(each, prompt), each) for each in entries), default=(0, []))
         seen, last = list(prompt), self.last.get("tokens", [])
         if "cache loses a token" in self.bug and 1 < hit < len(prompt):
             del seen[hit - 1]
+        if self.has("an endless cache reuses a whole block") and 128 < hit < len(prompt) - 4 and len(entry) >= 256:
+            seen[hit:-1] = entry[hit : len(seen) - 1]
         if self.has("a state is not rolled back") and 1 < hit < len(entry) - 12:
             seen[hit:hit] = entry[hit:]
         if self.has("a full block is run twice") and hit == len(prompt) and hit % 128 == 0:
@@ -89,6 +91,11 @@ class Toy:
             return [*context[:-1], "pad", context[-1]]
         if self.has("a late joiner takes another's position") and job["joined at"] > 1:
             return [*context[:-1], "gap", context[-1]]
+        if self.has("blocks are shared before they are computed") and job["hit"] < BLOCK:
+            shared = max((shared_length(other["prompt"], job["prompt"]) for other in others), default=0)
+            return context[shared // 128 * 128 :]
+        if self.has("a long neighbour takes the window") and any(len(other["prompt"]) > 200 for other in others):
+            return context[-1:]
         if self.has("the fifth row is another's") and any(other is job for other in self.flying[4:]):
             return others[0]["prompt"]
         if self.has("rows shift when one leaves") and len(others) < job["most others"]:

@@ -13,6 +13,7 @@ CROWD = 8  # requests. Servers change kernels, or pad a batch, by its size.
 STREAMED: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
 UNRULY: dict[str, Any] = {"temperature": HOT, "seed": 3, "top_k": 30, "frequency_penalty": 2, "repetition_penalty": 2}
 UNRULY |= {"repeat_penalty": 2, "stop": ["{words}", "{inside}"]}
+ASIDE = " and so on. To bake the cake, take two cups of"
 WIDE = "東京🦒 Ωé"  # characters of two to four bytes, some of which every vocabulary splits
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "A forecast", "parameters": CITY}}]
@@ -64,6 +65,19 @@ def past_the_blocks(s: Survey) -> Trial:
     again = s.warm(prompt, FEW, "it")
     second = [s.warm(s.long, 3), again, s.warm(f"{most} cats are", 1), again]
     return Trial([s.cold(prompt, FEW, "it"), *s.evicting], second)
+
+
+def fork(s: Survey, opening: str = "{a}") -> str:
+    """Leaves the long prompt after its first block of 128 tokens, and inside a block of any size."""
+    return s.long[: s.long.rindex(" ", 0, len(s.long) * 3 // 5)].replace("{a}", opening) + ASIDE
+
+
+def cold_twins(s: Survey) -> list[Call]:
+    return [s.cold(fork(s, opening), 1, "it") for opening in ("{b}", "{c}")]
+
+
+def inside_a_block(s: Survey) -> Trial:
+    return Trial(cold_twins(s), [s.warm(s.long, 1), s.warm(fork(s), 1, "it")])
 
 
 def other_openings(s: Survey) -> Trial:
@@ -173,6 +187,21 @@ def shared_prefix(s: Survey) -> Trial:
     prompts = {"a": f"{{a}} {s.words(20)}", "b": f"{{a}} {s.words(16)} and {s.words(2)}"}
     first = [call for name in prompts for call in (s.cold(prompts[name], FEW, name), *s.evicting)]
     return Trial(first, [s.warm(prompts[name], FEW, name) for name in "aba"], together=True)
+
+
+def new_prefix(s: Survey) -> Trial:
+    """Two wait behind a third, and so are taken in one step, when none has yet computed the prefix that they share."""
+    calls = [s.cold("{d} " + s.words(50), 1), *[s.warm(fork(s), 1, "it")] * 2]
+    return at_once(s, calls, 0, 1, 1)._replace(first=cold_twins(s))
+
+
+def long_among_short(s: Survey) -> Trial:
+    return at_once(s, [s.cold("{b} " + s.words(4), SOME, "short"), s.cold(s.long, FEW, "long")], 0, 1)
+
+
+def beside_hanging_up(s: Survey) -> Trial:
+    abandoned = s.cold("{b} " + s.words(5), SOME, stream=True)._replace(hang_up=True)
+    return at_once(s, [abandoned, s.cold(prose(s), SOME, "it")], 0, 0.1)
 
 
 def among_other_options(s: Survey) -> Trial:

@@ -162,7 +162,7 @@ class Experimenter:
     def doubt(self, found: Disagreement, repeats: int) -> None:
         """Rounding has a long tail. But it breaks no request, moves no odds by logits, and seldom hides a tie twice."""
         story = f"{found.detail} That did not come again{' reliably' if repeats else ''}."
-        if found.rule in (rules.same_odds, rules.goes_on):
+        if found.rule in (rules.same_odds, rules.goes_on, rules.like_its_twins):
             gross = not found.within(MARGIN * MOST_GAP)
         else:
             gross = bool(repeats and self.survey.top) and found.limits.tie == found.limits.gap

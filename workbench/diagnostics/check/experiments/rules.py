@@ -16,6 +16,7 @@ Rule = Callable[..., str | None]
 LEADERS = 5  # the tokens of a step that are compared. Less likely ones add more noise than they tell.
 TOKEN = 8  # characters. Of two stop strings that one token completes, a server may take either.
 EXACT = 0.001  # logits. So small a gap changes a seeded draw about once in a thousand tokens.
+OPENING, TWINS = 0.5, 3  # an opening far back moves the odds less than so many logits, or times what another does
 PRINTED = 0.02  # logits: what a server's printing may do to a log-probability
 
 
@@ -53,6 +54,14 @@ def same_odds(limits: Limits, a: Answer, b: Answer) -> str | None:
         if moved > limits.gap:
             return f"The log-probabilities of token {step} differ by {moved:.2g}; rounding allows {limits.gap:.2g}."
     return None
+
+
+def like_its_twins(limits: Limits, twin: Answer, a: Answer, b: Answer) -> str | None:
+    """For a cache that never forgets. The three prompts differ only in their openings, and only b's was ever cached."""
+    usual, moved = next(gaps(twin, a), math.inf), min(next(gaps(each, b), 0) for each in (twin, a))
+    if moved <= max(limits.gap, OPENING, TWINS * usual):
+        return None
+    return f"Its log-probabilities are {moved:.2g} from those of two cold twins, which are {usual:.2g} apart."
 
 
 def spelt(token: str) -> str:

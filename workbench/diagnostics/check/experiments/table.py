@@ -24,7 +24,7 @@ def has_stop(a: Answer, b: Answer) -> bool:
 
 
 PRINTS = Sign(lambda a, b: a.text or a.thinking, "The model printed nothing.")
-ANYTHING = Sign(lambda a, b: True, "")
+ANYTHING = Sign(lambda *answers: True, "")
 STOPS = Sign(has_stop, "The model printed nothing to stop at.", 5)
 ACTS = Sign(lambda a, b: a.whole != b.whole, "It had no effect, so the server seems to lack it.", 2)
 CHOICES = Sign(lambda a, b: b.others, "The server gave one choice.", 1)
@@ -48,6 +48,7 @@ class Experiment(NamedTuple):
 SAME = (rules.answered, rules.same_odds, rules.same_text)
 COUNTED = (*SAME, rules.same_counts)
 BUDGET = (rules.true_counts, rules.cut_short, rules.same_counts)
+TWINS = (rules.like_its_twins,)
 STOPPED, DRAWN, CUT = (rules.stopped,), (rules.same_draws,), (rules.within_the_cut,)
 NO_PATTERN = "§|."  # a stop that is in no text, unless it is taken for a regular expression
 
@@ -56,6 +57,7 @@ EXPERIMENTS = [
     Experiment("history", "a prompt after others that share its start", designs.short_prefixes, SAME, ANYTHING),
     Experiment("history", "a prompt of whole blocks, again", designs.whole_blocks, SAME, ANYTHING),
     Experiment("history", "a prompt that goes past cached blocks", designs.past_the_blocks, SAME, ANYTHING),
+    Experiment("history", "a prompt that forks inside a block", designs.inside_a_block, TWINS, ANYTHING, ["logprobs"]),
     Experiment("history", "a very short prompt after a long one", designs.short_after_long, SAME, ANYTHING),
     Experiment("history", "one text after two openings", designs.other_openings, SAME, ANYTHING),
     Experiment("history", "a prompt that holds the last reply", designs.continued, [rules.goes_on], RESUMES,
@@ -113,6 +115,9 @@ EXPERIMENTS = [
     Experiment("batch", "requests that join and leave a batch", designs.late_joiners, COUNTED, ANYTHING),
     Experiment("batch", "many requests at once", designs.crowd, COUNTED, ANYTHING),
     Experiment("batch", "prompts that share a prefix, at once", designs.shared_prefix, COUNTED, ANYTHING),
+    Experiment("batch", "a new prefix, twice in one step", designs.new_prefix, TWINS, ANYTHING, ["logprobs"]),
+    Experiment("batch", "a long prompt beside a short one", designs.long_among_short, COUNTED, ANYTHING),
+    Experiment("batch", "a request beside an abandoned stream", designs.beside_hanging_up, COUNTED, ANYTHING),
     Experiment("batch", "a request among others with other options", designs.among_other_options, COUNTED, ANYTHING),
     Experiment("batch", "streams at once", designs.streams_at_once, COUNTED, ANYTHING, after="a streamed text"),
     Experiment("batch", "a seeded request among others", designs.draws_in_company,
