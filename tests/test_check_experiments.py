@@ -24,25 +24,28 @@ BUGS = {
         "a full block is run twice", "long prefixes are trimmed wrongly", "a short prompt keeps the slot's state",
         "an aborted stream leaves tokens", "the last reply is cached a token short", "a block's key ignores its parent",
         "the key ignores the system message", "the last request's stop stays", "an endless cache reuses a whole block",
+        "a penalty counts the last reply",
     ],
     "request": [
         "a temperature of 0 means 1", "max_tokens is off by one", "the count is one short", "an end is called length",
         "cached tokens are not counted", "drafts are not verified", "stop is ignored", "a stop must lie in one token",
         "the stop string is printed", "a stop is called length", "seed is ignored", "a seed of 0 means none",
         "every seed is the same", "top_k is ignored", "top_k keeps one more", "top_p is ignored", "min_p is too lax",
-        "a bias acts once", "later choices lose the prompt", "a stop in the prompt counts",
+        "a bias acts once", "later choices lose the prompt", "a stop in the prompt counts", "no seed means 0",
     ],
     "stream": [
         "half of each stream is lost", "the last chunk is lost", "every stream ends with stop", "a stream miscounts",
         "each token is decoded alone", "a stream's stop must lie in one token", "a stop's start leaks",
         "held text is never flushed", "the end of thinking is missed", "every call has index 0",
         "a call's last brace is lost", "held text is lost at the end token", "the token that holds a stop is lost",
+        "every choice streams as the first",
     ],
     "batch": [
         "padding is not masked", "a late joiner takes another's position", "rows shift when one leaves",
         "the batch shares one sampler", "batches are greedy", "the batch shares its stop strings",
         "the batch shares a generator", "a batch breaks it", "the fifth row is another's",
         "blocks are shared before they are computed", "a long neighbour takes the window",
+        "a joiner's bias goes to the first row", "the batch shares one cut",
     ],
 }  # fmt: skip
 BFLOAT16 = 0.08  # logits of noise, as real servers have on SmolLM2

@@ -111,12 +111,18 @@ class Toy:
             return body | {"temperature": 0}
         if self.has("the batch shares its stop strings"):
             return body | {"stop": [stop for each in (body, *others) for stop in stops_of(each)]}
+        if self.has("a joiner's bias goes to the first row") and self.flying[0] is job:
+            joiners = [other["body"] for other in self.flying if other["joined at"] > 1]
+            return body | {"logit_bias": each["logit_bias"] for each in joiners if "logit_bias" in each}
+        if self.has("the batch shares one cut") and others:
+            return body | {"top_k": self.flying[0]["body"].get("top_k", len(VOCABULARY))}
         if self.has("the last request's stop stays"):
             return {"stop": self.last.get("body", {}).get("stop")} | body
         return {name: value for name, value in body.items() if not self.has(f"{name} is ignored")}
 
     def choose(self, row, made, settings, generator):
-        row = row - settings.get("frequency_penalty", 0) * np.bincount(made, minlength=len(row))
+        counted = made + self.last.get("made", []) * self.has("a penalty counts the last reply")
+        row = row - settings.get("frequency_penalty", 0) * np.bincount(counted, minlength=len(row))
         for id, bias in settings.get("logit_bias", {}).items() if not (made and self.has("a bias acts once")) else ():
             row[int(id)] += bias
         temperature = settings.get("temperature", 1) or self.has("a temperature of 0 means 1")
@@ -140,6 +146,7 @@ class Toy:
         seen, job["hit"] = self.context_of(prompt, body)
         script = next((script for key, script in SCRIPTS.items() if key in text), [])
         seed = None if self.has("seed is ignored") else 1 if self.has("every seed is the same") else body.get("seed")
+        seed = 0 if seed is None and self.has("no seed means 0") else seed
         generator = np.random.default_rng((seed or None) if self.has("a seed of 0 means none") else seed)
         self.flying.append(job)
         for step in range(body["max_tokens"] + self.has("max_tokens is off by one")):
@@ -229,6 +236,9 @@ class Toy:
         deltas = deltas[: len(deltas) - self.has("the last chunk is lost")]
         finish = "stop" if self.has("every stream ends with stop") else job["finish"]
         events = [{"choices": [{"delta": delta}]} for delta in deltas]
+        if job["body"].get("n") == 2:
+            index = 0 if self.has("every choice streams as the first") else 1
+            events += [{"choices": [{"delta": delta, "index": index}]} for delta in deltas]
         events += [{"choices": [{"delta": {}, "finish_reason": finish}]}, {"usage": self.usage(job, True)}]
         wire, request.wfile = request.wfile, io.BytesIO()
         wire.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n: begun\n\n")

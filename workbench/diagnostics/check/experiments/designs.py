@@ -5,14 +5,14 @@ from typing import Any
 
 from workbench.diagnostics.check.experiments.survey import BRIEF, BY_HEART, HOT, THINKING, Survey, user
 from workbench.diagnostics.check.experiments.trial import Call, Trial
-from workbench.runners.dialects import STOP_INSIDE_A_TOKEN
+from workbench.runners.dialects import STOP_INSIDE_A_TOKEN, penalties
 
 FEW, SOME = 4, 10  # tokens of an answer
 CALLED = 48  # tokens, for a model to call a tool
 CROWD = 8  # requests. Servers change kernels, or pad a batch, by its size.
 STREAMED: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
-UNRULY: dict[str, Any] = {"temperature": HOT, "seed": 3, "top_k": 30, "frequency_penalty": 2, "repetition_penalty": 2}
-UNRULY |= {"repeat_penalty": 2, "stop": ["{words}", "{inside}"]}
+PENALIZED = penalties(2) | {"frequency_penalty": 2}
+UNRULY = PENALIZED | {"temperature": HOT, "seed": 3, "top_k": 30, "stop": ["{words}", "{inside}"]}
 ASIDE = " and so on. To bake the cake, take two cups of"
 WIDE = "東京🦒 Ωé"  # characters of two to four bytes, some of which every vocabulary splits
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
@@ -116,8 +116,16 @@ def other_system(s: Survey) -> Trial:
 
 
 def after_other_options(s: Survey) -> Trial:
-    second = [s.warm(prose(s), FEW, **UNRULY), s.warm(prose(s), SOME, "it")]
+    plain = s.warm(prose(s), SOME, "it")
+    second = [s.warm(prose(s), FEW, **UNRULY), plain, s.warm(prose(s), 1, **s.bias), plain]
     return Trial([s.cold(prose(s), SOME, "it")], second)
+
+
+def penalized_again(s: Survey) -> Trial:
+    """A penalty counts the tokens of this request: all of them, cached or not, and no others."""
+    warm = s.warm(prose(s), SOME, "it", **PENALIZED)
+    trial = repeated({}, **PENALIZED)(s)
+    return trial._replace(second=[*trial.second, s.warm(prose(s), 1), warm])
 
 
 def after_hanging_up(s: Survey) -> Trial:
@@ -210,6 +218,17 @@ def among_other_options(s: Survey) -> Trial:
     return at_once(s, [unruly, plain, stopping, unruly], 0, 0.1, 0.1, 0.2)
 
 
+def joined_by_other_options(s: Survey) -> Trial:
+    """The first step of the batch has no sampler's state to keep in line with its rows."""
+    unruly, biased = s.cold("{b} " + s.words(5), SOME, **UNRULY), s.cold("{c} The", 6, "biased", **s.bias)
+    return at_once(s, [s.cold(prose(s), 2 * SOME, "plain"), biased, unruly], 0, 4, 8)
+
+
+def cut_in_company(s: Survey) -> Trial:
+    uncut = s.cold("{b} The", SOME, temperature=1)
+    return at_once(s, [uncut, s.cold(prose(s), SOME, "it", temperature=1, top_k=2), uncut], 0, 0.1, 0.2)
+
+
 def draws_in_company(s: Survey) -> Trial:
     greedy, drawn = s.cold("{b} " + s.words(5), SOME + FEW), s.cold("{c} The", SOME + FEW, temperature=HOT, seed=8)
     return at_once(s, [greedy, s.cold(prose(s), SOME, "it", temperature=HOT, seed=7), drawn], 0, 0.1, 0.2)
@@ -222,4 +241,4 @@ def streams_at_once(s: Survey) -> Trial:
 
 
 def with_bias(s: Survey) -> Trial:
-    return twice(s, prose(s), FEW, {"logit_bias": {str(s.known_id): 100}})
+    return twice(s, prose(s), FEW, s.bias)

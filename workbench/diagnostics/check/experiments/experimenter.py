@@ -165,7 +165,8 @@ class Experimenter:
         if found.rule in (rules.same_odds, rules.goes_on, rules.like_its_twins):
             gross = not found.within(MARGIN * MOST_GAP)
         else:
-            gross = bool(repeats and self.survey.top) and found.limits.tie == found.limits.gap
+            overruled = found.rule is rules.same_text and rules.strays(found.pair[1]) > rules.strays(found.pair[0])
+            gross = bool(overruled or (repeats and self.survey.top)) and found.limits.tie == found.limits.gap
         if gross or found.rule is rules.answered:
             self.skip(found.experiment, story, essential=True)
         else:

@@ -122,7 +122,7 @@ def same_draws(limits: Limits, a: Answer, b: Answer) -> str | None:
     """A choice that the log-probabilities do not show, by a seed or a penalty, holds only while they are the same."""
     if a.whole == b.whole or max(gaps(a, b), default=0) > EXACT:
         return None
-    return f"The text is {b.whole!r}, and was {a.whole!r}."
+    return f"A request that should give one text gives {b.whole!r}, and gave {a.whole!r}."
 
 
 def strays(answer: Answer) -> int:
@@ -137,7 +137,11 @@ def still_draws(limits: Limits, a: Answer, b: Answer) -> str | None:
 
 
 def other_draws(limits: Limits, a: Answer, b: Answer) -> str | None:
-    return f"Both seeds give {a.whole!r}." if a.whole == b.whole and (strays(a) > 1 or not a.steps) else None
+    if a.whole != b.whole or (a.steps and strays(a) < 2):
+        return None
+    if "seed" in b.body:
+        return f"Both seeds give {a.whole!r}."
+    return f"With no seed, both requests draw {a.whole!r}. Was the server started with a seed of its own?"
 
 
 def true_counts(limits: Limits, a: Answer, b: Answer) -> str | None:

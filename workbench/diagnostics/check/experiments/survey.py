@@ -239,11 +239,15 @@ class Survey:
         return any(map(strays, hot)) or len({each.whole for each in (greedy, *hot)}) == 3
 
     @cached_property
-    def known_id(self) -> int | None:
-        """Of a token that is a word."""
+    def bias(self) -> dict[str, Any]:
+        """The option that forces a token which is a word, if the server tells the id of one and takes the option."""
         made = self.server.send(self.server.request(self.words(4), 1, self.top, return_tokens_as_token_ids=None))
         words = [each for token in made.tokens for each in token.top if (each.piece or b"")[-2:].isalpha()]
-        return next((each.id for each in words if each.id is not None), None)
+        with suppress(Refused, StopIteration):
+            bias: dict[str, Any] = {"logit_bias": {next(str(each.id) for each in words if each.id is not None): 100}}
+            self.answers(self.cold(self.words(4), 1, **bias))
+            return bias
+        return {}
 
     def lack(self, need: str) -> str | None:
         """Why the server cannot be asked what needs this: an option or a trait."""
@@ -262,6 +266,6 @@ class Survey:
             return "The server set no thinking apart."
         if need == "an end" and not self.room_to_end:
             return "The model did not stop."
-        if need == "ids" and self.known_id is None:
-            return "The server tells no token's id."
+        if need == "logit_bias" and not self.bias:
+            return "The server tells no token's id, or refuses logit_bias."
         return None

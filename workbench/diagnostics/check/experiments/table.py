@@ -27,7 +27,7 @@ PRINTS = Sign(lambda a, b: a.text or a.thinking, "The model printed nothing.")
 ANYTHING = Sign(lambda *answers: True, "")
 STOPS = Sign(has_stop, "The model printed nothing to stop at.", 5)
 ACTS = Sign(lambda a, b: a.whole != b.whole, "It had no effect, so the server seems to lack it.", 2)
-CHOICES = Sign(lambda a, b: b.others, "The server gave one choice.", 1)
+CHOICES = Sign(lambda a, b: a.others or b.others, "The server gave one choice.", 1)
 LISTS = Sign(lambda a, b: any(len(top) > 1 for _, top in b.steps), "The server lists no rivals of a drawn token.", 1)
 RESUMES = Sign(lambda twin, a, b: rules.resumed(a, b).steps, "A reply's text did not give its own tokens again.")
 SPLITS = Sign(lambda a, b: not a.text.replace("\ufffd", "").isascii(), "The model printed only ASCII.", 1)
@@ -65,6 +65,8 @@ EXPERIMENTS = [
     Experiment("history", "a chat's next turn", designs.next_turn, SAME, ANYTHING, ["chat"]),
     Experiment("history", "a chat after another system message", designs.other_system, SAME, ANYTHING, ["chat"]),
     Experiment("history", "a request after one with other options", designs.after_other_options, SAME, ANYTHING),
+    Experiment("history", "a request with penalties, again", designs.penalized_again, DRAWN,
+               after="a temperature of 0"),
     Experiment("history", "a request after an abandoned stream", designs.after_hanging_up, SAME, ANYTHING),
 
     Experiment("request", "a temperature of 0", repeated({}), DRAWN, spoils=True),
@@ -82,17 +84,17 @@ EXPERIMENTS = [
     Experiment("request", "stop inside a token",
                stops(["{end}", "{inside}"], ["{end}"], ["{end}§"], ["{within}"], ["{start}"]), STOPPED, STOPS,
                [STOP_INSIDE_A_TOKEN]),
-    Experiment("request", "a penalty, twice", repeated({}, frequency_penalty=2), DRAWN),
     Experiment("request", "seed", repeated({}, temperature=HOT, seed=7), DRAWN, needs=["sampling"]),
     Experiment("request", "a seed of 0", repeated({}, temperature=HOT, seed=0), DRAWN, needs=["sampling"]),
     Experiment("request", "another seed", options({"seed": 8}, temperature=HOT, seed=7), [rules.other_draws],
                needs=["sampling"]),
+    Experiment("request", "no seed", options({}, temperature=HOT), [rules.other_draws], needs=["sampling"]),
     Experiment("request", "a top_k of 1", options({"temperature": HOT, "top_k": 1, "top": 0}), [rules.same_text],
                needs=["sampling", "top_k"]),
     Experiment("request", "top_k", designs.cut(top_k=2), CUT, LISTS, ["sampling", "top_k"]),
     Experiment("request", "top_p", designs.cut(top_p=0.2), CUT, LISTS, ["sampling", "repeat_penalty"]),
     Experiment("request", "min_p", designs.cut(min_p=0.7), CUT, ACTS, ["sampling", "min_p"]),
-    Experiment("request", "logit_bias", designs.with_bias, [rules.biased], ACTS, ["logit_bias", "ids"]),
+    Experiment("request", "logit_bias", designs.with_bias, [rules.biased], ACTS, ["logit_bias"]),
     Experiment("request", "n", options({"n": 2, "temperature": 0.01, "top": 0}), [rules.choices_alike], CHOICES, ["n"],
                after="prompts of mixed lengths at once"),  # the choices are a batch
 
@@ -107,6 +109,8 @@ EXPERIMENTS = [
                STOPS, [LAST_FLUSH], after="stop"),
     Experiment("stream", "text that is held back when the model ends", ending(STREAMED | {"stop": ["{end}§"]}),
                STOPPED, STOPS, ["chat", "an end"], after="stop in a chat"),
+    Experiment("stream", "streamed choices", options(STREAMED | {"top": 0}, n=2, temperature=0.01),
+               [rules.choices_alike], CHOICES, ["n"], after="n"),
     Experiment("stream", "streamed thinking", designs.thinking, COUNTED, needs=["chat", "thinking"]),
     Experiment("stream", "streamed calls of tools", designs.tool_call, COUNTED, CALLS, ["chat"],
                after="a request without logprobs"),
@@ -119,6 +123,9 @@ EXPERIMENTS = [
     Experiment("batch", "a long prompt beside a short one", designs.long_among_short, COUNTED, ANYTHING),
     Experiment("batch", "a request beside an abandoned stream", designs.beside_hanging_up, COUNTED, ANYTHING),
     Experiment("batch", "a request among others with other options", designs.among_other_options, COUNTED, ANYTHING),
+    Experiment("batch", "a request that others with options join", designs.joined_by_other_options, COUNTED, ANYTHING),
+    Experiment("batch", "top_k among requests with none", designs.cut_in_company, CUT, LISTS, ["sampling", "top_k"],
+               after="top_k"),
     Experiment("batch", "streams at once", designs.streams_at_once, COUNTED, ANYTHING, after="a streamed text"),
     Experiment("batch", "a seeded request among others", designs.draws_in_company,
                [rules.same_draws, rules.still_draws], needs=["sampling"], after="seed"),
