@@ -156,6 +156,7 @@ class Toy:
             rows.append(logprobs(context, script[step] if script[step:] else None, rounding))
             job["settings"] = settings = self.settings_of(body, job)
             guessed = self.has("drafts are not verified") and not body.get("logprobs") and step % 3 == 2
+            guessed |= self.has("a draft from the prompt is not verified") and "zinc" in text and step % 3 == 2
             made.append(0 if guessed else self.choose(rows[-1], made, settings, generator))
             if VOCABULARY[made[-1]] == b"<end>":
                 job["finish"] = "length" if self.has("an end is called length") else "stop"

@@ -32,6 +32,10 @@ def paragraphs(language: str, longer_than: int = 150) -> list[str]:
     return [line for line in lines if len(line.encode()) > longer_than]
 
 
+# Common words, each before one that will not follow it again: a server that drafts from the prompt guesses wrong.
+LURE = "of the zinc; in the oboe; on the yak; to the kiwi; and the elm; to be fig; was a jam. She lived in one of"
+
+
 def probe(name: str) -> str:
     """One of data/probes, or "rights" for the start of the Declaration."""
     if name == "rights":

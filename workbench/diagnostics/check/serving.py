@@ -14,7 +14,7 @@ from workbench.diagnostics.blame.audit import text_faults, tidy
 from workbench.diagnostics.check.baseline import Baseline
 from workbench.diagnostics.check.prompts import CHATS, MIXED, plan
 from workbench.diagnostics.check.reading import Failure, Reader, apart, top_of
-from workbench.diagnostics.probes import paragraphs, probe
+from workbench.diagnostics.probes import LURE, paragraphs, probe
 from workbench.model import Model
 from workbench.numerics.tokens import diverging
 from workbench.numerics.tolerance import MARGIN, REROUTED, exceeds
@@ -71,10 +71,11 @@ class Serving:
         self.prompts, self.skipped, self.passed = reader.check, reader.skipped, reader.passed
 
     def completions(self) -> Iterator[tuple[list[int], Completion]]:
-        """Of prose, of code and of a chat."""
+        """Of prose, of code, of a chat, and of a text that invites wrong drafts."""
         texts = self.baseline.about.texts
         planned, wanted = self.expected.get("prompts", ()), (probe("code"), CHATS[0].request)
         prompts = [texts["short"], *(ids[0] for _, prompt, ids in planned if prompt in wanted)]
+        prompts += [self.baseline.model.encode(LURE)] if self.baseline.model else []
         room = len(texts["long"])
         for ids in prompts:
             if room > len(ids) + 1:

@@ -5,6 +5,7 @@ from typing import Any
 
 from workbench.diagnostics.check.experiments.survey import BRIEF, BY_HEART, HOT, THINKING, Survey, user
 from workbench.diagnostics.check.experiments.trial import Call, Trial
+from workbench.diagnostics.probes import LURE
 from workbench.runners.dialects import STOP_INSIDE_A_TOKEN, penalties
 
 FEW, SOME = 4, 10  # tokens of an answer
@@ -133,6 +134,11 @@ def after_hanging_up(s: Survey) -> Trial:
     abandoned = s.warm(prose(s).rsplit(" ", 1)[0], SOME, stream=True)._replace(hang_up=True)
     later = s.warm(prose(s), FEW, "it")._replace(delay=round(2 * SOME * s.pace, 2))
     return Trial([s.cold(prose(s), FEW, "it")], [abandoned, later])
+
+
+def lured(s: Survey) -> Trial:
+    """Some servers draft only where no log-probabilities are asked for."""
+    return twice(s, "{a} " + LURE, 2 * SOME, {"top": 0})
 
 
 def cut(**option: float) -> Callable[[Survey], Trial]:

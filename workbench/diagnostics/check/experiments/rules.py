@@ -130,6 +130,18 @@ def strays(answer: Answer) -> int:
     return sum(top[token] < max(top.values()) - PRINTED for token, top in answer.steps)
 
 
+def takes_the_likeliest(limits: Limits, a: Answer, b: Answer) -> str | None:
+    """Where that is a word not yet seen, which no penalty can have lowered."""
+    seen = a.body["prompt"]
+    for step, (token, top) in enumerate(a.steps, 1):
+        best = max(top, key=top.__getitem__)
+        word, lead = spelt(best).strip(), top[best] - top[token]
+        if lead > PRINTED and word.isalpha() and word not in seen:
+            return f"At a temperature of 0, token {step} is {token!r}, and {best!r} is likelier by {lead:.2g} logits."
+        seen += spelt(token)
+    return None
+
+
 def still_draws(limits: Limits, a: Answer, b: Answer) -> str | None:
     if strays(b) or not 2 * strays(a) >= len(b.steps) > 3:
         return None

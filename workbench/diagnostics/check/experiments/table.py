@@ -78,6 +78,8 @@ EXPERIMENTS = [
                ["chat", "an end"]),
     Experiment("request", "a request without logprobs", options({"top": 0}), [rules.same_text, rules.same_counts],
                needs=["logprobs"]),
+    Experiment("request", "a prompt that invites wrong drafts", designs.lured,
+               [rules.takes_the_likeliest, rules.same_text], needs=["raw", "logprobs"]),
     Experiment("request", "stop", options({"stop": [NO_PATTERN, "{words}", "{a}"]}), STOPPED, STOPS),
     Experiment("request", "stop in a chat", in_chat({"stop": "{words}"}), STOPPED, STOPS, ["chat"]),
     Experiment("request", "a text's stop outside a list", options({"stop": "{words}"}), STOPPED, ACTS),
