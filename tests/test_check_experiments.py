@@ -122,6 +122,11 @@ def test_the_command_needs_no_source_and_saves_the_script(tmp_path):
     assert (done.returncode, printed["stage"], printed["script"]) == (1, "history", (tmp_path / "bug.py").read_text())
 
 
+@pytest.mark.slow
+def test_a_seed_of_0_is_shown_among_the_options():
+    assert "seed=0" in repr(checked(Toy("a seed of 0 means none", batches=False, caches=False)))
+
+
 def test_the_front_door_takes_a_server_alone():
     with serve(Toy("the cache loses a token", batches=False)) as url:
         diagnosis = wb.diagnose(url)

@@ -38,7 +38,8 @@ def prompt_of(body: dict[str, Any]) -> str:
 
 def row_of(call: Call, when: str, found: Disagreement) -> dict[str, str]:
     prompt = prompt_of(call.body)
-    options = [f"{name}={json.dumps(call.body[name], ensure_ascii=False)}" for name in OPTIONS if call.body.get(name)]
+    given = [name for name in OPTIONS if call.body.get(name) or (name == "seed" and name in call.body)]
+    options = [f"{name}={json.dumps(call.body[name], ensure_ascii=False)}" for name in given]
     options += ["with tools"] * ("tools" in call.body) + ["hang up"] * call.hang_up
     return {
         "sent": when if call.times == 1 else f"{when}, {call.times} times",
