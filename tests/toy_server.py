@@ -113,7 +113,7 @@ class Toy:
             return body | {"stop": [stop for each in (body, *others) for stop in stops_of(each)]}
         if self.has("a joiner's bias goes to the first row") and self.flying[0] is job:
             joiners = [other["body"] for other in self.flying if other["joined at"] > 1]
-            return body | {"logit_bias": each["logit_bias"] for each in joiners if "logit_bias" in each}
+            return body | {"logit_bias": joiners[0].get("logit_bias", {})} if joiners else body
         if self.has("the batch shares one cut") and others:
             return body | {"top_k": self.flying[0]["body"].get("top_k", len(VOCABULARY))}
         if self.has("the last request's stop stays"):

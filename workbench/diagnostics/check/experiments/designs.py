@@ -13,7 +13,7 @@ CALLED = 48  # tokens, for a model to call a tool
 CROWD = 8  # requests. Servers change kernels, or pad a batch, by its size.
 STREAMED: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
 PENALIZED = penalties(2) | {"frequency_penalty": 2}
-UNRULY = PENALIZED | {"temperature": HOT, "seed": 3, "top_k": 30, "stop": ["{words}", "{inside}"]}
+UNRULY: dict[str, Any] = PENALIZED | {"temperature": HOT, "seed": 3, "top_k": 30, "stop": ["{words}", "{inside}"]}
 ASIDE = " and so on. To bake the cake, take two cups of"
 WIDE = "東京🦒 Ωé"  # characters of two to four bytes, some of which every vocabulary splits
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
@@ -205,7 +205,7 @@ def shared_prefix(s: Survey) -> Trial:
 
 def new_prefix(s: Survey) -> Trial:
     """Two wait behind a third, and so are taken in one step, when none has yet computed the prefix that they share."""
-    calls = [s.cold("{d} " + s.words(50), 1), *[s.warm(fork(s), 1, "it")] * 2]
+    calls = [s.cold("{d} " + s.words(50), 1), *[s.warm(fork(s), FEW, "it")] * 2]
     return at_once(s, calls, 0, 1, 1)._replace(first=cold_twins(s))
 
 
@@ -231,8 +231,8 @@ def joined_by_other_options(s: Survey) -> Trial:
 
 
 def cut_in_company(s: Survey) -> Trial:
-    uncut = s.cold("{b} The", SOME, temperature=1)
-    return at_once(s, [uncut, s.cold(prose(s), SOME, "it", temperature=1, top_k=2), uncut], 0, 0.1, 0.2)
+    uncut = s.cold("{b} The", SOME + FEW, temperature=HOT)
+    return at_once(s, [uncut, s.cold(prose(s), SOME, "it", temperature=HOT, top_k=2), uncut], 0, 1, 2)
 
 
 def draws_in_company(s: Survey) -> Trial:
