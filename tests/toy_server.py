@@ -116,6 +116,9 @@ class Toy:
             return body | {"logit_bias": joiners[0].get("logit_bias", {})} if joiners else body
         if self.has("the batch shares one cut") and others:
             return body | {"top_k": self.flying[0]["body"].get("top_k", len(VOCABULARY))}
+        if self.has("ignore_eos stays in the slot"):
+            self.blocks["ignore_eos"] = body.get("ignore_eos", self.blocks.get("ignore_eos"))
+            return body | {"logit_bias": {VOCABULARY.index(b"<end>"): -100}} if self.blocks["ignore_eos"] else body
         if self.has("the last request's stop stays"):
             return {"stop": self.last.get("body", {}).get("stop")} | body
         return {name: value for name, value in body.items() if not self.has(f"{name} is ignored")}

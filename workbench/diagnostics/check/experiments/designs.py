@@ -14,6 +14,7 @@ CROWD = 8  # requests. Servers change kernels, or pad a batch, by its size.
 STREAMED: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
 PENALIZED = penalties(2) | {"frequency_penalty": 2}
 UNRULY: dict[str, Any] = PENALIZED | {"temperature": HOT, "seed": 3, "top_k": 30, "stop": ["{words}", "{inside}"]}
+NEUTRAL = penalties(1) | {"ignore_eos": False, "min_tokens": 0}
 ASIDE = " and so on. To bake the cake, take two cups of"
 WIDE = "東京🦒 Ωé"  # characters of two to four bytes, some of which every vocabulary splits
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
@@ -120,6 +121,14 @@ def after_other_options(s: Survey) -> Trial:
     plain = s.warm(prose(s), SOME, "it")
     second = [s.warm(prose(s), FEW, **UNRULY), plain, s.warm(prose(s), 1, **s.bias), plain]
     return Trial([s.cold(prose(s), SOME, "it")], second)
+
+
+def after_its_defaults(s: Survey) -> Trial:
+    """A request that names no option, for a slot that keeps the last value of each. The last call sets them back."""
+    prompt, tokens = (BRIEF, s.room_to_end) if s.room_to_end else (prose(s), SOME)
+    unset = s.cold(prompt, tokens, "it", **dict.fromkeys(NEUTRAL))
+    neutral, unruly = s.cold(prompt, 1, **NEUTRAL), s.cold(prompt, 2, **PENALIZED, ignore_eos=True, min_tokens=2)
+    return Trial([neutral, unset], [unruly, unset, neutral])
 
 
 def penalized_again(s: Survey) -> Trial:

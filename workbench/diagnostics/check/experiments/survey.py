@@ -227,9 +227,10 @@ class Survey:
     def room_to_end(self) -> int:
         """Tokens in which a brief chat's reply ends by itself, or 0."""
         for tokens in (each for each in ENDINGS if 2 * each < self.context):
-            (reply,) = self.answers(self.cold(BRIEF, tokens))
-            if reply.finish != "length" or 0 < len(reply.steps) < tokens:
-                return tokens
+            with suppress(Refused):
+                (reply,) = self.answers(self.cold(BRIEF, tokens))
+                if reply.finish != "length" or 0 < len(reply.steps) < tokens:
+                    return tokens
         return 0
 
     @cached_property

@@ -65,6 +65,8 @@ EXPERIMENTS = [
     Experiment("history", "a chat's next turn", designs.next_turn, SAME, ANYTHING, ["chat"]),
     Experiment("history", "a chat after another system message", designs.other_system, SAME, ANYTHING, ["chat"]),
     Experiment("history", "a request after one with other options", designs.after_other_options, SAME, ANYTHING),
+    Experiment("history", "a request that leaves its options unset", designs.after_its_defaults, DRAWN,
+               after="a temperature of 0"),
     Experiment("history", "a request with penalties, again", designs.penalized_again, DRAWN,
                after="a temperature of 0"),
     Experiment("history", "a request after an abandoned stream", designs.after_hanging_up, SAME, ANYTHING),
