@@ -24,7 +24,7 @@ BUGS = {
         "a full block is run twice", "long prefixes are trimmed wrongly", "a short prompt keeps the slot's state",
         "an aborted stream leaves tokens", "the last reply is cached a token short", "a block's key ignores its parent",
         "the key ignores the system message", "the last request's stop stays", "an endless cache reuses a whole block",
-        "a penalty counts the last reply", "ignore_eos stays in the slot",
+        "a penalty counts the last reply", "ignore_eos stays in the slot", "the end token is listed but never run",
     ],
     "request": [
         "a temperature of 0 means 1", "max_tokens is off by one", "the count is one short", "an end is called length",

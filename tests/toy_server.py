@@ -77,6 +77,8 @@ class Toy:
             seen.insert(-1, "left")
         if self.has("the last reply is cached a token short") and 0 < len(self.last.get("prompt", ())) < hit:
             del seen[hit - 1]
+        if self.has("the end token is listed but never run") and "assistant: " + " the old tree" in "".join(prompt):
+            seen[-8:-8] = ["gap"] * (hit > len(prompt) // 2)
         if self.has("the key ignores the system message") and len(body.get("messages", ())) == 2:
             seen = self.blocks.setdefault(str(body["messages"][0])[:38], seen) if hit > 6 else seen
             self.blocks[str(body["messages"][0])[:38]] = seen

@@ -108,6 +108,17 @@ def next_turn(s: Survey) -> Trial:
     return Trial([s.cold(chat, FEW, "it"), *s.evicting], [s.warm(question, FEW), again, s.warm(other, 1), again])
 
 
+def after_its_own_reply(s: Survey) -> Trial:
+    """The cache then holds tokens that were generated, up to the one that ended the reply."""
+
+    def chat(opening: str) -> list[dict[str, str]]:
+        return [*user(f"{opening} {BRIEF[0]['content']}"), *BRIEF[1:]]
+
+    asked, then = s.warm(chat("{a}"), s.room_to_end), [{"role": "assistant", "content": "{answer}"}, *user("Why?")]
+    twins = [s.cold(chat(opening) + then, 1, "it") for opening in ("{b}", "{c}")]
+    return Trial([asked, *twins], [asked, s.warm(chat("{a}") + then, 1, "it")])
+
+
 def other_system(s: Survey) -> Trial:
     """For a cache that is keyed by some of the messages."""
     ours, other = (

@@ -63,6 +63,8 @@ EXPERIMENTS = [
     Experiment("history", "a prompt that holds the last reply", designs.continued, [rules.goes_on], RESUMES,
                ["raw", "logprobs"]),
     Experiment("history", "a chat's next turn", designs.next_turn, SAME, ANYTHING, ["chat"]),
+    Experiment("history", "a chat that holds its own last reply", designs.after_its_own_reply, TWINS, ANYTHING,
+               ["chat", "logprobs", "an end"]),
     Experiment("history", "a chat after another system message", designs.other_system, SAME, ANYTHING, ["chat"]),
     Experiment("history", "a request after one with other options", designs.after_other_options, SAME, ANYTHING),
     Experiment("history", "a request that leaves its options unset", designs.after_its_defaults, DRAWN,
