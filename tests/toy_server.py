@@ -18,11 +18,12 @@ from workbench.numerics.tokens import shared_length
 WORDS = "the cat sat on mat and then ran to a big red ball under old tree with her dog until night came down"
 CALL = ["<call>", '{"city"', ': "', "Zür", 'ich"', "}", "</call>"]
 VOCABULARY = [f" {word}".encode() for word in WORDS.split()]
-VOCABULARY += [each.encode() for each in ["<end>", "<think>", "</think>", *CALL]] + [b"\xe6", b"\x9d", b"\xb1"]
+VOCABULARY += [each.encode() for each in ["<end>", "<think>", "</think>", *CALL]] + [b"\xe6", b"\x9d", b"\xb1", b"\n"]
 SCRIPTS = {  # what the model says if its prompt holds the key
     "Zürich": [*CALL, *CALL, "<end>"],
     "2 + 3": ["<think>", " the", " cat", "</think>", " a", " dog", "<end>"],
     "hello": ["<think>", " the", "</think>", " a", "<end>"],
+    "Count to 9": [" a", "\n", " the", "\n", "<end>"],
     "ice cold": [" the", " old", " tree", "<end>"],
     "🦒": [" a", b"\xe6", b"\x9d", b"\xb1"] * 4,
 }
@@ -240,6 +241,7 @@ class Toy:
         deltas = list(self.deltas(self.pieces(job, True), True))
         deltas = deltas[:: 1 + self.has("half of each stream is lost")]
         deltas = deltas[: len(deltas) - self.has("the last chunk is lost")]
+        deltas = [each for each in deltas if each != {"content": "\n"} or not self.has("blank chunks are dropped")]
         finish = "stop" if self.has("every stream ends with stop") else job["finish"]
         events = [{"choices": [{"delta": delta}]} for delta in deltas]
         if job["body"].get("n") == 2:

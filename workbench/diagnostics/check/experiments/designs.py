@@ -186,6 +186,10 @@ def wide_characters(s: Survey) -> Trial:
     return twice(s, "{a} " + f"{WIDE}\n" * 3 + WIDE[0], SOME + FEW, STREAMED)
 
 
+def white_space(s: Survey) -> Trial:
+    return twice(s, user("{a} Count to 9, a number on each line:\n\n1\n\n2\n\n"), 2 * SOME + s.room_to_think, STREAMED)
+
+
 def stops_in_stream(s: Survey) -> Trial:
     stops = ["{words}"]
     if STOP_INSIDE_A_TOKEN not in s.server.dialect.lacks:

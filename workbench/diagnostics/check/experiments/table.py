@@ -23,6 +23,16 @@ def has_stop(a: Answer, b: Answer) -> bool:
     return any(stop[:-1] in a.text for stop in rules.stops_of(b))
 
 
+def splits_a_character(a: Answer, b: Answer) -> bool:
+    """Then the text has one that no token has."""
+    spelt = "".join(token for token, _ in a.steps)
+    return any(not each.isascii() and each not in spelt for each in a.text.replace("\ufffd", ""))
+
+
+def has_white_space(a: Answer, b: Answer) -> bool:
+    return any(rules.spelt(token).isspace() for token, _ in a.steps) or (not a.steps and "\n" in a.text)
+
+
 PRINTS = Sign(lambda a, b: a.text or a.thinking, "The model printed nothing.")
 ANYTHING = Sign(lambda *answers: True, "")
 STOPS = Sign(has_stop, "The model printed nothing to stop at.", 5)
@@ -30,7 +40,8 @@ ACTS = Sign(lambda a, b: a.whole != b.whole, "It had no effect, so the server se
 CHOICES = Sign(lambda a, b: a.others or b.others, "The server gave one choice.", 1)
 LISTS = Sign(lambda a, b: any(len(top) > 1 for _, top in b.steps), "The server lists no rivals of a drawn token.", 1)
 RESUMES = Sign(lambda twin, a, b: rules.resumed(a, b).steps, "A reply's text did not give its own tokens again.")
-SPLITS = Sign(lambda a, b: not a.text.replace("\ufffd", "").isascii(), "The model printed only ASCII.", 1)
+SPLITS = Sign(splits_a_character, "The model spelt no character in several tokens.", 2)
+SPACES = Sign(has_white_space, "The model chose no token that is only white space.")
 CALLS = Sign(lambda a, b: a.calls or (b.calls and a.finish == "stop"), "The model called no tool.", 1)
 
 
@@ -47,6 +58,7 @@ class Experiment(NamedTuple):
 
 SAME = (rules.answered, rules.same_odds, rules.same_text)
 COUNTED = (*SAME, rules.same_counts)
+STREAM = (rules.answered, rules.same_text, rules.same_odds, rules.same_counts)  # a lost chunk shifts the odds too
 BUDGET = (rules.true_counts, rules.cut_short, rules.same_counts)
 TWINS = (rules.like_its_twins,)
 STOPPED, DRAWN, CUT = (rules.stopped,), (rules.same_draws,), (rules.within_the_cut,)
@@ -104,10 +116,11 @@ EXPERIMENTS = [
     Experiment("request", "n", options({"n": 2, "temperature": 0.01, "top": 0}), [rules.choices_alike], CHOICES, ["n"],
                after="prompts of mixed lengths at once"),  # the choices are a batch
 
-    Experiment("stream", "a streamed text", options(STREAMED), COUNTED),
-    Experiment("stream", "a streamed chat", in_chat(STREAMED), COUNTED, needs=["chat"]),
-    Experiment("stream", "a stream that ends by itself", ending(STREAMED), COUNTED, ANYTHING, ["chat", "an end"]),
-    Experiment("stream", "characters that span chunks", designs.wide_characters, COUNTED, SPLITS),
+    Experiment("stream", "a streamed text", options(STREAMED), STREAM),
+    Experiment("stream", "a streamed chat", in_chat(STREAMED), STREAM, needs=["chat"]),
+    Experiment("stream", "a stream that ends by itself", ending(STREAMED), STREAM, ANYTHING, ["chat", "an end"]),
+    Experiment("stream", "characters that span chunks", designs.wide_characters, STREAM, SPLITS),
+    Experiment("stream", "white space in a streamed chat", designs.white_space, STREAM, SPACES, ["chat"]),
     Experiment("stream", "a stop that spans chunks", designs.stops_in_stream, STOPPED, STOPS, after="stop"),
     Experiment("stream", "a stop that spans a chat's chunks", in_chat(STREAMED | {"stop": ["{words}"]}), STOPPED, STOPS,
                ["chat"], after="stop in a chat"),
@@ -117,8 +130,8 @@ EXPERIMENTS = [
                STOPPED, STOPS, ["chat", "an end"], after="stop in a chat"),
     Experiment("stream", "streamed choices", options(STREAMED | {"top": 0}, n=2, temperature=0.01),
                [rules.choices_alike], CHOICES, ["n"], after="n"),
-    Experiment("stream", "streamed thinking", designs.thinking, COUNTED, needs=["chat", "thinking"]),
-    Experiment("stream", "streamed calls of tools", designs.tool_call, COUNTED, CALLS, ["chat"],
+    Experiment("stream", "streamed thinking", designs.thinking, STREAM, needs=["chat", "thinking"]),
+    Experiment("stream", "streamed calls of tools", designs.tool_call, STREAM, CALLS, ["chat"],
                after="a request without logprobs"),
 
     Experiment("batch", "prompts of mixed lengths at once", designs.mixed_lengths, COUNTED, ANYTHING),
