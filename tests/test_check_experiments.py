@@ -32,7 +32,7 @@ BUGS = {
         "the stop string is printed", "a stop is called length", "seed is ignored", "a seed of 0 means none",
         "every seed is the same", "top_k is ignored", "top_k keeps one more", "top_p is ignored", "min_p is too lax",
         "a bias acts once", "later choices lose the prompt", "a stop in the prompt counts", "no seed means 0",
-        "a draft from the prompt is not verified",
+        "a draft from the prompt is not verified", "a penalty is a reward",
     ],
     "stream": [
         "half of each stream is lost", "the last chunk is lost", "every stream ends with stop", "a stream miscounts",

@@ -128,7 +128,8 @@ class Toy:
 
     def choose(self, row, made, settings, generator):
         counted = made + self.last.get("made", []) * self.has("a penalty counts the last reply")
-        row = row - settings.get("frequency_penalty", 0) * np.bincount(counted, minlength=len(row))
+        penalty = settings.get("frequency_penalty", 0) * (-2 if self.has("a penalty is a reward") else 1)
+        row = row - penalty * np.bincount(counted, minlength=len(row))
         for id, bias in settings.get("logit_bias", {}).items() if not (made and self.has("a bias acts once")) else ():
             row[int(id)] += bias
         temperature = settings.get("temperature", 1) or self.has("a temperature of 0 means 1")

@@ -161,6 +161,12 @@ def lured(s: Survey) -> Trial:
     return twice(s, "{a} " + LURE, 2 * SOME, {"top": 0})
 
 
+def penalized(s: Survey) -> Trial:
+    """Servers differ in which tokens they count, but none may lower a word that is new, or raise an old one."""
+    prompt = "{a} " + s.words(24)
+    return Trial([s.cold(prompt, SOME, "it", **PENALIZED)], [s.cold(prompt, SOME, "it")])
+
+
 def cut(**option: float) -> Callable[[Survey], Trial]:
     return options(option, temperature=1, seed=7)
 

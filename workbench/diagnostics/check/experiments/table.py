@@ -102,6 +102,8 @@ EXPERIMENTS = [
     Experiment("request", "stop inside a token",
                stops(["{end}", "{inside}"], ["{end}"], ["{end}§"], ["{within}"], ["{start}"]), STOPPED, STOPS,
                [STOP_INSIDE_A_TOKEN]),
+    Experiment("request", "penalties", designs.penalized, [rules.takes_the_likeliest], ACTS, ["raw", "logprobs"],
+               after="a prompt that invites wrong drafts"),
     Experiment("request", "seed", repeated({}, temperature=HOT, seed=7), DRAWN, needs=["sampling"]),
     Experiment("request", "a seed of 0", repeated({}, temperature=HOT, seed=0), DRAWN, needs=["sampling"]),
     Experiment("request", "another seed", options({"seed": 8}, temperature=HOT, seed=7), [rules.other_draws],
