@@ -46,7 +46,8 @@ STAGES = {
     ]),
     "batch": Stage("requests at the same time", [
         "a batch's padding, mask and positions", "which slot and which blocks each request is given",
-        "the kernels that are chosen by a batch's size", Suspect("each sequence's recurrent state", RECURRENCE),
+        "each request's sampler and random generator", "the kernels that are chosen by a batch's size",
+        Suspect("each sequence's recurrent state", RECURRENCE),
         Suspect("how tokens are sorted among the experts", EXPERTS), SPECULATION,
     ]),
     "tokenizer": Stage("the tokens of texts", [

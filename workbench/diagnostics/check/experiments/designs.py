@@ -251,7 +251,7 @@ def beside_hanging_up(s: Survey) -> Trial:
 def among_other_options(s: Survey) -> Trial:
     plain, stopping = s.cold(prose(s), SOME, "plain"), s.cold(prose(s), SOME, "stopping", stop=["{words}"])
     unruly = s.cold("{b} " + s.words(5), SOME, **UNRULY)
-    return at_once(s, [unruly, plain, stopping, unruly], 0, 0.1, 0.1, 0.2)
+    return at_once(s, [unruly, plain, stopping, unruly], 0, 1, 1, 2)
 
 
 def joined_by_other_options(s: Survey) -> Trial:
@@ -267,7 +267,7 @@ def cut_in_company(s: Survey) -> Trial:
 
 def draws_in_company(s: Survey) -> Trial:
     greedy, drawn = s.cold("{b} " + s.words(5), SOME + FEW), s.cold("{c} The", SOME + FEW, temperature=HOT, seed=8)
-    return at_once(s, [greedy, s.cold(prose(s), SOME, "it", temperature=HOT, seed=7), drawn], 0, 0.1, 0.2)
+    return at_once(s, [greedy, s.cold(prose(s), SOME, "it", temperature=HOT, seed=7), drawn], 0, 1, 2)
 
 
 def streams_at_once(s: Survey) -> Trial:
