@@ -39,7 +39,7 @@ def tokenize(text):
 
 
 def logprobs(context, forced, rounding):
-    logits = 2 * normal(context[-2:]) + 0.8 * normal(context[4:]) + 0.15 * normal(context) + rounding
+    logits = 2 * normal(context[-2:]) + 0.8 * normal(context[8:]) + 0.15 * normal(context) + rounding
     logits[len(WORDS.split()) :] -= 12
     if forced:
         logits[VOCABULARY.index(forced if isinstance(forced, bytes) else forced.encode())] = 20

@@ -24,9 +24,11 @@ def has_stop(a: Answer, b: Answer) -> bool:
 
 
 def splits_a_character(a: Answer, b: Answer) -> bool:
-    """Then the text has one that no token has."""
+    """Then the text has one that no token has, or the server has left its pieces out of the list."""
     spelt = "".join(token for token, _ in a.steps)
-    return any(not each.isascii() and each not in spelt for each in a.text.replace("\ufffd", ""))
+    unlisted = len(a.steps) < a.usage.get("completion_tokens", 0) - 1
+    wide = [each for each in a.text if not each.isascii() and each != "\ufffd"]
+    return any(unlisted or each not in spelt for each in wide)
 
 
 def has_white_space(a: Answer, b: Answer) -> bool:
@@ -40,8 +42,12 @@ ACTS = Sign(lambda a, b: a.whole != b.whole, "It had no effect, so the server se
 CHOICES = Sign(lambda a, b: a.others or b.others, "The server gave one choice.", 1)
 LISTS = Sign(lambda a, b: any(len(top) > 1 for _, top in b.steps), "The server lists no rivals of a drawn token.", 1)
 RESUMES = Sign(lambda twin, a, b: rules.resumed(a, b).steps, "A reply's text did not give its own tokens again.")
-SPLITS = Sign(splits_a_character, "The model spelt no character in several tokens.", 2)
-SPACES = Sign(has_white_space, "The model chose no token that is only white space.")
+SPLITS = Sign(
+    lambda a, b: splits_a_character(a, b) or a.text != b.text, "The model spelt no character in several tokens.", 2
+)
+SPACES = Sign(
+    lambda a, b: has_white_space(a, b) or a.text != b.text, "The model chose no token that is only white space."
+)
 CALLS = Sign(lambda a, b: a.calls or (b.calls and a.finish == "stop"), "The model called no tool.", 1)
 
 
