@@ -127,6 +127,20 @@ def test_a_seed_of_0_is_shown_among_the_options():
     assert "seed=0" in repr(checked(Toy("a seed of 0 means none", batches=False, caches=False)))
 
 
+@pytest.mark.slow
+def test_a_streams_bug_that_needs_one_text_is_shown_with_that_text():
+    sound, lossy = (Toy(bug, batches=False, caches=False) for bug in ("", "half of each stream is lost"))
+    unlucky = []
+
+    def answer(request):
+        body = json.loads(request.body or "{}")
+        unlucky.extend([body["prompt"]] if "stream_options" in body and not unlucky else [])
+        return (lossy if body.get("prompt") in unlucky else sound)(request)
+
+    result = checked(answer)
+    assert result.stage == "stream" and unlucky[0] in result.script, result
+
+
 def test_the_front_door_takes_a_server_alone():
     with serve(Toy("the cache loses a token", batches=False)) as url:
         diagnosis = wb.diagnose(url)

@@ -56,9 +56,7 @@ class Experimenter:
         if experiment.name not in self.outcomes:
             self.outcomes[experiment.name] = None
             try:
-                if reason := next(filter(None, map(self.survey.lack, experiment.needs)), None) or self.obstacle(
-                    experiment
-                ):
+                if reason := self.obstacle(experiment):
                     self.skip(experiment, reason)
                 else:
                     self.outcomes[experiment.name] = self.conduct(experiment)
@@ -67,7 +65,9 @@ class Experimenter:
         return self.outcomes[experiment.name]
 
     def obstacle(self, experiment: Experiment) -> str | None:
-        """So that one bug does not fail two stages."""
+        """What the server lacks, or another failure, so that one bug does not fail two stages."""
+        if lack := next(filter(None, map(self.survey.lack, experiment.needs)), None):
+            return lack
         if any(self.outcome(each) for each in EXPERIMENTS if each.name == experiment.after):
             return f"The failure on {experiment.after} would spoil it."
         return None
@@ -139,6 +139,10 @@ class Experimenter:
             return None
 
         found, repeats = self.repeated(experiment, trial, seen)
+        if repeats < AGAIN and experiment.stage == "stream" and found.rule in (rules.same_text, rules.same_odds):
+            # A stream has the arithmetic of a whole reply, and its bug may need this very text.
+            seen = [each._replace(trial=observed.sent) for each in seen]
+            found, repeats = self.repeated(experiment, observed.sent, seen)
         if repeats < AGAIN:
             self.doubt(found, repeats)
         elif self.is_amplified_rounding(found):
