@@ -10,7 +10,7 @@ from workbench.diagnostics.check.baseline import Baseline, load_baseline, make_b
 from workbench.diagnostics.check.logits import check_logits
 from workbench.diagnostics.check.prober import Prober
 from workbench.diagnostics.check.result import Check
-from workbench.diagnostics.check.server_stages import Examination
+from workbench.diagnostics.check.server_stages import check_server
 from workbench.errors import WorkbenchError
 from workbench.kernels.select import make_backend, meaning_of
 from workbench.model import as_model
@@ -44,7 +44,7 @@ def check(
     options = Options(make_backend().name if meaning_of(backend) == "auto" else backend, served_model, timeout)
     runner = None if engine is None else open_runner(engine, Can.LOGITS, options, other_paths=Answers)
     if source is None and isinstance(runner, Server):
-        return Examination(runner, None, precision).run(context)
+        return check_server(runner, None, precision, context)
     if source is None:
         raise WorkbenchError("Only a server can be checked with no source. Give a GGUF, a checkpoint or a baseline.")
     baseline = open_baseline(source, runner, context, options)
@@ -52,7 +52,7 @@ def check(
         skipped = Skipped("an engine", "None was given.", essential=True)
         checked = Check(baseline.about.name, "no engine", unchecked=[skipped], _baseline=baseline)
     elif isinstance(runner, Server):
-        checked = Examination(runner, baseline, precision).run(len(baseline.about.texts["long"]))
+        checked = check_server(runner, baseline, precision, len(baseline.about.texts["long"]))
     else:
         checked = check_logits(Prober(baseline, runner), precision)
     inputs = [each for each in (source, engine) if isinstance(each, str | os.PathLike)]

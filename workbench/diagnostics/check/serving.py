@@ -130,6 +130,10 @@ class Serving:
             self.skipped.append(Skipped("the sampler", "The server gave no completion with log-probabilities."))
         return None
 
+    def decoding_and_sampler(self) -> Failure | None:
+        completions = list(self.completions())
+        return self.decoding(completions) or self.sampler(completions)
+
     def detokenizer(self) -> Failure | None:
         made = [
             (ids, text, self.server.complete(ids, count, **NO_PENALTIES).text)
