@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from workbench.diagnostics.check.experiments import designs, rules
+from workbench.diagnostics.check.experiments import batch, designs, history, rules
 from workbench.diagnostics.check.experiments.designs import STREAMED, ending, in_chat, options, repeated, stops
 from workbench.diagnostics.check.experiments.rules import Rule
 from workbench.diagnostics.check.experiments.survey import HOT, Survey
@@ -57,7 +57,7 @@ class Experiment(NamedTuple):
     build: Callable[[Survey], Trial]
     rules: Sequence[Rule]
     sign: Sign = PRINTS
-    needs: Sequence[str] = ()  # of the server: options, and what `Experimenter.lack` knows
+    needs: Sequence[str] = ()  # of the server: options, and what `Survey.lack` knows
     after: str = ""  # another, whose failure would fail this one too
     spoils: bool = False  # if it fails, the stages that have a reference would fail by it too
 
@@ -72,24 +72,24 @@ NO_PATTERN = "§|."  # a stop that is in no text, unless it is taken for a regul
 
 # fmt: off
 EXPERIMENTS = [
-    Experiment("history", "a prompt after others that share its start", designs.short_prefixes, SAME, ANYTHING),
-    Experiment("history", "a prompt of whole blocks, again", designs.whole_blocks, SAME, ANYTHING),
-    Experiment("history", "a prompt that goes past cached blocks", designs.past_the_blocks, SAME, ANYTHING),
-    Experiment("history", "a prompt that forks inside a block", designs.inside_a_block, TWINS, ANYTHING, ["logprobs"]),
-    Experiment("history", "a very short prompt after a long one", designs.short_after_long, SAME, ANYTHING),
-    Experiment("history", "one text after two openings", designs.other_openings, SAME, ANYTHING),
-    Experiment("history", "a prompt that holds the last reply", designs.continued, [rules.goes_on], RESUMES,
+    Experiment("history", "a prompt after others that share its start", history.short_prefixes, SAME, ANYTHING),
+    Experiment("history", "a prompt of whole blocks, again", history.whole_blocks, SAME, ANYTHING),
+    Experiment("history", "a prompt that goes past cached blocks", history.past_the_blocks, SAME, ANYTHING),
+    Experiment("history", "a prompt that forks inside a block", history.inside_a_block, TWINS, ANYTHING, ["logprobs"]),
+    Experiment("history", "a very short prompt after a long one", history.short_after_long, SAME, ANYTHING),
+    Experiment("history", "one text after two openings", history.other_openings, SAME, ANYTHING),
+    Experiment("history", "a prompt that holds the last reply", history.continued, [rules.goes_on], RESUMES,
                ["raw", "logprobs"]),
-    Experiment("history", "a chat's next turn", designs.next_turn, SAME, ANYTHING, ["chat"]),
-    Experiment("history", "a chat that holds its own last reply", designs.after_its_own_reply, TWINS, ANYTHING,
+    Experiment("history", "a chat's next turn", history.next_turn, SAME, ANYTHING, ["chat"]),
+    Experiment("history", "a chat that holds its own last reply", history.after_its_own_reply, TWINS, ANYTHING,
                ["chat", "logprobs", "an end"]),
-    Experiment("history", "a chat after another system message", designs.other_system, SAME, ANYTHING, ["chat"]),
-    Experiment("history", "a request after one with other options", designs.after_other_options, SAME, ANYTHING),
-    Experiment("history", "a request that leaves its options unset", designs.after_its_defaults, DRAWN,
+    Experiment("history", "a chat after another system message", history.other_system, SAME, ANYTHING, ["chat"]),
+    Experiment("history", "a request after one with other options", history.after_other_options, SAME, ANYTHING),
+    Experiment("history", "a request that leaves its options unset", history.after_its_defaults, DRAWN,
                after="a temperature of 0"),
-    Experiment("history", "a request with penalties, again", designs.penalized_again, DRAWN,
+    Experiment("history", "a request with penalties, again", history.penalized_again, DRAWN,
                after="a temperature of 0"),
-    Experiment("history", "a request after an abandoned stream", designs.after_hanging_up, SAME, ANYTHING),
+    Experiment("history", "a request after an abandoned stream", history.after_hanging_up, SAME, ANYTHING),
 
     Experiment("request", "a temperature of 0", repeated({}), DRAWN, spoils=True),
     Experiment("request", "max_tokens", options({"tokens": 1}, {"tokens": 6}), BUDGET, spoils=True),
@@ -142,19 +142,19 @@ EXPERIMENTS = [
     Experiment("stream", "streamed calls of tools", designs.tool_call, STREAM, CALLS, ["chat"],
                after="a request without logprobs"),
 
-    Experiment("batch", "prompts of mixed lengths at once", designs.mixed_lengths, COUNTED, ANYTHING),
-    Experiment("batch", "requests that join and leave a batch", designs.late_joiners, COUNTED, ANYTHING),
-    Experiment("batch", "many requests at once", designs.crowd, COUNTED, ANYTHING),
-    Experiment("batch", "prompts that share a prefix, at once", designs.shared_prefix, COUNTED, ANYTHING),
-    Experiment("batch", "a new prefix, twice in one step", designs.new_prefix, TWINS, ANYTHING, ["logprobs"]),
-    Experiment("batch", "a long prompt beside a short one", designs.long_among_short, COUNTED, ANYTHING),
-    Experiment("batch", "a request beside an abandoned stream", designs.beside_hanging_up, COUNTED, ANYTHING),
-    Experiment("batch", "a request among others with other options", designs.among_other_options, COUNTED, ANYTHING),
-    Experiment("batch", "a request that others with options join", designs.joined_by_other_options, COUNTED, ANYTHING),
-    Experiment("batch", "top_k among requests with none", designs.cut_in_company, CUT, LISTS, ["sampling", "top_k"],
+    Experiment("batch", "prompts of mixed lengths at once", batch.mixed_lengths, COUNTED, ANYTHING),
+    Experiment("batch", "requests that join and leave a batch", batch.late_joiners, COUNTED, ANYTHING),
+    Experiment("batch", "many requests at once", batch.crowd, COUNTED, ANYTHING),
+    Experiment("batch", "prompts that share a prefix, at once", batch.shared_prefix, COUNTED, ANYTHING),
+    Experiment("batch", "a new prefix, twice in one step", batch.new_prefix, TWINS, ANYTHING, ["logprobs"]),
+    Experiment("batch", "a long prompt beside a short one", batch.long_among_short, COUNTED, ANYTHING),
+    Experiment("batch", "a request beside an abandoned stream", batch.beside_hanging_up, COUNTED, ANYTHING),
+    Experiment("batch", "a request among others with other options", batch.among_other_options, COUNTED, ANYTHING),
+    Experiment("batch", "a request that others with options join", batch.joined_by_other_options, COUNTED, ANYTHING),
+    Experiment("batch", "top_k among requests with none", batch.cut_in_company, CUT, LISTS, ["sampling", "top_k"],
                after="top_k"),
-    Experiment("batch", "streams at once", designs.streams_at_once, COUNTED, ANYTHING, after="a streamed text"),
-    Experiment("batch", "a seeded request among others", designs.draws_in_company,
+    Experiment("batch", "streams at once", batch.streams_at_once, COUNTED, ANYTHING, after="a streamed text"),
+    Experiment("batch", "a seeded request among others", batch.draws_in_company,
                [rules.same_draws, rules.still_draws], needs=["sampling"], after="seed"),
 ]
 # fmt: on
