@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 TOP = 20  # the most log-probabilities for one token that OpenAI's interface allows
 STOP_INSIDE_A_TOKEN = "stop inside a token"
 LAST_FLUSH = "a stream's last flush"  # of the text that it held back, as the start of a stop string
+FLUSH_AT_THE_END = "a stream's last flush when the model ends by itself"
 
 
 class Route(NamedTuple):
@@ -16,7 +17,7 @@ class Route(NamedTuple):
 class Dialect(NamedTuple):
     name: str = "the server"
     sign: str = ""  # is in its answer to a plain completion, or in its refusal of one
-    lacks: frozenset[str] = frozenset()  # options that it was never meant to have, and takes in silence
+    lacks: frozenset[str] = frozenset()  # options that it takes in silence, and defects that every copy of it has
     top: int = TOP
     flags_logprobs: bool = False  # a completion asks for them as a chat does
     hides_choice: bool = False  # with the likeliest tokens, it gives one of those in place of the chosen one
@@ -39,7 +40,7 @@ OLLAMA = Dialect(
 MLX = Dialect(
     "mlx_lm.server",
     sign="logprobs must be of type bool",
-    lacks=frozenset(["n", "tool_choice", STOP_INSIDE_A_TOKEN]),  # its manual calls a stop a sequence of tokens
+    lacks=frozenset(["n", "tool_choice", STOP_INSIDE_A_TOKEN, FLUSH_AT_THE_END]),  # to it, a stop is a list of tokens
     top=11,
     flags_logprobs=True,
     hides_choice=True,

@@ -8,7 +8,7 @@ from workbench.diagnostics.check.experiments.designs import STREAMED, ending, in
 from workbench.diagnostics.check.experiments.rules import Rule
 from workbench.diagnostics.check.experiments.survey import HOT, Survey
 from workbench.diagnostics.check.experiments.trial import Answer, Trial
-from workbench.runners.dialects import LAST_FLUSH, STOP_INSIDE_A_TOKEN
+from workbench.runners.dialects import FLUSH_AT_THE_END, LAST_FLUSH, STOP_INSIDE_A_TOKEN
 
 
 class Sign(NamedTuple):
@@ -135,7 +135,7 @@ EXPERIMENTS = [
     Experiment("stream", "text that is held back for a stop", stops(["{end}§"], ["{words}§"], **STREAMED), STOPPED,
                STOPS, [LAST_FLUSH], after="stop"),
     Experiment("stream", "text that is held back when the model ends", ending(STREAMED | {"stop": ["{end}§"]}),
-               STOPPED, STOPS, ["chat", "an end"], after="stop in a chat"),
+               STOPPED, STOPS, ["chat", "an end", FLUSH_AT_THE_END], after="stop in a chat"),
     Experiment("stream", "streamed choices", options(STREAMED | {"top": 0}, n=2, temperature=0.01),
                [rules.choices_alike], CHOICES, ["n"], after="n"),
     Experiment("stream", "streamed thinking", designs.thinking, STREAM, needs=["chat", "thinking"]),
