@@ -242,7 +242,7 @@ class Survey:
     @cached_property
     def bias(self) -> dict[str, Any]:
         """The option that forces a token which is a word, if the server tells the id of one and takes the option."""
-        made = self.server.send(self.server.request(self.words(4), 1, self.top, return_tokens_as_token_ids=None))
+        made = self.server.send(self.server.request(self.words(4), 4, self.top, return_tokens_as_token_ids=None))
         words = [each for token in made.tokens for each in token.top if (each.piece or b"")[-2:].isalpha()]
         with suppress(Refused, StopIteration):
             bias: dict[str, Any] = {"logit_bias": {next(str(each.id) for each in words if each.id is not None): 100}}

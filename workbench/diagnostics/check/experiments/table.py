@@ -26,7 +26,7 @@ def has_stop(a: Answer, b: Answer) -> bool:
 def splits_a_character(a: Answer, b: Answer) -> bool:
     """Then the text has one that no token has, or the server has left its pieces out of the list."""
     spelt = "".join(token for token, _ in a.steps)
-    unlisted = len(a.steps) < a.usage.get("completion_tokens", 0) - 1
+    unlisted = sum(bool(token) for token, _ in a.steps) < a.usage.get("completion_tokens", 0) - 1
     wide = [each for each in a.text if not each.isascii() and each != "\ufffd"]
     return any(unlisted or each not in spelt for each in wide)
 
