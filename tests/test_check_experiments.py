@@ -25,6 +25,7 @@ BUGS = {
         "an aborted stream leaves tokens", "the last reply is cached a token short", "a block's key ignores its parent",
         "the key ignores the system message", "the last request's stop stays", "an endless cache reuses a whole block",
         "a penalty counts the last reply", "ignore_eos stays in the slot", "the end token is listed but never run",
+        "a far fork keeps the old tail",
     ],
     "request": [
         "a temperature of 0 means 1", "max_tokens is off by one", "the count is one short", "an end is called length",

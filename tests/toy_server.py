@@ -72,6 +72,8 @@ class Toy:
             seen.append(seen[-1])
         if self.has("long prefixes are trimmed wrongly") and 128 < hit < len(prompt):
             del seen[127]
+        if self.has("a far fork keeps the old tail") and 512 < hit < len(prompt):
+            seen[hit:hit] = entry[hit:]
         if self.has("a short prompt keeps the slot's state") and len(prompt) == 1 and len(last) > 100:
             seen[:0] = last
         if self.has("an aborted stream leaves tokens") and self.aborted:

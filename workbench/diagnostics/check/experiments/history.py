@@ -31,6 +31,14 @@ def past_the_blocks(s: Survey) -> Trial:
     return Trial([s.cold(prompt, FEW, "it"), *s.evicting], second)
 
 
+def far_fork(s: Survey) -> Trial:
+    """After more than 512 tokens, which is the step by which many caches grow and many prefills are cut."""
+    known = len(s.long.split())
+    stem = f"{s.long} {s.prose(known + known // 4, known)}"
+    second = [s.warm(f"{stem} {s.words(12)}", 3), s.warm(stem + ASIDE, FEW, "it")]
+    return Trial([s.cold(stem + ASIDE, FEW, "it"), *s.evicting], second)
+
+
 def fork(s: Survey, opening: str = "{a}") -> str:
     """Leaves the long prompt after its first block of 128 tokens, and inside a block of any size."""
     return s.long[: s.long.rindex(" ", 0, len(s.long) * 3 // 5)].replace("{a}", opening) + ASIDE

@@ -265,6 +265,8 @@ class Survey:
             return f"The server gave its greedy text at a temperature of {HOT:g}."
         if need == "thinking" and not self.thinks:
             return "The server set no thinking apart."
+        if need == "room" and self.context < 3 * LONG:
+            return f"The context is under {3 * LONG} tokens."
         if need == "an end" and not self.room_to_end:
             return "The model did not stop."
         if need == "logit_bias" and not self.bias:

@@ -76,6 +76,7 @@ EXPERIMENTS = [
     Experiment("history", "a prompt of whole blocks, again", history.whole_blocks, SAME, ANYTHING),
     Experiment("history", "a prompt that goes past cached blocks", history.past_the_blocks, SAME, ANYTHING),
     Experiment("history", "a prompt that forks inside a block", history.inside_a_block, TWINS, ANYTHING, ["logprobs"]),
+    Experiment("history", "a prompt that forks after 512 tokens", history.far_fork, SAME, ANYTHING, ["room"]),
     Experiment("history", "a very short prompt after a long one", history.short_after_long, SAME, ANYTHING),
     Experiment("history", "one text after two openings", history.other_openings, SAME, ANYTHING),
     Experiment("history", "a prompt that holds the last reply", history.continued, [rules.goes_on], RESUMES,
