@@ -47,7 +47,7 @@ BUGS = {
         "the batch shares one sampler", "batches are greedy", "the batch shares its stop strings",
         "the batch shares a generator", "a batch breaks it", "the fifth row is another's",
         "blocks are shared before they are computed", "a long neighbour takes the window",
-        "a joiner's bias goes to the first row", "the batch shares one cut",
+        "a joiner's bias goes to the first row", "the batch shares one cut", "top_p is lost in a batch",
     ],
 }  # fmt: skip
 BFLOAT16 = 0.08  # logits of noise, as real servers have on SmolLM2

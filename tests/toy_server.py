@@ -121,6 +121,8 @@ class Toy:
             return body | {"logit_bias": joiners[0].get("logit_bias", {})} if joiners else body
         if self.has("the batch shares one cut") and others:
             return body | {"top_k": self.flying[0]["body"].get("top_k", len(VOCABULARY))}
+        if self.has("top_p is lost in a batch") and others:
+            return body | {"top_p": 1}
         if self.has("ignore_eos stays in the slot"):
             self.blocks["ignore_eos"] = body.get("ignore_eos", self.blocks.get("ignore_eos"))
             return body | {"logit_bias": {VOCABULARY.index(b"<end>"): -100}} if self.blocks["ignore_eos"] else body

@@ -1,10 +1,14 @@
 """The requests of the stage `batch`: each alone, and then among others."""
 
+from collections.abc import Callable
+from typing import Any
+
 from workbench.diagnostics.check.experiments.designs import FEW, SOME, STREAMED, UNRULY, prose
 from workbench.diagnostics.check.experiments.history import cold_twins, fork
 from workbench.diagnostics.check.experiments.survey import HOT, Survey
 from workbench.diagnostics.check.experiments.trial import Call, Trial
 
+MIROSTAT: dict[str, Any] = {"mirostat": 2, "mirostat_mode": 2}
 CROWD = 8  # requests. Servers change kernels, or pad a batch, by its size.
 
 
@@ -65,9 +69,14 @@ def joined_by_other_options(s: Survey) -> Trial:
     return at_once(s, [s.cold(prose(s), 2 * SOME, "plain"), biased, unruly], 0, 4, 8)
 
 
-def cut_in_company(s: Survey) -> Trial:
-    uncut = s.cold("{b} The", SOME + FEW, temperature=HOT)
-    return at_once(s, [uncut, s.cold(prose(s), SOME, "it", temperature=HOT, top_k=2), uncut], 0, 1, 2)
+def cut_in_company(**option: Any) -> Callable[[Survey], Trial]:
+    """The neighbours have no cut, and one of them takes another sampler altogether where the server has that."""
+
+    def build(s: Survey) -> Trial:
+        uncut, apart = (s.cold("{b} The", SOME + FEW, temperature=HOT, **more) for more in ({}, MIROSTAT))
+        return at_once(s, [uncut, s.cold(prose(s), SOME, "it", **option), apart], 0, 1, 1)
+
+    return build
 
 
 def draws_in_company(s: Survey) -> Trial:
