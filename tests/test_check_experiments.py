@@ -40,7 +40,7 @@ BUGS = {
         "each token is decoded alone", "a stream's stop must lie in one token", "a stop's start leaks",
         "held text is never flushed", "the end of thinking is missed", "every call has index 0",
         "a call's last brace is lost", "held text is lost at the end token", "the token that holds a stop is lost",
-        "every choice streams as the first", "blank chunks are dropped",
+        "every choice streams as the first", "blank chunks are dropped", "every finish has index 0",
     ],
     "batch": [
         "padding is not masked", "a late joiner takes another's position", "rows shift when one leaves",

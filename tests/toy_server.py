@@ -252,6 +252,8 @@ class Toy:
         if job["body"].get("n") == 2:
             index = 0 if self.has("every choice streams as the first") else 1
             events += [{"choices": [{"delta": delta, "index": index}]} for delta in deltas]
+            index = 0 if self.has("every finish has index 0") else index
+            events += [{"choices": [{"delta": {}, "index": index, "finish_reason": finish}]}]
         events += [{"choices": [{"delta": {}, "finish_reason": finish}]}, {"usage": self.usage(job, True)}]
         wire, request.wfile = request.wfile, io.BytesIO()
         wire.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n: begun\n\n")

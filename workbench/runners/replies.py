@@ -28,6 +28,7 @@ class Completion(NamedTuple):
     reused: int | None = None  # of the prompt's tokens, from a cache
     others: Sequence[str] = ()  # the texts of any further choices
     total: int | None = None  # of the prompt's tokens and its own
+    finished: int = 0  # of its choices, how many were given a finish_reason
 
     @property
     def prompt(self) -> tuple[list[int] | None, int | None]:
@@ -113,4 +114,5 @@ def read_reply(events: Sequence[Any]) -> Completion:
         (last("timings", events) or {}).get("cache_n") if reused is None else reused,  # llama-server's own field
         [joined(list(map(message_of, other)), "content") for other in others],
         usage.get("total_tokens"),
+        sum(bool(last("finish_reason", each)) for each in by_index.values()),
     )

@@ -35,8 +35,8 @@ def options(*changes: dict[str, Any], **both: Any) -> Callable[[Survey], Trial]:
     return lambda s: twice(s, prose(s), SOME, *changes, **both)
 
 
-def in_chat(*changes: dict[str, Any]) -> Callable[[Survey], Trial]:
-    return lambda s: twice(s, user(f"{{a}} Go on: {s.words(3)}"), SOME, *changes)
+def in_chat(*changes: dict[str, Any], **both: Any) -> Callable[[Survey], Trial]:
+    return lambda s: twice(s, user(f"{{a}} Go on: {s.words(3)}"), SOME, *changes, **both)
 
 
 def repeated(*changes: dict[str, Any], **both: Any) -> Callable[[Survey], Trial]:

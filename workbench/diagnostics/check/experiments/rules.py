@@ -227,6 +227,8 @@ def biased(limits: Limits, a: Answer, b: Answer) -> str | None:
 
 
 def choices_alike(limits: Limits, a: Answer, b: Answer) -> str | None:
+    if 0 < b.usage["finished"] <= len(b.others):
+        return f"Only {b.usage['finished']} of its {1 + len(b.others)} choices got a finish_reason."
     for text in (b.text, *b.others):
         if said(a) != said(choice := a._replace(text=text, steps=())) and not part_at_a_tie(limits, a, choice):
             return f"One of the greedy choices is {text!r}, and a lone one is {a.text!r}."

@@ -24,7 +24,7 @@ def steps_of(logprobs: dict) -> list:
 
 def read(body: dict, events: list) -> Answer:
     texts, calls, usage = dict[int, str](), dict[int, tuple](), dict[str, int]()
-    thinking, steps, finish = "", [], None
+    thinking, steps, finishes = "", [], dict[int, str]()
     for event in events:
         usage |= event.get("usage") or {}
         for choice in event.get("choices", ()):
@@ -38,7 +38,9 @@ def read(body: dict, events: list) -> Answer:
             if ids := choice.get("prompt_token_ids") or event.get("prompt_token_ids"):
                 usage["prompt_ids"] = len(ids)
             steps += steps_of(choice.get("logprobs") or {})
-            finish = choice.get("finish_reason") or finish
+            if choice.get("finish_reason"):
+                finishes[choice.get("index", 0)] = choice["finish_reason"]
+    finish, usage["finished"] = finishes.get(0), len(finishes)
     text, *others = texts.values() or [""]
     steps = [(token, {name: -30 if p is None else max(-30, p) for name, p in top.items()}) for token, top in steps]
     error = next((str(event["error"]) for event in events if event.get("error")), "")

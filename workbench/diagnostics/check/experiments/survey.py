@@ -59,6 +59,7 @@ def answer_of(body: dict[str, Any], made: Completion) -> Answer:
     ids, read = made.prompt
     usage = {"prompt_tokens": read, "completion_tokens": made.counted, "total_tokens": made.total}
     usage |= {"cached_tokens": made.reused, "prompt_ids": len(ids) if ids else None}
+    usage |= {"finished": made.finished}
     told = {name: count for name, count in usage.items() if count is not None}
     return Answer(body, made.text, made.thinking, made.calls, made.others, steps, made.finish_reason, told)
 

@@ -139,6 +139,8 @@ EXPERIMENTS = [
                STOPPED, STOPS, ["chat", "an end", FLUSH_AT_THE_END], after="stop in a chat"),
     Experiment("stream", "streamed choices", options(STREAMED | {"top": 0}, n=2, temperature=0.01),
                [rules.choices_alike], CHOICES, ["n"], after="n"),
+    Experiment("stream", "streamed choices of a chat", in_chat(STREAMED | {"top": 0}, n=2, temperature=0.01),
+               [rules.choices_alike], CHOICES, ["chat", "n"], after="n"),
     Experiment("stream", "streamed thinking", designs.thinking, STREAM, needs=["chat", "thinking"]),
     Experiment("stream", "streamed calls of tools", designs.tool_call, STREAM, CALLS, ["chat"],
                after="a request without logprobs"),
