@@ -106,8 +106,8 @@ def look_behind(found: Disagreement, experimenter: Experimenter, source: BySourc
 
 
 def with_served_name(checked: Check, server: Server) -> Check:
-    """Another model fails as a broken engine does."""
-    if not checked.stage or checked.faults:
+    """Another model fails as a broken engine does, but not after short prompts have passed."""
+    if not checked.stage or checked.faults or "attention" in checked._passed:
         return checked
     served = server.client.hidden(PurePath(server.named.get("model", str(checked.source))).name)
     doubt = f"The server calls its model {served}: if that is not {checked.source}, nothing else need be wrong."
