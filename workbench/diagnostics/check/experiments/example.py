@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
 
 from workbench.engine.cache import Cache
+from workbench.files.source import DEFAULT_SOURCE
 from workbench.model import load
 from workbench.numerics.tokens import shared_length
 
@@ -19,7 +20,7 @@ class PrefixCaching:
     """Completes greedily. After a hit, it keeps one token too few of the prefix, and goes on as if it had them all."""
 
     def __init__(self) -> None:
-        self.model = load("specimen:gemma2", "reference")
+        self.model = load(DEFAULT_SOURCE, "reference")
         self.kept = deque[tuple[list[int], Cache]](maxlen=KEPT)
 
     def resume(self, ids: list[int]) -> tuple[Cache, list[int]]:
@@ -48,7 +49,7 @@ class PrefixCaching:
 
 @contextmanager
 def example_server() -> Iterator[str]:
-    """Serves specimen:gemma2 on loopback, with a prefix cache that loses a token at each hit. Yields the URL."""
+    """Serves the default specimen on loopback, with a prefix cache that loses a token at each hit. Yields the URL."""
     engine = PrefixCaching()
 
     class Handler(BaseHTTPRequestHandler):
