@@ -150,7 +150,8 @@ def test_check_has_a_menu_of_faults_and_then_runs_the_engine_as_it_was_last_edit
     assert "bos_missing is in the tokenizer" in error and "blame" in error
     (engine := root / tmp_path.name / "myengine.py").write_text(ENGINE.format(scale=1))
     notebook.edit('engine = ""', 'engine = "myengine:run"')
-    assert notebook.run_all().errors() == [] and "Passes" in notebook.output("conclude(").inner_text()
+    assert notebook.run_all().errors() == []
+    expect(notebook.output("conclude(")).to_contain_text("Passes")
     engine.write_text(ENGINE.format(scale=2))
     (error,) = notebook.run_all().errors()
     assert error.startswith("Failed: Fails at single_token") and "Passes" not in notebook.shown()
