@@ -18,6 +18,7 @@ from .measure.speed import benchmark as benchmark
 from .measure.sweep import sweep as sweep
 from .model import load as load
 from .runners.llama_cpp.llama_cpp import llama_cpp as llama_cpp
+from .shrink.tiny import tiny as tiny
 from .text.tokenizer import load_tokenizer as load_tokenizer
 
 __version__: str

@@ -74,9 +74,15 @@ def output_path(given: PathLike, kind: Kind, inputs: Iterable[PathLike | None] =
 _drafts: set[Path] = set()
 
 
+def remove(draft: Path) -> None:
+    if draft.is_dir():
+        shutil.rmtree(draft)
+    draft.unlink(missing_ok=True)
+
+
 def remove_drafts_and_die(number: int, _: object) -> None:
     for draft in _drafts:
-        draft.unlink(missing_ok=True)
+        remove(draft)
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 
@@ -92,7 +98,7 @@ def draft_beside(path: Path) -> Iterator[Path]:
             signal.signal(number, remove_drafts_and_die)
         yield draft
     finally:
-        draft.unlink(missing_ok=True)
+        remove(draft)
         _drafts.remove(draft)
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)

@@ -56,6 +56,17 @@ def as_text(cell: object) -> object:
 
 
 @app.command()
+def tiny(
+    source: Annotated[str, Argument(help="A config.json, its folder, hf:owner/repo, or a GGUF here or on the Hub.")],
+    out: Annotated[Path, Option("--out", "-o", help="A folder for a checkpoint, or a file for a GGUF.")],
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Write a tiny random model of the same architecture, with no download of weights."""
+    finish(wb.tiny(source, out), as_json, markdown)
+
+
+@app.command()
 def generate(
     source: Source,
     prompt: str,

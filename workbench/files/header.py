@@ -82,6 +82,10 @@ class Header:
     data_start: int
 
 
+class CutOff(WorkbenchError):
+    """The bytes end before the header does."""
+
+
 def corrupt(cause: str) -> WorkbenchError:
     return WorkbenchError(f"The header is corrupt: {cause}. {AGAIN}")
 
@@ -92,9 +96,7 @@ class Cursor:
 
     def need(self, size: int) -> None:
         if self.at + size > len(self.data):
-            raise WorkbenchError(
-                f"The file is cut off: it ends after {len(self.data):,} bytes, in {self.place}. {AGAIN}"
-            )
+            raise CutOff(f"The file is cut off: it ends after {len(self.data):,} bytes, in {self.place}. {AGAIN}")
 
     def take(self, size: int) -> bytes:
         self.need(size)

@@ -99,12 +99,14 @@ def cached_files(repo: str, revision: str | None) -> dict[str, Path]:
     }
 
 
+def listed(repo: str, revision: str | None) -> list[str]:
+    return [sibling.rfilename for sibling in hub.model_info(repo, revision=revision, timeout=20).siblings or []]
+
+
 def download(repo: str, revision: str | None, quant: str | None, file: str | None) -> Path:
     with hub_errors(repo):
         try:
-            names = [
-                sibling.rfilename for sibling in hub.model_info(repo, revision=revision, timeout=20).siblings or []
-            ]
+            names = listed(repo, revision)
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
             raise
         except Exception as error:  # offline, a server error, or a transport error of whichever HTTP client it uses

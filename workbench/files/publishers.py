@@ -8,9 +8,11 @@ import numpy as np
 
 from workbench.files import keys as key
 from workbench.files.container import GGUFFile
-from workbench.files.families import GEMMA4_LARGE_TEMPLATE, Family, architectures_where, tokenizer_defaults
+from workbench.files.edit import Edit
+from workbench.files.families import GEMMA4_LARGE_TEMPLATE, SIGMOID, Family, architectures_where, tokenizer_defaults
 from workbench.files.quirks import (
     Adaptation,
+    Change,
     Quirk,
     computed,
     dealt,
@@ -23,12 +25,21 @@ from workbench.files.quirks import (
     moved,
     reaches,
     renamed,
+    renamed_once,
     respelt,
     value_of,
 )
 from workbench.files.specs import Config
+from workbench.files.tensors import CHOICE_BIAS
 
 LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
+# llama.cpp tells these models by their number of layers, which `tiny` therefore keeps. By architecture or model_type.
+KNOWN_BY_DEPTH = {
+    "gemma2": (46,), "gemma3": (62,), "gemma3_text": (62,), "exaone4": (64,),
+    "deepseek2": (26, 27), "deepseek_v2": (26, 27), "deepseek_v3": (26, 27),
+}  # fmt: skip
+STATES_HEAD_SIZE = ("llama",)  # engines obey attention.key_length, though older files lack it
+WITH_DRAFT_HEAD = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")  # llama.cpp's converter insists on their mtp.*
 GEMMA2_FINAL_SOFTCAP = 30.0
 LONG_CONTEXT = 131072  # of Gemma 3 from 4B up and Llama from 3.1 on, which both scale RoPE to reach it
 
@@ -36,7 +47,13 @@ MODEL, PRE, ADD_BOS = (f"tokenizer.ggml.{name}" for name in ("model", "pre", "ad
 TEMPLATE = "tokenizer.chat_template"
 SCALING, FACTOR = "rope.scaling.type", "rope.scaling.factor"
 GEMMA3, GEMMA4, GPT_OSS, MISTRAL3 = ("gemma3",), ("gemma4",), ("gpt-oss",), ("mistral3",)
-QWEN35 = ("qwen35", "qwen35moe")
+QWEN35, QWEN3_VL, DEEPSEEK2, LFM2 = ("qwen35", "qwen35moe"), ("qwen3vl", "qwen3vlmoe"), ("deepseek2",), ("lfm2",)
+DELTA_NETS = (*QWEN35, "qwen3next")
+IMAGE_KEYS = (
+    "mrope_sections", "rope.mrope_section", "rope.mrope_interleaved", "image_token_id", "vision_start_token_id",
+    "vision_end_token_id",
+)  # fmt: skip
+HYBRID_KEYS = [f"ssm.{name}" for name in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank")]
 NO_PRE = (holds(MODEL, "gpt2"), holds(PRE, None, "", "default"))
 WRONG_SPLIT = "No pre-tokenizer is named, and the default pattern splits text, and digits most of all, wrongly"
 OWN_NAME = "ollama has its own name for it"
@@ -65,6 +82,27 @@ def one_head_count(file: GGUFFile) -> int | None:
     counts = value_of(file, key.KV_HEADS)
     by_layer = isinstance(counts, np.ndarray) and counts.min(initial=1) == 0 and len(np.unique(counts)) == 2
     return int(counts.max()) if by_layer and counts.max() < 1 << 32 else None
+
+
+def true_dense_size(file: GGUFFile) -> int | None:
+    gate = file.tensors.get("blk.0.ffn_gate.weight")
+    return gate.rows if gate and not holds("feed_forward_length", gate.rows)(file) else None
+
+
+def latent_sizes_mended(file: GGUFFile) -> Change | None:
+    """Sound files have the rank as value_length, and one KV head."""
+    rank, names = value_of(file, key.KV_RANK), [f"deepseek2.attention.{kind}_length" for kind in ("key", "value")]
+    swaps = {name: f"{name}_mla" for name in names} | {f"{name}_mla": name for name in names}
+    if not (isinstance(rank, int) and swaps.keys() <= file.metadata.keys()):
+        return None
+    if holds("attention.value_length", rank)(file) or not holds("attention.value_length_mla", rank)(file):
+        return None
+    keys = {name: file.metadata[other] for name, other in swaps.items()} | {f"deepseek2.{key.KV_HEADS}": 1}
+    return Change(", ".join(names), "those of _mla", Edit("Swapped the lengths with those of _mla.", keys))
+
+
+def has_choice_bias(file: GGUFFile) -> bool:
+    return any(name.endswith(CHOICE_BIAS) for name in file.tensors)
 
 
 # Each row sees the file as the rows above it have left it.
@@ -109,13 +147,28 @@ QUIRKS = (
     Quirk(MISTRAL3, dropped("spatial_merge_size", "image_token_index"), None, "It is for images"),
 
     Quirk(QWEN35, computed(key.MROPE_SECTIONS, four_sections), "refuses", "ollama wrote three sections, for four"),
-    Quirk(QWEN35, computed(key.KV_HEADS, one_head_count), "refuses",
+    Quirk(DELTA_NETS, computed(key.KV_HEADS, one_head_count), "refuses",
           "ollama lists it by layer, with 0 for a delta-net"),
-    Quirk(QWEN35, renamed("ssm_dt", "ssm_dt.bias"), "refuses", OWN_NAME),
+    Quirk(DELTA_NETS, renamed("ssm_dt", "ssm_dt.bias"), "refuses", OWN_NAME),
     Quirk(QWEN35, dropped("ssm.v_head_reordered"), None, "The value heads are in llama.cpp's order",
           (holds("ssm.v_head_reordered", True),)),
-    Quirk(QWEN35, dropped("mrope_sections", "rope.mrope_section", "rope.mrope_interleaved", "image_token_id",
-                          "vision_start_token_id", "vision_end_token_id"), None, "It is for images"),
+    Quirk(QWEN3_VL, computed(key.MROPE_SECTIONS, lambda _: np.int32([24, 20, 20, 0])), "refuses", "ollama left it out",
+          (lacks(key.MROPE_SECTIONS), holds("attention.key_length", 128))),
+    Quirk((*QWEN35, *QWEN3_VL), dropped(*IMAGE_KEYS), None, "It is for images"),
+
+    Quirk(LFM2, renamed_once("output_norm.weight", "token_embd_norm.weight"), "refuses", OWN_NAME),
+    Quirk(LFM2, computed("feed_forward_length", true_dense_size), "refuses",
+          "It is the config's size, which LFM2 shrinks before it uses it"),
+
+    Quirk(("glm4moelite",), respelt("deepseek2"), "refuses", OWN_NAME),
+    Quirk(DEEPSEEK2, latent_sizes_mended, "refuses", "ollama swapped the sizes of a head and those of the cache"),
+    Quirk(DEEPSEEK2, given(key.GATING, SIGMOID), None, "llama.cpp knows GLM-4.7-Flash's sigmoid by these sizes",
+          (holds(key.GATING, None, 0), holds("block_count", 47, 48), holds("vocab_size", 154880))),
+    Quirk(DEEPSEEK2, given(key.GATING, SIGMOID), "misreads",
+          "No key says sigmoid, so the router takes a softmax, though exp_probs_b shows that it needs a sigmoid",
+          (holds(key.GATING, None, 0), has_choice_bias)),
+    Quirk(("granite",), dropped(*HYBRID_KEYS, "expert_shared_feed_forward_length"), None,
+          "Granite 4's dense models have its hybrids' keys", (has("ssm.conv_kernel"), holds(key.EXPERTS, None, 0))),
 
     Quirk(architectures_where(lambda family: family.tokenizer.pre_tokenizer), computed(PRE, own_pre_tokenizer),
           "misreads", WRONG_SPLIT, NO_PRE),

@@ -6,6 +6,7 @@ import os
 import re
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from workbench.arguments import PathLike, as_path
@@ -42,7 +43,14 @@ def read_passage(path: PathLike) -> str:
     return read_text(path).removesuffix("\n")
 
 
-def resolve(source: Source) -> Path:
+class OnHub(NamedTuple):
+    repo: str
+    revision: str | None
+    quant: str | None
+    file: str | None
+
+
+def locate(source: Source) -> Path | OnHub:
     text = os.fspath(source)
     if text.startswith("specimen:"):
         specimens = {path.stem: path for path in sorted(packaged("data").glob("*.gguf"))}
@@ -61,8 +69,14 @@ def resolve(source: Source) -> Path:
         # models/x.gguf, or a name under a folder that exists here, is a mistyped path and no repository.
         local = hub and (hub["repo"].lower().endswith(".gguf") or Path(path.parts[0]).exists())
         if hub and (hub["quant"] or hub["site"] or not local):
-            from workbench.files.hub import download
-
             revision, file = (hub[part] and unquote(hub[part]) for part in ("revision", "file"))
-            return download(hub["repo"], revision, hub["quant"], file)
+            return OnHub(hub["repo"], revision, hub["quant"], file)
     raise WorkbenchError(f"No such file: {path}. A source is a path, owner/repo:QUANT on the Hub, or specimen:gemma2.")
+
+
+def resolve(source: Source) -> Path:
+    if isinstance(found := locate(source), Path):
+        return found
+    from workbench.files.hub import download
+
+    return download(*found)

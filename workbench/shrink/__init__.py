@@ -1,0 +1,1 @@
+"""`tiny`: a small random model with the architecture of a large one."""

@@ -1,0 +1,173 @@
+"""A stand-in for a checkpoint: the publisher's config.json with a few numbers changed, and weights to match.
+
+transformers says which tensors those numbers call for, and saves them under the publisher's names.
+"""
+
+import copy
+import json
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+from workbench.errors import Unsupported
+from workbench.files.publishers import KNOWN_BY_DEPTH, WITH_DRAFT_HEAD
+from workbench.runners.torch_module import layers_of
+from workbench.shrink import plan as sizes
+from workbench.shrink import weights
+from workbench.shrink.config import Config, flattened, loadable, parsed, with_sizes
+from workbench.shrink.stand_in import Made, losses, too_large
+
+FEWEST_LAYERS = 4  # so that a layer can be neither the first nor the last, nor next to both
+NO_TOKENIZER = "the tokenizer and the template: none lies beside config.json, and a converter or a server needs one"
+
+
+def built(config: Config, device: str) -> Any:
+    settings = parsed(config)
+    names = [name for name in config.get("architectures") or () if hasattr(hf, name)]
+    with torch.device(device), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # for what `randomize` leaves as it is
+        if names:
+            return getattr(hf, names[0])._from_config(settings, dtype=torch.float32)
+        return hf.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+
+
+def layer_shapes(model: Any) -> list[dict[str, tuple[int, ...]]]:
+    return [{name: tuple(each.shape) for name, each in layer.state_dict().items()} for layer in layers_of(model)]
+
+
+def structure(model: Any) -> list[Any]:
+    """What must be the same in a stand-in's layer as in the source's: its tensors' names and the size of its heads."""
+    return [
+        (list(layer.state_dict()), [getattr(module, "head_dim", None) for module in layer.modules()])
+        for layer in layers_of(model)
+    ]
+
+
+def scales_of(model: Any) -> weights.Scales:
+    config, table, head = model.config.get_text_config(), model.get_input_embeddings(), model.get_output_embeddings()
+    attention = [each for layer in layers_of(model) for each in layer.modules() if hasattr(each, "scaling")]
+    size = attention and (getattr(attention[0], "qk_head_dim", None) or getattr(attention[0], "head_dim", None))
+
+    def setting(name: str, default: float = 1.0) -> float:
+        return getattr(config, name, None) or default
+
+    return weights.Scales(
+        width=config.hidden_size,
+        embedding=float(getattr(table, "embed_scale", 1.0)) * setting("embedding_multiplier"),
+        scores=attention[0].scaling * size**0.5 if size else 1.0,
+        logits=setting("logit_scale") * setting("lm_head_multiplier") / setting("logits_scaling"),
+        clamp=setting("swiglu_limit", 0.0),
+        tied=head is not None and head.weight is table.weight,
+    )
+
+
+@torch.no_grad()
+def randomize(model: Any) -> Any:
+    """Gives a freshly made model the weights of a stand-in."""
+    scales, done = scales_of(model), set()
+    last = [each for each in model.get_decoder().children() if "Norm" in type(each).__name__][-1:]
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) in done or not tensor.is_floating_point():  # a tied head, or a table of indices
+            continue
+        done.add(id(tensor))
+        module, shape = model.get_submodule(name.rpartition(".")[0]), tuple(tensor.shape)
+        if isinstance(module, torch.nn.Embedding):
+            values = weights.embedding(name, shape, scales)
+        elif "Norm" in type(module).__name__ and name.endswith("weight"):
+            # A fresh norm multiplies by 1, whether its weight is stored as 1 or as 0.
+            values = tensor.numpy() - 1 + weights.gain(name, shape, scales, module in last)
+        else:
+            values = weights.weight(name, shape, scales)
+        tensor.copy_(torch.as_tensor(values))
+    return model.eval()
+
+
+def candidates(config: Config, source: Any) -> Iterator[tuple[Config, list[str]]]:
+    """Yields each plan's config, and what it loses."""
+    text = source.config.get_text_config()
+    settings = flattened(text.to_dict())
+    kinds = sizes.layer_kinds(settings, layer_shapes(source))
+    least = len(kinds) if len(kinds) in KNOWN_BY_DEPTH.get(text.model_type, ()) else FEWEST_LAYERS
+    for plan in sizes.PLANS:
+        depth = sizes.layers_to_keep(kinds, plan.repeats, least)
+        small = with_sizes(config, source.config, plan, depth)
+        yield small, losses(settings, flattened(parsed(small).get_text_config().to_dict()), kinds, depth)
+
+
+def fitting(name: str, config: Config, room: int) -> tuple[Config, list[str]]:
+    """Returns the first config whose weights fit. Only shapes are made, which takes no memory."""
+    source, needs = built(config, "meta"), []
+    for small, lost in candidates(config, source):
+        model = built(small, "meta")
+        if structure(model) != structure(source)[: len(layers_of(model))]:
+            raise Unsupported(f"With smaller sizes, the layers of {name} are of other kinds, so it has no stand-in.")
+        drafting = layers_of(model)[-1].parameters() if has_draft_head(model) else ()
+        needs.append(2 * sum(each.numel() for each in [*model.parameters(), *drafting]))
+        if needs[-1] <= room:
+            return small, lost
+    raise too_large(name, min(needs))
+
+
+def has_draft_head(model: Any) -> bool:
+    return model.config.get_text_config().model_type in WITH_DRAFT_HEAD
+
+
+def add_draft_head(path: Path, model: Any) -> None:
+    """transformers has no module for it. It is one layer like the last, behind a product of two normed inputs."""
+    tensors, scales = load_file(path), scales_of(model)
+    last = re.compile(rf"model\.(?:language_model\.)?layers\.{len(layers_of(model)) - 1}\.")
+    head = {last.sub("mtp.layers.0.", name): tensor.clone() for name, tensor in tensors.items() if last.match(name)}
+    own = {"mtp.fc.weight": weights.matrix("mtp.fc", (scales.width, 2 * scales.width), scales)}
+    for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
+        own[f"mtp.{norm}.weight"] = weights.gain(norm, (scales.width,), scales) - 1
+    head |= {name: torch.as_tensor(values).to(model.dtype) for name, values in own.items()}
+    save_file(tensors | head, path, {"format": "pt"})
+
+
+def write_checkpoint(name: str, published: Config, beside: Sequence[Path], folder: Path) -> Made:
+    """`beside` are the tokenizer's files and the like, which are copied."""
+    room = sizes.MOST_BYTES - sum(path.stat().st_size for path in beside)
+    has_bar = hf.logging.is_progress_bar_enabled()
+    hf.logging.disable_progress_bar()
+    try:
+        config, lost = fitting(name, loadable(name, copy.deepcopy(published)), room)
+        half = torch.float16 if "float16" in (config.get("dtype"), config.get("torch_dtype")) else torch.bfloat16
+        model = randomize(built(config, "cpu")).to(half)
+        model.generation_config = hf.GenerationConfig()
+        model.save_pretrained(folder)
+    except (Unsupported, OSError):
+        raise
+    except Exception as error:  # transformers raises ValueError, KeyError, AssertionError and its libraries' own kinds
+        raise Unsupported(f"transformers cannot build {name}: {' '.join(str(error).split())[:300]}") from error
+    finally:
+        if has_bar:
+            hf.logging.enable_progress_bar()
+    if has_draft_head(model):
+        add_draft_head(folder / "model.safetensors", model)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+    for path in beside:
+        shutil.copyfile(path, folder / path.name)
+    changed = differences(published, config)
+    if not any(re.search("token|vocab|tekken|spiece", path.name) for path in beside):
+        lost.append(NO_TOKENIZER)
+    if any("quantization_config" in name for name in changed):
+        lost.append("the quantization: every weight is in 16 bits")
+    return Made(config["model_type"], changed, lost)
+
+
+def differences(old: Config, new: Config, prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    found = {}
+    for name in old | new:
+        before, after = old.get(name), new.get(name)
+        if isinstance(after, dict):
+            found |= differences(before or {}, after, f"{prefix}{name}.")
+        elif repr(before) != repr(after):
+            found[prefix + name] = before, after
+    return found
