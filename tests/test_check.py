@@ -151,7 +151,7 @@ def test_bad_input(arguments, cause):
 
 def test_a_damaged_or_later_baseline(tmp_path):
     (tmp_path / "cut.npz").write_bytes(SAVED.read_bytes()[:9000])
-    np.savez(tmp_path / "later.npz", **dict(np.load(SAVED)) | {"baseline_version": 3})
+    np.savez(tmp_path / "later.npz", **dict(np.load(SAVED)) | {"baseline_version": 4})
     for name, cause in ("cut.npz", "Cannot read"), ("later.npz", "later release"):
         with pytest.raises(wb.WorkbenchError, match=cause):
             wb.check(tmp_path / name, print)

@@ -183,7 +183,7 @@ def test_counts_that_tell_nothing_neither_pass_nor_fail(model, baseline, tells, 
     assert [gap.check for gap in serving.skipped] == ["the tokenizer", "the template"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_baseline_checks_what_it_holds(gemma2, version):
     stored = wb.check(ROOT / f"tests/stored/baseline-{version}.npz")._baseline
     render = partial(rendered, template=gemma2.tokenizer.chat_template)

@@ -4,10 +4,12 @@ import os
 import reprlib
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import Unsupported, WorkbenchError
+from workbench.files.container import open_gguf
+from workbench.model import Model
 from workbench.runners.checkpoint import Checkpoint
 from workbench.runners.function import Function, imported
-from workbench.runners.llama_cpp.llama_cpp import LlamaCpp
+from workbench.runners.llama_cpp.llama_cpp import LlamaCpp, llama_cpp
 from workbench.runners.llama_cpp.log import Log
 from workbench.runners.llama_cpp.logits import SavedLogits
 from workbench.runners.own import Own
@@ -29,12 +31,25 @@ RUNNERS: list[type[Runner]] = [  # the first that recognizes a thing takes it
     Answers,
 ]
 ANYTHING = ~Can(0)
+PACKED_AT_ONCE = 1 << 30  # bytes. A larger reference stays in its file, and is read a slice at a time.
+IN_LLAMA_CPP = "To take your own llama.cpp as the reference, give --llama-cpp DIR, or llama_cpp=DIR."
 
 
 def runner_for(given: Any, need: Can = ANYTHING) -> type[Runner] | None:
     """Returns the runner that would open this, of those that can do something that is needed. It loads nothing."""
     able = (kind for kind in RUNNERS if kind.can & need)
     return next((kind for kind in able if type(given) is kind or kind.recognizes(given)), None)
+
+
+def gguf_as_reference(source: Any, options: Options) -> Runner:
+    if options.llama_cpp:
+        return llama_cpp(source, options.llama_cpp)
+    try:
+        if open_gguf(source).size > PACKED_AT_ONCE:
+            return Own(source, Options("reference"), quick_backend=options.backend)
+        return Own(source, options)
+    except Unsupported as error:
+        raise Unsupported(str(error) if "--llama-cpp" in str(error) else f"{error} {IN_LLAMA_CPP}") from None
 
 
 def open_runner(
@@ -45,7 +60,11 @@ def open_runner(
         given = imported(given)  # which may be a model too
     if isinstance(given, Runner) and given.can & need:
         return given
-    if kind := runner_for(given, need) or (isinstance(given, str | os.PathLike) and other_paths):
-        return kind(given, options or Options())
+    options = options or Options()
+    kind = runner_for(given, need) or (isinstance(given, str | os.PathLike) and other_paths)
+    if kind is Own and need == Can.SIMULATE and not isinstance(given, Model):
+        return gguf_as_reference(given, options)
+    if kind:
+        return kind(given, options)
     choices = "; ".join(kind.takes for kind in RUNNERS if kind.can & need)
     raise WorkbenchError(f"Cannot run {reprlib.repr(given)} ({type(given).__name__}) here. Give one of: {choices}.")

@@ -3,17 +3,18 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from workbench.engine.cache import CHUNK
-from workbench.engine.memory import activation_bytes
+from workbench.engine.memory import activation_bytes, room
 from workbench.engine.run import Chunks
 from workbench.files.source import HUB_SOURCE
 from workbench.kernels.quantized import QuantizedTensor
-from workbench.model import Model, load
+from workbench.model import Model, as_model, load
 from workbench.runners.rounding import exactly, with_rounding
 from workbench.runners.runner import ORIGINAL_CONTEXT, WINDOW, Activations, Can, Options, Runner, Settings, start_of
 from workbench.runners.spelling import Spellings, spellings_of
@@ -34,8 +35,9 @@ class Own(Runner):
     can = Can.TOKENIZE | Can.LOGITS | Can.SIMULATE | Can.TRACE | Can.LIVE
     model: Model
 
-    def __init__(self, given: Any, options: Options | None = None) -> None:
+    def __init__(self, given: Any, options: Options | None = None, quick_backend: str | None = None) -> None:
         self.model = model = given if isinstance(given, Model) else load(given, (options or Options()).backend)
+        self.quick_backend = quick_backend
         config, rope = model.config, model.config.rope
         self.name = model.name if model.backend.name == "reference" else f"{model.name} on {model.backend.name}"
         self.file, self.precision, self.bytes_per_token = model.file, model.precision, activation_bytes(config)
@@ -57,6 +59,12 @@ class Own(Runner):
         hub = HUB_SOURCE.fullmatch(name)
         on_the_hub = hub and not hub["repo"].endswith(".py") and (hub["site"] or hub["quant"] or "-gguf" in hub["repo"])
         return name.startswith("specimen:") or bool(on_the_hub)
+
+    @cached_property
+    def quick_model(self) -> Model:
+        """A fast back end holds a copy of all the weights, so it is taken up only now, and only if that fits."""
+        fits = self.model.file.size < room()
+        return as_model(self.model.on(self.quick_backend)) if self.quick_backend and fits else self.model
 
     @property
     def weights(self) -> Mapping[str, QuantizedTensor]:

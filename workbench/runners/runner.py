@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.arguments import as_path
+from workbench.arguments import PathLike, as_path
 from workbench.engine.run import Chunks, Logits
 from workbench.errors import Unsupported, explained
 from workbench.files.container import GGUFFile
@@ -22,6 +22,7 @@ from workbench.result import Skipped
 from workbench.runners.layers import Rounding, Settle
 from workbench.runners.llama_cpp.graph import Graph
 from workbench.runners.spelling import Spellings
+from workbench.text.tokenizer import Tokenizer
 
 Activations = Mapping[str, Tensor | Logits]  # [tokens, features], by tap
 Settings = Mapping[tuple[str, int | None], Any]  # by name and layer, which is None for one of the whole model
@@ -46,6 +47,7 @@ class Options(NamedTuple):
     backend: str = "reference"  # for a GGUF
     served_model: str | None = None
     timeout: float = 120
+    llama_cpp: PathLike | None = None  # the build that runs a GGUF as a reference, in place of the workbench's engine
 
 
 class Runner:
@@ -56,6 +58,7 @@ class Runner:
     name: str
     precision: str | None = None  # of its arithmetic, where that is known: see rounding.PRECISIONS
     finest = "float32"  # that its arithmetic can be
+    least_rounding = "float32"  # that is left in what it simulates as exact
     bytes_per_token = 0  # that a trace takes
 
     model: Model | None = None  # if the workbench runs it
@@ -92,6 +95,16 @@ class Runner:
     @property
     def settings(self) -> Settings:
         return {}
+
+    @property
+    def file_tokenizer(self) -> Tokenizer | None:
+        """That of its GGUF, if the workbench can read it."""
+        return self.model.tokenizer if self.model else None
+
+    @property
+    def quick_model(self) -> Model | None:
+        """Its model, on the back end for a search that takes hundreds of runs."""
+        return self.model
 
     def beside(self, other: Runner) -> None:
         """Takes what it does not know of itself from the runner that it is compared with."""

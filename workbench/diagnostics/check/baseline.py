@@ -26,17 +26,18 @@ from workbench.errors import WorkbenchError, explained
 from workbench.model import Model
 from workbench.numerics.tolerance import TOP_K, Tolerance
 from workbench.output import Kind, atomic, holds_array
-from workbench.runners.rounding import PRECISIONS
+from workbench.runners.rounding import PRECISIONS, coarsest
 from workbench.runners.runner import WINDOW, Runner
 from workbench.runners.spelling import Spellings
 
-FORMAT_KEY, FORMAT = "baseline_version", 2
+FORMAT_KEY, FORMAT = "baseline_version", 3
 BASELINE = Kind("a baseline", holds_array(FORMAT_KEY))
 BUCKETS = {"short": 64, "long": 16}  # the few short rows are what faults are fitted to
 SAVED_ROWS = 1100  # of the long text, which at 140 bytes each keeps a file under 200 KB
 SUMMED_ROWS = 16  # at once, which stay in the processor's cache
 SIMULATED = ("bfloat16", "int8", "unquantized")  # the finer floats move the logits in proportion to bfloat16
 RECURRENT_LAYERS = {"linear_attention", "mamba", "conv"}  # among a checkpoint's layer_types
+RECURRENT_TENSORS = (".ssm_", ".shortconv.", ".time_mix_")  # in the names of a GGUF's
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class About:
     traits: dict[str, bool] = field(default_factory=dict)  # whether it has each part that the advice may name
     spellings: Spellings = field(default_factory=dict)  # of the leaders, once it is saved
     penalty: float = 1.0  # of repetition, which the publisher tells servers to apply by default
+    least_rounding: str = "float32"  # of the reference itself, so nothing finer can be asked of an engine
 
 
 def group_of(text: str) -> str:
@@ -76,6 +78,10 @@ class Baseline:
     @property
     def model(self) -> Model | None:
         return self.reference.model if self.reference else None
+
+    @property
+    def quick_model(self) -> Model | None:
+        return self.reference.quick_model if self.reference else None
 
     @property
     def probes(self) -> list[Probe]:
@@ -153,6 +159,7 @@ class Baseline:
 
     def tolerance(self, text: str, precision: str) -> Tolerance:
         """How far rounding may move each of a text's rows, in logits."""
+        precision = coarsest(precision, self.about.least_rounding)
         simulated, group = precision if precision in SIMULATED else "bfloat16", group_of(text)
         scale = PRECISIONS[precision].at_taps / PRECISIONS[simulated].at_taps
         if precision == "float32" and group == "long":  # the least noise outgrows it there, which saves a long run
@@ -182,6 +189,9 @@ class Baseline:
 def traits_of(reference: Runner) -> dict[str, bool]:
     if model := reference.model:
         names, recurrent = list(model.tensors), bool(model.config.recurrences)
+    elif reference.file:
+        names = list(reference.file.tensors)
+        recurrent = any(word in name for name in names for word in RECURRENT_TENSORS)
     else:
         names, kinds = list(reference.module.state_dict()), reference.config.get("layer_types") or ()
         recurrent = getattr(reference.module, "_is_stateful", False) or not RECURRENT_LAYERS.isdisjoint(kinds)
@@ -191,16 +201,17 @@ def traits_of(reference: Runner) -> dict[str, bool]:
 
 def make_baseline(reference: Runner, context: int | None) -> Baseline:
     assert reference.vocab_size
-    name, columns, suppressed = reference.name, reference.vocab_size, []
-    if model := reference.model:
-        columns = max(id for id, kind in enumerate(model.tokenizer.vocabulary.types) if kind != TokenType.UNUSED) + 1
-        name, suppressed = model.name, [id for id in model.tokenizer.suppressed_ids if id < columns]
+    name, columns, suppressed = (reference.model or reference).name, reference.vocab_size, []
+    if tokenizer := reference.file_tokenizer:
+        columns = max(id for id, kind in enumerate(tokenizer.vocabulary.types) if kind != TokenType.UNUSED) + 1
+        suppressed = [id for id in tokenizer.suppressed_ids if id < columns]
     length, beyond = long_length(reference, context)
     texts = probe_texts(reference, columns, length)
     about = About(
         name, reference.vocab_size, columns, suppressed, texts, reference.experts, beyond, {}, traits_of(reference)
     )
-    return Baseline(replace(about, penalty=reference.penalty), reference=reference)
+    about = replace(about, penalty=reference.penalty, least_rounding=reference.least_rounding)
+    return Baseline(about, reference=reference)
 
 
 def from_format_1(about: About) -> About:

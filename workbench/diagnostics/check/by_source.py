@@ -24,7 +24,10 @@ from workbench.runners.http import Refused, Unanswered
 from workbench.runners.own import Own
 from workbench.runners.server import Server
 
-NO_VOCABULARY = Skipped("the tokenizer, template and detokenizer", "They need a GGUF, or a baseline of one.")
+NO_VOCABULARY = Skipped(
+    "the tokenizer, template and detokenizer",
+    "They need a GGUF whose tokenizer the workbench has, or a baseline of one.",
+)
 NO_MASK = Skipped("the stage mask", "A server gives only a prompt's last logits, so a wrong mask fails attention.")
 NO_IDS = "The server gives no log-probabilities for a prompt of ids."
 
@@ -95,8 +98,8 @@ class BySource:
 
     def name(self, failure: Failure) -> None:
         tally, faults, tied = self.tally, list(failure.faults), True
-        if self.baseline.model and failure.samples:
-            blamed = blame(self.baseline.model, failure.samples)
+        if failure.samples and (model := self.baseline.quick_model):
+            blamed = blame(model, failure.samples)
             faults, tied = blamed.faults, blamed.verdict == "ambiguous"
         stages = {fault.stage or failure.stage for fault in faults_named(faults)}
         stage = stages.pop() if len(stages) == 1 else failure.stage
@@ -109,7 +112,7 @@ class BySource:
     def by_text(self) -> None:
         """A server that takes no ids, or gives no log-probabilities, can only be judged by `blame`."""
         tally, what = self.tally, "the model's stages one by one"
-        if not (model := self.baseline.model):
+        if not (model := self.baseline.quick_model):
             tally.skipped.append(Skipped(what, f"{NO_IDS} Its text can be judged only with a GGUF.", essential=True))
             return
         try:

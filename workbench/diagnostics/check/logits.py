@@ -18,6 +18,7 @@ from workbench.numerics.tolerance import MARGIN, unproven_precision
 from workbench.result import Skipped
 
 LEAKS_STATE = "The first probe was right, and is wrong when it is asked again: something outlives a call."
+TRUSTED = "To test it, and the file: `workbench compare CHECKPOINT FILE --llama-cpp DIR`."
 LONE_TOKEN = "The same token is right at the start of a longer chunk, so only the path for one token is wrong."
 PREFILL_ONLY = "The same tokens are right one at a time, so only the path for several tokens is wrong."
 MASKED_BY_SINK = (
@@ -74,6 +75,9 @@ def curves(prober: Prober) -> Iterator[tuple[str, Any, Any, Any]]:
 
 def left_out(prober: Prober, failing: Probe | None, shown: bool) -> Iterator[Skipped]:
     about = prober.baseline.about
+    if about.least_rounding != "float32":
+        reason = f"The reference is {about.name}, which rounds as {about.least_rounding} does. {TRUSTED}"
+        yield Skipped("llama.cpp, which was the reference", reason)
     if not shown:
         yield unproven_precision("The logits", prober.precision)
     if failing:
@@ -91,7 +95,7 @@ def left_out(prober: Prober, failing: Probe | None, shown: bool) -> Iterator[Ski
 
 
 def diagnosed(checked: Check, prober: Prober, failing: Probe) -> Check:
-    baseline, model = prober.baseline, prober.baseline.model
+    baseline = prober.baseline
     if prober.leaks_state():
         return restaged(replace(checked, detail=LEAKS_STATE, input=baseline.chunks(baseline.probes[0])), "cache")
     smallest = prober.shrunk(failing)
@@ -108,10 +112,10 @@ def diagnosed(checked: Check, prober: Prober, failing: Probe) -> Check:
     elif not np.isfinite(error):
         detail = f"At position {position} a logit is not finite."
     checked = replace(checked, detail=detail, input=baseline.chunks(smallest), position=position)
-    if model and not answer.crash:
+    if not answer.crash and (model := baseline.quick_model):
         checked = with_faults(checked, Fit(model, prober, smallest))
     elif not answer.crash:
-        skipped = Skipped("the known faults", "They are fitted only with a GGUF as the source.")
+        skipped = Skipped("the known faults", "They are fitted only with a GGUF that the workbench runs as the source.")
         checked = replace(checked, unchecked=[*checked.unchecked, skipped])
     return checked if checked.faults else replace(checked, notes=list(hints(prober, smallest)))
 

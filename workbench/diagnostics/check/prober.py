@@ -15,7 +15,7 @@ from workbench.errors import WorkbenchError, is_full
 from workbench.numerics.tolerance import MARGIN, OUTLIER, REROUTED, TOP_K, exceeds
 from workbench.runners.function import described
 from workbench.runners.http import Refused, Unanswered
-from workbench.runners.rounding import held_in
+from workbench.runners.rounding import coarsest, held_in
 from workbench.runners.runner import Can, Runner
 
 LOGIT_STAGES = ("single_token", "mask", "attention", "cache", "long_context")
@@ -65,6 +65,15 @@ class Prober:
         self.answers: dict[Probe, Answer] = {}
         self.refusals: dict[Probe, Refused | Unanswered] = {}  # a server's. Their answers are NaN, which is no error.
 
+    @property
+    def precision(self) -> str:
+        """The engine's, or the reference's where that is coarser."""
+        return coarsest(self._precision, self.baseline.about.least_rounding)
+
+    @precision.setter
+    def precision(self, precision: str) -> None:
+        self._precision = precision
+
     def ask(self, probe: Probe) -> Answer:
         if probe not in self.answers:
             self.answers[probe] = self.ask_anew(probe)
@@ -88,8 +97,12 @@ class Prober:
                 raise WorkbenchError(message) from error
             lost = np.full((1, BUCKETS[group] + TOP_K), np.inf)
             return Answer(ends[-1:], lost, np.zeros((1, TOP_K), int), lost, crash=crash)
+        return self.summed_up(probe, logits)
+
+    def summed_up(self, probe: Probe, logits: Tensor) -> Answer:
+        baseline, group = self.baseline, group_of(probe.text)
         check_shape(logits, probe, baseline)
-        positions = np.arange(probe.length) if len(logits) == probe.length else ends
+        positions = np.arange(probe.length) if len(logits) == probe.length else np.cumsum(probe.sizes()) - 1
         theirs, expected = (baseline.of(probe.text, kind)[positions] for kind in ("leaders", "summary"))
         if self.sparse:
             known = logits[:, : baseline.about.columns].nan_to_num(-math.inf, neginf=-math.inf)
@@ -117,7 +130,9 @@ class Prober:
         return np.concatenate([self.errors(probe) / self.noise(probe, precision) for probe in probes])
 
     def tolerated(self, precision: str | None = None) -> float:
-        return REROUTED if self.baseline.about.experts and (precision or self.precision) != "float32" else 0.0
+        about = self.baseline.about
+        rounded = coarsest(precision or self.precision, about.least_rounding) != "float32"
+        return REROUTED if about.experts and rounded else 0.0
 
     def fails(self, probes: Sequence[Probe], precision: str | None = None) -> bool:
         return exceeds(self.ratios(probes, precision), self.tolerated(precision))

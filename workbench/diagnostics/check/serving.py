@@ -3,12 +3,12 @@
 A server's answer to a text is held against its own answer to the right ids, so these need no reference.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from workbench.diagnostics.blame.audit import text_faults, tidy
 from workbench.diagnostics.check.baseline import Baseline
@@ -21,6 +21,7 @@ from workbench.numerics.tolerance import MARGIN, REROUTED, exceeds
 from workbench.result import Skipped
 from workbench.runners.dialects import penalties
 from workbench.runners.replies import Completion
+from workbench.runners.runner import Runner
 from workbench.runners.server import NO_PENALTIES, Server
 from workbench.text.tokenizer import Tokenizer
 
@@ -31,15 +32,16 @@ COPIED, COPIES = 24, 4  # a phrase of so many characters, said so often, is one 
 PRINTED_LOGPROB = 0.01  # what a server's rounding may do to one
 
 
-def sure_continuations(model: Model) -> Iterator[tuple[list[int], int, str]]:
+def sure_continuations(reference: Runner, tokenizer: Tokenizer) -> Iterator[tuple[list[int], int, str]]:
     """Prompts after which any sound engine prints one text with bytes above 127, its tokens, and the text."""
-    tokenizer, passages = model.tokenizer, [paragraphs(language)[0] for language in ("rus", "jpn")]
+    passages = [paragraphs(language)[0] for language in ("rus", "jpn")]
     for text in [
         *(passage[: COPIED * COPIES] for passage in passages),
         *(f" {p[:COPIED]}\n" * COPIES for p in [*passages, MIXED]),
     ]:
-        ids = tokenizer.encode(text)[: model.config.context_length]
-        top = model.logits(ids).topk(2)
+        ids = tokenizer.encode(text)[: reference.context]
+        logits = reference.model.logits(ids) if reference.model else torch.cat(list(reference.simulate([ids], None)))
+        top = logits.topk(2)
         sure = (top.indices[:-1, 0].numpy() == ids[1:]) & (-top.values.diff()[:-1, 0].numpy() > SURE_LEAD)
         edges = np.flatnonzero(np.diff(np.r_[0, sure, 0])).reshape(-1, 2) + 1
         whole = [n for n in range(len(ids) + 1) if not tokenizer.decode(ids[:n]).endswith("\ufffd")]
@@ -51,12 +53,16 @@ def sure_continuations(model: Model) -> Iterator[tuple[list[int], int, str]]:
 
 def with_serving(baseline: Baseline) -> Baseline:
     """With what a server should make of text, in JSON's types. That takes a few more runs."""
-    if not (model := baseline.model) or baseline.about.serving:
+    reference = baseline.reference
+    if baseline.about.serving or not (reference and (tokenizer := reference.file_tokenizer)):
         return baseline
-    tokenizer, room = model.tokenizer, model.config.context_length - NEW_TOKENS
+    texts = [MIXED, probe("code")]
+    if not reference.model and reference.tokenize(texts) != list(map(tokenizer.encode, texts)):
+        return baseline  # the workbench does not know this architecture's defaults
+    room = (reference.context or len(baseline.about.texts["long"])) - NEW_TOKENS
     serving = plan(tokenizer, room) | {
         "dated": any(word in (tokenizer.chat_template or "") for word in ("date_string", "strftime_now")),
-        "continuations": list(sure_continuations(model)),
+        "continuations": list(sure_continuations(reference, tokenizer)),
         "stops": sorted(tokenizer.stop_ids),
     }
     return replace(baseline, about=replace(baseline.about, serving=serving))
@@ -85,8 +91,7 @@ class Serving:
         """Prompts alone never reach the decode kernels of a server that keeps no cache between requests."""
         ratios, worst = [], None
         for prompt, made in completions:
-            # llama-server leaves out a token that ends inside a character, so only the steps before any such count.
-            steps = list(itertools.takewhile(lambda c: c.id is not None and (c.piece or b"").isascii(), made.tokens))
+            steps = made.known_steps
             for step in (step for step in RECHECKED if step < len(steps)):
                 ids = [*prompt, *(token.id for token in steps[:step])]
                 if again := self.server.complete(ids, **NO_PENALTIES).tokens:
@@ -141,7 +146,7 @@ class Serving:
         ]
         for ids, right, printed in made:
             if tidy(printed) != tidy(right):
-                model = self.baseline.model
+                model = self.baseline.quick_model
                 faults = text_faults(model, ["detokenizer"], prints(model, made)) if model else []
                 detail = f"The right tokens give {diverging(tidy(printed), tidy(right))}."
                 return Failure("detokenizer", detail, ids, faults)
