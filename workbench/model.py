@@ -69,6 +69,10 @@ class Model:
         return self.parts.tokenizer
 
     @property
+    def context_length(self) -> int:
+        return self.config.context_length
+
+    @property
     def tensors(self) -> Mapping[str, QuantizedTensor]:
         """The weights by their GGUF names, still quantized."""
         return MappingProxyType(self.parts.tensors)

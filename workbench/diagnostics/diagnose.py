@@ -10,7 +10,7 @@ from workbench.diagnostics.blame.samples import is_samples
 from workbench.diagnostics.check.check import check
 from workbench.diagnostics.compare.compare import compare
 from workbench.diagnostics.doctor.doctor import doctor
-from workbench.diagnostics.evidence import THE_ENGINE, Case, Inquiry, name_of, sort_out
+from workbench.diagnostics.evidence import THE_ENGINE, Case, Inquiry, name_of, runs_here, sort_out
 from workbench.diagnostics.ruling import Ruling, distance
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.errors import Unsupported, WorkbenchError
@@ -21,6 +21,7 @@ from workbench.kernels.select import meaning_of
 from workbench.model import Model, Prompt, as_model
 from workbench.result import Advice, Conclusion, Skipped, Verdict, result
 from workbench.runners.opening import open_runner
+from workbench.runners.own import Own
 from workbench.runners.rounding import check_precision
 from workbench.runners.runner import Options
 from workbench.runners.server import Server
@@ -108,7 +109,7 @@ def diagnose(
     case.engines[:] = [each if is_samples(each) else open_runner(each, options=options) for each in case.engines]
     inquiries, steps, results = case.inquiries(), list[Conclusion](), list[Verdict]()
     for inquiry in inquiries:
-        results.append(consult(inquiry, text, precision, backend))
+        results.append(consult(inquiry, text, precision, backend, llama_cpp))
         steps.append(recorded(inquiry, results[-1]))
         if (advice := steps[-1].advice) and advice.named:
             break
@@ -135,13 +136,17 @@ def diagnose(
     return replace(diagnosis, bring=what_to_bring(diagnosis, case), assumed=assumed)
 
 
-def consult(inquiry: Inquiry, text: Prompt | None, precision: str | None, backend: str) -> Verdict:
+def consult(
+    inquiry: Inquiry, text: Prompt | None, precision: str | None, backend: str, build: PathLike | None
+) -> Verdict:
+    """The `build` of llama.cpp stands in for the workbench's engine only where that cannot run the file."""
     tool, reference, evidence = inquiry.tool, inquiry.reference, inquiry.evidence
+    build = build if build and Own.recognizes(reference) and not runs_here(reference) else None
     try:
         if tool == "doctor":
-            return examine(evidence, backend)
+            return examine(evidence, backend, build)
         if tool == "check":
-            return check(reference, evidence, precision, backend=backend)
+            return check(reference, evidence, precision, backend=backend, llama_cpp=build)
         if tool == "blame":
             return blame(as_model(reference, backend), evidence)
         return compare(reference, evidence, text, precision=precision)
@@ -153,7 +158,7 @@ def consult(inquiry: Inquiry, text: Prompt | None, precision: str | None, backen
         return Conclusion(tool, str(error), unchecked=[skipped])
 
 
-def examine(file: Any, backend: str) -> Verdict:
+def examine(file: Any, backend: str, build: PathLike | None) -> Verdict:
     """The doctor refuses a file that does not open. Here that is the very answer."""
     try:
         open_gguf(spelling_of(file))
@@ -164,7 +169,7 @@ def examine(file: Any, backend: str) -> Verdict:
         what, _, remedy = problem.rpartition(". ")  # its last sentence says what to do
         advice = Advice(f"{name_of(file)} does not load", problem, remedy if what else AGAIN, culprit=what, named=True)
         return Conclusion("doctor", "It does not load", advice)
-    return doctor(file, backend=backend)
+    return doctor(file, backend=backend, llama_cpp=build)
 
 
 def spelling_of(file: Any) -> str:

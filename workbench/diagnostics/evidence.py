@@ -15,7 +15,7 @@ from workbench.files.source import resolve
 from workbench.model import Model, as_model
 from workbench.result import Conclusion
 from workbench.runners.checkpoint import Checkpoint
-from workbench.runners.llama_cpp.llama_cpp import llama_cpp
+from workbench.runners.llama_cpp.llama_cpp import LlamaCpp, llama_cpp
 from workbench.runners.opening import RUNNERS, runner_for
 from workbench.runners.own import Own
 from workbench.runners.runner import Can, Runner, path_of, start_of
@@ -70,6 +70,7 @@ class Case(NamedTuple):
             if ported and tool != "blame"
             else Inquiry(tool, self.files.get(file_of(engine), file), engine, THE_ENGINE)
             for engine in self.engines
+            if ported or not stands_in(engine)
             for tool in tools_for(engine)
         ]
         return of_files + sorted(of_engines, key=lambda inquiry: NEAREST_THE_CAUSE.index(inquiry.tool))
@@ -89,6 +90,11 @@ def runs_here(file: Any) -> bool:
     except WorkbenchError as error:
         return not isinstance(error, Unsupported)  # any other error is damage, for the doctor to find
     return True
+
+
+def stands_in(engine: Any) -> bool:
+    """Whether it is a llama.cpp that runs a file in the workbench's place, and so has nothing to be held against."""
+    return isinstance(engine, LlamaCpp) and not runs_here(file_of(engine))
 
 
 def file_of(engine: Any) -> Any:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Protocol
 
 import numpy as np
 
 from workbench.arguments import Within, public
 from workbench.files.source import packaged
 from workbench.model import Model
-from workbench.text.tokenizer import REQUEST, has_turn, only_in_turn, turn_opening
+from workbench.text.tokenizer import REQUEST, Tokenizer, has_turn, only_in_turn, turn_opening
 from workbench.text.vocabulary import utf8
 
 # In bits a byte, on the excerpt that a model predicts best. Sound ones as small as stories260K and SmolLM2-135M take
@@ -48,10 +48,22 @@ def opening(text: str) -> str:
     return text[:44].rpartition(" ")[0] or text[:12]
 
 
-def framed(model: Model, text: str, frame: str, tokens: int) -> tuple[list[int], int]:
+class Predictor(Protocol):
+    """All that it takes to score a text. A Model is one."""
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def context_length(self) -> int: ...
+
+    def losses(self, ids: Sequence[int], first: int = 1) -> np.ndarray: ...
+
+
+def framed(model: Predictor, text: str, frame: str, tokens: int) -> tuple[list[int], int]:
     """The ids of a frame and of so many tokens of the text after it, and the index of the first to score."""
     first = max(1, len(model.tokenizer.encode(frame)))
-    return model.tokenizer.encode(frame + text)[: min(first + tokens, model.config.context_length)], first
+    return model.tokenizer.encode(frame + text)[: min(first + tokens, model.context_length)], first
 
 
 class Excerpt(NamedTuple):
@@ -59,28 +71,28 @@ class Excerpt(NamedTuple):
     first: int  # the tokens before this one are given, and not scored
     weight: float = 1.0  # how many bytes of English one byte of it is worth
 
-    def losses(self, model: Model) -> np.ndarray:
+    def losses(self, model: Predictor) -> np.ndarray:
         return np.nan_to_num(model.losses(self.ids, self.first), nan=100.0, posinf=100.0)
 
-    def bits_per_byte(self, model: Model) -> float:
+    def bits_per_byte(self, model: Predictor) -> float:
         """Unlike perplexity, this means the same for every vocabulary."""
         size = self.weight * len(utf8(model.tokenizer.decode(self.ids[self.first :])))
         return float(self.losses(model).sum()) / math.log(2) / max(1, size)
 
 
-def excerpt(model: Model, text: str, request: str | None, weight: float = 1.0) -> Iterator[Excerpt]:
+def excerpt(model: Predictor, text: str, request: str | None, weight: float = 1.0) -> Iterator[Excerpt]:
     """The text as the answer to a request, or raw without one. Nothing, if the context has no room for it."""
     ids, first = framed(model, text, turn_opening(model.tokenizer, request) if request else "", EXCERPT_TOKENS)
     if len(ids) >= first + FEWEST_TOKENS:
         yield Excerpt(ids, first, weight)
 
 
-def english(model: Model, chat: bool = False) -> Iterator[Excerpt]:
+def english(model: Predictor, chat: bool = False) -> Iterator[Excerpt]:
     for name, request in REQUESTS.items():
         yield from excerpt(model, probe(name), request if chat else None)
 
 
-def not_english(model: Model, chat: bool) -> Iterator[Excerpt]:
+def not_english(model: Predictor, chat: bool) -> Iterator[Excerpt]:
     """For a model that knows only code or another language."""
     request = REQUEST if chat else None
     yield from excerpt(model, probe("code"), request)

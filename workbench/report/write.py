@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from workbench.diagnostics.evidence import Inquiry, sort_out
+from workbench.diagnostics.evidence import Inquiry, runs_here, sort_out
 from workbench.diagnostics.inspect import inspect
 from workbench.display.html_export import page_html
 from workbench.errors import Unsupported, WorkbenchError, unknown
@@ -85,6 +85,8 @@ def parameters_for(inquiry: Inquiry, build: Path | None) -> dict[str, str]:
     if inquiry.tool == "port":
         run = {"build": str(build)} if isinstance(inquiry.evidence, LlamaCpp) else {"log": evidence}
         return {"checkpoint": reference} | run
+    if inquiry.tool == "doctor" and build and not runs_here(inquiry.reference):
+        return {"source": reference, "llama_cpp": str(build)}
     return {"source": reference} | ({EVIDENCE[inquiry.tool]: evidence} if inquiry.tool in EVIDENCE else {})
 
 

@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from workbench.diagnostics.doctor.foreign import ForeignModel
 from workbench.diagnostics.doctor.result import Finding
 from workbench.diagnostics.doctor.suspects import Change, Suspect
 from workbench.diagnostics.probes import BEYOND_DOUBT, FLUENT, Excerpt, english, not_english
@@ -14,9 +15,11 @@ from workbench.display.document import cell
 from workbench.display.progress import progress
 from workbench.files.edit import Edit
 from workbench.files.tensors import as_stored
+from workbench.kernels.quantized import QuantizedTensor
 from workbench.model import Model
 from workbench.text.tokenizer import has_turn
 
+Patient = Model | ForeignModel
 BUDGET = 4e9  # weights times suspects: all are tried on a tiny model, and the likeliest on a large one
 SCREEN_TOKENS, FINALISTS = 32, 3  # every suspect is screened on so few, and so many of the best are tested in full
 LEAST_GAIN, LEAST_GAIN_IF_OUTLIER = 0.1, 0.02  # nats a token
@@ -24,25 +27,34 @@ LEAST_SCORE = 2.5  # standard errors of the paired differences
 MOST_CONFIRMED = 4
 
 
-def losses(model: Model, excerpts: Sequence[Excerpt]) -> np.ndarray:
+def losses(model: Patient, excerpts: Sequence[Excerpt]) -> np.ndarray:
     return np.concatenate([each.losses(model) for each in excerpts])
 
 
-def perplexity(model: Model, excerpts: Sequence[Excerpt]) -> float:
+def perplexity(model: Patient, excerpts: Sequence[Excerpt]) -> float:
     return math.exp(min(700.0, losses(model, excerpts).mean()))
 
 
-def changed(model: Model, *changes: Change) -> Model:
-    parts = model.parts
+def changed(model: Patient, *changes: Change) -> Patient:
+    tensors, mended = model.tensors, dict[str, QuantizedTensor]()
     for change in changes:
-        parts = parts.with_tensors({name: mend(parts.tensors[name]) for name, mend in change.items()})
-    return replace(model, parts=parts)
+        mended |= {name: mend(mended.get(name, tensors[name])) for name, mend in change.items()}
+    if isinstance(model, ForeignModel):
+        return model.with_tensors(mended)
+    return replace(model, parts=model.parts.with_tensors(mended))
+
+
+def to_store(model: Patient, names: set[str]) -> dict[str, QuantizedTensor]:
+    """These tensors as its file must have them. Only the workbench's loader splits any."""
+    if isinstance(model, ForeignModel):
+        return {name: model.changed[name] for name in names}
+    return as_stored(names, model.tensors, model.file.tensors, model.config)
 
 
 class Ablation:
     """A model is scored only on text that it knows. On other text, damage that makes it less sure would look good."""
 
-    def __init__(self, model: Model, chat: bool) -> None:
+    def __init__(self, model: Patient, chat: bool) -> None:
         """With `chat`, each excerpt is the model's own answer to a request."""
         self.model, self.chat, self.confirmed = model, chat, list[Suspect]()
         self.excerpts = list(english(model, chat))
@@ -55,14 +67,14 @@ class Ablation:
         self.excerpts += islice(known, 1)
         self.as_it_is = self.best_rate(self.model)
 
-    def mended(self, but: Suspect | None = None) -> Model:
+    def mended(self, but: Suspect | None = None) -> Patient:
         """With all that is confirmed undone."""
         return changed(self.model, *(suspect.undo for suspect in self.confirmed if suspect is not but))
 
-    def best_rate(self, model: Model) -> float:
+    def best_rate(self, model: Patient) -> float:
         return min((each.bits_per_byte(model) for each in self.excerpts), default=math.inf)
 
-    def known(self, model: Model) -> list[Excerpt]:
+    def known(self, model: Patient) -> list[Excerpt]:
         """The excerpts that it predicts, best first."""
         rates = [each.bits_per_byte(model) for each in self.excerpts]
         return [self.excerpts[index] for index in np.argsort(rates) if rates[index] < FLUENT]
@@ -117,12 +129,11 @@ class Ablation:
         for suspect in self.confirmed:
             before, after = perplexity(self.mended(but=suspect), excerpts), perplexity(mended, excerpts)
             evidence = f"With that undone, the probe's perplexity falls from {cell(before)} to {cell(after)}."
-            stored = as_stored(set(suspect.undo), mended.tensors, mended.file.tensors, mended.config)
-            edit = Edit(suspect.repair, tensors=stored) if suspect.repair else None
+            edit = Edit(suspect.repair, tensors=to_store(mended, set(suspect.undo))) if suspect.repair else None
             yield Finding("error", suspect.subject, f"{suspect.damage} {evidence}", edit, before, after)
 
 
-def framings(model: Model) -> list[Ablation]:
+def framings(model: Patient) -> list[Ablation]:
     """A test on raw text, and one in the model's own turn if it has one. First is the one that it predicts better."""
     tests = [Ablation(model, chat) for chat in (False, True) if not chat or has_turn(model.tokenizer)]
     for test in tests:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from gguf import TokenType
 
-from workbench.arguments import public
+from workbench.arguments import PathLike, as_path, public
 from workbench.diagnostics.doctor import header
-from workbench.diagnostics.doctor.ablation import framings, perplexity
+from workbench.diagnostics.doctor.ablation import Ablation, Patient, framings, perplexity
+from workbench.diagnostics.doctor.foreign import ForeignModel
 from workbench.diagnostics.doctor.result import NO_OFFSET, Checkup, Finding
 from workbench.diagnostics.doctor.scan import DEAD_ROWS, Scan, check_unused, check_values
 from workbench.diagnostics.doctor.suspects import Suspect, nominees, shifted_norms, wild_values
@@ -28,21 +30,34 @@ from workbench.kernels.reference import Backend
 from workbench.kernels.select import meaning_of
 from workbench.model import Model, as_model, build
 from workbench.result import Skipped
+from workbench.runners.llama_cpp.build import find_build
+from workbench.runners.llama_cpp.llama_cpp import CannotRun, LlamaCpp
 from workbench.text.pre_tokenizers import DEFAULT, PRE_TOKENIZERS
-from workbench.text.tokenizer import read_tokenizer
+from workbench.text.tokenizer import Tokenizer, read_tokenizer
 
 RUN, PRE = "a run of the model", "tokenizer.ggml.pre"
-IN_LLAMA_CPP = "To run it in your own llama.cpp: `workbench compare CHECKPOINT FILE --llama-cpp DIR`."
+IN_LLAMA_CPP = "To run it in your own llama.cpp: `workbench doctor FILE --llama-cpp DIR`."
+RUN_THERE = f"{RUN} in llama.cpp"
+OR_THE_PORT = "The fault may also be that llama.cpp's. `workbench compare CHECKPOINT FILE --llama-cpp DIR` shows where."
+NOT_NEEDED = "The workbench runs this file itself, so llama.cpp was not used."
+NOT_KNOWN = "The workbench does not know this kind of model, so only a run in llama.cpp tests them."
+NO_TOKENIZER = "The probe needs a tokenizer that the workbench has. `check` and `compare` use llama.cpp's own."
 NOT_RUN = "It was not run, because of the errors. They may hide others."
 NOT_PROBED = "The probe was turned off, and only a run shows shifted norms and misplaced weights. Turn it back on."
 SEVERITIES = ("error", "warning", "note")
 
 
+def is_a_model(file: GGUFFile) -> bool:
+    """And no adapter, projector or bare vocabulary, which llama.cpp cannot run either."""
+    return "token_embd.weight" in file.tensors.keys() | file.opaque.keys()
+
+
 class Examiner:
     """The checks, in the order in which they are to be made, and what they have come to so far."""
 
-    def __init__(self, file: GGUFFile) -> None:
-        self.file = file
+    def __init__(self, file: GGUFFile, llama_cpp: LlamaCpp | None = None) -> None:
+        self.file, self.llama_cpp = file, llama_cpp
+        self.tokenizer: Tokenizer | None = None
         self.findings = list(header.check_container(file))
         self.checked, self.skipped = list[str](), list[Skipped]()
         self.doubts = list[str]()  # why a sound file might predict poorly when we run it
@@ -52,21 +67,23 @@ class Examiner:
 
     def unsupported(self, subject: str, reason: str, *checks: str) -> None:
         """Only a run finds most damage, so without one there is no pass."""
-        if RUN in checks and "--llama-cpp" not in reason:
+        if RUN in checks and "--llama-cpp" not in reason and not self.llama_cpp:
             reason = f"{reason} {IN_LLAMA_CPP}"
         self.findings.append(Finding("note", subject, reason))
         self.skipped.append(Skipped(", ".join(checks), reason, essential=RUN in checks))
 
     def check_settings(self) -> bool:
-        """Returns whether the workbench knows this kind of model."""
+        """Returns whether there is something to run this kind of model in."""
         try:
             config, settings = read_config(self.file)
         except Unsupported as error:
             subject = "general.architecture" if why_not_runnable(self.file) else "settings"
-            self.unsupported(subject, str(error), "the settings", "the list of tensors", RUN)
+            in_theirs = bool(self.llama_cpp) and is_a_model(self.file)
+            reason, left = (NOT_KNOWN, []) if in_theirs else (str(error), [RUN])
+            self.unsupported(subject, reason, "the settings", "the list of tensors", *left)
             self.findings += header.check_layers(self.file)
             self.checked.append("the layers against block_count and one another")
-            return False
+            return in_theirs
         except WorkbenchError as error:
             self.findings.append(Finding("error", "settings", str(error)))
             return True
@@ -95,6 +112,7 @@ class Examiner:
             else:
                 self.findings.append(Finding("error", "tokenizer", str(error)))
             return np.empty(0, int)
+        self.tokenizer = tokenizer
         self.findings += (found := list(header.check_tokens(self.file, tokenizer)))
         if unrendered := [f for f in found if f.severity == "note" and f.subject == header.TEMPLATE]:
             self.doubts.append("Its chat template takes no plain chat, so the text could not be put in its own turn.")
@@ -120,18 +138,36 @@ class Examiner:
         if any(finding.severity == "error" for finding in self.findings):
             self.skipped.append(Skipped(RUN, NOT_RUN, essential=True))
             return
+        if not (model := self.runnable(backend)):
+            return
         try:
-            model = as_model(build(self.file, backend))
+            if not (tests := framings(model)):
+                self.unsupported("context_length", "Its context is too short for the probe.", RUN)
+                return
+            self.probe(model, tests, wild)
+            self.checked.append(RUN if self.backend else RUN_THERE)
+        except CannotRun as error:
+            self.skipped.append(Skipped(RUN_THERE, str(error), essential=True))
+
+    def runnable(self, backend: str | Backend) -> Patient | None:
+        """The workbench's own engine knows more kinds of damage, so llama.cpp is for what that cannot vouch for."""
+        try:
+            if not (self.llama_cpp and self.doubts):
+                model = as_model(build(self.file, backend))
+                self.backend = model.backend.name
+                self.findings += [Finding("note", "llama.cpp", NOT_NEEDED)] if self.llama_cpp else []
+                return model
         except Unsupported as error:
-            self.unsupported("model", str(error), RUN)
-            return
-        if not (tests := framings(model)):
-            self.unsupported("context_length", "Its context is too short for the probe.", RUN)
-            return
-        self.checked.append(RUN)
-        self.backend = model.backend.name
+            if not self.llama_cpp:
+                self.unsupported("model", str(error), RUN)
+        if self.llama_cpp and not self.tokenizer:
+            self.skipped.append(Skipped(RUN_THERE, NO_TOKENIZER, essential=True))
+        return ForeignModel(self.llama_cpp, self.tokenizer) if self.llama_cpp and self.tokenizer else None
+
+    def probe(self, model: Patient, tests: list[Ablation], wild: list[Suspect]) -> None:
+        nominate = model.nominees if isinstance(model, ForeignModel) else partial(nominees, model.config, model.tensors)
         for test in tests:
-            test.test_all(list(nominees(model.config, model.tensors, wild, test.affordable)))
+            test.test_all(list(nominate(wild, test.affordable)))
             self.findings += test.findings()
             if known := test.known(test.mended()):
                 self.fluent, self.chat, self.perplexity = True, test.chat, perplexity(model, known)
@@ -146,14 +182,15 @@ class Examiner:
             f"{rate:.3g} bits a byte, where a sound one takes under {FLUENT}."
         )
         if self.doubts:
-            reason = " ".join([message, *self.doubts, IN_LLAMA_CPP])
+            reason = " ".join([message, *self.doubts, OR_THE_PORT if self.llama_cpp else IN_LLAMA_CPP])
             self.skipped.append(Skipped("whether it predicts text", reason, essential=True))
             return
         for index, finding in enumerate(self.findings):
             if finding.message.endswith(DEAD_ROWS):
                 accusing = finding.message.replace(DEAD_ROWS, "That may be why it predicts no text.")
                 self.findings[index] = Finding("warning", finding.subject, accusing)
-        self.findings.append(Finding("warning", "probe", f"{message} Compare it with its checkpoint."))
+        advice = "Compare it with its checkpoint." if self.backend else OR_THE_PORT
+        self.findings.append(Finding("warning", "probe", f"{message} {advice}"))
 
 
 def check_norm_offset(file: GGUFFile) -> Iterator[Finding]:
@@ -166,15 +203,20 @@ def check_norm_offset(file: GGUFFile) -> Iterator[Finding]:
 
 
 @public
-def doctor(source: Source | Model = DEFAULT_SOURCE, *, probe: bool = True, backend: str = "auto") -> Checkup:
+def doctor(
+    source: Source | Model = DEFAULT_SOURCE, *, probe: bool = True, backend: str = "auto",
+    llama_cpp: PathLike | None = None,
+) -> Checkup:  # fmt: skip
     """Examines a GGUF for damage. Without `probe` the model is not run, which can find damage but not rule it out.
 
-    `backend` is for a source. A model has its own.
+    `backend` is for a source. A model has its own. `llama_cpp` is your own build, for a file that the workbench cannot
+    run.
     """
     chosen = source.backend if isinstance(source, Model) else meaning_of(backend)
+    their_build = find_build(as_path(llama_cpp)) if llama_cpp else None
     file = adapted(source.file if isinstance(source, Model) else open_gguf(source))
     file.check_unchanged()
-    examiner = Examiner(file)
+    examiner = Examiner(file, their_build and LlamaCpp(file.original or file, their_build))
     runnable = examiner.check_settings()
     wild = examiner.check_values(examiner.check_tokenizer())
     if runnable and probe:
