@@ -18,6 +18,8 @@ from gguf import GGMLQuantizationType as Quant
 
 from workbench.errors import WorkbenchError
 
+MOST_RESIDENT = 256 << 20  # bytes of one file
+
 
 def stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
@@ -29,6 +31,7 @@ class MappedFile(mmap.mmap):
     path: Path
     descriptor: int
     opened: tuple[int, int, int]
+    resident = 0  # the bytes that were decoded since its pages were last let go
 
     @classmethod
     def of(cls, stream: BinaryIO) -> Self:
@@ -43,6 +46,13 @@ class MappedFile(mmap.mmap):
         if stamp(status := os.fstat(self.descriptor)) != self.opened:
             how = "cut short" if status.st_size < len(self) else "written to"
             raise WorkbenchError(f"{self.path} was {how} while it was in use. Open it again.")
+
+    def passed_over(self, size: int) -> None:
+        """Mapped pages count as this process's memory, so a pass over a large file lets go of them now and then."""
+        self.resident += size
+        if self.resident > MOST_RESIDENT:
+            self.madvise(mmap.MADV_DONTNEED)
+            self.resident = 0
 
     @property
     def still_at_path(self) -> bool:
@@ -113,7 +123,10 @@ class QuantizedTensor:
     def values(self) -> np.ndarray:
         """The weights as float32. Change a copy: an F32 tensor in memory gives its own bytes."""
         with np.errstate(all="ignore"):  # a damaged file decodes to NaN
-            return np.require(dequantize(self.read(), self.quant), np.float32, ["W", "C"]).reshape(self.shape)
+            values = np.require(dequantize(self.read(), self.quant), np.float32, ["W", "C"]).reshape(self.shape)
+        if self.mapping is not None:
+            self.mapping.passed_over(self.data.size)
+        return values
 
     def take(self, rows: np.ndarray) -> QuantizedTensor:
         """A copy of these rows, still quantized."""
@@ -142,6 +155,16 @@ class QuantizedTensor:
     def matrices(self) -> list[QuantizedTensor]:
         """The matrices in a stack of experts."""
         return list(self.slices(self.shape[-2]))
+
+    @cached_property
+    def stacked(self) -> QuantizedTensor:
+        """A stack's matrices as one, each below the last."""
+        return self.view(0, self.rows)
+
+    @cached_property
+    def transposed(self) -> QuantizedTensor:
+        """A copy with each matrix transposed. Blocks no longer run along its rows, so it is in float32."""
+        return QuantizedTensor.of(self.values().swapaxes(-1, -2))
 
     def release(self) -> None:
         """Let the mapped pages leave this process's memory. They come back if they are read again."""

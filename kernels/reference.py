@@ -226,14 +226,17 @@ class Backend:
             heads[rows] = self.attend(q[rows], own_kv, own_cos_sin, cache, positions[rows][:1], scoring)
         return heads
 
-    def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor) -> Tensor:
-        """Returns SiLU of each feature's convolution over time. `weight` is [taps, features], the oldest tap first.
+    def convolve(self, x: Tensor, weight: Tensor, history: Tensor) -> Tensor:
+        """Returns each feature's convolution over time. `weight` is [taps, features], the oldest tap first.
 
         `history` holds the taps - 1 rows before x, and is moved on to the last rows of x.
         """
         rows = torch.cat([history, x])
         history.copy_(rows[len(x) :])
-        return functional.silu(torch.einsum("tfw,wf->tf", rows.unfold(0, len(weight), 1), weight)).contiguous()
+        return (rows.unfold(0, len(weight), 1).transpose(1, 2) * weight).sum(1).contiguous()
+
+    def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor) -> Tensor:
+        return functional.silu(self.convolve(x, weight, history))
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, alpha: Tensor, beta: Tensor, decay: Decay, state: Tensor

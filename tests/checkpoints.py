@@ -45,6 +45,31 @@ DELTA_NET_KEYS = {
     "ssm.time_step_rank": 6, "ssm.inner_size": 192, "rope.freq_base": 1e7, "rope.dimension_count": 8,
     "rope.dimension_sections": [2, 1, 1, 0],
 }  # fmt: skip
+ROUTED = {
+    "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "n_shared_experts": 2, "n_group": 4,
+    "topk_group": 2, "routed_scaling_factor": 2.5, "first_k_dense_replace": 1, "num_hidden_layers": 3,
+}  # fmt: skip
+ROUTED_KEYS = {
+    "expert_count": 8, "expert_used_count": 3, "expert_feed_forward_length": 32, "expert_shared_count": 2,
+    "expert_group_count": 4, "expert_group_used_count": 2, "expert_weights_scale": 2.5, "leading_dense_block_count": 1,
+}  # fmt: skip
+SIGMOID_KEYS = {"expert_gating_func": 2, "expert_weights_norm": True}
+LATENT = ROUTED | {
+    "num_key_value_heads": 4, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32,
+    "head_dim": 16, "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+}  # fmt: skip
+LATENT_KEYS = ROUTED_KEYS | YARN_KEYS | {
+    "attention.kv_lora_rank": 32, "attention.key_length": 48, "rope.dimension_count": 16, "rope.freq_base": 1e4,
+    "rope.scaling.yarn_log_multiplier": 0.0707,
+}  # fmt: skip
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+EXPERTS_KEYS = {"expert_count": 5, "expert_used_count": 2, "expert_feed_forward_length": 32}
+VISION = {"depth": 1, "num_heads": 2, "hidden_size": 16, "intermediate_size": 16, "deepstack_visual_indexes": [0]}
+MROPE = {"rope_parameters": BASE["rope_parameters"] | {"mrope_section": [6, 5, 5]}}
+MROPE_KEYS = {"rope.freq_base": 1e6, "rope.dimension_sections": [6, 5, 5, 0], "n_deepstack_layers": 1}
+HALF_ROPE = {"rope_parameters": BASE["rope_parameters"] | {"partial_rotary_factor": 0.5}}
+HALF_ROPE_KEYS = {"rope.freq_base": 1e6, "rope.dimension_count": 16}
+NARROW_KEYS = {"rope.freq_base": 1e6, "attention.key_length": 16, "attention.value_length": 16}
 # name: architecture, config class, its options, and the keys that say the same
 CASES = {
     "gemma": ("gemma", "GemmaConfig", {}, {}),
@@ -144,23 +169,80 @@ CASES = {
             "expert_shared_feed_forward_length": 64,
         },
     ),
+    # These two are written as the first converters did: with ssm_in, and with attn_kv_b and no gating key.
+    "qwen3next": (
+        "qwen3next", "Qwen3NextConfig",
+        DELTA_NET | EXPERTS | BASE | {"shared_expert_intermediate_size": 64},
+        {key: value for key, value in DELTA_NET_KEYS.items() if "sections" not in key} | EXPERTS_KEYS
+        | {"expert_shared_feed_forward_length": 64, "rope.freq_base": 1e6},
+    ),
+    "deepseek-v2": (
+        "deepseek2", "DeepseekV2Config", LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+        LATENT_KEYS | {"attention.head_count_kv": 4},
+    ),
+    "deepseek-v3": (
+        "deepseek2", "DeepseekV3Config", LATENT | {"q_lora_rank": 64},
+        LATENT_KEYS | SIGMOID_KEYS | {
+            "attention.q_lora_rank": 64, "attention.head_count_kv": 1, "attention.key_length_mla": 48,
+            "attention.value_length_mla": 32,
+        },
+    ),
+    "glm4moe": (
+        "glm4moe", "Glm4MoeConfig", ROUTED | HALF_ROPE | {"attention_bias": True, "use_qk_norm": True},
+        ROUTED_KEYS | SIGMOID_KEYS | HALF_ROPE_KEYS,
+    ),
+    "minimax-m2": (
+        "minimax-m2", "MiniMaxM2Config",
+        HALF_ROPE | {"num_local_experts": 5, "num_experts_per_tok": 2, "bos_token_id": 2, "eos_token_id": 1},
+        HALF_ROPE_KEYS | EXPERTS_KEYS | {"expert_feed_forward_length": 96, "expert_gating_func": 2},
+    ),
+    "qwen3vl": ("qwen3vl", "Qwen3VLConfig", MROPE, MROPE_KEYS),
+    "qwen3vlmoe": ("qwen3vlmoe", "Qwen3VLMoeConfig", MROPE | EXPERTS, MROPE_KEYS | EXPERTS_KEYS),
+    "smollm3": (
+        "smollm3", "SmolLM3Config",
+        BASE | {"num_hidden_layers": 5, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 1}, {"rope.freq_base": 1e6},
+    ),
+    "granite": (
+        "granite", "GraniteConfig",
+        BASE | {
+            "embedding_multiplier": 12.0, "residual_multiplier": 0.25, "attention_multiplier": 0.1, "logits_scaling": 4.0,
+        },
+        {
+            "rope.freq_base": 1e6, "embedding_scale": 12.0, "residual_scale": 0.25, "attention.scale": 0.1,
+            "logit_scale": 4.0,
+        },
+    ),
+    "lfm2": (
+        "lfm2", "Lfm2Config",
+        BASE | {
+            "num_hidden_layers": 3, "full_attn_idxs": [1], "block_auto_adjust_ff_dim": False, "norm_eps": 1e-6,
+            "head_dim": 16,
+        },
+        NARROW_KEYS | {"attention.head_count_kv": [0, 2, 0], "shortconv.l_cache": 3},
+    ),
 }  # fmt: skip
-PLUS_ONE = ("gemma", "gemma2", "gemma3", "qwen35", "qwen35moe")
+PLUS_ONE = ("gemma", "gemma2", "gemma3", "qwen35", "qwen35moe", "qwen3next")
+INTERLEAVED = ("llama", "mistral3", "smollm3", "granite")
 OWN_NAMES = {
     "sinks": "attn_sinks.weight", "layer_scalar": "layer_output_scale.weight", "router.scale": "ffn_gate_inp.scale",
-    "per_expert_scale": "ffn_down_exps.scale", "dt_bias": "ssm_dt.bias",
+    "per_expert_scale": "ffn_down_exps.scale", "dt_bias": "ssm_dt.bias", "correction_bias": "exp_probs_b.bias",
+    "qkvz.weight": "ssm_in.weight",
 }  # fmt: skip
 
 
 def random_model(case):
     _, config, options, _ = CASES[case]
-    return perturbed(getattr(hf, config)(**SIZES | options))
+    settings = {"text_config": SIZES | options, "vision_config": VISION} if "VL" in config else SIZES | options
+    return perturbed(getattr(hf, config)(**settings))
 
 
 def perturbed(config):
     """A model in which every weight matters, as a freshly made one's zeros and ones do not."""
     torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    causal = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
+    model = (hf.AutoModelForCausalLM if causal else hf.AutoModelForImageTextToText).from_config(
+        config, attn_implementation="eager"
+    )
     for weight in model.parameters():
         weight.data += torch.randn_like(weight) * (0.2 if weight.ndim == 1 else 0.1)
     for name, weight in model.state_dict().items():
@@ -168,6 +250,8 @@ def perturbed(config):
             weight.uniform_(0.5, 1.5)
         elif name.endswith("A_log"):
             weight.uniform_(-4, 0)  # so that the state remembers something
+        elif name.endswith("correction_bias"):
+            weight.normal_(0, 0.1)
         elif name.endswith("gate_up_proj_bias"):
             weight *= 40  # so that the clamps bite
     return model.eval()
@@ -182,10 +266,15 @@ def tiled(name, values):
 
 def converted(model, family):
     architecture = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
-    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(architecture, model.config.get_text_config().num_hidden_layers)
     for source, weight in model.state_dict().items():
+        source = source.replace("language_model.", "")
         values, layer = weight.numpy(), f"blk.{source.split('.')[2:3] and source.split('.')[2]}."
-        if source == "lm_head.weight" and model.config.tie_word_embeddings:
+        if "visual" in source or (source == "lm_head.weight" and model.config.tie_word_embeddings):
+            continue
+        if "kv_b_proj" in source and model.config.q_lora_rank:
+            keys, values = np.split(values.reshape(4, 64, -1), 2, 1)
+            yield from {f"{layer}attn_k_b.weight": keys.swapaxes(1, 2), f"{layer}attn_v_b.weight": values}.items()
             continue
         if ".experts." in source:
             suffix = "bias" if source.endswith("bias") else "weight"
@@ -196,10 +285,11 @@ def converted(model, family):
                 halves = (values[:, ::2], values[:, 1::2]) if family == "gpt-oss" else np.split(values, 2, 1)
                 yield from zip([f"{layer}ffn_{kind}_exps.{suffix}" for kind in ("gate", "up")], halves, strict=True)
             continue
-        if family in ("llama", "mistral3") and ("q_proj" in source or "k_proj" in source):
+        if family in INTERLEAVED and ("q_proj" in source or "k_proj" in source):
             values = values.reshape(-1, 2, 16, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        if "linear_attn" in source and "norm" not in source:
-            values = tiled(source, -np.exp(values) if "A_log" in source else values.squeeze())
+        if ("linear_attn" in source and "norm" not in source) or "conv.conv" in source:
+            values = -np.exp(values) if "A_log" in source else values.squeeze()
+            values = tiled(source, values) if "qwen35" in family else values
         elif "norm" in source and "linear_attn" not in source and family in PLUS_ONE:
             values = values + 1
         own = [layer + name for ending, name in OWN_NAMES.items() if source.endswith(ending)]
@@ -216,7 +306,7 @@ def converted(model, family):
 
 def write(path, case, model, quant=gguf.GGMLQuantizationType.F32):
     family, _, _, keys = CASES[case]
-    writer, config = gguf.GGUFWriter(path, family), model.config
+    writer, config = gguf.GGUFWriter(path, family), model.config.get_text_config()
     sizes = {
         "block_count": config.num_hidden_layers, "context_length": 1024, "embedding_length": 64,
         "feed_forward_length": 96, "attention.head_count": 4, "attention.head_count_kv": 2, "attention.key_length": 32,
@@ -235,7 +325,7 @@ def write(path, case, model, quant=gguf.GGMLQuantizationType.F32):
     writer.add_eos_token_id(1)
     writer.add_add_space_prefix(False)
     for name, values in converted(model, family):
-        is_matrix = values.ndim > 1 and not any(word in name for word in ("gate_inp", "conv1d", "bias"))
+        is_matrix = values.ndim > 1 and not any(word in name for word in ("gate_inp", "conv1d", "conv.conv", "bias"))
         kind = quant if is_matrix else gguf.GGMLQuantizationType.F32
         kind = gguf.GGMLQuantizationType.Q8_0 if kind and "token_embd" in name else kind
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values, np.float32), kind), raw_dtype=kind)

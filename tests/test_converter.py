@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import transformers as hf
-from checkpoints import GLOBAL, LOCAL, perturbed
+from checkpoints import GLOBAL, LOCAL, VISION, perturbed
 from support import peer
 from test_parity import stepwise
 
@@ -16,6 +16,7 @@ import workbench as wb
 
 pytestmark = pytest.mark.slow
 VOCAB_SIZE, IDS = 320, random.Random(0).choices(range(320), k=44)
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 5e4}
 # The converter takes only the tokenizers that it knows, so it is given a plain one to write.
 CONVERT = f"""
 import json, sys
@@ -31,7 +32,10 @@ for path in Path(sys.argv[1]).glob("*/config.json"):
     kind = get_model_class(json.loads(path.read_text())["architectures"][0])
     kind.no_mtp, out = True, path.with_name("m.gguf")
     fused = path.parent.name.endswith("1") and "oss" not in path.parent.name  # it cannot fuse gpt-oss's experts
-    model = kind(path.parent, gguf.LlamaFileType.ALL_F32, out, fuse_gate_up_exps=fused, fuse_qkv=fused)
+    known = gguf.MODEL_TENSORS[kind.model_arch]
+    fusions = dict(fuse_gate_up_exps=gguf.MODEL_TENSOR.FFN_GATE_UP_EXP, fuse_qkv=gguf.MODEL_TENSOR.ATTN_QKV)
+    options = {{option: fused and tensor in known for option, tensor in fusions.items()}}
+    model = kind(path.parent, gguf.LlamaFileType.ALL_F32, out, **options)
     type(getattr(model, "impl", model)).set_vocab = set_vocab
     counted = path.with_name("tokenizer.json")  # to find the embedding's spare rows
     counted.write_text(json.dumps({{"model": {{"vocab": [0] * {VOCAB_SIZE}}}, "added_tokens": []}}))
@@ -109,7 +113,95 @@ def phi3(pick, sizes):
     )  # fmt: skip
 
 
-FAMILIES = [gemma4, qwen35, qwen35moe, gpt_oss, mistral3, phi3]
+def routing(pick):
+    groups = pick(1, 3, 4)
+    return {
+        "n_routed_experts": 12, "num_experts_per_tok": pick(2, 3), "n_group": groups, "topk_group": min(groups, 2),
+        "n_shared_experts": pick(1, 2), "moe_intermediate_size": pick(16, 40), "num_hidden_layers": 3,
+        "routed_scaling_factor": pick(1.0, 2.5), "first_k_dense_replace": pick(0, 1, 2), "norm_topk_prob": True,
+    }  # fmt: skip
+
+
+def latent(pick, sizes):
+    mscale = pick(1.0, 0.707)
+    del sizes["head_dim"]
+    return sizes | routing(pick) | {
+        "num_key_value_heads": sizes["num_attention_heads"], "q_lora_rank": pick(None, 24), "kv_lora_rank": pick(16, 40),
+        "qk_nope_head_dim": pick(8, 24), "qk_rope_head_dim": pick(4, 16), "v_head_dim": pick(8, 24, 48),
+        "rope_parameters": pick(yarn(pick), *[yarn(pick, mscale=mscale, mscale_all_dim=mscale)] * 3, PLAIN_ROPE.copy()),
+    }  # fmt: skip
+
+
+def deepseek_v2(pick, sizes):
+    return hf.DeepseekV2Config(**latent(pick, sizes) | {"topk_method": "group_limited_greedy", "norm_topk_prob": False})
+
+
+def deepseek_v3(pick, sizes):
+    return hf.DeepseekV3Config(**latent(pick, sizes), scoring_func="sigmoid")
+
+
+def glm4_moe_lite(pick, sizes):
+    return hf.Glm4MoeLiteConfig(**latent(pick, sizes) | {"first_k_dense_replace": 1}, scoring_func="sigmoid")
+
+
+def glm4moe(pick, sizes):
+    more = {"use_qk_norm": pick(False, True), "attention_bias": pick(False, True), "norm_topk_prob": pick(False, True)}
+    return hf.Glm4MoeConfig(**sizes | routing(pick) | more)
+
+
+def qwen3next(pick, sizes):
+    return qwen35(
+        pick, sizes, hf.Qwen3NextConfig, num_experts=pick(4, 9), num_experts_per_tok=pick(1, 3),
+        moe_intermediate_size=pick(16, 40), shared_expert_intermediate_size=pick(16, 48),
+    )  # fmt: skip
+
+
+def qwen3vl(pick, sizes, kind=hf.Qwen3VLConfig, **more):
+    rope = PLAIN_ROPE | {"mrope_section": [sizes["head_dim"] // 2 - 2, 1, 1], "mrope_interleaved": True}
+    text = sizes | more | {"rope_parameters": rope}
+    return kind(text_config=text, vision_config=VISION, tie_word_embeddings=sizes["tie_word_embeddings"])
+
+
+def qwen3vlmoe(pick, sizes):
+    experts = {"num_experts": pick(4, 9), "num_experts_per_tok": pick(1, 3), "moe_intermediate_size": pick(16, 40)}
+    return qwen3vl(pick, sizes, hf.Qwen3VLMoeConfig, **experts)
+
+
+def minimax_m2(pick, sizes):
+    turning = sizes["head_dim"] // pick(1, 2)
+    return hf.MiniMaxM2Config(
+        **sizes,
+        num_local_experts=pick(4, 9),
+        num_experts_per_tok=pick(1, 3),
+        rotary_dim=turning,
+        scoring_func="sigmoid",
+    )
+
+
+def smollm3(pick, sizes):
+    return hf.SmolLM3Config(**sizes | {"num_hidden_layers": 5}, no_rope_layers=[pick(0, 1), 1, pick(0, 1), 0, 1])
+
+
+def granite(pick, sizes):
+    sizes["hidden_size"] = sizes["num_attention_heads"] * sizes.pop("head_dim")
+    return hf.GraniteConfig(
+        **sizes, embedding_multiplier=pick(1.0, 12.0), residual_multiplier=pick(0.22, 0.5),
+        attention_multiplier=pick(0.05, 0.3), logits_scaling=pick(1.0, 8.0), attention_bias=pick(False, True),
+    )  # fmt: skip
+
+
+def lfm2(pick, sizes):
+    sizes["hidden_size"], eps = sizes["num_attention_heads"] * sizes.pop("head_dim"), sizes.pop("rms_norm_eps")
+    return hf.Lfm2Config(
+        **sizes | {"num_hidden_layers": 4}, full_attn_idxs=pick([2], [0, 3], [1, 2]), conv_L_cache=pick(2, 3, 4),
+        norm_eps=eps, block_multiple_of=8, block_auto_adjust_ff_dim=pick(False, True),
+    )  # fmt: skip
+
+
+FAMILIES = [
+    gemma4, qwen35, qwen35moe, gpt_oss, mistral3, phi3, deepseek_v2, deepseek_v3, glm4_moe_lite, glm4moe, qwen3next,
+    qwen3vl, qwen3vlmoe, minimax_m2, smollm3, granite, lfm2,
+]  # fmt: skip
 DRAWS = [(family, seed) for family in FAMILIES for seed in range(int(os.environ.get("WORKBENCH_SHAPES", 3)))]
 
 
@@ -130,7 +222,10 @@ def checkpoint(family, seed):
 def converted(tmp_path_factory):
     source, folder = peer("src/*/vendor/llama.cpp"), tmp_path_factory.mktemp("converted")
     for family, seed in DRAWS:
-        checkpoint(family, seed).save_pretrained(folder / f"{family.__name__}-{seed}")
+        model = checkpoint(family, seed)
+        for weight in model.parameters() if family is qwen3vlmoe else ():
+            weight.data = weight.mT.contiguous() if weight.ndim == 3 else weight  # as the published experts are
+        model.save_pretrained(folder / f"{family.__name__}-{seed}")
     environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{source / 'gguf-py'}"}
     done = subprocess.run([sys.executable, "-c", CONVERT, folder], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -145,6 +240,7 @@ def test_logits_taps_and_weights_match_the_checkpoint(converted, family, seed):
         model = wb.load(folder / "m.gguf", backend)
         assert (model.logits(IDS) - expected).abs().max() < 1e-3
         assert (stepwise(model, IDS, 1) - expected).abs().max() < 1e-3
+        assert (model.run([[IDS[:17], IDS[17:19], IDS[19:]]], stepwise=True)[:] - expected).abs().max() < 1e-3
     comparison = wb.compare(folder, folder / "m.gguf", IDS)
     assert comparison.ok, comparison
     assert [each for each in wb.doctor(model, probe=False).findings if each.severity == "error"] == []

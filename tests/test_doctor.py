@@ -146,9 +146,9 @@ def test_a_diagnosis_without_a_run_is_no_pass(tmp_path):
 
 
 def test_an_architecture_that_cannot_be_run_is_undecided_and_the_ways_to_run_it_are_named(tmp_path):
-    keys = {key.replace("gemma2.", "granite."): value for key, value in open_gguf("specimen:gemma2").encoded.items()}
+    keys = {key.replace("gemma2.", "olmo2."): value for key, value in open_gguf("specimen:gemma2").encoded.items()}
     shifted = dict.fromkeys(norm_names(), lambda w: w + 1)
-    done = run("doctor", edited(tmp_path / "m.gguf", keys=keys | {"general.architecture": "granite"}, tensors=shifted))
+    done = run("doctor", edited(tmp_path / "m.gguf", keys=keys | {"general.architecture": "olmo2"}, tensors=shifted))
     assert done.returncode == 1 and done.stdout.startswith("Undecided") and "No damage" not in done.stdout
     assert "--llama-cpp DIR" in done.stdout and "check CHECKPOINT" in done.stdout
 

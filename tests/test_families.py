@@ -20,6 +20,7 @@ PROSE = 4  # a string of so many words is a message, and no test of a name
 KNOWING = ("workbench/files/families.py", "workbench/files/publishers.py")
 # These name tokenizers, published scores, a built-in file and a kind of RoPE, which only share architectures' names.
 NAMESAKES = ("PRE_TOKENIZERS", "TOKENIZER_MODELS", "PUBLISHED", "DEFAULT_SOURCE", "ROPE_TENSORS")
+NAMESAKES += ("DEEPSEEK_", "FORMATS", "LEGACY_FORMAT")  # pre-tokenizers' patterns, and llama-server's reasoning formats
 
 
 def names_in(source):

@@ -16,7 +16,7 @@ from workbench.files.conventions import NIBBLES
 from workbench.kernels.quantized import Quant
 
 IDS = np.random.default_rng(0).integers(4096, size=48).tolist()
-NEWER = ["mistral3", "phi3", "gpt-oss", "gemma4", "gemma4-experts", "qwen35moe"]
+NEWER = ["mistral3", "phi3", "gpt-oss", "gemma4", "gemma4-experts", "qwen35moe", "deepseek-v3", "smollm3", "lfm2"]
 
 
 @pytest.fixture(scope="module")

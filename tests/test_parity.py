@@ -21,8 +21,12 @@ SHARED_CASES = [
 ]  # fmt: skip
 
 
-# Taps that a checkpoint does not have: ffn_act where it has only experts, and k and v in a layer that shares them.
-LACKING = {"qwen3moe": 2, "qwen35moe": 3, "gpt-oss": 3, "gemma4": 4}
+# Taps that a checkpoint does not have: ffn_act where it has only experts, k and v in a layer that shares them, and q, k
+# and v in a convolution.
+LACKING = {
+    "qwen3moe": 2, "qwen35moe": 3, "gpt-oss": 3, "gemma4": 4, "qwen3next": 3, "deepseek-v2": 2, "deepseek-v3": 2,
+    "glm4moe": 2, "minimax-m2": 2, "qwen3vlmoe": 2, "lfm2": 6,
+}  # fmt: skip
 
 
 def stepwise(model, ids, prefilled):
@@ -54,7 +58,7 @@ def test_logits_match_transformers(case, backend):
 def test_every_tap_matches_transformers(case):
     name, source, path = case
     comparison = wb.compare(source, path, IDS)
-    layers = source.config.num_hidden_layers
+    layers = source.config.get_text_config().num_hidden_layers
     assert comparison.ok, comparison
     assert len(comparison.taps) == 3 + 10 * layers - LACKING.get(name, 0)
     assert comparison.table["error"].max() < 1e-3
@@ -92,8 +96,12 @@ def test_longrope_changes_its_factors_with_the_length(tmp_path, length):
 
 
 @pytest.mark.parametrize(
-    ("name", "quant"), [("qwen3moe", Quant.Q4_0), ("gemma4-experts", Quant.Q8_0), ("gpt-oss", Quant.MXFP4)]
-)
+    ("name", "quant"),
+    [
+        ("qwen3moe", Quant.Q4_0), ("gemma4-experts", Quant.Q8_0), ("gpt-oss", Quant.MXFP4), ("deepseek-v3", Quant.Q5_0),
+        ("qwen3next", Quant.Q4_0),
+    ],
+)  # fmt: skip
 def test_quantized_experts(tmp_path, name, quant):
     path = checkpoints.write(tmp_path / "m.gguf", name, checkpoints.random_model(name), quant)
     model = wb.load(path, "cpu")

@@ -31,7 +31,13 @@ def test_files_from_llama_cpps_converter(shared, name):
     assert_parity(shared / f"cases/parity/{name}.gguf", ids, logits, prefilled)
 
 
-@pytest.mark.parametrize("case", ["gemma4", "gemma4-experts", "gpt-oss", "mistral3", "phi3", "qwen35moe"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "gemma4", "gemma4-experts", "gpt-oss", "mistral3", "phi3", "qwen35moe", "deepseek-v2", "deepseek-v3", "glm4moe",
+        "granite", "lfm2", "minimax-m2", "qwen3next", "qwen3vl", "qwen3vlmoe", "smollm3",
+    ],
+)  # fmt: skip
 def test_other_shapes(tmp_path, case):
     pytest.importorskip("transformers", "5", reason="needs the compare extra")
     import checkpoints

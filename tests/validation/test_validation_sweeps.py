@@ -52,8 +52,8 @@ def test_each_file_is_loaded_once_and_a_bad_one_is_a_row(cut_off, monkeypatch):
 def test_a_file_that_the_doctor_cannot_run_is_neither_passed_nor_accused(gemma2, tmp_path):
     own = {key: value for key, value in gemma2.file.metadata.items() if key.startswith("gemma2.")}
     keys = dict.fromkeys([*own, "tokenizer.chat_template"])
-    keys |= {key.replace("gemma2", "granite"): value for key, value in own.items()}
-    unknown = edited(tmp_path / "m.gguf", keys=keys | {"general.architecture": "granite"})
+    keys |= {key.replace("gemma2", "olmo2"): value for key, value in own.items()}
+    unknown = edited(tmp_path / "m.gguf", keys=keys | {"general.architecture": "olmo2"})
     swept = wb.sweep([unknown, "specimen:gemma2"], jobs="doctor")
     assert swept.undecided and "damage" not in swept.summary and list(swept.table.undecided) == [True, False]
 

@@ -25,7 +25,7 @@ def check_fits(tokens: int, config: Config) -> None:
 
 class RecurrentState(NamedTuple):
     history: Tensor  # [taps - 1, features]: the last inputs of the convolution
-    memory: Tensor  # [value heads, key_dim, value_dim]
+    memory: Tensor  # [value heads, key_dim, value_dim]; empty where the layer is only a convolution
 
 
 class Snapshot(NamedTuple):
@@ -42,10 +42,7 @@ class Cache:
         self.length = self.capacity = self.prompt_length = 0
         self.kv: dict[int, KVCache] = {}
         self.states = {
-            layer: RecurrentState(
-                torch.zeros(spec.conv_taps - 1, sum(spec.sizes), device=backend.device),
-                torch.zeros(spec.num_value_heads, spec.key_dim, spec.value_dim, device=backend.device),
-            )
+            layer: RecurrentState(*(torch.zeros(shape, device=backend.device) for shape in spec.state_shapes))
             for layer, spec in config.recurrences.items()
         }
 
@@ -100,7 +97,7 @@ class Cache:
             old = self.kv.get(layer)
             if spec.kv_layer is not None or (old and old.keys.shape[1] == slots):
                 continue
-            new = self.kv[layer] = self.backend.new_cache(spec.num_kv_heads, slots, spec.head_dim, exact=self.exact)
+            new = self.kv[layer] = self.backend.new_cache(spec.num_kv_heads, slots, spec.cached_dim, exact=self.exact)
             if old:  # it has not wrapped yet, so each position keeps its slot
                 new.keys[:, : old.keys.shape[1]], new.values[:, : old.keys.shape[1]] = old.keys, old.values
         self.capacity = capacity

@@ -31,7 +31,7 @@ class Decoder:
             Layer(index, config.in_layer(index), replace(weights, prefix=f"blk.{index}."), self.ropes)
             for index in range(config.num_layers)
         ]
-        self.output_norm, self.output = weights.floats("output_norm.weight"), weights.linear("output")
+        self.output_norm, self.output = weights.floats(f"{config.family.output_norm}.weight"), weights.linear("output")
 
         shared = [index for index, spec in config.attention.items() if spec.kv_layer is not None]
         self.last_to_cache = [layer for layer in self.layers if layer.index not in shared][-1]
@@ -64,17 +64,18 @@ class Decoder:
 
         x = tap("", "embed", ops.embed(self.embedding, ids) * self.config.embedding_scale)
         per_layer = self.per_layer_embedding(ids, x) if self.per_layer_embedding else None
-        normed = ops.rms_norm(x, *norms[0])
-        for layer, next_norm in zip(self.layers, norms[1:], strict=True):
+        first, x = (tap.start.layer, tap.start.inputs[step.positions]) if tap.start else (0, x)
+        normed = ops.rms_norm(x, *norms[first])
+        for layer, next_norm in zip(self.layers[first:], norms[first + 1 :], strict=True):
             mixed = tap(layer.name, "attn_out", layer.mixer(tap(layer.name, "attn_norm", normed), step))
-            x, normed = ops.add_norm(x, mixed, layer.post_attention_norm, layer.ffn_norm, layer.eps)
+            x, normed = ops.add_norm(x, layer.scaled(mixed), layer.post_attention_norm, layer.ffn_norm, layer.eps)
 
             if last_only and layer is self.last_to_cache:  # the other tokens have left all that they will leave
                 step, rows = step.last_rows()
                 x, normed, per_layer = x[rows], normed[rows], None if per_layer is None else per_layer[:, rows]
 
             fed = tap(layer.name, "ffn_out", layer.feed_forward(tap(layer.name, "ffn_norm", normed), x, tap))
-            x, normed = ops.add_norm(x, fed, layer.post_ffw_norm, *next_norm)
+            x, normed = ops.add_norm(x, layer.scaled(fed), layer.post_ffw_norm, *next_norm)
 
             if per_layer is not None and (branch := layer.per_layer_input):
                 x, normed = ops.add_norm(x, branch(x, per_layer[layer.index]), branch.post_norm, *next_norm)
@@ -86,6 +87,8 @@ class Decoder:
     def logits(self, states: Tensor) -> Tensor:
         with self.ops.own_threads():
             (logits,) = self.output(states.contiguous())
+            if self.config.logit_scale != 1:
+                logits.div_(self.config.logit_scale)
             if cap := self.config.final_softcap:
                 logits.div_(cap).tanh_().mul_(cap)
         return self.taps("", "logits", logits)

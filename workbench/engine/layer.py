@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from workbench.engine.mixers import Attention, DeltaNet
+from workbench.engine.mixers import mixer_of
 from workbench.engine.step import RotaryEmbedding
 from workbench.engine.taps import Taps
 from workbench.engine.weights import Linear, Weights
 from workbench.files.families import Has
-from workbench.files.specs import AttentionSpec, Config, ExpertsSpec, LayerSpec, Rope
+from workbench.files.specs import Config, ExpertsSpec, LayerSpec, Rope
+from workbench.files.tensors import CHOICE_BIAS
 from workbench.kernels.reference import BATCH, Activation
 
 LEAST_TOTAL = 2**-14  # of the chosen experts' weights, as in llama.cpp
@@ -41,12 +42,13 @@ class Mixture:
     def __init__(self, spec: ExpertsSpec, weights: Weights, activation: Activation) -> None:
         self.spec, self.weights, self.activation = spec, weights, activation
         self.router, self.router_bias = weights.floats("ffn_gate_inp.weight"), weights.optional("ffn_gate_inp.bias")
+        self.choice_bias = weights.optional(CHOICE_BIAS)
         self.experts: dict[int, MLP] = {}
         gate_up, down = weights.chooser("ffn_gate_exps", "ffn_up_exps"), weights.chooser("ffn_down_exps")
         self.choosers = (gate_up, down) if gate_up and down else None
         if spec.shared_size:
             self.shared = MLP.of(weights, "_shexp", activation)
-            self.shared_gate = weights.floats("ffn_gate_inp_shexp.weight")
+            self.shared_gate = weights.optional("ffn_gate_inp_shexp.weight")
 
     def expert(self, index: int) -> MLP:
         """An expert is packed when it is first chosen."""
@@ -57,10 +59,23 @@ class Mixture:
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the weights of each token's experts, and which they are: both [tokens, used]."""
-        probs, chosen = torch.nn.functional.linear(x, self.router, self.router_bias).softmax(-1).topk(self.spec.used)
-        if self.spec.renormalize:
+        spec, logits = self.spec, torch.nn.functional.linear(x, self.router, self.router_bias)
+        scores = logits.sigmoid() if spec.sigmoid else logits.softmax(-1)
+        merits = scores if self.choice_bias is None else scores + self.choice_bias
+        chosen = self.in_best_groups(merits).topk(spec.used).indices
+        probs = (merits if spec.weighs_bias else scores).gather(1, chosen)
+        if spec.renormalize:
             probs = probs / probs.sum(-1, keepdim=True).clamp(min=LEAST_TOTAL)
-        return probs, chosen
+        return probs if spec.scale == 1 else probs * spec.scale, chosen
+
+    def in_best_groups(self, merits: Tensor) -> Tensor:
+        """Returns -inf outside them. A group is as good as its best expert, or with a bias as its best two."""
+        if self.spec.groups_used == self.spec.groups:
+            return merits
+        groups = merits.view(len(merits), self.spec.groups, -1)
+        best = groups.topk(min(groups.shape[2], 1 if self.choice_bias is None else 2)).values.sum(2)
+        barred = torch.full_like(best, -torch.inf).scatter(1, best.topk(self.spec.groups_used).indices, 0.0)
+        return (groups + barred[..., None]).flatten(1)
 
     def mix(self, x: Tensor, probs: Tensor, chosen: Tensor, tap: Taps) -> Tensor:
         """Returns the weighted sum of each token's experts."""
@@ -87,7 +102,8 @@ class Mixture:
     def __call__(self, x: Tensor, residual: Tensor, tap: Taps) -> Tensor:
         out = self.mix(x, *self.route(x), tap)
         if self.spec.shared_size:
-            out += (x @ self.shared_gate).sigmoid()[:, None] * self.shared(x, residual, NO_TAPS)
+            shared = self.shared(x, residual, NO_TAPS)
+            out += shared if self.shared_gate is None else (x @ self.shared_gate).sigmoid()[:, None] * shared
         return out
 
 
@@ -153,11 +169,7 @@ class Layer:
     def __init__(self, index: int, config: Config, weights: Weights, ropes: Mapping[Rope, RotaryEmbedding]) -> None:
         spec, family = config.layer_specs[index], config.family
         self.index, self.name, self.eps = index, weights.prefix, config.norm_eps
-        self.mixer: Attention | DeltaNet
-        if isinstance(spec.mixer, AttentionSpec):
-            self.mixer = Attention(index, spec.mixer, ropes[spec.mixer.rope], weights, config.norm_eps)
-        else:
-            self.mixer = DeltaNet(index, spec.mixer, weights, config.norm_eps)
+        self.mixer = mixer_of(index, spec.mixer, ropes, weights, config.norm_eps)
         self.feed_forward = feed_forward(spec, weights, config)
         self.per_layer_input = PerLayerInput(weights, config) if config.per_layer_size else None
         self.attn_norm, self.ffn_norm = weights.floats("attn_norm.weight"), weights.floats(f"{family.ffn_norm}.weight")
@@ -165,3 +177,7 @@ class Layer:
         self.post_attention_norm = weights.optional("post_attention_norm.weight") if post_norms else None
         self.post_ffw_norm = weights.optional("post_ffw_norm.weight")
         self.output_scale = weights.optional("layer_output_scale.weight")
+        self.residual_scale = config.residual_scale
+
+    def scaled(self, branch: Tensor) -> Tensor:
+        return branch if self.residual_scale == 1 else branch * self.residual_scale

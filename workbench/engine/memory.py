@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from workbench.errors import WorkbenchError
-from workbench.files.specs import AttentionSpec, Config
+from workbench.files.specs import AttentionSpec, Config, DeltaNetSpec
 
 USABLE = 0.8  # of the available memory; the rest is for a forward pass's own arrays
 MEMBERSHIP, MOUNTS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -60,9 +60,9 @@ def activation_bytes(config: Config) -> int:
     for spec in config.layer_specs:
         features += 5 * config.hidden_size + spec.intermediate_size
         if isinstance(mixer := spec.mixer, AttentionSpec):
-            features += 2 * (mixer.num_heads + mixer.num_kv_heads) * mixer.head_dim
+            features += 2 * (mixer.num_heads + mixer.num_kv_heads) * mixer.cached_dim
         else:
-            features += sum(mixer.sizes) + mixer.sizes[2]
+            features += sum(mixer.sizes) + mixer.sizes[2] if isinstance(mixer, DeltaNetSpec) else mixer.size
         if spec.experts:
             features += spec.experts.used * spec.experts.intermediate_size
     return 4 * features

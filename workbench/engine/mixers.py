@@ -1,38 +1,48 @@
-"""What mixes the tokens: attention to earlier keys and values, or a gated delta-net's state of a fixed size."""
+"""What mixes the tokens: attention to earlier keys and values, or a recurrence with a state of a fixed size."""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from workbench.engine.cache import CHUNK
 from workbench.engine.step import RotaryEmbedding, Step
 from workbench.engine.taps import QUERIES, RESULTS
 from workbench.engine.weights import Weights
-from workbench.files.specs import AttentionSpec, DeltaNetSpec
+from workbench.files.specs import AttentionSpec, DeltaNetSpec, LatentSpec, MixerSpec, Rope
 from workbench.kernels.reference import KV, CosSin, Decay, Scoring
 
 L2_EPS = 1e-6
+LATENT_EPS = 1e-6  # of the latent vectors' norms, whatever the config says, as in DeepSeek's code and transformers
 
 
 class Attention:
+    fuses_rope = True  # `attend` can rotate as it writes the cache
+
     def __init__(self, layer: int, spec: AttentionSpec, rope: RotaryEmbedding, weights: Weights, eps: float) -> None:
         self.spec, self.rope, self.eps, self.ops, self.name = spec, rope, eps, weights.ops, weights.prefix
         self.kv_layer = layer if spec.kv_layer is None else spec.kv_layer
-        projections = "q" if spec.kv_layer is not None else "qk" if spec.k_as_v else "qkv"
-        self.qkv = weights.linear(*(f"attn_{letter}" for letter in projections))
+        self.qkv = weights.linear(*self.projections())
         self.q_norm, self.k_norm = weights.optional("attn_q_norm.weight"), weights.optional("attn_k_norm.weight")
         self.v_norm = torch.ones(spec.head_dim, device=self.ops.device) if spec.v_norm else None
         sinks = weights.optional("attn_sinks.weight")
-        self.scoring = Scoring(spec.head_dim, spec.scale, spec.softcap, spec.window, sinks)
+        self.scoring = Scoring(spec.cached_dim, spec.scale, spec.softcap, spec.window, sinks)
         self.output = weights.linear("attn_output")
+
+    def projections(self) -> list[str]:
+        """Returns the matrices that take the layer's input."""
+        letters = "q" if self.spec.kv_layer is not None else "qk" if self.spec.k_as_v else "qkv"
+        return [f"attn_{letter}" for letter in letters]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         tap, name = step.tap, self.name
         q, gate, kv = self.project(x)
         cos_sin: CosSin | None = step.cos_sin[self.rope]
-        if tap and cos_sin:  # untapped, `attend` rotates as it writes the cache
-            q = tap(name, QUERIES, tap(name, "q", self.ops.rotate(q, cos_sin, self.spec.head_dim)))
+        if cos_sin and (tap or not self.fuses_rope):
+            q = tap(name, QUERIES, tap(name, "q", self.rotate(q, cos_sin)))
             if kv:
-                kv = tap(name, "k", self.ops.rotate(kv[0], cos_sin, self.spec.head_dim)), tap(name, "v", kv[1])
+                kv = tap(name, "k", self.rotate(kv[0], cos_sin)), tap(name, "v", kv[1])
             cos_sin = None
         if (temperature := step.temperatures[self.rope]) is not None:
             q = q * temperature
@@ -56,6 +66,9 @@ class Attention:
     def norm(self, heads: Tensor, weight: Tensor | None) -> Tensor:
         return heads if weight is None else self.ops.rms_norm(heads, weight, self.eps)
 
+    def rotate(self, x: Tensor, cos_sin: CosSin) -> Tensor:
+        return self.ops.rotate(x, cos_sin, self.spec.head_dim)
+
     def attend(self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, step: Step) -> Tensor:
         """Returns the heads, with each sequence's rows attending to its own cache."""
         if not self.spec.causal:
@@ -69,8 +82,7 @@ class Attention:
     def attend_both_ways(self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, step: Step) -> Tensor:
         """The kernels are causal, so this fills the cache and then asks each query from the last position."""
         if cos_sin:
-            q = self.ops.rotate(q, cos_sin, self.spec.head_dim)
-            kv = kv and (self.ops.rotate(kv[0], cos_sin, self.spec.head_dim), kv[1])
+            q, kv = self.rotate(q, cos_sin), kv and (self.rotate(kv[0], cos_sin), kv[1])
         heads = []
         for cache, rows, start in step.runs:
             own, queries = cache.kv[self.kv_layer], q[rows]
@@ -80,6 +92,60 @@ class Attention:
             last = start + len(queries) - 1
             heads += [self.ops.attend(query, None, None, own, last, self.scoring) for query in queries.split(1)]
         return torch.cat(heads)
+
+
+class LatentAttention(Attention):
+    """It expands every head's keys and values and caches those, so that it attends as any other layer does."""
+
+    fuses_rope = False  # the kernels turn the start of a head
+
+    def __init__(
+        self, layer: int, spec: AttentionSpec, latent: LatentSpec, rope: RotaryEmbedding, weights: Weights, eps: float
+    ) -> None:
+        self.latent = latent
+        super().__init__(layer, spec, rope, weights, eps)
+        if latent.query_rank:
+            self.query_norm, self.to_queries = weights.floats("attn_q_a_norm.weight"), weights.linear("attn_q_b")
+        self.latent_norm = weights.floats("attn_kv_a_norm.weight")
+        if latent.split:
+            keys, values = (weights.tensors[f"{self.name}attn_{letter}_b.weight"] for letter in "kv")
+            self.to_kv = self.ops.matrix(keys.transposed.stacked), self.ops.matrix(values.stacked)
+        else:
+            self.to_both = weights.linear("attn_kv_b")
+
+    def projections(self) -> list[str]:
+        return ["attn_q_a" if self.latent.query_rank else "attn_q", "attn_kv_a_mqa"]
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor | None, KV | None]:
+        q, compressed = self.qkv(x)
+        if self.latent.query_rank:
+            (q,) = self.to_queries(self.ops.rms_norm(q, self.query_norm, LATENT_EPS))
+        vector, ending = compressed[:, : self.latent.rank].contiguous(), compressed[:, None, self.latent.rank :]
+        k, v = self.expand(self.ops.rms_norm(vector, self.latent_norm, LATENT_EPS))
+        k = torch.cat([k, ending.expand(-1, self.spec.num_heads, -1)], 2)
+        return q, None, (k.flatten(1), v.contiguous().flatten(1))
+
+    def expand(self, vector: Tensor) -> list[Tensor]:
+        """Returns the keys without their ends, and the values, as [tokens, heads, features]."""
+        if self.latent.split:
+            return [self.by_head(each) for each in self.ops.linear(vector, *self.to_kv)]
+        return list(self.by_head(self.to_both(vector)[0]).tensor_split([-self.latent.value_dim], 2))
+
+    def by_head(self, x: Tensor) -> Tensor:
+        return x.view(len(x), self.spec.num_heads, -1)
+
+    def rotate(self, x: Tensor, cos_sin: CosSin) -> Tensor:
+        end_first = self.by_head(x).roll(self.latent.rope_dim, 2).flatten(1)
+        return self.by_head(super().rotate(end_first, cos_sin)).roll(-self.latent.rope_dim, 2).flatten(1)
+
+    def resized(self, x: Tensor, size: int) -> Tensor:
+        """Returns each head cut to that size, or padded to it with zeros."""
+        heads = self.by_head(x)
+        return pad(heads, (0, size - heads.shape[2])).flatten(1)
+
+    def attend(self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, step: Step) -> Tensor:
+        q, k, v = (self.resized(x, self.spec.cached_dim) for x in (q, *(kv or ())))
+        return self.resized(super().attend(q, (k, v), cos_sin, step), self.latent.value_dim)
 
 
 def joined(parts: list[Tensor]) -> Tensor:
@@ -118,3 +184,32 @@ class DeltaNet:
         """Returns each key head once for every value head of its group."""
         group = self.spec.num_value_heads // self.spec.num_key_heads
         return heads.view(len(heads), -1, self.spec.key_dim).repeat_interleave(group, 1).flatten(1)
+
+
+class ShortConv:
+    """out(c * conv(b * x)), where one projection gives b, c and x."""
+
+    def __init__(self, layer: int, weights: Weights) -> None:
+        self.layer, self.ops, self.name = layer, weights.ops, weights.prefix
+        self.input, self.output = weights.linear("shortconv.in_proj"), weights.linear("shortconv.out_proj")
+        self.conv = weights.floats("shortconv.conv.weight").T.contiguous()
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        before, after, values = self.input(x)[0].chunk(3, 1)
+        gated = before * values
+        runs = [(rows, cache.states[self.layer]) for cache, rows, _ in step.runs]
+        mixed = joined([self.ops.convolve(gated[rows], self.conv, state.history) for rows, state in runs])
+        return self.output(step.tap(self.name, "attn_heads", after * mixed))[0]
+
+
+def mixer_of(
+    layer: int, spec: MixerSpec, ropes: Mapping[Rope, RotaryEmbedding], weights: Weights, eps: float
+) -> Attention | DeltaNet | ShortConv:
+    match spec:
+        case AttentionSpec(latent=LatentSpec() as latent):
+            return LatentAttention(layer, spec, latent, ropes[spec.rope], weights, eps)
+        case AttentionSpec():
+            return Attention(layer, spec, ropes[spec.rope], weights, eps)
+        case DeltaNetSpec():
+            return DeltaNet(layer, spec, weights, eps)
+    return ShortConv(layer, weights)

@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -41,15 +41,24 @@ class ReachedError(Exception):
     """Ends a forward pass at a tap, whose values it holds."""
 
 
+class Start(NamedTuple):
+    """Where a pass begins, if not at the embedding."""
+
+    layer: int
+    inputs: Tensor  # of that layer, by position
+
+
 class Taps:
     """Applies hooks, records so many `tokens`, and ends a pass at `until`. With nothing to do, it is false."""
 
-    def __init__(self, hooks: Iterable[tuple[str, Hook]] = (), *, tokens: int = 0, until: str = "") -> None:
+    def __init__(
+        self, hooks: Iterable[tuple[str, Hook]] = (), *, tokens: int = 0, until: str = "", start: Start | None = None
+    ) -> None:
         self.hooks: dict[str, list[Hook]] = {}
         for name, hook in hooks:
             self.hooks.setdefault(name, []).append(hook)
-        self.tokens, self.until = tokens, until
-        self.records: dict[str, Tensor] = {}
+        self.tokens, self.until, self.start = tokens, until, start
+        self.records: MutableMapping[str, Tensor] = {}
         self.filled = Counter[str]()
 
     def __bool__(self) -> bool:

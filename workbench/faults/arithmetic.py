@@ -33,6 +33,10 @@ def in_some_layer(test: Callable[[AttentionSpec], object]) -> Callable[[Parts], 
     return lambda parts: any(map(test, parts.config.attention.values()))
 
 
+PARTIAL_ROPE = in_some_layer(lambda spec: 0 < 2 * spec.rope.pairs < spec.head_dim)
+RECURRENT = reading(key.ATTENTION_INTERVAL) + reading(key.CONV_TAPS)
+PLAIN_QKV = architectures_where(lambda family: not family.reads(key.KV_RANK))
+
 # fmt: off
 ARITHMETIC = (
     Fault(
@@ -51,7 +55,7 @@ ARITHMETIC = (
     ),
     Fault(
         "output_norm_minus_one", "Subtracts 1 from the final norm's weights alone.",
-        lambda parts: parts.map_values("output_norm.weight", lambda weight: weight - 1),
+        lambda parts: parts.map_values(f"{parts.config.family.output_norm}.weight", lambda weight: weight - 1),
         symptom="Coherent text, with a far higher perplexity.",
         fix="Treat output_norm as every other norm: multiply by its weights as stored.",
         first_visible_at="output_norm", report=GITHUB + "kekzl/imp/issues/1289",
@@ -90,7 +94,8 @@ ARITHMETIC = (
         lambda parts, factor: parts.map_mixers(AttentionSpec, lambda spec: replace(spec, scale=spec.scale * factor)),
         default=mistakes.other_attention_scale, values=(0.1, 0.25, 0.5, 0.7, 0.87, 1.15, 1.4, 2, 4, 10),
         symptom="Fluent text that scores slightly worse.",
-        fix="Use 1/sqrt(head size); for Gemma 2 and 3 at 27B, 1/sqrt(hidden size / heads); for Gemma 4, 1.",
+        fix="Use 1/sqrt(head size); for Gemma 2 and 3 at 27B, 1/sqrt(hidden size / heads); for Gemma 4, 1. "
+        "Granite has attention.scale, and DeepSeek multiplies by YaRN's mscale squared.",
         first_visible_at="attn_heads", shown_by=LOGPROBS, report=LLAMA_CPP + "8444",
     ),
     Fault(
@@ -124,8 +129,8 @@ ARITHMETIC = (
         lambda parts: parts.with_ropes(interleaved=not parts.config.rope.interleaved),
         variants={"checkpoint": mistakes.rows_as_in_checkpoint},
         symptom="Right at the first position, and nonsense after it.",
-        fix="A Llama or Mistral GGUF pairs features (2j, 2j + 1). Their checkpoints, and the other GGUFs, pair "
-        "(j, j + rotated size / 2), which is is_neox_style=True in vLLM.",
+        fix="A GGUF of Llama, Mistral, SmolLM3 or Granite pairs features (2j, 2j + 1), as DeepSeek does everywhere. "
+        "Their checkpoints, and the other GGUFs, pair (j, j + rotated size / 2), which is is_neox_style=True in vLLM.",
         first_visible_at="q", report=LLAMA_CPP + "22611",
     ),
     Fault(
@@ -178,6 +183,7 @@ ARITHMETIC = (
     Fault(
         "qk_norm_skipped", "Leaves out the norms on queries and keys.",
         lambda parts: parts.without("*.attn_[qk]_norm.weight"),
+        needs=("norms on queries and keys", in_some_layer(lambda spec: spec.qk_norm)),
         symptom="Junk.",
         fix="Apply attn_q_norm and attn_k_norm to each head, before RoPE.",
         first_visible_at="q", families=having(Has.QK_NORM), report=GITHUB + "paiml/aprender/issues/2085",
@@ -220,7 +226,7 @@ ARITHMETIC = (
     Fault(
         "moe_not_renormalized", "Does not make the chosen experts' weights sum to 1.",
         lambda parts: parts.with_experts(renormalize=False),
-        needs=("experts", lambda parts: parts.config.mixture),
+        needs=("normalized experts", lambda parts: parts.config.mixture and parts.config.mixture.renormalize),
         symptom="Words that are doubled or misspelt.",
         fix="Divide the top-k weights by their sum (norm_topk_prob).",
         first_visible_at="ffn_out", report=TRANSFORMERS + "41151",
@@ -253,10 +259,26 @@ ARITHMETIC = (
     Fault(
         "rope_partial", "Turns the given share of each head; without one, all of it where the file says a part.",
         mistakes.rope_partial, default=lambda parts: 1.0, values=(0.25, 0.5, 0.75),
-        needs=("partial RoPE, or a value after a colon", in_some_layer(lambda s: 2 * s.rope.pairs < s.head_dim)),
+        needs=("partial RoPE, or a value after a colon", PARTIAL_ROPE),
         symptom="Right at the first position, and wrong after it.",
         fix="Turn only the first rope.dimension_count features of each head.",
         first_visible_at="q", report=VLLM + "41185",
+    ),
+    Fault(
+        "rope_partial_frequencies", "Spaces partial RoPE's frequencies as if the whole head turned.",
+        mistakes.frequencies_of_whole_head, variants={"pairs": mistakes.pairs_of_whole_head},
+        needs=("partial RoPE", PARTIAL_ROPE),
+        symptom="Right at the first position, and worse as the text grows.",
+        fix="With n = rope.dimension_count, pair j turns by base ** (-2j / n), and its features lie n / 2 apart.",
+        first_visible_at="q", report=GITHUB + "pie-project/pie/issues/603",
+    ),
+    Fault(
+        "rope_in_every_layer", "Applies RoPE in the layers that are to have none.",
+        lambda parts: parts.with_ropes(pairs=parts.config.rope.pairs),
+        needs=("layers without RoPE", in_some_layer(lambda spec: not spec.rope.pairs)),
+        symptom="Right at the first position, and wrong after it.",
+        fix="Leave Q and K as they are where no_rope_layers has a 0: in SmolLM3, every fourth layer.",
+        first_visible_at="q", families=reading(key.ROPE_PATTERN),
     ),
     Fault(
         "longrope_always_long", "Uses LongRoPE's long factors on a short sequence too.",
@@ -326,17 +348,18 @@ ARITHMETIC = (
         needs=("recurrent layers", lambda parts: parts.config.recurrences),
         symptom="The first request is right, and later ones are not.",
         fix="Zero the delta-net's state and the convolution's history whenever the KV cache is cleared.",
-        first_visible_at="q", families=reading(key.ATTENTION_INTERVAL), report=LLAMA_CPP + "29092",
+        first_visible_at="q", families=RECURRENT, report=LLAMA_CPP + "29092",
     ),
     Fault(
-        "value_heads_grouped", "Pairs a delta-net's heads as a checkpoint orders them, and not as a GGUF does.",
-        lambda parts: parts.map_mixers(DeltaNetSpec, lambda spec: replace(spec, tiled=False)),
+        "value_heads_grouped", "Pairs a delta-net's heads in groups where the file has them tiled, or the reverse.",
+        lambda parts: parts.map_mixers(DeltaNetSpec, lambda spec: replace(spec, tiled=not spec.tiled)),
         needs=(
             "several key heads, each shared by several value heads",
-            lambda parts: any(1 < s.num_key_heads < s.num_value_heads for s in parts.config.recurrences.values()),
+            lambda parts: any(1 < s.num_key_heads < s.num_value_heads for s in parts.config.delta_nets.values()),
         ),
         symptom="Wrong logits from the first token on.",
-        fix="Value head h takes key head h % key_heads: repeat, not repeat_interleave. The converter reorders them.",
+        fix="Value head h takes key head h % key_heads: repeat, not repeat_interleave. The converter reorders them, "
+        "but not Qwen3-Next's, which need repeat_interleave.",
         first_visible_at="attn_heads", families=reading(key.ATTENTION_INTERVAL),
     ),
     Fault(
@@ -358,9 +381,10 @@ ARITHMETIC = (
     Fault(
         "shared_expert_dropped", "Leaves out the expert that every token passes.",
         lambda parts: parts.with_experts(shared_size=0),
+        needs=("a shared expert", lambda parts: parts.config.mixture and parts.config.mixture.shared_size),
         symptom="Wrong logits from the first token on.",
-        fix="Add sigmoid(ffn_gate_inp_shexp . x) times the shared expert's output.",
-        first_visible_at="ffn_out", families=having(Has.SHARED_EXPERT),
+        fix="Add the shared expert's output, times sigmoid(ffn_gate_inp_shexp . x) if the file has that tensor.",
+        first_visible_at="ffn_out", families=having(Has.SHARED_EXPERT) + reading(key.SHARED_EXPERTS),
     ),
     Fault(
         "causal_mask_missing", "Lets a prompt's tokens see the ones after them.",
@@ -401,8 +425,8 @@ ARITHMETIC = (
         variants={letters: partial(mistakes.qk_row_order, letters) for letters in ("q", "qk")},
         default=lambda parts: 1, whole=True, values=(1, 2, 3, 4, 6, 8, 12, 16, 32),
         symptom="Right at the first position, and loops after it.",
-        fix="Reorder Q by the query heads and K by the KV heads, and only for Llama and Mistral.",
-        first_visible_at="k", report=TRANSFORMERS + "31788",
+        fix="Reorder Q by the query heads and K by the KV heads, and only for Llama, Mistral and their kin.",
+        first_visible_at="k", families=PLAIN_QKV, report=TRANSFORMERS + "31788",
     ),
     Fault(
         "weights_transposed", "Reads the layers' matrices column by column.",
@@ -425,7 +449,7 @@ ARITHMETIC = (
         default=lambda parts: 2, whole=True, values=(2, 3, 4, 8),
         symptom="Right on one device, and junk with tensor parallelism.",
         fix="Rank r takes the r-th slice of each sharded matrix.",
-        families=architectures_where(lambda family: not family.reads(key.ATTENTION_INTERVAL)),
+        families=tuple(name for name in PLAIN_QKV if name not in RECURRENT),
         first_visible_at="q", misreads=DECODABLE, report=GITHUB + "vllm-project/vllm-gguf-plugin/issues/103",
     ),
     Fault(

@@ -7,10 +7,11 @@ from workbench.engine.parts import Parts
 from workbench.errors import unknown
 from workbench.faults.arithmetic import ARITHMETIC
 from workbench.faults.fault import Fault, FaultSpec
+from workbench.faults.routing import ROUTING
 from workbench.faults.text import TEXT
 from workbench.result import Advice
 
-FAULTS: dict[str, Fault] = {fault.name: fault for fault in (*ARITHMETIC, *TEXT)}
+FAULTS: dict[str, Fault] = {fault.name: fault for fault in (*ARITHMETIC, *ROUTING, *TEXT)}
 
 
 def find_fault(given: str | Fault) -> tuple[Fault, float | str | None]:

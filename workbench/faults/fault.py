@@ -146,7 +146,7 @@ def confined(apply: Callable[[Parts], Parts], parts: Parts, scope: str, fault: s
         raise NotApplicable(f"This model has no scope {scope!r} for {fault}. It has {', '.join(choices)}.")
 
     spared = {name: t for name, t in parts.tensors.items() if not (name.startswith(prefix) or t.quant.name in types)}
-    faulty = apply(replace(parts, spared=frozenset(spared)))
+    faulty = apply(replace(parts, spared=parts.spared.union(spared)))
     changed = {name: t for name, t in faulty.tensors.items() if name in parts.tensors or name.startswith(prefix)}
     kept = replace(parts, tensors=changed | spared)
     if in_layer:

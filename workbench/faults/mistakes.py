@@ -23,7 +23,10 @@ EMBEDDING = "token_embd.weight"
 SCALE_ERROR_AT_27B = 1.146  # sqrt(168 / 128): by this much the two attention scales differ in Gemma 3 27B
 EARLIER_PROMPT = "Here is a recipe for lentil soup, with two onions and a pinch of cumin."
 PROMPTS_ADDED = {"prompt": 1, "-prompt": -1}  # the prompt's length is counted twice, or not at all
-PROJECTIONS = ("attn_[qkv]", "attn_qkv", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "ffn_*_exps", "ffn_*_shexp")
+PROJECTIONS = (
+    "attn_[qkv]", "attn_qkv", "attn_q_[ab]", "attn_kv_a_mqa", "attn_output", "shortconv.*_proj", "ffn_gate", "ffn_up",
+    "ffn_down", "ffn_*_exps", "ffn_*_shexp",
+)  # fmt: skip
 SHARDED_BY_ROW = ("attn_[qkv]", "ffn_gate", "ffn_up", "ffn_gate_exps", "ffn_up_exps")
 TRANSPOSED_BYTES = 4  # for each weight: float16, and a back end's packed copy of that
 
@@ -90,7 +93,8 @@ def requantized(x: Tensor, run: int) -> Tensor:
 
 def kv_cache_4bit(parts: Parts) -> Parts:
     for layer, spec in parts.config.attention.items():
-        parts = parts.at(f"blk.{layer}.[kv]", partial(requantized, run=spec.head_dim if spec.head_dim % 32 else 32))
+        for tap, size in ("k", spec.head_dim), ("v", spec.value_dim):
+            parts = parts.at(f"blk.{layer}.{tap}", partial(requantized, run=size if size % 32 else 32))
     return parts
 
 
@@ -123,9 +127,28 @@ def rope_scaling_ignored(parts: Parts) -> Parts:
 
 def rope_partial(parts: Parts, share: float) -> Parts:
     def pairs(spec: AttentionSpec) -> int:
-        return max(1, int(min(share, 1) * spec.head_dim) // 2)
+        return spec.rope.pairs and max(1, int(min(share, 1) * spec.head_dim) // 2)
 
     return parts.map_mixers(AttentionSpec, lambda spec: replace(spec, rope=replace(spec.rope, pairs=pairs(spec))))
+
+
+def frequencies_of_whole_head(parts: Parts) -> Parts:
+    def slowed(spec: AttentionSpec) -> AttentionSpec:
+        share = 2 * spec.rope.pairs / spec.head_dim
+        return replace(spec, rope=replace(spec.rope, base=spec.rope.base ** (share or 1)))
+
+    return parts.map_mixers(AttentionSpec, slowed)
+
+
+def pairs_of_whole_head(parts: Parts) -> Parts:
+    """As well as the frequencies: the right number of pairs turn, but their features lie half a head apart."""
+    if (rope := parts.config.rope).interleaved:
+        raise NotApplicable("This model pairs neighbours, so that is rope_partial_frequencies without a scope.")
+
+    def angles(position: Tensor, radians: Tensor, _: Tensor) -> Tensor:
+        return position * radians * (torch.arange(radians.shape[-1], device=radians.device) < rope.pairs)
+
+    return turning(angles)(rope_partial(parts, 1.0))
 
 
 def shared_kv_recomputed(parts: Parts) -> Parts:
@@ -141,8 +164,8 @@ def shared_kv_recomputed(parts: Parts) -> Parts:
 def attention_gate_dropped(parts: Parts) -> Parts:
     for layer, spec in parts.config.attention.items():
         queries = np.arange(2 * spec.num_heads * spec.head_dim).reshape(spec.num_heads, 2, -1)[:, 0].ravel()
-        fused = parts.matching(f"blk.{layer}.attn_q.[wb]*")
-        parts = parts.with_tensors({name: reordered(tensor, queries) for name, tensor in fused.items()})
+        fused = parts.matching(f"blk.{layer}.attn_q.[wb]*").keys() - parts.spared
+        parts = parts.with_tensors({name: reordered(parts.tensors[name], queries) for name in fused})
     return parts.with_attention(gated=False)
 
 
@@ -207,12 +230,13 @@ def qk_row_order(letters: str, parts: Parts, heads: float) -> Parts:
 
 def rows_as_in_checkpoint(parts: Parts) -> Parts:
     """Q and K have a checkpoint's rows, which pair by halves, and the engine still pairs neighbours."""
-    if not parts.config.rope.interleaved:
+    if not parts.config.rope.interleaved or any(spec.latent for spec in parts.config.attention.values()):
         raise NotApplicable("This file has the checkpoint's order of rows, so that is rope_pairing without a scope.")
     for layer, spec in parts.config.attention.items():
         for name, tensor in parts.matching(f"blk.{layer}.attn_[qk].[wb]*").items():
             order = np.argsort(interleaved_rows(tensor.shape[0], tensor.shape[0] // spec.head_dim))
-            parts = parts.with_tensors({name: reordered(tensor, order)})
+            if name not in parts.spared:
+                parts = parts.with_tensors({name: reordered(tensor, order)})
     return parts
 
 

@@ -5,7 +5,7 @@ A key that was not read, and that may change the arithmetic, is refused and neve
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,15 @@ from workbench.display.document import some
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files import keys as key
 from workbench.files.container import GGUFFile
-from workbench.files.families import FAMILIES, Family, Has
+from workbench.files.experts import read_feed_forward
+from workbench.files.families import FAMILIES
 from workbench.files.mixers import read_mixers
 from workbench.files.settings import Setting, Settings
-from workbench.files.specs import Config, ExpertsSpec, LayerSpec
+from workbench.files.specs import Config, LayerSpec
 
-DENSE_SIZE = "feed_forward_length"
-SHARED_EXPERT_SIZE = "expert_shared_feed_forward_length"
 OTHER_WAYS = (
-    "`workbench compare CHECKPOINT FILE --llama-cpp DIR` runs any other in your own llama.cpp, and `workbench check "
-    "CHECKPOINT` tests an engine with no GGUF. `inspect` and `doctor` read any file without running it."
+    "With `--llama-cpp DIR`, `doctor`, `check` and `compare` run it in your own llama.cpp, and `workbench check "
+    "CHECKPOINT` tests an engine with no GGUF. `inspect` reads any file."
 )
 # Outside the architecture's own keys, these describe a transform of the weights or an activation.
 MATHS_PREFIXES = ("prism.", "xielu.", "lilicorr.", "diffusion.")
@@ -32,6 +31,7 @@ HARMLESS = re.compile(
     r"(?:vision|audio|mm|classifier)\..*|vocab_size|pooling_type|tensor_data_layout|attention\.layer_norm_epsilon"
     r"|feed_forward_length|expert_used_count|expert_feed_forward_length|rope\.(?:local\.|global\.)?freq_base(?:_swa)?"
     r"|rope\.scale_linear|rope\.scaling\.(?:finetuned|original_context_length|(?:yarn_)?beta_(?:fast|slow))"
+    r"|n_deepstack_layers|deepstack_mapping"
 )
 # The words of which llama.cpp's keys are made. A key with none of them is probably a publisher's own remark.
 MATHS_WORDS = re.compile(
@@ -56,46 +56,22 @@ def why_not_runnable(file: GGUFFile) -> str | None:
     return None
 
 
-def read_feed_forward(
-    keys: Settings, family: Family, layers: int, blocks: int
-) -> Iterator[tuple[int, ExpertsSpec | None]]:
-    """Yields each layer's dense size, or 0, and its experts."""
-
-    def sizes(name: str) -> list[int]:
-        return keys.sizes(name, blocks, range(layers))[:layers]
-
-    always = key.EXPERTS in family.required_keys
-    count = keys.size(key.EXPERTS, least=1 if always else 0, most=1024) if always or key.EXPERTS in keys else 0
-    if not count:
-        yield from ((size, None) for size in sizes(DENSE_SIZE))
-        return
-    used = keys.size("expert_used_count", most=count)
-    if key.EXPERT_SIZE in keys:
-        expert_sizes = sizes(key.EXPERT_SIZE)
-    else:
-        expert_sizes = [size // used if always else size for size in sizes(DENSE_SIZE)]
-    dense_sizes = sizes(DENSE_SIZE) if family.has(Has.MLP_BESIDE_EXPERTS) else [0] * layers
-    shared = keys.size(keys.first_present(SHARED_EXPERT_SIZE, DENSE_SIZE)) if family.has(Has.SHARED_EXPERT) else 0
-    for dense, size in zip(dense_sizes, expert_sizes, strict=True):
-        yield dense, ExpertsSpec(count=count, used=used, intermediate_size=size, shared_size=shared)
-
-
 def neutral_values(config: Config) -> dict[str, float | str]:
     """Returns, for keys that the family does not read, the value that says what the decoder does anyway."""
     ones = (
-        "attention.causal", "logit_scale", "residual_scale", "expert_weights_scale", "expert_weights_norm",
-        "norm_top_k_prob", "expert_gating_func", "expert_group_count", "expert_group_used_count",
-        "rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor",
+        "attention.causal", key.LOGIT_SCALE, key.RESIDUAL_SCALE, key.WEIGHTS_SCALE, key.WEIGHTS_NORM, "norm_top_k_prob",
+        key.GATING, key.GROUPS, key.GROUPS_USED, "rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor",
     )  # fmt: skip
     attention = next(iter(config.attention.values()))
     return {
         **dict.fromkeys(ones, 1),
-        "attention.scale": attention.scale,
+        key.ATTENTION_SCALE: attention.scale,
+        "attention.temperature_length": config.rope.temperature_length,
         key.WINDOW: config.context_length,
         key.LOCAL_HEAD_DIM: attention.head_dim,
         "attention.value_length_swa": attention.head_dim,
         "rope.dimension_count_swa": 2 * config.local_rope.pairs,
-        "embedding_scale": config.embedding_scale,
+        key.EMBEDDING_SCALE: config.embedding_scale,
         "hidden_activation": "gelu_pytorch_tanh" if config.activation == "gelu" else "silu",
     }
 
@@ -122,6 +98,7 @@ def read_config(file: GGUFFile) -> tuple[Config, list[Setting]]:
         raise keys.impossible(key.DRAFT_LAYERS, f"there are only {blocks} layers")
     mixers = read_mixers(file, keys, family, blocks - drafts, blocks, hidden_size, context)
     networks = read_feed_forward(keys, family, blocks - drafts, blocks)
+    usual_scale = math.sqrt(hidden_size) if family.scales_embedding else 1.0
     config = Config(
         family=family,
         layer_specs=tuple(LayerSpec(mixer, *network) for mixer, network in zip(mixers, networks, strict=True)),
@@ -129,7 +106,9 @@ def read_config(file: GGUFFile) -> tuple[Config, list[Setting]]:
         vocab_size=file.tensors["token_embd.weight"].rows,
         context_length=context,
         norm_eps=keys.number(key.EPSILON, zero=True),
-        embedding_scale=math.sqrt(hidden_size) if family.scales_embedding else 1.0,
+        embedding_scale=keys.optional_number(key.EMBEDDING_SCALE) or usual_scale,
+        residual_scale=keys.optional_number(key.RESIDUAL_SCALE) or 1.0,
+        logit_scale=keys.optional_number(key.LOGIT_SCALE) or 1.0,
         activation=family.activation,
         final_softcap=keys.optional_number(key.FINAL_SOFTCAP) or None,
         per_layer_size=keys.optional_size(key.PER_LAYER_SIZE),
@@ -162,6 +141,5 @@ def check_unread(keys: Settings, neutral: Mapping[str, Any]) -> None:
     if refused:
         raise Unsupported(
             f"These keys change the arithmetic in a way that the workbench cannot run: {some(refused)}. "
-            "Without them it would be another model. To run it in your own llama.cpp: "
-            "`workbench compare CHECKPOINT FILE --llama-cpp DIR`."
+            f"Without them it would be another model. {OTHER_WAYS}"
         )

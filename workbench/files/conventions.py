@@ -1,6 +1,6 @@
 """The orders in which programs lay out a tensor's rows, columns and nibbles: llama.cpp's converter's, and others'."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -29,6 +29,12 @@ def value_head_order(kind: str, shape: tuple[int, ...], heads: int, key_heads: i
     size = shape[-1] if kind == VALUE_COLUMNS else shape[0]
     values = min(size, heads * value_dim)
     return np.r_[: size - values, size - values + tiled_rows(values, heads, key_heads)]
+
+
+def ungrouped_rows(sizes: Sequence[int], groups: int) -> np.ndarray:
+    """Returns the order that puts parts of these sizes one after another, where each group has a share of each."""
+    rows, stops = np.arange(sum(sizes)).reshape(groups, -1), np.cumsum(sizes)[:-1] // groups
+    return np.concatenate([shares.ravel() for shares in np.split(rows, stops, axis=1)])
 
 
 def reordered(tensor: QuantizedTensor, order: np.ndarray) -> QuantizedTensor:

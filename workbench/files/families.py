@@ -18,12 +18,15 @@ class Has(Flag):
 
     NOTHING = 0
     QK_NORM = auto()  # on each head of Q and K, before RoPE
+    OPTIONAL_QK_NORM = auto()  # only some of its models have that norm
+    WIDE_QK_NORM = auto()  # that norm is over all the heads together
     V_NORM = auto()  # on each head of V, with no weight
     K_AS_V = auto()  # its global layers may have no attn_v, and then take attn_k's product
     QKV_BIASES = auto()
     OUTPUT_BIASES = auto()  # on attn_output, the router and the experts
     ATTENTION_SINKS = auto()
     ATTENTION_GATE = auto()  # attn_q gives each head a query, and then a sigmoid gate for its result
+    GROUPED_DELTA_NET = auto()  # a file keeps the checkpoint's order, in which all that shares a key head is together
     POST_NORMS = auto()  # on each branch, before it joins the residual stream
     LAYER_SCALE = auto()  # one factor on each layer's output
     FUSED_GATE_UP = auto()  # ffn_up holds the gate's rows, and then its own
@@ -68,7 +71,8 @@ class Family:
     norm_offset: int  # the checkpoint's norms are x * (offset + w), and a GGUF stores that sum
     unshifted_norms: tuple[str, ...]  # but for these kinds
     ffn_norm: str  # what a file calls the norm before the feed-forward network
-    rope_interleaved: bool  # the converter reorders Q and K, so that pair j is (2j, 2j + 1)
+    output_norm: str  # and the last one
+    rope_interleaved: bool  # pair j is (2j, 2j + 1). The converter reorders Q and K for it, unless attention is latent
     activation: Activation
     scales_embedding: bool  # by sqrt(hidden_size)
     attention_scale: float | None  # None for 1/sqrt(head_dim)
@@ -164,7 +168,9 @@ CHECKPOINT_NAMES = {
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
     "mlp.experts.down_proj": "ffn_down_exps.weight", "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
     "mlp.shared_expert.gate_proj": "ffn_gate_shexp", "mlp.shared_expert.up_proj": "ffn_up_shexp",
-    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp", "mlp.shared_experts.down_proj": "ffn_down_shexp",
+    "mlp.shared_experts.gate_proj": "ffn_gate_shexp", "mlp.shared_experts.up_proj": "ffn_up_shexp",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias", "mlp.e_score_correction_bias": "exp_probs_b.bias",
     # Gemma 4
     "embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj",
     "per_layer_projection_norm": "per_layer_proj_norm", "per_layer_input_gate": "inp_gate",
@@ -177,13 +183,31 @@ CHECKPOINT_NAMES = {
     "linear_attn.in_proj_qkv": "attn_qkv", "linear_attn.in_proj_z": "attn_gate", "linear_attn.in_proj_a": "ssm_alpha",
     "linear_attn.in_proj_b": "ssm_beta", "linear_attn.conv1d": "ssm_conv1d", "linear_attn.A_log": "ssm_a",
     "linear_attn.dt_bias": "ssm_dt.bias", "linear_attn.norm": "ssm_norm", "linear_attn.out_proj": "ssm_out",
+    "linear_attn.in_proj_qkvz": "ssm_in", "linear_attn.in_proj_ba": "ssm_ba",
+    # Latent attention
+    "self_attn.q_a_proj": "attn_q_a", "self_attn.q_a_layernorm": "attn_q_a_norm", "self_attn.q_b_proj": "attn_q_b",
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa", "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+    "self_attn.kv_b_proj": "attn_kv_b",
+    # LFM2, and Granite 4
+    "embedding_norm": "token_embd_norm", "operator_norm": "attn_norm", "ffn_norm": "ffn_norm",
+    "self_attn.q_layernorm": "attn_q_norm", "self_attn.k_layernorm": "attn_k_norm", "self_attn.out_proj": "attn_output",
+    "conv.in_proj": "shortconv.in_proj", "conv.conv": "shortconv.conv", "conv.out_proj": "shortconv.out_proj",
+    "feed_forward.w1": "ffn_gate", "feed_forward.w3": "ffn_up", "feed_forward.w2": "ffn_down",
+    "shared_mlp.input_linear": "ffn_gate_up", "shared_mlp.output_linear": "ffn_down",
+}
+
+SOFTMAX, SIGMOID = 1, 2  # the values of expert_gating_func
+# DeepSeek's way of routing, as llama.cpp takes it where a file says nothing.
+ROUTING = {
+    key.GATING: SOFTMAX, key.WEIGHTS_NORM: 0, key.WEIGHTS_SCALE: 0, key.GROUPS: 0, key.GROUPS_USED: 0,
+    key.DENSE_LAYERS: 0, key.SHARED_EXPERTS: 0, key.DRAFT_LAYERS: 0,
 }
 
 # The first of a line states every rule. Its successors state what they changed.
 GEMMA = Family(
     architecture="gemma", title="Gemma", checkpoint_types=("gemma",), tokenizer=GEMMA_TOKENIZER,
-    norm_offset=1, unshifted_norms=(), ffn_norm="ffn_norm", activation="gelu", scales_embedding=True,
-    rope_interleaved=False, attention_scale=None, window=None, features=Has.TIED_OUTPUT,
+    norm_offset=1, unshifted_norms=(), ffn_norm="ffn_norm", output_norm="output_norm", activation="gelu",
+    scales_embedding=True, rope_interleaved=False, attention_scale=None, window=None, features=Has.TIED_OUTPUT,
     required_keys=(key.EPSILON,), assumed_keys={key.EPSILON: 1e-6},
 )
 GEMMA2 = replace(
@@ -209,15 +233,16 @@ GEMMA4 = replace(
 )
 GPT_OSS = Family(
     architecture="gpt-oss", title="gpt-oss", checkpoint_types=("gpt_oss",), tokenizer=HARMONY_TOKENIZER,
-    norm_offset=0, unshifted_norms=(), ffn_norm="post_attention_norm", activation="clamped_swiglu",
-    scales_embedding=False, rope_interleaved=False, attention_scale=None, window=WindowRule(period=2, rope_base=None),
+    norm_offset=0, unshifted_norms=(), ffn_norm="post_attention_norm", output_norm="output_norm",
+    activation="clamped_swiglu", scales_embedding=False, rope_interleaved=False, attention_scale=None,
+    window=WindowRule(period=2, rope_base=None),
     features=Has.ATTENTION_SINKS | Has.QKV_BIASES | Has.OUTPUT_BIASES | Has.TRANSPOSED_EXPERTS,
     required_keys=(key.ROPE_BASE, key.WINDOW, key.EXPERTS), assumed_keys={},
 )
 LLAMA = Family(
     architecture="llama", title="Llama", checkpoint_types=("llama", "mistral"), tokenizer=PLAIN_TOKENIZER,
-    norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm", activation="silu", scales_embedding=False,
-    rope_interleaved=True, attention_scale=None, window=None, features=Has.LONG_ROPE,
+    norm_offset=0, unshifted_norms=(), ffn_norm="ffn_norm", output_norm="output_norm", activation="silu",
+    scales_embedding=False, rope_interleaved=True, attention_scale=None, window=None, features=Has.LONG_ROPE,
     required_keys=(), assumed_keys={},
 )
 MISTRAL3 = replace(
@@ -249,9 +274,58 @@ QWEN35_MOE = replace(
     QWEN35, architecture="qwen35moe", title="Qwen3.5 MoE", checkpoint_types=("qwen3_5_moe_text",),
     features=QWEN35.features | Has.SHARED_EXPERT, required_keys=(*QWEN35.required_keys, key.EXPERTS),
 )
-# fmt: on
+QWEN3_NEXT = replace(
+    QWEN35_MOE, architecture="qwen3next", title="Qwen3-Next", checkpoint_types=("qwen3_next",),
+    tokenizer=QWEN_TOKENIZER, features=QWEN35_MOE.features | Has.GROUPED_DELTA_NET,
+    required_keys=QWEN3_MOE.required_keys, assumed_keys={**QWEN35.assumed_keys, key.MROPE_SECTIONS: 0},
+)
+QWEN3_VL = replace(
+    QWEN3, architecture="qwen3vl", title="Qwen3-VL", checkpoint_types=("qwen3_vl_text",),
+    required_keys=(key.ROPE_BASE, key.MROPE_SECTIONS),
+)
+QWEN3_VL_MOE = replace(
+    QWEN3_VL, architecture="qwen3vlmoe", title="Qwen3-VL MoE", checkpoint_types=("qwen3_vl_moe_text",),
+    required_keys=(*QWEN3_VL.required_keys, key.EXPERTS),
+)
+DEEPSEEK2 = replace(
+    LLAMA, architecture="deepseek2", title="DeepSeek", features=Has.NOTHING,
+    checkpoint_types=("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), required_keys=(key.KV_RANK, key.SHARED_EXPERTS),
+    assumed_keys=ROUTING | {key.YARN_LOG_MULTIPLIER: 0, key.TEMPERATURE_SCALE: 0},
+)
+GLM4_MOE = replace(
+    QWEN3_MOE, architecture="glm4moe", title="GLM-4 MoE", checkpoint_types=("glm4_moe", "glm4v_moe_text"),
+    tokenizer=replace(PLAIN_TOKENIZER, pre_tokenizer="glm4"), ffn_norm="post_attention_norm",
+    features=Has.QKV_BIASES | Has.QK_NORM | Has.OPTIONAL_QK_NORM,
+    required_keys=(*QWEN3_MOE.required_keys, key.SHARED_EXPERTS),
+    assumed_keys=ROUTING | {key.GATING: SIGMOID, key.MROPE_SECTIONS: 0},
+)
+MINIMAX_M2 = replace(
+    QWEN3_MOE, architecture="minimax-m2", title="MiniMax M2", checkpoint_types=("minimax_m2",),
+    tokenizer=replace(PLAIN_TOKENIZER, pre_tokenizer="minimax-m2"), features=Has.QK_NORM | Has.WIDE_QK_NORM,
+    required_keys=(*QWEN3_MOE.required_keys, key.GATING), assumed_keys={key.GATING: SIGMOID},
+)
+SMOLLM3 = replace(
+    LLAMA, architecture="smollm3", title="SmolLM3", checkpoint_types=("smollm3",), features=Has.NOTHING,
+    tokenizer=replace(PLAIN_TOKENIZER, pre_tokenizer="smaug-bpe"),
+    required_keys=(key.ROPE_BASE,), assumed_keys={key.ROPE_PATTERN: 4},
+)
+GRANITE = replace(
+    LLAMA, architecture="granite", title="Granite", checkpoint_types=("granite", "granitemoehybrid"),
+    required_keys=(key.ROPE_BASE, key.LOGIT_SCALE, key.ATTENTION_SCALE, key.EMBEDDING_SCALE, key.RESIDUAL_SCALE),
+    assumed_keys={
+        key.LOGIT_SCALE: 0, key.ATTENTION_SCALE: 0, key.EMBEDDING_SCALE: 0, key.RESIDUAL_SCALE: 0, key.ROPE_SWITCH: 1,
+    },
+)
+LFM2 = replace(
+    QWEN3, architecture="lfm2", title="LFM2", checkpoint_types=("lfm2",), output_norm="token_embd_norm",
+    tokenizer=replace(PLAIN_TOKENIZER, pre_tokenizer="lfm2"), required_keys=(key.ROPE_BASE, key.CONV_TAPS),
+)
 
-TABLE = (GEMMA, GEMMA2, GEMMA3, GEMMA4, GPT_OSS, LLAMA, MISTRAL3, PHI3, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE)
+TABLE = (
+    DEEPSEEK2, GEMMA, GEMMA2, GEMMA3, GEMMA4, GLM4_MOE, GPT_OSS, GRANITE, LFM2, LLAMA, MINIMAX_M2, MISTRAL3, PHI3,
+    QWEN2, QWEN3, QWEN3_MOE, QWEN3_NEXT, QWEN3_VL, QWEN3_VL_MOE, QWEN35, QWEN35_MOE, SMOLLM3,
+)
+# fmt: on
 FAMILIES = {family.architecture: family for family in TABLE}
 ARCHITECTURES = tuple(FAMILIES)
 

@@ -11,10 +11,11 @@ from workbench.files.container import GGUFFile
 from workbench.files.families import Family, Has
 from workbench.files.publishers import scales_by_hidden_size
 from workbench.files.settings import Settings
-from workbench.files.specs import LONG_ROPE, AttentionSpec, DeltaNetSpec, Rope
+from workbench.files.specs import LONG_ROPE, AttentionSpec, DeltaNetSpec, LatentSpec, MixerSpec, Rope, ShortConvSpec
 
 HEADS = "attention.head_count"
 RECURRENT_LAYERS = "attention.recurrent_layers"
+TURNING = "rope.dimension_count"
 
 
 def read_pairs(keys: Settings, name: str, head_dim: int) -> int:
@@ -31,7 +32,9 @@ def read_yarn(keys: Settings, rope: Rope, context: int) -> Rope:
         return keys.number(keys.first_present(f"rope.scaling.yarn_{name}", f"rope.scaling.{name}"), default)  # ollama's
 
     growth = 0.1 * math.log(max(rope.factor, 1))
-    usual = (1 + growth) / (1 + growth * keys.optional_number(key.YARN_LOG_MULTIPLIER))
+    multiplier = keys.optional_number(key.YARN_LOG_MULTIPLIER)
+    in_the_scale = multiplier and key.KV_RANK in keys  # latent attention grows its whole score, and not cos and sin
+    usual = 1.0 if in_the_scale else (1 + growth) / (1 + growth * multiplier)
     return replace(
         rope,
         yarn_context=keys.size(key.ORIGINAL_CONTEXT, context),
@@ -64,7 +67,7 @@ def read_ropes(
     """Returns the RoPE of the global layers, and that of the local ones."""
     base = keys.number(keys.first_present(key.ROPE_BASE, "rope.global.freq_base"), 1e4)
     magnitude = keys.number("rope.scaling.attn_factor") if "rope.scaling.attn_factor" in keys else 1.0
-    plain = Rope(read_pairs(keys, "rope.dimension_count", head_dim), family.rope_interleaved, base, magnitude=magnitude)
+    plain = Rope(read_pairs(keys, TURNING, head_dim), family.rope_interleaved, base, magnitude=magnitude)
     if family.has(Has.LONG_ROPE) and any(name in file.tensors for name in LONG_ROPE):
         plain = replace(plain, long_after=keys.size(key.ORIGINAL_CONTEXT, context))
     if temperature := keys.optional_number(key.TEMPERATURE_SCALE):
@@ -102,6 +105,41 @@ def read_head_dim(keys: Settings, suffix: str, default: int, note: str) -> int:
     return size
 
 
+def read_latent(keys: Settings) -> tuple[int, LatentSpec]:
+    """Returns the size of a head's key too. In newer files the plain keys give the sizes of llama.cpp's cache."""
+    split = "attention.key_length_mla" in keys
+    for suffix in ("", "_mla") if split else ("",):
+        key_dim, value_dim = keys.size(f"attention.key_length{suffix}"), keys.size(f"attention.value_length{suffix}")
+    return key_dim, LatentSpec(
+        rank=keys.size(key.KV_RANK),
+        query_rank=keys.size("attention.q_lora_rank", 0, "the queries come straight from attn_q", least=0),
+        rope_dim=keys.size(TURNING, most=key_dim - 1),
+        value_dim=value_dim,
+        split=split,
+    )
+
+
+def read_scale(keys: Settings, family: Family, blocks: int, head_dim: int, by_heads: float, rope: Rope) -> float:
+    """Returns the factor on attention's scores. `by_heads` is the hidden size over the heads."""
+    if stated := keys.optional_number(key.ATTENTION_SCALE):
+        return stated
+    if family.attention_scale:
+        return keys.assume("attention scale", family.attention_scale, keys.as_in_family)
+    if scales_by_hidden_size(family, blocks):
+        return keys.assume("attention scale", by_heads**-0.5, f"1/sqrt(hidden size / heads): {blocks} layers is 27B")
+    if family.reads(key.KV_RANK) and (multiplier := keys.optional_number(key.YARN_LOG_MULTIPLIER)):
+        mscale = 1 + multiplier * math.log(max(rope.factor, 1))  # here the key holds 0.1 * mscale_all_dim
+        return keys.assume("attention scale", mscale**2 * head_dim**-0.5, "YaRN's mscale squared, over sqrt(head size)")
+    return keys.assume("attention scale", head_dim**-0.5, "1/sqrt(head size); no key holds it")
+
+
+def read_turning(keys: Settings, family: Family, blocks: int) -> list[bool]:
+    """Returns whether each layer has RoPE."""
+    if family.reads(key.ROPE_PATTERN):
+        return read_pattern(keys, key.ROPE_PATTERN, 0, blocks)
+    return [not family.reads(key.ROPE_SWITCH) or keys.flag(key.ROPE_SWITCH, True)] * blocks
+
+
 def read_attention(
     file: GGUFFile, keys: Settings, family: Family, layers: Sequence[int], blocks: int, hidden_size: int, context: int
 ) -> dict[int, AttentionSpec]:
@@ -115,17 +153,14 @@ def read_attention(
     if uneven := [heads[layer] for layer in layers if heads[layer] % kv_heads[layer]]:
         raise keys.impossible(key.KV_HEADS, f"it must divide the {uneven[0]} query heads")
 
-    by_heads = hidden_size // heads[layers[0]]
-    head_dim = local_head_dim = read_head_dim(keys, "", by_heads, "hidden size / heads")
+    by_heads, latent = hidden_size / heads[layers[0]], None
+    if family.reads(key.KV_RANK):
+        (head_dim, latent), kv_heads = read_latent(keys), heads
+    else:
+        head_dim = read_head_dim(keys, "", int(by_heads), "hidden size / heads")
+    local_head_dim = head_dim
     if family.reads(key.LOCAL_HEAD_DIM):
         local_head_dim = read_head_dim(keys, "_swa", keys.size(key.LOCAL_HEAD_DIM), "")
-    if family.attention_scale:
-        scale = keys.assume("attention scale", family.attention_scale, keys.as_in_family)
-    elif scales_by_hidden_size(family, blocks):
-        note = f"1/sqrt(hidden size / heads): {blocks} layers is 27B"
-        scale = keys.assume("attention scale", (hidden_size / heads[layers[0]]) ** -0.5, note)
-    else:
-        scale = keys.assume("attention scale", head_dim**-0.5, "1/sqrt(head size); no key holds it")
 
     window, local = keys.optional_size(key.WINDOW), [False] * blocks
     if family.window:
@@ -133,6 +168,9 @@ def read_attention(
         if window and (window < context or not all(pattern)):  # some files say none with a huge one
             local = pattern
     rope, local_rope = read_ropes(file, keys, family, head_dim, local_head_dim, context)
+    ropes = [local_rope if each else rope for each in local]
+    scale, turning = read_scale(keys, family, blocks, head_dim, by_heads, rope), read_turning(keys, family, blocks)
+    normed = not family.has(Has.OPTIONAL_QK_NORM) or any(".attn_q_norm." in name for name in file.tensors)
     softcap = keys.optional_number(key.ATTENTION_SOFTCAP) or None
     values = (f"blk.{i}.{name}.weight" for i in layers if not local[i] for name in ("attn_v", "attn_qkv"))
     k_as_v = family.has(Has.K_AS_V) and not any(name in file.tensors for name in values)
@@ -145,11 +183,13 @@ def read_attention(
             softcap=softcap,
             local=local[layer],
             window=window if local[layer] else None,
-            rope=local_rope if local[layer] else rope,
+            rope=ropes[layer] if turning[layer] else replace(rope, pairs=0),
             gated=family.has(Has.ATTENTION_GATE),
+            qk_norm=family.has(Has.QK_NORM) and normed,
             v_norm=family.has(Has.V_NORM),
             k_as_v=k_as_v and not local[layer],
             kv_layer=None,
+            latent=latent,
         )
         for layer in layers
     }
@@ -167,7 +207,7 @@ def share_kv(keys: Settings, specs: dict[int, AttentionSpec]) -> dict[int, Atten
     return specs | shared
 
 
-def read_delta_net(keys: Settings) -> DeltaNetSpec:
+def read_delta_net(keys: Settings, family: Family) -> DeltaNetSpec:
     """The keys have the names that they got for Mamba."""
     key_heads, value_heads = keys.size("ssm.group_count"), keys.size("ssm.time_step_rank")
     if value_heads % key_heads:
@@ -180,20 +220,25 @@ def read_delta_net(keys: Settings) -> DeltaNetSpec:
         key_dim=keys.size("ssm.state_size"),
         value_dim=values // value_heads,
         conv_taps=keys.size("ssm.conv_kernel", most=64),
+        tiled=not family.has(Has.GROUPED_DELTA_NET),
     )
 
 
 def read_mixers(
     file: GGUFFile, keys: Settings, family: Family, layers: int, blocks: int, hidden_size: int, context: int
-) -> list[AttentionSpec | DeltaNetSpec]:
+) -> list[MixerSpec]:
     """Returns a spec for each of the first so many `layers`, in a file of so many `blocks`."""
-    recurrent = [False] * blocks
+    recurrent, said_by = [False] * blocks, key.KV_HEADS
+    others = dict[int, MixerSpec]()
     if family.reads(key.ATTENTION_INTERVAL):
         recurrent = read_pattern(keys, RECURRENT_LAYERS, keys.optional_size(key.ATTENTION_INTERVAL), blocks)
+        said_by = keys.first_present(RECURRENT_LAYERS, key.ATTENTION_INTERVAL)
+        others = dict.fromkeys(range(layers), read_delta_net(keys, family))
+    elif family.reads(key.CONV_TAPS):
+        recurrent = [not count for count in keys.sizes(key.KV_HEADS, blocks, ())]
+        convolution = ShortConvSpec(size=hidden_size, conv_taps=keys.size(key.CONV_TAPS, most=64))
+        others = dict.fromkeys(range(layers), convolution)
     if not (attending := [layer for layer in range(layers) if not recurrent[layer]]):
-        raise keys.unsupported(keys.first_present(RECURRENT_LAYERS, key.ATTENTION_INTERVAL), "no layer then attends")
+        raise keys.unsupported(said_by, "no layer then attends")
     attention = share_kv(keys, read_attention(file, keys, family, attending, blocks, hidden_size, context))
-    if not family.reads(key.ATTENTION_INTERVAL):
-        return list(attention.values())
-    delta_net = read_delta_net(keys)
-    return [attention.get(layer, delta_net) for layer in range(layers)]
+    return list((others | attention).values())

@@ -40,6 +40,8 @@ KNOWN_BY_DEPTH = {
 }  # fmt: skip
 STATES_HEAD_SIZE = ("llama",)  # engines obey attention.key_length, though older files lack it
 WITH_DRAFT_HEAD = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")  # llama.cpp's converter insists on their mtp.*
+WITH_TRANSPOSED_EXPERTS = ("qwen3_vl_moe",)  # as published, though transformers does not save them so
+USED_OF_8_GROUPS = {(60, 160): 3, (61, 256): 4}  # by the layers and experts of DeepSeek V2 and V3
 GEMMA2_FINAL_SOFTCAP = 30.0
 LONG_CONTEXT = 131072  # of Gemma 3 from 4B up and Llama from 3.1 on, which both scale RoPE to reach it
 
@@ -240,8 +242,16 @@ def phi3_oddities(file: GGUFFile, config: Config) -> Iterator[Oddity]:
         yield Oddity("warning", "rope_factors_long.weight", "It is missing, though attn_factor is that of LongRoPE.")
 
 
+def deepseek2_oddities(file: GGUFFile, config: Config) -> Iterator[Oddity]:
+    sizes = config.num_layers, config.mixture and config.mixture.count
+    if sizes in USED_OF_8_GROUPS and lacks(key.GROUPS, key.GROUPS_USED)(file):
+        yield from missing(file, key.GROUPS, "experts are chosen from all of DeepSeek's 8 groups", 8)
+        yield from missing(file, key.GROUPS_USED, "nothing limits a token to its best groups", USED_OF_8_GROUPS[sizes])
+
+
 def oddities(file: GGUFFile, config: Config) -> Iterator[Oddity]:
     """Yields what is amiss in a file, by what is known of the models that are published in its family."""
     notes = {"gemma3": gemma3_oddities, "gemma4": gemma4_oddities, "llama": llama_oddities, "phi3": phi3_oddities}
+    notes["deepseek2"] = deepseek2_oddities
     if config.architecture in notes:
         yield from notes[config.architecture](file, config)

@@ -131,6 +131,12 @@ def renamed(old: str, new: str) -> Remedy:
     return remedy
 
 
+def renamed_once(old: str, new: str) -> Remedy:
+    """Renames a tensor that is in no layer."""
+    change = Change(old, new, Edit(f"Renamed {old} to {new}.", names={old: new}))
+    return lambda file: change if old in file.tensors and new not in file.tensors else None
+
+
 def dealt(fused: str, *parts: str) -> Remedy:
     """Parts a stack of experts whose rows, or whose biases, alternate. The parts are copies."""
 

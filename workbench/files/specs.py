@@ -11,7 +11,7 @@ LONG_ROPE = ("rope_factors_short.weight", "rope_factors_long.weight")  # the ten
 
 @dataclass(frozen=True)
 class Rope:
-    pairs: int  # how many pairs of features turn in each head
+    pairs: int  # how many pairs of features turn in each head; 0 in a layer that has no RoPE
     interleaved: bool
     base: float
     factor: float = 1.0
@@ -29,6 +29,17 @@ class Rope:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LatentSpec:
+    """Each head's keys and values are made from one short vector. The end of a key is the same in every head."""
+
+    rank: int  # the length of that vector
+    query_rank: int  # of the one that the queries are made from, or 0
+    rope_dim: int  # the length of that end, which alone turns
+    value_dim: int
+    split: bool  # the file has attn_k_b and attn_v_b, where an older one has attn_kv_b
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     num_heads: int
     num_kv_heads: int
@@ -39,10 +50,21 @@ class AttentionSpec:
     window: int | None  # how many positions a query sees; None means the whole context
     rope: Rope
     gated: bool
+    qk_norm: bool
     v_norm: bool
     k_as_v: bool
     kv_layer: int | None  # the earlier layer whose keys and values it reads, if it has none of its own
     causal: bool = True  # otherwise a token sees all that is fed with it
+    latent: LatentSpec | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent.value_dim if self.latent else self.head_dim
+
+    @property
+    def cached_dim(self) -> int:
+        """The kernels take keys and values of one size, so the shorter are padded."""
+        return max(self.head_dim, self.value_dim)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +82,23 @@ class DeltaNetSpec:
         keys = self.num_key_heads * self.key_dim
         return keys, keys, self.num_value_heads * self.value_dim
 
+    @property
+    def state_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return (self.conv_taps - 1, sum(self.sizes)), (self.num_value_heads, self.key_dim, self.value_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvSpec:
+    size: int
+    conv_taps: int
+
+    @property
+    def state_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return (self.conv_taps - 1, self.size), (0, 0, 0)
+
+
+MixerSpec = AttentionSpec | DeltaNetSpec | ShortConvSpec
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
@@ -67,12 +106,17 @@ class ExpertsSpec:
     used: int
     intermediate_size: int
     shared_size: int  # of the expert that every token passes, or 0
-    renormalize: bool = True
+    renormalize: bool = True  # the chosen experts' weights, to a sum of 1,
+    scale: float = 1.0  # and then multiply them by this
+    sigmoid: bool = False  # makes the router's scores; otherwise a softmax does
+    groups: int = 1  # of neighbouring experts. A token's all come from its best few
+    groups_used: int = 1
+    weighs_bias: bool = False  # otherwise exp_probs_b bears only on which experts are chosen
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec | DeltaNetSpec
+    mixer: MixerSpec
     intermediate_size: int  # of the dense network, or 0
     experts: ExpertsSpec | None
     own_settings: tuple[tuple[str, Any], ...] = ()  # the fields of the config in which this layer differs
@@ -87,6 +131,8 @@ class Config:
     context_length: int
     norm_eps: float
     embedding_scale: float
+    residual_scale: float  # multiplies each branch as it joins the residual stream
+    logit_scale: float  # divides the logits
     activation: Activation
     final_softcap: float | None
     per_layer_size: int  # of the embedding that each layer is given, or 0
@@ -111,8 +157,12 @@ class Config:
         return {i: spec.mixer for i, spec in enumerate(self.layer_specs) if isinstance(spec.mixer, AttentionSpec)}
 
     @property
-    def recurrences(self) -> dict[int, DeltaNetSpec]:
+    def recurrences(self) -> dict[int, DeltaNetSpec | ShortConvSpec]:
         """The other layers, by index."""
+        return {i: spec.mixer for i, spec in enumerate(self.layer_specs) if not isinstance(spec.mixer, AttentionSpec)}
+
+    @property
+    def delta_nets(self) -> dict[int, DeltaNetSpec]:
         return {i: spec.mixer for i, spec in enumerate(self.layer_specs) if isinstance(spec.mixer, DeltaNetSpec)}
 
     @property
@@ -127,8 +177,8 @@ class Config:
     @property
     def rope(self) -> Rope:
         """Of the global layers, or of the local ones if there are no others."""
-        return min(self.attention.values(), key=lambda spec: spec.local).rope
+        return min(self.attention.values(), key=lambda spec: (not spec.rope.pairs, spec.local)).rope
 
     @property
     def local_rope(self) -> Rope:
-        return max(self.attention.values(), key=lambda spec: spec.local).rope
+        return max(self.attention.values(), key=lambda spec: (bool(spec.rope.pairs), spec.local)).rope

@@ -1,6 +1,7 @@
 """Which tensors a model needs, in which shapes, and why it leaves any out.
 
-Some are stored fused, and the decoder takes them apart. The parts are views of the file's bytes.
+Some are stored fused, and the decoder takes them apart. The parts are views of the file's bytes, or copies where
+their rows alternate.
 """
 
 import math
@@ -13,9 +14,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from workbench.errors import Unsupported, WorkbenchError
+from workbench.files import keys as key
 from workbench.files.container import GGUFFile
+from workbench.files.conventions import reordered, ungrouped_rows
 from workbench.files.families import Has
-from workbench.files.specs import LONG_ROPE, AttentionSpec, Config, DeltaNetSpec, ExpertsSpec, LayerSpec
+from workbench.files.specs import LONG_ROPE, AttentionSpec, Config, DeltaNetSpec, ExpertsSpec, LatentSpec, LayerSpec
 from workbench.kernels.quantized import DECODABLE, QuantizedTensor
 
 Tensors = Mapping[str, QuantizedTensor]
@@ -23,6 +26,8 @@ LAYER_TENSOR = re.compile(r"blk\.(?P<layer>\d{1,9})\.(?P<kind>[^.]+)(?:\.(?P<suf
 OTHER_TOWERS = ("v.", "mm.", "a.", "model.vision_tower.", "model.audio_tower.")
 DRAFT_HEAD = "mtp."  # as ollama keeps it, outside the layers
 DRAFTING = "belongs to a head that drafts further tokens"
+EXPANSIONS = ("attn_kv_b", "attn_k_b", "attn_v_b")  # of latent attention: the first holds what the other two do
+CHOICE_BIAS = "exp_probs_b.bias"
 # A "usual" tensor is one that the family's models have, and that llama.cpp can do without.
 Need = Literal["required", "usual", "optional"]
 
@@ -57,13 +62,29 @@ def attention_tensors(spec: AttentionSpec, config: Config) -> Iterator[Expected]
         yield from matrix("attn_k", keys, hidden, bias=bias)
         if not spec.k_as_v:
             yield from matrix("attn_v", keys, hidden, bias=bias)
-    if has(Has.QK_NORM):
-        yield from norms(spec.head_dim, "attn_q_norm")
+    if spec.qk_norm:
+        yield from norms(queries if has(Has.WIDE_QK_NORM) else spec.head_dim, "attn_q_norm")
         if spec.kv_layer is None:
-            yield from norms(spec.head_dim, "attn_k_norm")
+            yield from norms(keys if has(Has.WIDE_QK_NORM) else spec.head_dim, "attn_k_norm")
     if has(Has.ATTENTION_SINKS):
         yield Expected("attn_sinks.weight", (spec.num_heads,))
     yield from matrix("attn_output", hidden, queries, bias=output_bias(config))
+
+
+def latent_tensors(spec: AttentionSpec, latent: LatentSpec, hidden: int) -> Iterator[Expected]:
+    heads, still = spec.num_heads, spec.head_dim - latent.rope_dim
+    if latent.query_rank:
+        yield from matrix("attn_q_a", latent.query_rank, hidden)
+        yield from norms(latent.query_rank, "attn_q_a_norm")
+    yield from matrix("attn_q_b" if latent.query_rank else "attn_q", heads * spec.head_dim, latent.query_rank or hidden)
+    yield from matrix("attn_kv_a_mqa", latent.rank + latent.rope_dim, hidden)
+    yield from norms(latent.rank, "attn_kv_a_norm")
+    if latent.split:
+        yield Expected("attn_k_b.weight", (heads, latent.rank, still))  # transposed: llama.cpp applies it to queries
+        yield Expected("attn_v_b.weight", (heads, latent.value_dim, latent.rank))
+    else:
+        yield from matrix("attn_kv_b", heads * (still + latent.value_dim), latent.rank)
+    yield from matrix("attn_output", hidden, heads * latent.value_dim)
 
 
 def delta_net_tensors(spec: DeltaNetSpec, config: Config) -> Iterator[Expected]:
@@ -89,6 +110,8 @@ def expert_tensors(spec: ExpertsSpec, config: Config) -> Iterator[Expected]:
     hidden, bias, beside = config.hidden_size, output_bias(config), config.family.has(Has.MLP_BESIDE_EXPERTS)
     yield Expected("ffn_gate_inp.weight", (spec.count, hidden))
     yield Expected("ffn_gate_inp.bias", (spec.count,), bias)
+    if config.family.reads(key.GATING):
+        yield Expected(CHOICE_BIAS, (spec.count,), "usual" if spec.sigmoid else "optional")
     yield from matrix("ffn_gate_exps", spec.count, spec.intermediate_size, hidden, bias=bias)
     yield from matrix("ffn_up_exps", spec.count, spec.intermediate_size, hidden, bias=bias)
     scale: Need = "usual" if beside else "optional"
@@ -96,18 +119,26 @@ def expert_tensors(spec: ExpertsSpec, config: Config) -> Iterator[Expected]:
     if beside:
         yield Expected("ffn_gate_inp.scale", (hidden,))  # the weight of the router's own norm
         yield from norms(hidden, "post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2")
-    if spec.shared_size:
+    if config.family.has(Has.SHARED_EXPERT):
         yield Expected("ffn_gate_inp_shexp.weight", (hidden,))
+    if spec.shared_size:
         yield from mlp_tensors("_shexp", spec.shared_size, hidden)
 
 
 def layer_tensors(spec: LayerSpec, config: Config) -> Iterator[Expected]:
     family, hidden = config.family, config.hidden_size
     yield from norms(hidden, "attn_norm")
-    if isinstance(spec.mixer, AttentionSpec):
-        yield from attention_tensors(spec.mixer, config)
-    else:
-        yield from delta_net_tensors(spec.mixer, config)
+    match spec.mixer:
+        case AttentionSpec(latent=LatentSpec() as latent):
+            yield from latent_tensors(spec.mixer, latent, hidden)
+        case AttentionSpec():
+            yield from attention_tensors(spec.mixer, config)
+        case DeltaNetSpec():
+            yield from delta_net_tensors(spec.mixer, config)
+        case _:
+            yield from matrix("shortconv.in_proj", 3 * hidden, hidden)
+            yield Expected("shortconv.conv.weight", (hidden, spec.mixer.conv_taps))
+            yield from matrix("shortconv.out_proj", hidden, hidden)
     yield from norms(hidden, family.ffn_norm)
     if spec.intermediate_size:
         yield from mlp_tensors("", spec.intermediate_size, hidden)
@@ -137,7 +168,7 @@ def expected_tensors(config: Config) -> Iterator[Expected]:
         yield Expected("rope_freqs.weight", pairs, "required" if has(Has.PROPORTIONAL_ROPE) else "optional")
     for layer, spec in enumerate(config.layer_specs):
         yield from (each._replace(name=f"blk.{layer}.{each.name}") for each in layer_tensors(spec, config))
-    yield from norms(hidden, "output_norm")
+    yield from norms(hidden, config.family.output_norm)
     if not has(Has.TIED_OUTPUT):
         yield Expected("output.weight", (config.vocab_size, hidden), "optional")
     yield Expected("output.bias", (config.vocab_size,), "optional")
@@ -180,6 +211,8 @@ def why_unused(name: str, config: Config) -> str | None:
         source = attention[layer].kv_layer if layer in attention else None
         if source is not None and match["kind"] in ("attn_k", "attn_v", "attn_k_norm"):
             return f"the layer reads the keys and values of layer {source}"
+        if layer in attention and attention[layer].latent and match["kind"] in EXPANSIONS:
+            return "the layer has the same weights in another form"
     return None
 
 
@@ -217,9 +250,10 @@ def fusions(config: Config, layer: int) -> dict[str, dict[str, int]]:
     """Returns, for each kind of tensor that may be fused in this layer, the kinds and rows of its parts."""
     spec, fused = config.layer_specs[layer], {}
     if isinstance(mixer := spec.mixer, DeltaNetSpec):
-        fused["attn_qkv_gate"] = {"attn_qkv": sum(mixer.sizes), "attn_gate": mixer.sizes[2]}
-        fused["ssm_beta_alpha"] = dict.fromkeys(["ssm_beta", "ssm_alpha"], mixer.num_value_heads)
-    else:
+        inputs, gates = ("attn_qkv_gate", "ssm_beta_alpha") if mixer.tiled else ("ssm_in", "ssm_ba")
+        fused[inputs] = {"attn_qkv": sum(mixer.sizes), "attn_gate": mixer.sizes[2]}
+        fused[gates] = dict.fromkeys(["ssm_beta", "ssm_alpha"], mixer.num_value_heads)
+    elif isinstance(mixer, AttentionSpec):
         queries, keys = mixer.num_heads * mixer.head_dim, mixer.num_kv_heads * mixer.head_dim
         fused["attn_qkv"] = {"attn_q": 2 * queries if mixer.gated else queries, "attn_k": keys, "attn_v": keys}
     if config.family.has(Has.FUSED_GATE_UP):
@@ -227,6 +261,16 @@ def fusions(config: Config, layer: int) -> dict[str, dict[str, int]]:
     if spec.experts:
         fused["ffn_gate_up_exps"] = dict.fromkeys(["ffn_gate_exps", "ffn_up_exps"], spec.experts.intermediate_size)
     return fused
+
+
+def order_of_parts(name: str, config: Config) -> np.ndarray | None:
+    """Returns the rows of a fused tensor part by part, if it holds them key head by key head."""
+    _, layer, kind, _ = name.split(".", 3)
+    if kind not in ("ssm_in", "ssm_ba"):
+        return None
+    net = config.delta_nets[int(layer)]
+    sizes = (*net.sizes, net.sizes[2]) if kind == "ssm_in" else (net.num_value_heads,) * 2
+    return ungrouped_rows(sizes, net.num_key_heads)
 
 
 def parts_of(name: str, tensor: QuantizedTensor, config: Config) -> dict[str, QuantizedTensor]:
@@ -241,6 +285,8 @@ def parts_of(name: str, tensor: QuantizedTensor, config: Config) -> dict[str, Qu
     if not rows or tensor.shape[-1 if match["suffix"] == "bias" else -2 :][0] != sum(rows.values()):
         return {}
     stops = list(accumulate(rows.values()))
+    if (order := order_of_parts(name, config)) is not None:
+        tensor = reordered(tensor, order)
     if match["suffix"] == "bias":
         return dict(zip(rows, map(QuantizedTensor.of, np.split(tensor.values(), stops[:-1], -1)), strict=True))
     return {part: tensor.band(stop - rows[part], stop) for part, stop in zip(rows, stops, strict=True)}
@@ -266,5 +312,7 @@ def as_stored(names: Set[str], tensors: Tensors, stored: Tensors, config: Config
             found[name] = QuantizedTensor.of(joined, original.quant)
         elif parts.keys() & names:
             data = np.concatenate([tensors[part].read().reshape(*parts[part].shape[:-1], -1) for part in parts], -2)
+            if (order := order_of_parts(name, config)) is not None:
+                data = data[np.argsort(order)]
             found[name] = QuantizedTensor(original.quant, original.shape, data.reshape(original.data.shape))
     return found

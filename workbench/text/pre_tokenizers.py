@@ -44,20 +44,32 @@ DEEPSEEK_LEFT_OUT = (
 DEEPSEEK_WORD = rf"\s?[[\p{{LC}}\u0295]--[{DEEPSEEK_LEFT_OUT}]]+"
 DEEPSEEK_SIGNS = r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
 DEEPSEEK_ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{BLANKS}",
+)
+# Kimi keeps Chinese out of its other words.
+KIMI_WORD = CASED_WORD.replace(UPPER, rf"[{UPPER}--\p{{Han}}]").replace(LOWER, rf"[{LOWER}--\p{{Han}}]")
+KIMI = rf"\p{{Han}}+|(?:{KIMI_WORD}){CONTRACTION}?|\p{{N}}{{1,3}}|{SIGNS}[\r\n]*|{BLANKS}"
 
 DEFAULT, LLAMA_BPE = "default", "llama-bpe"
 PRE_TOKENIZERS = {
     DEFAULT: PreTokenizer((r"[\p{P}\$\+<=>\^\~\|]+", GPT2, r"\p{N}+", r"[0-9][0-9][0-9]")),
-    "gpt-2": PreTokenizer((GPT2,)),
+    **dict.fromkeys(("gpt-2", "granite-docling"), PreTokenizer((GPT2,))),
     **dict.fromkeys(("smollm", "starcoder", "refact"), PreTokenizer((r"\p{N}", GPT2), rebuilt_as="gpt-2")),
     **dict.fromkeys(
-        (LLAMA_BPE, "llama3", "llama-v3", "falcon3"), PreTokenizer((TRIPLE_DIGITS,), whole_words=True, bos=True)
+        (LLAMA_BPE, "llama3", "llama-v3", "falcon3", "lfm2"), PreTokenizer((TRIPLE_DIGITS,), whole_words=True, bos=True)
     ),
     **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer((TRIPLE_DIGITS,))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((SINGLE_DIGITS,), nfc=True)),
     "qwen35": PreTokenizer((WITH_MARKS,), may_compose=True),
     **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((TEKKEN,), whole_words=True, bos=True)),
     "gpt-4o": PreTokenizer((O200K,), whole_words=True),
+    "minimax-m2": PreTokenizer((O200K,), may_compose=True),
+    "glm4": PreTokenizer((TRIPLE_DIGITS,), whole_words=True),
+    "kimi-k2": PreTokenizer((KIMI,), whole_words=True),
+    "deepseek-v3": PreTokenizer(DEEPSEEK_V3),
     "seed-coder": PreTokenizer((SEED_CODER,), may_compose=True),
     "deepseek-llm": PreTokenizer((r"[\r\n]", DEEPSEEK_WORD, DEEPSEEK_SIGNS, r"\s+$", DEEPSEEK_ASIAN, r"\p{N}+")),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_ASIAN, r"\p{N}")),

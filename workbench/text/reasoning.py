@@ -9,7 +9,8 @@ ANALYSIS = "<|channel|>analysis<|message|>"
 TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>", ANALYSIS: "<|end|>"}
 # In the harmony format a turn is several messages, and these lead up to the next one or to the answer.
 NEXT_MESSAGE, FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
-FORMATS = ("auto", "none", "deepseek", "deepseek-legacy")
+LEGACY_FORMAT = "deepseek-legacy"
+FORMATS = ("auto", "none", "deepseek", LEGACY_FORMAT)
 
 
 class Piece(str):
@@ -36,7 +37,7 @@ class ReasoningSplitter:
             raise unknown("reasoning_format", reasoning_format, FORMATS)
         self.closer = next((TAGS[tag] for tag in TAGS if prompt.rstrip().endswith(tag)), "")
         self.state = "answer" if reasoning_format == "none" else "thinking" if self.closer else "start"
-        self.keeps_tags = streaming and reasoning_format == "deepseek-legacy"
+        self.keeps_tags = streaming and reasoning_format == LEGACY_FORMAT
         self.held = ""
         self.trims = self.state == "thinking"  # whether leading white space is still to be dropped
         self.between = ""  # what is to part the next thought from the last

@@ -21,7 +21,7 @@ END_MARKERS = (
 )  # fmt: skip
 # These end a text only if they are control tokens: Gemma and Qwen have </s> as a tag of HTML.
 CONTROL_END_MARKERS = (
-    "</s>", "<EOT>", "_<EOT>", "<|eot|>", "[EOT]", "[EOS]", "<end_of_utterance>", "<｜end▁of▁sentence｜>",
+    "</s>", "<EOT>", "_<EOT>", "<|eot|>", "[EOT]", "[EOS]", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "[e~[",
 )  # fmt: skip
 # In the harmony format, which has these two, <|end|> closes a message, and the turn goes on.
 HARMONY_ENDS, MESSAGE_END = ("<|return|>", "<|call|>"), "<|end|>"

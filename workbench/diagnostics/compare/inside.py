@@ -80,9 +80,10 @@ def layout_of(tap: str, runners: Sequence[Runner]) -> HeadLayout:
     if (kind := tap.rpartition(".")[2]) not in WITH_HEADS:
         return HeadLayout()
     layer, model = layer_of(tap) or 0, runners[0].model or runners[1].model
-    if model and kind in "qk" and (spec := model.config.attention.get(layer)):
+    if model and kind in "qk" and (spec := model.config.attention.get(layer)) and spec.rope.pairs and not spec.latent:
         return HeadLayout(spec.head_dim, model.decoder.ropes[spec.rope].short.cpu(), spec.rope.interleaved)
-    names, settings = ("head_dim", "key_dim" if kind in "qk" else "value_dim"), [runner.settings for runner in runners]
+    names = ("head_dim", "key_dim") if kind in "qk" else ("latent.value_dim", "head_dim", "value_dim")
+    settings = [runner.settings for runner in runners]
     return HeadLayout(next((each[name, layer] for each in settings for name in names if (name, layer) in each), None))
 
 

@@ -128,7 +128,7 @@ def redone(groups: int, interleaved: bool, rows: int, heads: int) -> np.ndarray:
 def rows_misordered(config: Config, tensors: Tensors) -> Iterator[Suspect]:
     """The converter permutes each head's rows for interleaved RoPE. It may not have, or have taken other heads."""
     specs, interleaved = config.attention, config.family.rope_interleaved
-    if any(spec.head_dim % 2 for spec in specs.values()):
+    if any(spec.latent or spec.head_dim % 2 for spec in specs.values()):
         return
     first = next(iter(specs.values()))
     heads = {"attn_q": first.num_heads, "attn_k": first.num_kv_heads}
@@ -156,8 +156,8 @@ def rows_misordered(config: Config, tensors: Tensors) -> Iterator[Suspect]:
 
 def heads_untiled(config: Config, tensors: Tensors) -> Iterator[Suspect]:
     """The converter reorders a delta-net's value heads. Where a block spans several, its bytes cannot be mended."""
-    specs, undo = config.recurrences, {}
-    if not any(1 < spec.num_key_heads < spec.num_value_heads for spec in specs.values()):
+    specs, undo = config.delta_nets, {}
+    if not any(spec.tiled and 1 < spec.num_key_heads < spec.num_value_heads for spec in specs.values()):
         return
     for (layer, spec), kind in product(specs.items(), VALUE_HEAD_KINDS):
         shape = tensors[name := f"blk.{layer}.{kind}"].shape
