@@ -13,8 +13,8 @@ from support import ROOT, SHARED, peer
 
 import workbench as wb
 from workbench.faults.fault import FaultSpec
-from workbench.runners.checkpoint import open_checkpoint
 from workbench.runners.opening import open_runner
+from workbench.runners.pretrained import open_checkpoint
 
 pytestmark = pytest.mark.benchmark
 BLAME = runpy.run_path(str(ROOT / "tools/blame_benchmark.py"))

@@ -17,7 +17,7 @@ import workbench as wb
 from workbench.diagnostics.probes import probe
 from workbench.files.container import open_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
-from workbench.runners.checkpoint import open_checkpoint
+from workbench.runners.pretrained import open_checkpoint
 
 IDS = np.random.default_rng(0).integers(4096, size=40).tolist()
 NAME = "blk.1.ffn_up.weight"

@@ -76,7 +76,8 @@ def test_what_llama_cpp_cannot_run_either_is_undecided(tmp_path, build):
 
 
 def test_diagnose_and_the_command_pass_the_build_on(tmp_path, build):
-    assert wb.diagnose(path := edited(tmp_path / "m.gguf", keys=UNKNOWN_KEY), llama_cpp=build).ok
+    path = edited(tmp_path / "m.gguf", keys=UNKNOWN_KEY)
+    assert wb.diagnose(path, llama_cpp=build).ok
     done = run("check", path, "--llama-cpp", build, "--context", 20, "--save-baseline", tmp_path / "b.npz")
     assert done.returncode == 0, done.stderr
     assert wb.check(tmp_path / "b.npz", wb.load("specimen:gemma2", "reference")).precision == "int8"

@@ -59,9 +59,10 @@ def test_work_is_refused_only_under_a_limit(contain, gemma2):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_is_measured_before_its_weights_are_read(contain, tmp_path):
+def test_a_pickled_checkpoint_is_measured_before_its_weights_are_read(contain, tmp_path):
     hf = pytest.importorskip("transformers", "5", reason="needs the compare extra")
     hf.LlamaConfig(intermediate_size=11008).save_pretrained(tmp_path / "llama")  # Llama 2 7B has 6,738,415,616 weights
+    (tmp_path / "llama/pytorch_model.bin").touch()
     contain("0::/", {"memory.max": 100 * MB})
     with pytest.raises(wb.WorkbenchError, match=r"In float32 .* would take 27 GB of memory, and 0.08 GB"):
         wb.compare(tmp_path / "llama", "specimen:gemma2")

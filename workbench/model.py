@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from types import MappingProxyType
@@ -157,15 +157,16 @@ class Model:
         """Returns the activations at every tap."""
         ids = self.encode(text_or_ids)
         check_room("A trace", len(ids), activation_bytes(self.config) + 4 * self.config.vocab_size)
-        taps, logits = self.activations(ids)
+        taps = dict[str, Tensor]()
+        logits = self.record(ids, taps)
         return Trace(ids, taps | {"logits": logits[:]}, self.precision)
 
-    def activations(self, ids: list[int]) -> tuple[dict[str, Tensor], Logits]:
-        """Where decoding differs from prefill, a trace must show both, so its last third is decoded."""
+    def record(self, ids: list[int], records: MutableMapping[str, Tensor]) -> Logits:
+        """Fills in each tap. Where decoding differs from prefill, a trace must show both, so its last third decodes."""
         prompt = len(ids) - (len(ids) // 3 if self.parts.decoding else 0)
         taps = Taps(tokens=len(ids))
-        logits = self.run([then_decoded(ids[:prompt], ids[prompt:])], taps)
-        return taps.records, logits
+        taps.records = records
+        return self.run([then_decoded(ids[:prompt], ids[prompt:])], taps)
 
     def generate(
         self, prompt: Prompt, max_tokens: int = 64, temperature: float = 0.0, chat: bool = False, **options: Any

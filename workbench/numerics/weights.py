@@ -10,6 +10,7 @@ import torch
 
 from workbench.display.progress import progress
 from workbench.engine.parts import Parts
+from workbench.files.tensors import EXPANSIONS
 from workbench.kernels.quantized import CODEBOOKS, Quant, QuantizedTensor
 from workbench.runners.rounding import rounding_error
 
@@ -107,12 +108,19 @@ def rows_moved(a: QuantizedTensor, b: QuantizedTensor, tolerance: float) -> bool
     return bool(distances.norm() <= tolerance * y.norm() and (nearest != torch.arange(len(y))).any())
 
 
+def same_bytes(a: QuantizedTensor, b: QuantizedTensor) -> bool:
+    same = all(np.array_equal(x.read(), y.read()) for x, y in zip(a.slices(), b.slices(), strict=True))
+    a.release()
+    b.release()
+    return same
+
+
 def classify(name: str, a: QuantizedTensor, b: QuantizedTensor) -> WeightDifference:
     if name in ("token_embd.weight", "per_layer_token_embd.weight", "output.weight") and a.rows != b.rows:  # padding
         a, b = a.view(0, min(a.rows, b.rows)), b.view(0, min(a.rows, b.rows))
     if a.shape != b.shape:
         return WeightDifference(name, f"shape {list(a.shape)} against {list(b.shape)}")
-    if a is b or (a.quant == b.quant and Scaled not in (type(a), type(b)) and np.array_equal(a.read(), b.read())):
+    if a is b or (a.quant == b.quant and Scaled not in (type(a), type(b)) and same_bytes(a, b)):
         return WeightDifference(name, IDENTICAL, 0.0, 0.0)
     rows = row_moments(a, b)
     _, d, aa, ad, dd = map(float, rows.sum(1))
@@ -149,7 +157,8 @@ def compare_weights(a: Mapping[str, QuantizedTensor], b: Mapping[str, QuantizedT
         x, y = (each.get(name, each["token_embd.weight"] if name == "output.weight" else None) for each in (a, b))
         if x is not None and y is not None:
             yield classify(name, x, y)
-        elif not name.startswith("rope_"):  # a checkpoint has them in its config
+        elif not (name.startswith("rope_") or any(f".{kind}." in name for kind in EXPANSIONS)):
+            # A checkpoint has the first in its config, and the others come in two forms.
             yield WeightDifference(name, f"only in {'B' if x is None else 'A'}")
 
 

@@ -1,9 +1,8 @@
 """A checkpoint of any architecture, run by transformers."""
 
 import importlib
-import importlib.util
+import itertools
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -15,11 +14,11 @@ from torch import Tensor
 
 from workbench.arguments import as_path
 from workbench.engine.cache import CHUNK
-from workbench.engine.memory import room
 from workbench.engine.run import Chunks
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.kernels.quantized import QuantizedTensor
-from workbench.runners.conversion import FAMILY_OF_TYPE, Conversion
+from workbench.runners.conversion import conversion_of
+from workbench.runners.pretrained import open_checkpoint
 from workbench.runners.rounding import jitter_of
 from workbench.runners.runner import WINDOW, Can, Options, Settings, path_of
 from workbench.runners.spelling import Spellings, spellings_of
@@ -28,50 +27,8 @@ from workbench.text.vocabulary import utf8
 
 CACHE_FIELDS = ("cache", "past_key_values")  # transformers has called it both
 TRACE_WIDTHS = 13  # a layer's taps take about so many times the hidden size
-OWN_CODE = (
-    "Install a transformers that has this architecture; or load the model yourself, with trust_remote_code=True if "
-    "you trust its code, and give that to wb.compare."
-)
 # Appended to a tokenizer.model, this sets add_dummy_prefix and clears remove_extra_whitespaces, as llama.cpp does.
 SPACED = b"\x1a\x04\x18\x01\x20\x00"
-
-
-def check_room_in_float32(name: str, model: torch.nn.Module) -> None:
-    if (needed := 4 * sum(weight.numel() for weight in model.parameters())) > (most := room()):
-        raise WorkbenchError(
-            f"In float32 the checkpoint {name} would take {needed / 1e9:.3g} GB of memory, and {most / 1e9:.3g} GB can "
-            "be had. Use a GGUF in its place, or load it yourself in bfloat16 and give that model."
-        )
-
-
-def open_checkpoint(name: str) -> Any:
-    """Returns transformers' model, from a folder or a repository on the Hub."""
-    if importlib.util.find_spec("transformers") is None:
-        raise WorkbenchError("A checkpoint needs transformers. Install the extra: gguf-workbench[compare].")
-    hf = importlib.import_module("transformers")
-    has_bar = hf.logging.is_progress_bar_enabled()
-    hf.logging.disable_progress_bar()  # which would be left in a report
-    try:
-        config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        causal = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
-        loader = hf.AutoModelForCausalLM if causal else hf.AutoModelForImageTextToText
-        with torch.device("meta"):  # shapes alone, so that nothing is downloaded in vain
-            check_room_in_float32(name, loader.from_config(config, trust_remote_code=False))
-        model, notes = loader.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
-        )
-    except WorkbenchError:
-        raise
-    except Exception as error:  # it raises OSError, ValueError, RuntimeError and its libraries' own kinds
-        lacking = re.search("does not recognize this architecture|custom code|Unrecognized", str(error))
-        hint = f" {OWN_CODE}" if lacking else ""
-        raise WorkbenchError(f"transformers cannot load {name}: {str(error).strip().splitlines()[0]}{hint}") from error
-    finally:
-        if has_bar:
-            hf.logging.enable_progress_bar()
-    if notes["missing_keys"]:
-        raise WorkbenchError(f"The checkpoint {name} lacks {min(notes['missing_keys'])}, so it is no reference.")
-    return model
 
 
 class Checkpoint(TorchModule):
@@ -91,10 +48,9 @@ class Checkpoint(TorchModule):
             self.context = rope.get("original_max_position_embeddings", self.context)
         self.changes = {WINDOW: window} if isinstance(window := getattr(config, "sliding_window", None), int) else {}
         self.penalty = getattr(getattr(model, "generation_config", None), "repetition_penalty", None) or 1.0
-        self.conversion = Conversion(model) if config.model_type in FAMILY_OF_TYPE else None
-        # Each layer's taps, and the logits, which transformers gives all at once and copies to cap them.
+        self.conversion = conversion_of(model)
         self.width = getattr(config, "hidden_size", 0)
-        self.bytes_per_token = 4 * (len(self.layers) * TRACE_WIDTHS * self.width + 2 * config.vocab_size)
+        self.bytes_per_token = 4 * (len(self.layers) * TRACE_WIDTHS * self.width + config.vocab_size)
 
     @staticmethod
     def recognizes(given: Any) -> bool:
@@ -135,14 +91,14 @@ class Checkpoint(TorchModule):
         added = self.tokenizer.get_added_vocab() if self.tokenizer else ()
         special = [token for token in added if token.strip()]  # which sentencepiece would spell out
         return [
-            self.tokenizer.encode(text) if any(token in text for token in special) else ids
+            self.tokenizer.encode(text, verbose=False) if any(token in text for token in special) else ids
             for text, ids in zip(texts, plain, strict=True)
         ]
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         if not (ids := self.by_sentencepiece(texts)) and not self.tokenizer:
             raise Unsupported(f"{self.name} has no tokenizer.")
-        return ids or [self.tokenizer.encode(text) for text in texts]
+        return ids or [self.tokenizer.encode(text, verbose=False) for text in texts]
 
     def spell(self) -> Spellings:
         texts = self.tokenizer.batch_decode([[id] for id in range(len(self.tokenizer))]) if self.tokenizer else ()
@@ -159,7 +115,7 @@ class Checkpoint(TorchModule):
             return super().place(hooks)
         for index, layer in enumerate(self.layers):
             self.conversion.record_layer(hooks, f"blk.{index}.", layer)
-        hooks.record("output_norm", self.conversion.body.norm)
+        hooks.record("output_norm", self.conversion.last_norm)
 
     @torch.no_grad()
     def logits(self, chunks: Chunks) -> Tensor:
@@ -171,7 +127,7 @@ class Checkpoint(TorchModule):
         return torch.cat(logits).float().cpu()
 
     def simulate(self, texts: Sequence[list[int]], precision: str | None) -> Iterator[Tensor]:
-        """Rounding is simulated at the output of each module."""
+        """Rounding is simulated at the output of each module. Texts of one length share a reading of the weights."""
         if self.precision != "float32":
             raise WorkbenchError(f"A reference must be in float32, and this is in {self.precision}. Give its folder.")
         with Hooks() as hooks:
@@ -179,5 +135,5 @@ class Checkpoint(TorchModule):
             for module in self.module.modules() if precision else ():
                 if not list(module.children()):
                     hooks.watch(module, lambda *call: jitter(call[-1]))
-            runs = [self.forward(ids)[0].cpu() for ids in texts]
-        return (rows for logits in runs for rows in logits.split(CHUNK))
+            batches = [self.forward(*alike).cpu() for _, alike in itertools.groupby(texts, len)]
+        return (rows for logits in itertools.chain(*batches) for rows in logits.split(CHUNK))

@@ -1,6 +1,7 @@
 """The workbench's own engine."""
 
 import os
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from workbench.kernels.quantized import QuantizedTensor
 from workbench.model import Model, as_model, load
 from workbench.runners.rounding import exactly, with_rounding
 from workbench.runners.runner import ORIGINAL_CONTEXT, WINDOW, Activations, Can, Options, Runner, Settings, start_of
+from workbench.runners.shelf import place_for_trace
 from workbench.runners.spelling import Spellings, spellings_of
 
 # These change no activation, or are no plain value.
@@ -95,5 +97,5 @@ class Own(Runner):
         return (logits[first : first + CHUNK] for first in range(0, logits.shape[0], CHUNK))
 
     def trace(self, ids: list[int]) -> Activations:
-        taps, logits = self.model.activations(self.model.encode(ids))
-        return {**taps, "logits": logits}
+        taps = place_for_trace(len(ids) * self.bytes_per_token)
+        return ChainMap[str, Any]({"logits": self.model.record(self.model.encode(ids), taps)}, taps)

@@ -114,7 +114,7 @@ def jitter_of(precision: str) -> Callable[[Any], Any]:
 
     def jitter(x: Any) -> Any:
         floats = isinstance(x, Tensor) and x.is_floating_point()
-        return x * (1 + size * torch.randn(x.shape, generator=generator).to(x.device)) if floats else x
+        return torch.randn(x.shape, generator=generator).to(x.device).mul_(size).add_(1).mul_(x) if floats else x
 
     return jitter
 

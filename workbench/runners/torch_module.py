@@ -16,6 +16,7 @@ from workbench.runners.function import described
 from workbench.runners.layers import Rounding, Settle, tensors_in, walk_layers
 from workbench.runners.rounding import coarsest, coarsest_type, in_llama_cpp
 from workbench.runners.runner import Activations, Can, Options, Runner, as_rows
+from workbench.runners.shelf import place_for_trace
 
 BRANCHES = {"attn": re.compile("attn|attention|mixer"), "ffn": re.compile("mlp|ffn|feed_forward|moe")}  # by their names
 NORM = re.compile("norm|^ln")
@@ -108,18 +109,19 @@ class TorchModule(Runner):
     def call(self, ids: Tensor) -> Any:
         return self.module(ids)
 
-    def forward(self, ids: list[int]) -> Tensor:
-        """Returns the logits, from one pass with no dropout."""
+    def forward(self, *texts: list[int]) -> Tensor:
+        """Returns the logits of texts of one length, from one pass with no dropout."""
         training = self.module.training
         try:
             with torch.no_grad():
                 self.module.eval()
-                result = self.call(torch.tensor([ids], device=next(self.module.parameters()).device))
+                result = self.call(torch.tensor(texts, device=next(self.module.parameters()).device))
             return next(tensors_in(getattr(result, "logits", result)))
         except Exception as error:  # the module is the user's, and may raise anything
             if isinstance(error, WorkbenchError) or is_full(error):
                 raise
-            raise WorkbenchError(f"On ids of shape [1, {len(ids)}], {self.name} raised {described(error)}") from error
+            shape = [len(texts), len(texts[0])]
+            raise WorkbenchError(f"On ids of shape {shape}, {self.name} raised {described(error)}") from error
         finally:
             self.module.train(training)
 
@@ -128,11 +130,20 @@ class TorchModule(Runner):
             hooks.record_layer(f"blk.{index}.", layer)
 
     def trace(self, ids: list[int]) -> Activations:
-        with Hooks() as hooks:
+        trace, hooks = place_for_trace(len(ids) * self.bytes_per_token), Hooks()
+
+        def put_away(*_: Any) -> None:
+            trace.update((tap, as_rows(x)) for tap, x in hooks.taps.items())
+            hooks.taps.clear()
+
+        with hooks:
             hooks.record("embed", self.layers[0], of_input=True)
             self.place(hooks)
+            for layer in self.layers:
+                hooks.watch(layer, put_away)
             hooks.taps["logits"] = self.forward(ids)
-        return {tap: as_rows(x) for tap, x in hooks.taps.items()}
+        put_away()
+        return trace
 
     def walk(self, ids: list[int], widths: set[int], rounding: Rounding, settle: Settle) -> None:
         walk_layers(self.module, self.layers, partial(self.forward, ids), len(ids), widths, rounding, settle)

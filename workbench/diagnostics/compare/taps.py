@@ -8,8 +8,8 @@ from workbench.diagnostics.compare.fit import applicable, fitted
 from workbench.diagnostics.compare.inside import TapError, layout_of, look_inside
 from workbench.diagnostics.compare.pairing import Pairing, same_arithmetic
 from workbench.diagnostics.compare.result import Comparison
+from workbench.diagnostics.compare.router import missed_by_family
 from workbench.display.document import some
-from workbench.engine.memory import check_room
 from workbench.engine.taps import layer_of
 from workbench.kernels.quantized import CODEBOOKS
 from workbench.numerics.search import name_of
@@ -20,8 +20,10 @@ from workbench.result import Skipped
 from workbench.runners.own import Own
 from workbench.runners.rounding import coarsest
 from workbench.runners.runner import Can, Runner
+from workbench.runners.shelf import check_room_for
 
 CONTROL_RUNS = 3  # exact, with the other runner's weights, and with rounding
+COPIES_OF_LOGITS = 2  # transformers gives them all at once, and copies them to cap them
 SAVED_WRONGLY = (
     "Every later tap agrees, so this one may only have been saved from the wrong place, as the last of transformers' "
     "hidden_states is: that is output_norm."
@@ -39,8 +41,9 @@ def without_our_rounding(runner: Runner) -> Runner:
 
 
 def compare_taps(a: Runner, b: Runner, ids: list[int]) -> Comparison:
-    control = CONTROL_RUNS * (a if a.model else b).bytes_per_token if a.model or b.model else 0
-    check_room("A comparison", len(ids), a.bytes_per_token + b.bytes_per_token + control)
+    controls = [(a if a.model else b).bytes_per_token] * CONTROL_RUNS if a.model or b.model else []
+    logits = sum(COPIES_OF_LOGITS * 4 * (each.vocab_size or 0) for each in (a, b) if each.module)
+    check_room_for(len(ids), [a.bytes_per_token, b.bytes_per_token, *controls], besides=logits)
     weights = list(compare_weights(a.weights, b.weights))
     exact = without_our_rounding(a), without_our_rounding(b)
     # A fast back end's rounding raises the tolerances, and a fault in either model could pass under them.
@@ -64,6 +67,7 @@ def judged(pairing: Pairing, weights: list[WeightDifference]) -> Comparison:
         logits=pairing.logits,
         weights=weights,
         settings=compare_settings(a.settings, b.settings),
+        evidence=[*missed_by_family(a, b), *missed_by_family(b, a)],
         notes=list(assumptions(pairing, precision)),
         checked=[f"{len(errors)} taps", *([f"{len(weights)} tensors"] if weights else [])],
         unchecked=unchecked,

@@ -216,7 +216,7 @@ def doctor(
     their_build = find_build(as_path(llama_cpp)) if llama_cpp else None
     file = adapted(source.file if isinstance(source, Model) else open_gguf(source))
     file.check_unchanged()
-    examiner = Examiner(file, their_build and LlamaCpp(file.original or file, their_build))
+    examiner = Examiner(file, LlamaCpp(file.original or file, their_build) if their_build else None)
     runnable = examiner.check_settings()
     wild = examiner.check_values(examiner.check_tokenizer())
     if runnable and probe:

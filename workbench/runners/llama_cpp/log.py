@@ -16,8 +16,8 @@ from workbench.arguments import as_path
 from workbench.errors import WorkbenchError
 from workbench.files.source import decode_text, read_text
 from workbench.result import Skipped
-from workbench.runners.llama_cpp.graph import LAST_NODE, Graph, Node, link
 from workbench.runners.llama_cpp.build import tail
+from workbench.runners.llama_cpp.graph import LAST_NODE, Graph, Node, link
 from workbench.runners.rounding import in_llama_cpp
 from workbench.runners.runner import Can, Options, Runner, start_of
 from workbench.runners.saved import has_suffix

@@ -12,6 +12,7 @@ from torch import Tensor
 from workbench.engine.taps import layer_of
 from workbench.kernels.quantized import DECODABLE, FLOATS, QuantizedTensor
 from workbench.numerics.weights import ALLOWANCE, classify, row_moments, stray_rows
+from workbench.runners.deferred import as_gguf_tensor
 from workbench.runners.rounding import rounding_error
 from workbench.runners.runner import Runner
 
@@ -40,7 +41,7 @@ def laid_out(weight: Tensor, tensor: QuantizedTensor, most: float = SAMPLED) -> 
     """Returns the first rows of both, as matrices of the tensor's width."""
     rows = int(min(tensor.rows, weight.numel() // tensor.columns, max(1, most / tensor.columns)))
     values = weight.reshape(-1)[: rows * tensor.columns].view(rows, -1)
-    return QuantizedTensor.of(values.float().cpu().numpy()), tensor.view(0, rows)
+    return as_gguf_tensor(values), tensor.view(0, rows)
 
 
 def tolerance_of(tensor: QuantizedTensor) -> float:
