@@ -42,6 +42,10 @@ STATES_HEAD_SIZE = ("llama",)  # engines obey attention.key_length, though older
 WITH_DRAFT_HEAD = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")  # llama.cpp's converter insists on their mtp.*
 WITH_TRANSPOSED_EXPERTS = ("qwen3_vl_moe",)  # as published, though transformers does not save them so
 USED_OF_8_GROUPS = {(60, 160): 3, (61, 256): 4}  # by the layers and experts of DeepSeek V2 and V3
+PUBLISHED_PREFIXES = {  # of tensors' names, in place of those under which transformers saves them
+    "kimi_k25": {"language_model.model.blocks.": "language_model.model.layers."},
+    "deepseek_v4": {"model.embed_tokens.": "embed.", "model.hc_head.hc_": "hc_head_", "model.": ""},
+}
 GEMMA2_FINAL_SOFTCAP = 30.0
 LONG_CONTEXT = 131072  # of Gemma 3 from 4B up and Llama from 3.1 on, which both scale RoPE to reach it
 
@@ -175,6 +179,9 @@ QUIRKS = (
     Quirk(architectures_where(lambda family: family.tokenizer.pre_tokenizer), computed(PRE, own_pre_tokenizer),
           "misreads", WRONG_SPLIT, NO_PRE),
     Quirk(("llama",), given(PRE, "llama-bpe"), "misreads", WRONG_SPLIT, (*NO_PRE, has_token("<|begin_of_text|>"))),
+    Quirk(("smollm3",), given(ADD_BOS, False), None, "SmolLM3 takes none", (lacks(ADD_BOS), holds(PRE, "smaug-bpe"))),
+    Quirk(("smollm3",), given(PRE, "llama-bpe"), None, "SmolLM3 takes a word that is a token whole, as Llama 3 does",
+          (holds(PRE, "smaug-bpe"),)),
 )
 # fmt: on
 

@@ -12,15 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers as hf
-from safetensors.torch import load_file, save_file
 
 from workbench.errors import Unsupported
-from workbench.files.publishers import KNOWN_BY_DEPTH, WITH_DRAFT_HEAD
+from workbench.files.publishers import KNOWN_BY_DEPTH
 from workbench.runners.torch_module import layers_of
 from workbench.shrink import plan as sizes
-from workbench.shrink import weights
-from workbench.shrink.config import Config, flattened, loadable, parsed, with_sizes
+from workbench.shrink.config import Config, flattened, hf, loadable, parsed, with_sizes
+from workbench.shrink.modules import has_draft_head, randomize, save, transposed
 from workbench.shrink.stand_in import Made, losses, too_large
 
 FEWEST_LAYERS = 4  # so that a layer can be neither the first nor the last, nor next to both
@@ -34,7 +32,9 @@ def built(config: Config, device: str) -> Any:
         torch.manual_seed(0)  # for what `randomize` leaves as it is
         if names:
             return getattr(hf, names[0])._from_config(settings, dtype=torch.float32)
-        return hf.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+        causal = type(settings) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
+        loader = hf.AutoModelForCausalLM if causal else hf.AutoModelForImageTextToText
+        return loader.from_config(settings, dtype=torch.float32)
 
 
 def layer_shapes(model: Any) -> list[dict[str, tuple[int, ...]]]:
@@ -47,45 +47,6 @@ def structure(model: Any) -> list[Any]:
         (list(layer.state_dict()), [getattr(module, "head_dim", None) for module in layer.modules()])
         for layer in layers_of(model)
     ]
-
-
-def scales_of(model: Any) -> weights.Scales:
-    config, table, head = model.config.get_text_config(), model.get_input_embeddings(), model.get_output_embeddings()
-    attention = [each for layer in layers_of(model) for each in layer.modules() if hasattr(each, "scaling")]
-    size = attention and (getattr(attention[0], "qk_head_dim", None) or getattr(attention[0], "head_dim", None))
-
-    def setting(name: str, default: float = 1.0) -> float:
-        return getattr(config, name, None) or default
-
-    return weights.Scales(
-        width=config.hidden_size,
-        embedding=float(getattr(table, "embed_scale", 1.0)) * setting("embedding_multiplier"),
-        scores=attention[0].scaling * size**0.5 if size else 1.0,
-        logits=setting("logit_scale") * setting("lm_head_multiplier") / setting("logits_scaling"),
-        clamp=setting("swiglu_limit", 0.0),
-        tied=head is not None and head.weight is table.weight,
-    )
-
-
-@torch.no_grad()
-def randomize(model: Any) -> Any:
-    """Gives a freshly made model the weights of a stand-in."""
-    scales, done = scales_of(model), set()
-    last = [each for each in model.get_decoder().children() if "Norm" in type(each).__name__][-1:]
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) in done or not tensor.is_floating_point():  # a tied head, or a table of indices
-            continue
-        done.add(id(tensor))
-        module, shape = model.get_submodule(name.rpartition(".")[0]), tuple(tensor.shape)
-        if isinstance(module, torch.nn.Embedding):
-            values = weights.embedding(name, shape, scales)
-        elif "Norm" in type(module).__name__ and name.endswith("weight"):
-            # A fresh norm multiplies by 1, whether its weight is stored as 1 or as 0.
-            values = tensor.numpy() - 1 + weights.gain(name, shape, scales, module in last)
-        else:
-            values = weights.weight(name, shape, scales)
-        tensor.copy_(torch.as_tensor(values))
-    return model.eval()
 
 
 def candidates(config: Config, source: Any) -> Iterator[tuple[Config, list[str]]]:
@@ -109,25 +70,9 @@ def fitting(name: str, config: Config, room: int) -> tuple[Config, list[str]]:
             raise Unsupported(f"With smaller sizes, the layers of {name} are of other kinds, so it has no stand-in.")
         drafting = layers_of(model)[-1].parameters() if has_draft_head(model) else ()
         needs.append(2 * sum(each.numel() for each in [*model.parameters(), *drafting]))
-        if needs[-1] <= room:
+        if needs[-1] <= room and all(stack.shape != stack.mT.shape for stack in transposed(model)):
             return small, lost
     raise too_large(name, min(needs))
-
-
-def has_draft_head(model: Any) -> bool:
-    return model.config.get_text_config().model_type in WITH_DRAFT_HEAD
-
-
-def add_draft_head(path: Path, model: Any) -> None:
-    """transformers has no module for it. It is one layer like the last, behind a product of two normed inputs."""
-    tensors, scales = load_file(path), scales_of(model)
-    last = re.compile(rf"model\.(?:language_model\.)?layers\.{len(layers_of(model)) - 1}\.")
-    head = {last.sub("mtp.layers.0.", name): tensor.clone() for name, tensor in tensors.items() if last.match(name)}
-    own = {"mtp.fc.weight": weights.matrix("mtp.fc", (scales.width, 2 * scales.width), scales)}
-    for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
-        own[f"mtp.{norm}.weight"] = weights.gain(norm, (scales.width,), scales) - 1
-    head |= {name: torch.as_tensor(values).to(model.dtype) for name, values in own.items()}
-    save_file(tensors | head, path, {"format": "pt"})
 
 
 def write_checkpoint(name: str, published: Config, beside: Sequence[Path], folder: Path) -> Made:
@@ -138,9 +83,7 @@ def write_checkpoint(name: str, published: Config, beside: Sequence[Path], folde
     try:
         config, lost = fitting(name, loadable(name, copy.deepcopy(published)), room)
         half = torch.float16 if "float16" in (config.get("dtype"), config.get("torch_dtype")) else torch.bfloat16
-        model = randomize(built(config, "cpu")).to(half)
-        model.generation_config = hf.GenerationConfig()
-        model.save_pretrained(folder)
+        save(randomize(built(config, "cpu")), half, folder)
     except (Unsupported, OSError):
         raise
     except Exception as error:  # transformers raises ValueError, KeyError, AssertionError and its libraries' own kinds
@@ -148,9 +91,6 @@ def write_checkpoint(name: str, published: Config, beside: Sequence[Path], folde
     finally:
         if has_bar:
             hf.logging.enable_progress_bar()
-    if has_draft_head(model):
-        add_draft_head(folder / "model.safetensors", model)
-    (folder / "generation_config.json").unlink(missing_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
     for path in beside:
         shutil.copyfile(path, folder / path.name)

@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import importlib
 from typing import Any
 
-import transformers as hf
 
 from workbench.errors import Unsupported
 from workbench.shrink import plan as sizes
 
+hf = importlib.import_module("transformers")
 Config = dict[str, Any]
 TOWER_LAYERS = 1  # of an encoder of images or sound, which is there so that the model loads as published
 OTHER_WAY = "Install a transformers that has it, or give `tiny` a GGUF of the model, whose header is enough."

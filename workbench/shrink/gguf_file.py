@@ -107,7 +107,7 @@ def type_of(source: Header, name: str, shape: Shape) -> Quant:
     stored = getattr(source.tensors[name], "quant", None)
     is_matrix = len(shape) > 1 and name.endswith("weight") and not kind_of(name).endswith(("gate_inp", "norm"))
     is_wide = is_matrix and "conv" not in name and (stored != Quant.F32 or source.is_f32)
-    return Quant.I32 if stored == Quant.I32 else Quant.F16 if is_wide else Quant.F32
+    return Quant.I32 if weights.is_table(name) else Quant.F16 if is_wide else Quant.F32
 
 
 def scales_of(source: Header, settings: Settings) -> weights.Scales:
@@ -124,6 +124,7 @@ def scales_of(source: Header, settings: Settings) -> weights.Scales:
         logits=min(logit_scale, 1 / logit_scale),
         clamp=SWIGLU_LIMIT if family and family.activation == "clamped_swiglu" else 0.0,
         tied="output.weight" not in source.tensors,
+        hybrid=bool(source.recurrent),
     )
 
 
@@ -134,14 +135,13 @@ def made_up_divisors(source: Header, pairs: int) -> np.ndarray:
     return np.interp(np.arange(pairs) / pairs, [0.45, 0.55], [1, 8])
 
 
-def random_tensor(name: str, shape: Shape, quant: Quant, scales: weights.Scales) -> QuantizedTensor:
-    if quant == Quant.I32:  # a table of each token's experts
-        table = np.broadcast_to(np.arange(shape[-1], dtype=np.int32), shape).reshape(-1, shape[-1])
-        return QuantizedTensor(quant, shape, np.ascontiguousarray(table).view(np.uint8))
+def random_tensor(name: str, shape: Shape, quant: Quant, scales: weights.Scales, last_norm: str) -> QuantizedTensor:
+    if quant == Quant.I32:
+        return QuantizedTensor(quant, shape, weights.weight(name, shape, scales).astype(np.int32).view(np.uint8))
     if "embd" in kind_of(name) and len(shape) == 2:
         return QuantizedTensor.of(weights.embedding(name, shape, scales), quant)
     if "norm" in kind_of(name) and name.endswith("weight"):
-        return QuantizedTensor.of(weights.gain(name, shape, scales, last=name == "output_norm.weight"), quant)
+        return QuantizedTensor.of(weights.gain(name, shape, scales, name == last_norm), quant)
     return QuantizedTensor.of(weights.weight(name, shape, scales), quant)
 
 
@@ -178,9 +178,10 @@ def write_file(parts: Sequence[Part], path: Path) -> Made:
     source = Header(parts)
     settings, shapes, lost = fitting(source)
     scales, tensors = scales_of(source, settings), {}
+    last_norm = "output_norm.weight" if "output_norm.weight" in shapes else "token_embd_norm.weight"
     for name, shape in shapes.items():
         if not name.startswith("rope_"):
-            tensors[name] = random_tensor(name, shape, type_of(source, name, shape), scales)
+            tensors[name] = random_tensor(name, shape, type_of(source, name, shape), scales, last_norm)
             continue
         if (divisors := source.values_of(name)) is None:  # settings, though they lie among the weights
             divisors = made_up_divisors(source, shape[0])

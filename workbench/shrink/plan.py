@@ -16,11 +16,11 @@ BLOCK = 32  # weights in a block of Q8_0 or Q4_0. Each width is a multiple, so t
 FEWEST_HEADS = 4  # so that two groups can have two each
 PER_LAYER_WIDTH = 8  # of an embedding for each layer, which has a row for every token
 
-DEPTH = re.compile(r"num_hidden_layers|num_layers|n_layers?|depth|block_count")
-WIDTH = re.compile(r"hidden_size|n_embd|d_model|embedding_length")
+DEPTH = re.compile(r"(vt_)?num_hidden_layers|num_layers|n_layers?|depth|block_count")
+WIDTH = re.compile(r"(vt_)?hidden_size|n_embd|d_model|embedding_length")
 LIKE_WIDTH = re.compile(r".*(hidden|embed|out|proj|block|conv).*(size|dim|length|length_out)")  # if equal to it
 INNER = re.compile(
-    r".*(intermediate_(size|dim)|feed_forward_length|ffn_(hidden_size|dim)|ff_dim|latent_(size|length)|q_lora_rank).*"
+    r".*(intermediate_(size|dim)|feed_forward_length|ffn_(hidden_size|dim)|ff_dim|latent_(size|length)|[qo]_lora_rank).*"
     r"|n_inner|d_ff"
 )
 PER_LAYER = re.compile(r".*_per_layer_input(?<!vocab_size_per_layer_input)")
@@ -45,7 +45,7 @@ class Plan(NamedTuple):
 # Each gives up more than the one before it, and the first that fits is taken.
 PLANS = (
     Plan(128, 64), Plan(128, 32), Plan(64, 32), Plan(64, 32, 1), Plan(32, 32, 1), Plan(64, 32, 2, 1),
-    *(Plan(64, 32, 2, 1, group) for group in (4, 2, 1)), Plan(32, 32, 0),
+    Plan(64, 32, 1, 1), *(Plan(64, 32, 2, 1, group) for group in (4, 2, 1)), Plan(32, 32, 0),
 )  # fmt: skip
 
 

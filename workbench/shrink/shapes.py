@@ -34,8 +34,10 @@ AXES = {
     r"attn_kv_a_norm|indexer\.k_norm|exp_probs_b|rope_\w+": "same",
     r"ffn_(gate|up|gate_up)": "inner width",
     r"ffn_down": "width inner",
-    r"ffn_(gate|up|gate_up)_(exps|shexp)": "expert width",
-    r"ffn_down_(exps|shexp)": "width expert",
+    r"ffn_(gate|up|gate_up)_exps": "expert width",
+    r"ffn_down_exps": "width expert",
+    r"ffn_(gate|up|gate_up)_shexp": "shared width",
+    r"ffn_down_shexp": "width shared",
     r"per_layer_token_embd": "same per_layer",
     r"per_layer_model_proj|inp_gate": "per_layer width",
     r"proj": "width per_layer",
@@ -120,7 +122,7 @@ class Reshaper:
         """Returns the sizes of which an axis may be a multiple."""
         queries, keys = at_layer(settings, HEADS, layer), at_layer(settings, KV_HEADS, layer)
         inner = {name: settings[name] for name in sizes.named(self.old, sizes.INNER)}
-        experts = [value for name, value in inner.items() if "expert" in name]
+        expert = inner.get("expert_feed_forward_length") or inner.get("feed_forward_length", 0)
         per_layer = sizes.first(settings, sizes.PER_LAYER)
         return {
             "same": [],
@@ -130,7 +132,8 @@ class Reshaper:
             "qkv": [queries + 2 * keys, 2 * queries + 2 * keys],
             "indexer": [settings.get("attention.indexer.head_count", 0)],
             "inner": self.kept(*inner.values()),
-            "expert": self.kept(*(experts or inner.values())),
+            "expert": self.kept(expert),
+            "shared": self.kept(inner.get("expert_shared_feed_forward_length", expert)),
             "per_layer": [per_layer, per_layer * sizes.first(settings, sizes.DEPTH)],
             "state": state_sizes(settings),
         }[axis]

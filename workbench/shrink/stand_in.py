@@ -63,12 +63,12 @@ def losses(old: Settings, new: Settings, kinds: Sequence[str], depth: int) -> li
         lost.append("the layers that draft further tokens, which are left out")
     before, after = (query_heads(each) // (first(each, KV_HEADS) or query_heads(each) or 1) for each in (old, new))
     if before != after and not old.get("attention.kv_lora_rank"):
-        lost.append(f"groups of {before} heads: the width is the sum of the heads, and had room for groups of {after}")
+        lost.append(f"groups of {before} heads, since there was room only for groups of {after}")
     return lost
 
 
 def too_large(name: str, least: int) -> Unsupported:
     return Unsupported(
         f"The smallest stand-in for {name} would take {least / 1e6:,.0f} MB, and the limit is {MOST_BYTES / 1e6:.0f}. "
-        "Some of its sizes have names that `tiny` does not know. Lower those in a copy of config.json, and give that."
+        "Some of its sizes have names that `tiny` does not know. In a copy of a config.json, you can lower them first."
     )

@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-EMBEDDING = 0.5  # the RMS of a token's vector, about that of what a block adds to it
-FAINT, FAINT_SHARE = 0.01, 0.25  # so faint are so many of the vectors, which lets the norms' epsilon show
-SCORES = 2.0  # the deviation of attention's scores. Less, and it averages all keys; more, and rounding is amplified.
+EMBEDDING = 1.0  # the RMS of a token's vector, about that of what a block adds to it
+FAINT, FAINT_SHARE = 0.01, 0.1  # so faint are so many of the vectors, which lets the norms' epsilon show
+SCORES = 1.5  # the deviation of attention's scores. Less, and it averages all keys; more, and rounding is amplified.
 LOGITS = 3.0  # the likeliest of 100,000 tokens then has about 13, which a cap of 30 bends
 BIAS, ROUTING_BIAS = 0.2, 0.05  # the second is added to probabilities, and changes some of the choices
 # Of an expert's weights, the share of the variance that is its own. Rounding can swap the last expert that is chosen
 # for the next, and were they unrelated, a sound engine would then be as far off as a wrong one.
-OWN_SHARE = 0.25
+OWN_SHARE = 0.2
+AMONG_RECURRENT = 3.0  # attention is so much louder in a hybrid, whose few such layers would be drowned out
 
 
 class Scales(NamedTuple):
@@ -29,6 +30,7 @@ class Scales(NamedTuple):
     logits: float = 1.0
     clamp: float = 0.0  # at which the feed-forward network cuts off its gate, if it does
     tied: bool = False  # the embedding is the head too
+    hybrid: bool = False  # some layers are recurrent
 
 
 def generator(name: str) -> np.random.Generator:
@@ -68,6 +70,8 @@ def matrix(name: str, shape: tuple[int, ...], scales: Scales) -> np.ndarray:
         values = math.sqrt(OWN_SHARE) * values + math.sqrt(1 - OWN_SHARE) * common
     if re.search(r"\b(q_(b_)?proj|attn_q(_b)?)\.", name):
         size *= SCORES / scales.scores
+    elif scales.hybrid and re.search(r"attn\.o_proj|attn_output", name):
+        size *= AMONG_RECURRENT
     elif scales.clamp and re.search(r"(gate|up)_(proj|exps|shexp)|ffn_(gate|up)\.", name):
         size *= scales.clamp / 2  # one value in 20 is past it
     elif scales.clamp and "down" in name:
@@ -75,9 +79,16 @@ def matrix(name: str, shape: tuple[int, ...], scales: Scales) -> np.ndarray:
     return size * values
 
 
+def is_table(name: str) -> bool:
+    """Whether the tensor names each token's experts, in place of a router."""
+    return "tid2eid" in name
+
+
 def weight(name: str, shape: tuple[int, ...], scales: Scales) -> np.ndarray:
     """Returns any weight but an embedding's or a norm's."""
     random = generator(name)
+    if is_table(name):
+        return (np.arange(shape[0])[:, None] + np.arange(shape[1])) % (2 * shape[1])
     if re.search(r"A_log$|ssm_a$", name):
         logarithm = random.uniform(-4, 0, shape)  # the state lasts from one token to some tens
         return logarithm if name.endswith("log") else -np.exp(logarithm)
