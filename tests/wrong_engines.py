@@ -1,8 +1,8 @@
-"""transformers' Llama, patched to have bugs that are in no table of faults. Each is undone when its block ends.
+"""transformers' models, patched to have bugs that are in no table of faults. Each is undone when its block ends.
 
-    python tests/wrong_engines.py CHECKPOINT GGUF
+    python tests/wrong_engines.py CHECKPOINT [GGUF]
 
-That prints what `check` makes of each, and exits with 1 if it misses one.
+That prints what `check` makes of each bug that applies to the architecture, and exits with 1 if it misses one.
 """
 
 import sys
@@ -13,19 +13,19 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import transformers as hf
-from transformers.models.llama import modeling_llama as llama
 
 import workbench as wb
-from workbench.runners.checkpoint import open_checkpoint
 from workbench.runners.opening import open_runner
+from workbench.runners.pretrained import open_checkpoint
 from workbench.runners.runner import Can, Runner
 
 BUGS = {}  # from a name to the stage that should fail, the layer if it is in one, and what makes it
+APPLIES = {}  # from a name to whether a model has what the bug needs
 
 
-def bug(stage, layer=None):
+def bug(stage, layer=None, applies=lambda model: True):
     def register(make):
-        BUGS[make.__name__] = stage, layer, make
+        BUGS[make.__name__], APPLIES[make.__name__] = (stage, layer, make), applies
 
     return register
 
@@ -39,61 +39,77 @@ def wrong(model, name):
         yield open_runner(model).logits
 
 
-def nth(model, layer):
-    return model.model.layers[layer % len(model.model.layers)]
+def nth(model, layer, having="mlp"):
+    layers = [each for each in model.get_decoder().layers if hasattr(each, having)]
+    return layers[layer % len(layers)]
+
+
+def code_of(model):
+    return sys.modules[type(model.get_decoder()).__module__]
 
 
 def after(module, change):
-    return module.register_forward_hook(lambda _, inputs, output: change(output))
+    def hook(_, inputs, output):
+        return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+
+    return module.register_forward_hook(hook)
 
 
-def attention(change):
-    """`change` takes the module, q, k, v and the mask, and returns the last four."""
-    sound = llama.eager_attention_forward
+def attention(model, change):
+    """`change` takes q, k, v, the mask and the window, and returns the first four."""
+    sound = code_of(model).eager_attention_forward
 
     def attend(module, q, k, v, mask, **options):
         if mask is None:
             mask = torch.full((q.shape[2], k.shape[2]), -1e30).triu(1 + k.shape[2] - q.shape[2])[None, None]
-        return sound(module, *change(module, q, k, v, mask), **options)
+        return sound(module, *change(q, k, v, mask, getattr(module, "sliding_window", None)), **options)
 
-    return patch.object(llama, "eager_attention_forward", attend)
+    return patch.object(code_of(model), "eager_attention_forward", attend)
 
 
-def masking(allowed):
+def masking(model, allowed):
     """`allowed` takes the queries' positions as a column, the keys' as a row, and where the chunk starts."""
 
-    def change(_, q, k, v, mask):
+    def change(q, k, v, mask, window):
         keys, start = torch.arange(k.shape[2]), k.shape[2] - q.shape[2]
-        return q, k, v, torch.where(allowed(keys[start:, None], keys, start), 0.0, -1e30)[None, None]
+        near = keys > keys[start:, None] - (window or len(keys))
+        return q, k, v, torch.where(allowed(keys[start:, None], keys, start) & near, 0.0, -1e30).to(q)[None, None]
 
-    return attention(change)
+    return attention(model, change)
 
 
 def positions(model, change):
-    sound = model.model.rotary_emb.forward
-    return patch.object(model.model.rotary_emb, "forward", lambda x, position_ids: sound(x, change(position_ids)))
+    rotary = model.get_decoder().rotary_emb
+    sound = rotary.forward
+    return patch.object(rotary, "forward", lambda x, position_ids, *kind: sound(x, change(position_ids), *kind))
 
 
-@bug("single_token", 17)
+@bug("single_token", 17, applies=lambda model: not hasattr(nth(model, 17), "post_feedforward_layernorm"))
 def one_matrix_scaled(model):
-    yield after(nth(model, 17).mlp.down_proj, lambda x: 0.8 * x)
+    """A norm after the branch would undo it."""
+    mlp = nth(model, 17).mlp
+    yield after(mlp.experts if hasattr(mlp, "experts") else mlp.down_proj, lambda x: 0.8 * x)
 
 
 @bug("single_token", 17)
 def last_tile_of_a_product_dropped(model):
-    down = nth(model, 17).mlp.down_proj
-    yield down.register_forward_pre_hook(lambda _, x: torch.cat([x[0][..., :-32], 0 * x[0][..., -32:]], -1))
+    mlp = nth(model, 17).mlp
+    product = mlp.experts if hasattr(mlp, "experts") else mlp.down_proj
+    yield product.register_forward_pre_hook(
+        lambda _, x: (torch.cat([x[0][..., :-32], 0 * x[0][..., -32:]], -1), *x[1:])
+    )
 
 
 @bug("single_token", 9)
 def layer_skipped(model):
-    for module in nth(model, 9).mlp, nth(model, 9).self_attn.o_proj:
+    layer = nth(model, 9, "self_attn")
+    for module in layer.mlp, layer.self_attn.o_proj:
         yield after(module, torch.zeros_like)
 
 
 @bug("single_token")
 def layer_norm_for_rms_norm(model):
-    for layer in model.model.layers:
+    for layer in model.get_decoder().layers:
         yield layer.input_layernorm.register_forward_pre_hook(lambda _, x: x[0] - x[0].mean(-1, keepdim=True))
 
 
@@ -104,8 +120,8 @@ def last_logits_never_written(model):
 
 @bug("single_token")
 def top_bit_of_ids_lost(model):
-    kept = 2 ** ((model.config.vocab_size - 1).bit_length() - 1)
-    yield model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: ids[0] % kept)
+    kept = 2 ** ((model.config.get_text_config().vocab_size - 1).bit_length() - 1)
+    yield model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ids[0] % kept)
 
 
 @bug("single_token", 24)
@@ -117,12 +133,12 @@ def norms_of_one_layer_swapped(model):
 
 @bug("mask")
 def mask_off_by_one(model):
-    yield masking(lambda query, key, _: key <= query + 1)
+    yield masking(model, lambda query, key, _: key <= query + 1)
 
 
 @bug("mask")
 def mask_by_tiles(model):
-    yield masking(lambda query, key, _: key // 8 <= query // 8)
+    yield masking(model, lambda query, key, _: key // 8 <= query // 8)
 
 
 @bug("attention")
@@ -132,48 +148,61 @@ def rope_turns_backwards(model):
 
 @bug("attention")
 def keys_not_rotated(model):
-    sound = llama.apply_rotary_pos_emb
-    yield patch.object(llama, "apply_rotary_pos_emb", lambda q, k, *rest: (sound(q, k, *rest)[0], k))
+    def spare_keys(sound):
+        def turn(x, *rest, **options):
+            turned = sound(x, *rest, **options)
+            if isinstance(turned, tuple):
+                return turned[0], rest[0]
+            return turned if x.shape[2] == model.config.get_text_config().num_attention_heads else x  # one at a time
+
+        return turn
+
+    for name, sound in list(vars(code_of(model)).items()):
+        if name.startswith("apply_rotary_pos_emb"):
+            yield patch.object(code_of(model), name, spare_keys(sound))
 
 
 @bug("attention")
 def token_does_not_see_itself(model):
-    yield masking(lambda query, key, _: (key < query) | (key == 0))
+    yield masking(model, lambda query, key, _: (key < query) | (key == 0))
 
 
 @bug("attention", 12)
 def one_heads_query_lost(model):
-    yield after(nth(model, 12).self_attn.q_proj, lambda q: torch.cat([0 * q[..., :64], q[..., 64:]], -1))
+    mixer = nth(model, 12, "self_attn").self_attn
+    yield after(
+        getattr(mixer, "q_b_proj", None) or mixer.q_proj, lambda q: torch.cat([0 * q[..., :64], q[..., 64:]], -1)
+    )
 
 
 @bug("cache")
 def mask_of_a_later_chunk_starts_at_zero(model):
-    yield masking(lambda query, key, start: key <= (query - start if len(query) > 1 else query))
+    yield masking(model, lambda query, key, start: key <= (query - start if len(query) > 1 else query))
 
 
 @bug("cache")
 def decode_drops_the_newest_key(model):
-    yield masking(lambda query, key, start: key <= query - int(start > 0 and len(query) == 1))
+    yield masking(model, lambda query, key, start: key <= query - int(start > 0 and len(query) == 1))
 
 
 @bug("cache")
 def cached_values_in_eight_bits(model):
-    def change(_, q, k, v, mask):
+    def change(q, k, v, mask, _):
         old, step = k.shape[2] - q.shape[2], v.abs().amax(-1, keepdim=True) / 127
         return q, k, torch.cat([((v / step).round() * step)[:, :, :old], v[:, :, old:]], 2), mask
 
-    yield attention(change)
+    yield attention(model, change)
 
 
 @bug("cache")
 def cache_outlives_a_call(model):
-    kept = hf.DynamicCache()
-    yield patch.object(llama, "DynamicCache", lambda **_: kept)
+    kept = hf.DynamicCache(config=model.config)
+    yield patch.object(code_of(model), "DynamicCache", lambda **_: kept)
 
 
 @bug("long_context")
 def window_that_the_model_lacks(model):
-    yield masking(lambda query, key, _: (key <= query) & (key > query - 300))
+    yield masking(model, lambda query, key, _: (key <= query) & (key > query - 300))
 
 
 @bug("long_context")
@@ -183,7 +212,14 @@ def rope_table_too_short(model):
 
 @bug("long_context")
 def decode_reads_one_page(model):
-    yield masking(lambda query, key, _: (key <= query) & ((key > query - 128) | (len(query) > 1)))
+    yield masking(model, lambda query, key, _: (key <= query) & ((key > query - 128) | (len(query) > 1)))
+
+
+@contextmanager
+def sound(model):
+    """The twin of those engines: it is patched in the same places, and rightly."""
+    with masking(model, lambda query, key, _: key <= query), positions(model, lambda ids: ids):
+        yield open_runner(model).logits
 
 
 def rolled(size):
@@ -224,19 +260,23 @@ class TopTwenty(Runner):
         return rows.masked_fill(rows < rows.topk(20).values[:, -1:], -torch.inf)
 
 
+def applying(model):
+    return [name for name in BUGS if APPLIES[name](model)]
+
+
 def missed(model, source):
     """The bugs that do not fail at their own stage, or that are given a known fault's name."""
     names = []
-    for name, (stage, *_) in BUGS.items():
-        start = time.monotonic()
+    for name in applying(model):
+        start, stage = time.monotonic(), BUGS[name][0]
         with wrong(model, name) as engine:
             result = wb.check(source, engine)
         if result.stage != stage or result.faults:
             names.append(name)
         print(f"{name} ({stage}), {time.monotonic() - start:.0f} s: {result.summary}", flush=True)
-    print(f"The verdict is right for {len(BUGS) - len(names)} of {len(BUGS)}.")
+    print(f"The verdict is right for {len(applying(model)) - len(names)} of {len(applying(model))}.")
     return names
 
 
 if __name__ == "__main__":
-    sys.exit(bool(missed(open_checkpoint(sys.argv[1]), sys.argv[2])))
+    sys.exit(bool(missed(open_checkpoint(sys.argv[1]), sys.argv[-1])))
