@@ -200,12 +200,14 @@ CASES = {
     "qwen3vlmoe": ("qwen3vlmoe", "Qwen3VLMoeConfig", MROPE | EXPERTS, MROPE_KEYS | EXPERTS_KEYS),
     "smollm3": (
         "smollm3", "SmolLM3Config",
-        BASE | {"num_hidden_layers": 5, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 1}, {"rope.freq_base": 1e6},
+        BASE | {"num_hidden_layers": 5, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 1},
+        {"rope.freq_base": 1e6},
     ),
     "granite": (
         "granite", "GraniteConfig",
         BASE | {
-            "embedding_multiplier": 12.0, "residual_multiplier": 0.25, "attention_multiplier": 0.1, "logits_scaling": 4.0,
+            "embedding_multiplier": 12.0, "residual_multiplier": 0.25, "attention_multiplier": 0.1,
+            "logits_scaling": 4.0,
         },
         {
             "rope.freq_base": 1e6, "embedding_scale": 12.0, "residual_scale": 0.25, "attention.scale": 0.1,

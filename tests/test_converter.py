@@ -126,8 +126,9 @@ def latent(pick, sizes):
     mscale = pick(1.0, 0.707)
     del sizes["head_dim"]
     return sizes | routing(pick) | {
-        "num_key_value_heads": sizes["num_attention_heads"], "q_lora_rank": pick(None, 24), "kv_lora_rank": pick(16, 40),
-        "qk_nope_head_dim": pick(8, 24), "qk_rope_head_dim": pick(4, 16), "v_head_dim": pick(8, 24, 48),
+        "num_key_value_heads": sizes["num_attention_heads"], "q_lora_rank": pick(None, 24),
+        "kv_lora_rank": pick(16, 40), "qk_nope_head_dim": pick(8, 24), "qk_rope_head_dim": pick(4, 16),
+        "v_head_dim": pick(8, 24, 48),
         "rope_parameters": pick(yarn(pick), *[yarn(pick, mscale=mscale, mscale_all_dim=mscale)] * 3, PLAIN_ROPE.copy()),
     }  # fmt: skip
 

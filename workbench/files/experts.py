@@ -17,6 +17,8 @@ def read_routing(keys: Settings, family: Family, spec: ExpertsSpec) -> ExpertsSp
     if gating not in (SOFTMAX, SIGMOID):
         raise keys.unsupported(key.GATING, f"the workbench routes by softmax ({SOFTMAX}) or by sigmoid ({SIGMOID})")
     if (groups := keys.optional_size(key.GROUPS)) > 1:
+        if key.GROUPS_USED not in keys:
+            raise keys.impossible(key.GROUPS, f"{key.GROUPS_USED} is missing")
         spec = replace(spec, groups=groups, groups_used=keys.size(key.GROUPS_USED, most=groups))
         if spec.count % groups or spec.count // groups * spec.groups_used < spec.used:
             raise keys.impossible(
