@@ -17,17 +17,19 @@ from workbench.kernels.quantized import Quant, QuantizedTensor
 IDS = list(range(5, 35))
 
 
-@pytest.fixture(scope="module")
-def routed():
-    """Layer 0 is dense, and the others have experts whose sum is scaled."""
+@pytest.fixture(scope="module", params=["Glm4MoeConfig", "Ernie4_5_MoeConfig"])
+def routed(request):
+    """Layer 0 is dense, and the others have experts. GLM has a record among the families, and ERNIE has none."""
     experts = {
         "n_routed_experts": 8,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 16,
         "routed_scaling_factor": 2.5,
+        "moe_num_experts": 8,
+        "moe_k": 2,
     }
     sizes = checkpoints.SIZES | {"num_hidden_layers": 3, "pad_token_id": 0}
-    return checkpoints.perturbed(hf.Glm4MoeConfig(**sizes, **experts, first_k_dense_replace=1))
+    return checkpoints.perturbed(getattr(hf, request.param)(**sizes, **experts, first_k_dense_replace=1))
 
 
 def scaled(model, name, factor):
@@ -127,3 +129,11 @@ def test_tokens_that_rounding_reroutes_are_neither_a_fault_nor_a_pass(routed, ki
     sound = wb.compare(routed, engine, ids)
     assert sound.first_mismatch is None and sound.undecided == ("other experts" in repr(sound))
     assert wb.compare(routed, scaled(engine, "model.layers.2.mlp.experts", 2.5), ids).layer == 2
+
+
+@pytest.mark.parametrize(("branch", "tap"), [("self_attn", "attn_out"), ("mlp", "ffn_out")])
+def test_a_branch_that_has_its_norm_after_it_is_tapped(branch, tap):
+    sound = checkpoints.perturbed(hf.Olmo2Config(**checkpoints.SIZES))
+    wrong = copy.deepcopy(sound)
+    next(wrong.model.layers[1].get_submodule(branch).parameters()).data *= -1
+    assert wb.compare(sound, wrong, IDS).first_mismatch == f"blk.1.{tap}"

@@ -18,7 +18,8 @@ from workbench.runners.rounding import coarsest, coarsest_type, in_llama_cpp
 from workbench.runners.runner import Activations, Can, Options, Runner, as_rows
 from workbench.runners.shelf import place_for_trace
 
-BRANCHES = {"attn": re.compile("attn|attention|mixer"), "ffn": re.compile("mlp|ffn|feed_forward|moe")}  # by their names
+# By their modules' names.
+BRANCHES = {"attn": re.compile("attn|attention|mixer|mamba|^conv$"), "ffn": re.compile("mlp|ffn|feed_forward|moe")}
 NORM = re.compile("norm|^ln")
 
 
@@ -62,14 +63,21 @@ class Hooks(ExitStack):
         self.enter_context(place(keep, with_kwargs=True))
 
     def record_layer(self, prefix: str, layer: nn.Module) -> None:
-        """A branch is tapped only where it plainly is one: a norm beside it feeds it, and it gets no residual."""
-        normed = list[Tensor]()
+        """A branch is tapped only where it plainly is one: it gets no residual, and a norm feeds it or follows it."""
+        normed, unproven = list[Tensor](), dict[str, Tensor]()
 
         def keep_branch(branch: str, _: Any, args: Any, kwargs: Any, result: Any) -> None:
             given, *residual = streams([args, kwargs])
             if any(given is x for x in normed) and not residual:
                 self.taps[f"{prefix}{branch}_norm"] = given.clone()
                 self.taps[f"{prefix}{branch}_out"] = streams(result)[0].clone()
+            elif not residual:
+                unproven[f"{prefix}{branch}_out"] = streams(result)[0]
+
+        def keep_normed(_: Any, args: Any, kwargs: Any, result: Any) -> None:
+            given = next(tensors_in([args, kwargs]))
+            self.taps |= {tap: x.clone() for tap, x in unproven.items() if x is given}
+            normed.extend(tensors_in(result))
 
         def keep_stream(*call: Any) -> None:
             # Where the sum is fused with the next norm, a layer returns its branch and the residual apart.
@@ -77,7 +85,7 @@ class Hooks(ExitStack):
 
         children = {name.lower(): child for name, child in layer.named_children()}
         for name in filter(NORM.search, list(children)):
-            self.watch(children.pop(name), lambda *call: normed.extend(tensors_in(call[-1])))
+            self.watch(children.pop(name), keep_normed)
         for branch, pattern in BRANCHES.items():
             if len(names := list(filter(pattern.search, children))) == 1:
                 self.watch(children[names[0]], partial(keep_branch, branch))
