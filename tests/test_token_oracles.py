@@ -33,16 +33,22 @@ PIECES = st.sampled_from([piece for text in TRICKY for piece in (*text, *text.sp
 MIXTURES = st.lists(PIECES, max_size=12).map("".join)
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+CAPITAL, SMALL = (rf"[{kinds}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for kinds in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+KIMI = (
+    rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?(?:{CAPITAL}*{SMALL}+|{CAPITAL}+{SMALL}*)(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # Pixtral's checkpoint came with Llama 3's pattern in place of Tekken's. llama.cpp mends that, and transformers not.
 SPLITS = {
     name: pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), BYTES])
     for name, pattern in GGUF_PRE_TOKENIZER_SPLITS.items()
     if name in PRE_TOKENIZERS and name != "pixtral"
 } | {
+    "kimi-k2": pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(KIMI), "isolated"), BYTES]),
     "gpt-2": pre_tokenizers.ByteLevel(add_prefix_space=False),
     "smollm": pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]),
 }
-WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "gpt-4o")
+WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "gpt-4o", "lfm2", "kimi-k2")
 SEPARATOR = "\n__ggml_vocab_test__\n"
 UNMERGED = "Ġsunbeam"  # a token that no merge makes
 
@@ -88,6 +94,12 @@ def test_byte_level_bpe_against_tokenizers(tmp_path, byte_level, name):
     keys = {"normalizer.nfc": True} if name == "qwen35" else {}
     ours = written(tmp_path / "v.gguf", "llama", *byte_level, model="gpt2", pre=name, **keys)
     assert_same_ids(ours, lambda text: theirs.encode(text).ids)
+
+
+def test_smollm3_takes_whole_words_though_its_file_names_a_pre_tokenizer_that_does_not(tmp_path, byte_level):
+    keys = {"model": "gpt2", "pre": "smaug-bpe", "bos_token_id": 0}
+    merged, whole = (written(tmp_path / f"{name}.gguf", name, *byte_level, **keys) for name in ("llama", "smollm3"))
+    assert whole.encode(" sunbeam") == [byte_level[0][UNMERGED]] != merged.encode(" sunbeam")
 
 
 def test_byte_level_bpe_round_trip(tmp_path, byte_level):
@@ -148,11 +160,17 @@ def test_llama_cpps_cases_in_its_source(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["default", "tekken", "gpt-4o", "falcon3", "seed-coder", "deepseek-llm", "qwen35"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "default", "tekken", "gpt-4o", "falcon3", "seed-coder", "deepseek-llm", "qwen35", "deepseek-v3", "glm4", "lfm2",
+        "minimax-m2", "granite-docling",
+    ],
+)  # fmt: skip
 def test_byte_level_bpe_against_llama_tokenize(tmp_path, byte_level, name):
     ours = written(tmp_path / "v.gguf", "llama", *byte_level, model="gpt2", pre=name)
     text = "".join([*TRICKY, probe("code"), *paragraphs("eng")[:9], *paragraphs("rus")[:3], *paragraphs("jpn")[:3]])
-    if name in ("tekken", "gpt-4o"):  # some builds leave marks out of these patterns' words
+    if name in ("tekken", "gpt-4o", "minimax-m2"):  # some builds leave marks out of these patterns' words
         text = regex.sub(r"\p{M}", "", text)
     command = [
         peer("llama/bin/llama-tokenize"),

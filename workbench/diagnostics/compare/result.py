@@ -65,7 +65,7 @@ class Comparison(Verdict):
     @property
     def suspects(self) -> list[str]:
         """The tensors and keys that could have made the first mismatch."""
-        return [each.name for each in self.evidence or self._odd_weights]
+        return [each.name for each in self.evidence] + [each.name for each in self._odd_weights]
 
     @property
     def kl(self) -> np.ndarray | None:
@@ -82,7 +82,7 @@ class Comparison(Verdict):
 
     @property
     def _found(self) -> bool:
-        return bool(self._place or self.tokenizers or self._odd_weights)
+        return bool(self._place or self.tokenizers or self._odd_weights or self.evidence)
 
     @property
     def _of_the_taps(self) -> str:
@@ -113,15 +113,15 @@ class Comparison(Verdict):
     def _advice(self) -> Advice:
         headline, cause = f"{self.b} differs from {self.a}", f"{self._headline}."
         remedy = self._remedy or "Compare the two tokenizers' settings."
-        stored = list(dict.fromkeys([*(w.name for w in self._odd_weights), *(s.setting for s in self.settings)]))
-        if stored and not self._one_file:
+        stored = list(dict.fromkeys([*self.suspects, *(each.setting for each in self.settings)]))
+        if named := bool(self.evidence and (suspect := self.evidence[0]).evidence):
+            cause += f" First suspect: {suspect.name} ({suspect.evidence})."
+        if stored and (self.weights or self.settings) and not self._one_file:
             remedy = "Find the step of the conversion that wrote that, in the model that you trust less."
             return Advice(headline, cause, remedy, culprit=some(stored, 2), named=True, either=True)
         layer = "" if self.layer is None else f" in layer {self.layer},"
         place = f"it first goes wrong{layer} at {self.first_mismatch}" if self.first_mismatch else self._place
         culprit = "; suspect ".join([place, *self.suspects[:1]]) if place else some(stored) or "the tokenizer"
-        if named := bool(self.evidence and (suspect := self.evidence[0]).evidence):
-            cause += f" First suspect: {suspect.name} ({suspect.evidence})."
         advice = Advice(headline, cause, remedy, culprit=culprit, named=named)
         return with_faults(advice, self.faults, tied=True, place=f"; {place}")
 

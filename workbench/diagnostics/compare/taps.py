@@ -57,7 +57,7 @@ def judged(pairing: Pairing, weights: list[WeightDifference]) -> Comparison:
     (a, b), (precision, shown) = pairing.runners, pairing.infer_precision()
     errors = [pairing.error_at(tap, precision) for tap in pairing.taps]
     unchecked = [*([] if shown else [unproven_precision("The first taps", precision)]), *left_out(pairing)]
-    if (a.experts or b.experts) and not pairing.control and coarsest(*pairing.precisions(precision)) != "float32":
+    if (a.experts or b.experts) and coarsest(*pairing.precisions(precision)) != "float32":
         strict, errors = errors, allowing_for_routing(errors)
         unchecked += [REROUTING] if errors != strict else []
     comparison = Comparison(
@@ -80,7 +80,7 @@ def judged(pairing: Pairing, weights: list[WeightDifference]) -> Comparison:
 
 
 def allowing_for_routing(errors: list[TapError]) -> list[TapError]:
-    """An estimate knows of no routing ties, so a few tokens that go wrong at the experts are taken as noise."""
+    """Neither an estimate nor one simulation meets every routing tie, so a few tokens that go wrong there are noise."""
     allowed, widened = 0.0, []
     for error in errors:
         error = replace(error, tolerance=max(error.tolerance, allowed))

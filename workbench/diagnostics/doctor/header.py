@@ -9,6 +9,7 @@ from gguf import GGUFValueType as Value
 from gguf import TokenType
 
 from workbench.diagnostics.doctor.result import Finding
+from workbench.diagnostics.doctor.router import check_router, check_unknown_router
 from workbench.display.document import some, spans
 from workbench.errors import WorkbenchError
 from workbench.files import keys as key
@@ -36,6 +37,9 @@ EFFECTS = {
     key.FINAL_SOFTCAP: "an engine may leave out this soft cap",
     key.WINDOW: "an engine may use no window",
     key.ROPE_BASE: "llama.cpp uses a RoPE base of 10000, and not the rope_theta of config.json",
+    key.ATTENTION_SCALE: "attention is scaled by 1/sqrt(head size), and not by config.json's attention_multiplier",
+    key.EMBEDDING_SCALE: "the embedding is not multiplied by config.json's embedding_multiplier",
+    key.RESIDUAL_SCALE: "the branches are not multiplied by config.json's residual_multiplier",
 }
 HARMS = {
     "refuses": "llama.cpp refuses the file",
@@ -44,6 +48,7 @@ HARMS = {
 }
 Shapes = dict[str, tuple[int, ...]]  # of one layer's tensors, by their names within it
 IN_A_LAYER = re.compile(r"blk\.(\d{1,4})\.(.+)")
+QKV_BIAS = re.compile(r"attn_[qkv]\.bias")
 MOST_LAYERS = 512  # as in llama.cpp
 
 KEY = "tokenizer.ggml."
@@ -94,7 +99,8 @@ def check_usual_tensors(file: GGUFFile, config: Config) -> Iterator[Finding]:
     present, kinds = split_fused(file.tensors, config), dict[str, list[str]]()
     for name, _, need in expected_tensors(config):
         if need == "usual":
-            kinds.setdefault("biases" if name.endswith(".bias") else name.split(".", 2)[2], []).append(name)
+            kind = name.split(".", 2)[2]
+            kinds.setdefault("biases" if QKV_BIAS.fullmatch(kind) else kind, []).append(name)
     for kind, names in kinds.items():
         if (absent := [name for name in names if name not in present]) == names:
             yield Finding("note", kind, f"{config.family.title} has {some(names)}, and this file has none of them.")
@@ -105,13 +111,15 @@ def check_usual_tensors(file: GGUFFile, config: Config) -> Iterator[Finding]:
 def check_settings(file: GGUFFile, config: Config) -> Iterator[Finding]:
     family, found = config.family, list[Oddity]()
     for name in family.required_keys:
-        value = family.assumed_keys.get(name)
+        value = family.assumed_keys.get(name) or None
         if value and name == key.ROPE_BASE:  # the file may have it under another name
             value = config.rope.base
         found += missing(file, name, EFFECTS.get(name, HARMS["refuses"]), value)
     for severity, subject, message, mend, value in [*found, *oddities(file, config)]:
         yield Finding(severity, subject, message, set_key(subject, value) if mend else None)
-    if config.rope.yarn_context and (tuning := [name for name in file.metadata if YARN_TUNING.search(name)]):
+    yield from check_router(file, config)
+    tuning = [name for name in file.metadata if YARN_TUNING.search(name)]
+    if config.rope.yarn_context and tuning and not family.reads(key.KV_RANK):  # there llama.cpp obeys what models have
         yield Finding("note", some(tuning), "transformers and the workbench obey this. llama.cpp may not.")
 
 
@@ -123,6 +131,7 @@ def check_layers(file: GGUFFile) -> Iterator[Finding]:
             layers.setdefault(int(found[1]), {})[found[2]] = file.tensors[name].shape if name in file.tensors else ()
     yield from check_sizes(file, layers)
     yield from check_odd_layers(layers)
+    yield from check_unknown_router(file)
 
 
 def check_sizes(file: GGUFFile, layers: dict[int, Shapes]) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ import numpy as np
 from workbench.diagnostics.compare.graph.relations import EQUAL, NO_PARTNER, PART, REORDERED, Partners
 from workbench.diagnostics.compare.graph.walk import Divergence
 from workbench.diagnostics.compare.result import NodeSuspect
+from workbench.diagnostics.compare.router import missed_by_graph
 from workbench.engine.taps import layer_of
 from workbench.files.container import GGUFFile
 from workbench.runners.llama_cpp.graph import Graph, Node, upstream
@@ -53,6 +54,7 @@ class SuspectRank(IntEnum):
     AT_START = 4  # of the stretch
     FOREIGN = 5  # nothing in the checkpoint is like it
     UNUSUAL = 6  # the other layers' tensors of its kind relate otherwise to the checkpoint
+    UNSAID = 7  # a key of the router's that the config calls for, and whose step the graph lacks
 
 
 Ranked = tuple[SuspectRank, NodeSuspect]
@@ -222,7 +224,10 @@ def name_suspects(
         found += left_out(None if divergence.layer == -1 else divergence.layer, module, partners)
     if file:
         ends = ["ends"] if divergence.layer in (-1, None) else []
-        ends += ["router"] if any("moe" in node.name for node in stretch) else []
+        if any("moe" in node.name for node in stretch):
+            ends.append("router")
+            in_layer = [node for node in graph.nodes if node.layer == divergence.layer]
+            found += [(SuspectRank.UNSAID, each) for each in missed_by_graph(config, file, in_layer)]
         used = [number for node in stretch for number in node.parameters]
         found += keys([*(node.operation for node in stretch), *ends], used, file, config)
     ranked = dict[str, NodeSuspect]()
