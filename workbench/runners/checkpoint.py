@@ -22,6 +22,7 @@ from workbench.runners.pretrained import open_checkpoint
 from workbench.runners.rounding import jitter_of
 from workbench.runners.runner import WINDOW, Can, Options, Settings, path_of
 from workbench.runners.spelling import Spellings, spellings_of
+from workbench.runners.tapping import Tapping
 from workbench.runners.torch_module import Hooks, TorchModule
 from workbench.text.vocabulary import utf8
 
@@ -114,7 +115,7 @@ class Checkpoint(TorchModule):
         if not self.conversion:
             return super().place(hooks)
         for index, layer in enumerate(self.layers):
-            self.conversion.record_layer(hooks, f"blk.{index}.", layer)
+            Tapping(self.conversion).record_layer(hooks, f"blk.{index}.", layer)
         hooks.record("output_norm", self.conversion.last_norm)
 
     @torch.no_grad()

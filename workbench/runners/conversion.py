@@ -1,10 +1,7 @@
-"""A checkpoint of a known family as its GGUF would have it: the weights, the settings and every tap."""
+"""A checkpoint of a known family as its GGUF would have it: the weights and the settings."""
 
-import importlib
-import inspect
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +11,12 @@ from workbench.files.conventions import (
     VALUE_COLUMNS,
     VALUE_HEAD_KINDS,
     interleaved_rows,
-    tiled_rows,
     ungrouped_rows,
     value_head_order,
 )
 from workbench.files.families import TABLE, Has
 from workbench.kernels.quantized import Quant, QuantizedTensor
 from workbench.runners.deferred import as_gguf_tensor
-from workbench.runners.torch_module import Hooks
 
 FAMILY_OF_TYPE = {model_type: family for family in TABLE for model_type in family.checkpoint_types}
 # The engine's name for each of transformers' settings: those of a config, of attention, and of a router.
@@ -160,80 +155,6 @@ class Conversion:
         order = value_head_order(name, tuple(weight.shape), net.num_v_heads, net.num_k_heads, net.head_v_dim)
         return weight[:, order] if name == VALUE_COLUMNS else weight[order]
 
-    def record_mixer(self, hooks: Hooks, prefix: str, mixer: Any) -> None:
-        """Records the products that Q, K and V come from, and makes those of them once the mixer has run."""
-        if hasattr(mixer, "conv1d"):
-            finish, products = self.finish_delta_net, {"qkv": child(mixer, "in_proj_qkv", "in_proj_qkvz")}
-        elif is_latent(mixer):
-            products = {"q": child(mixer, "q_proj", "q_b_proj"), "k": mixer.kv_a_proj_with_mqa, "v": mixer.kv_b_proj}
-            finish = self.finish_latent
-        else:
-            finish, products = self.finish_attention, {tap: child(mixer, f"{tap}_proj") for tap in ("qkv", *"qkv")}
-        for tap, module in products.items():
-            if module is not None:
-                hooks.record(prefix + tap, module)
-        hooks.watch(mixer, partial(finish, hooks.taps, prefix))
-
-    def record_layer(self, hooks: Hooks, prefix: str, layer: Any) -> None:
-        mixer, network = child(layer, "linear_attn", "self_attn", "conv"), network_of(layer)
-        self.record_mixer(hooks, prefix, mixer)
-        output = child(mixer, "o_proj", "out_proj")
-        hooks.record(prefix + "attn_norm", child(layer, "input_layernorm", "operator_norm"))
-        hooks.record(prefix + "attn_heads", output, of_input=True)
-        hooks.record(prefix + "attn_out", output)
-        hooks.record(prefix + "ffn_norm", network, of_input=True)
-        if down := child(network, "down_proj", "w2", "output_linear"):
-            hooks.record(prefix + "ffn_act", down, of_input=True)
-        if self.family.has(Has.POST_NORMS):  # experts may have been added by then
-            hooks.record(prefix + "ffn_out", layer.post_feedforward_layernorm, of_input=True)
-        else:
-            hooks.record(prefix + "ffn_out", network)
-        hooks.record(prefix + "out", layer)
-
-    def finish_attention(self, taps: dict, prefix: str, attention: Any, _: tuple, kwargs: dict, __: Any) -> None:
-        """No module's output is Q or K after RoPE, so this repeats those steps with the model's own functions."""
-        if prefix + "qkv" in taps:
-            parts = self.split_qkv(taps.pop(prefix + "qkv"), -1, attention)
-            taps |= {prefix + tap: part for tap, part in zip("qkv", parts, strict=True)}
-        if prefix + "k" in taps:
-            taps.setdefault(prefix + "v", taps[prefix + "k"])
-        for tap in (tap for tap in "qkv" if prefix + tap in taps):
-            wide = self.family.has(Has.WIDE_QK_NORM)
-            heads = taps[prefix + tap].unflatten(-1, (1, -1) if wide else (-1, attention.head_dim))
-            if tap == "q" and self.family.has(Has.ATTENTION_GATE):
-                heads = heads[..., ::2, :]
-            if norm := child(attention, f"{tap}_norm", f"{tap}_layernorm"):
-                heads = norm(heads)
-            heads = heads.flatten(-2).unflatten(-1, (-1, attention.head_dim))
-            if tap != "v" and getattr(attention, "use_rope", True) and kwargs["position_embeddings"]:
-                heads = rotated(attention, heads, *kwargs["position_embeddings"])
-            taps[prefix + tap] = heads if tap == "v" else self.in_file_order(heads.flatten(-2), -1, attention)
-
-    def finish_latent(self, taps: dict, prefix: str, attention: Any, _: tuple, kwargs: dict, __: Any) -> None:
-        """The same for each head's key, which ends in the part that all share, and its value."""
-        q, compressed, expanded = (taps[prefix + tap] for tap in "qkv")
-        heads, turning = (*q.shape[:2], attention.num_heads, -1), attention.qk_rope_head_dim
-        q, (k, v) = q.view(heads), expanded.view(heads).tensor_split([-attention.v_head_dim], -1)
-        k = torch.cat([k, compressed[..., None, -turning:].expand(heads)], -1)
-        for tap, x in ("q", q), ("k", k):
-            end = rotated_in_place(attention, x[..., -turning:], kwargs["position_embeddings"])
-            taps[prefix + tap] = torch.cat([x[..., :-turning], end], -1)
-        taps[prefix + "v"] = v
-
-    def finish_delta_net(self, taps: dict, prefix: str, net: Any, *_: Any) -> None:
-        """The same for the convolution and the L2 norms. The value heads are put in the GGUF's order."""
-        projected, grouped = taps.pop(prefix + "qkv"), self.family.has(Has.GROUPED_DELTA_NET)
-        if grouped:
-            projected = ungrouped("ssm_in", projected, -1, net)["attn_qkv.weight"]
-        mixed = torch.nn.functional.silu(net.conv1d(projected.mT)[..., : projected.shape[1]].mT)
-        q, k, v = mixed.split([net.key_dim, net.key_dim, net.value_dim], -1)
-        l2_norm = importlib.import_module(type(net).__module__).l2norm
-        order = slice(None) if grouped else tiled_rows(net.value_dim, net.num_v_heads, net.num_k_heads)
-        for tap, x in ("q", q), ("k", k):
-            taps[prefix + tap] = l2_norm(x.unflatten(-1, (-1, net.head_k_dim)))
-        for tap, x in ("v", v), ("attn_heads", taps[prefix + "attn_heads"]):
-            taps[prefix + tap] = x[..., order]
-
 
 def router_settings(network: Any) -> dict[str, Any]:
     if not (router := child(network, "gate")):
@@ -252,19 +173,3 @@ def ungrouped(kind: str, fused: Tensor, axis: int, net: Any) -> dict[str, Tensor
     order = torch.from_numpy(ungrouped_rows(sizes, net.num_k_heads)).to(fused.device)
     parts = fused.index_select(axis, order).tensor_split([-sizes[-1]], axis)
     return {f"{name}.weight": part for name, part in zip(names, parts, strict=True)}
-
-
-def rotated_in_place(attention: Any, heads: Tensor, angles: Any) -> Tensor:
-    """Leaves each pair where it was, as a GGUF's engine does. transformers moves neighbours apart as it turns them."""
-    if not getattr(attention.config, "rope_interleave", True):
-        return rotated(attention, heads, *angles)
-    turns = angles if isinstance(angles, Tensor) else torch.complex(*(x.float() for x in angles)).chunk(2, -1)[0]
-    pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)).contiguous())
-    return torch.view_as_real(pairs * turns[:, :, None]).flatten(-2).to(heads.dtype)
-
-
-def rotated(attention: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    apply_rope = importlib.import_module(type(attention).__module__).apply_rotary_pos_emb
-    if "k" in inspect.signature(getattr(apply_rope, "forward", apply_rope)).parameters:  # it may be a module
-        return apply_rope(heads, heads, cos, sin, unsqueeze_dim=2)[0]
-    return apply_rope(heads, cos, sin, unsqueeze_dim=2)
