@@ -102,11 +102,21 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_cannot_be_run_is_refused_by_name(tmp_path, name):
     path = edited(tmp_path / "m.gguf", "specimen:gemma2", *REFUSED[name])
-    with pytest.raises(Unsupported, match=name):
+    with pytest.raises(Unsupported, match=f"{name}.*--llama-cpp DIR"):
         wb.load(path)
     assert name in wb.inspect(path).problem
     diagnosis = wb.doctor(path)
     assert diagnosis.undecided and "a run of the model" in diagnosis.summary and name in repr(diagnosis)
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [wb.load, lambda path: wb.check(path, print), lambda path: wb.blame(path, [{"prompt": "a", "output": "b"}]),
+     lambda path: wb.quants(path, [path], "All human beings")],
+)  # fmt: skip
+def test_the_refusal_of_an_architecture_names_what_works(tmp_path, tool):
+    with pytest.raises(Unsupported, match=r"'novel' cannot be run.*--llama-cpp DIR.*check CHECKPOINT"):
+        tool(edited(tmp_path / "m.gguf", keys={"general.architecture": "novel"}))
 
 
 @pytest.mark.filterwarnings("error")

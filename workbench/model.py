@@ -27,7 +27,7 @@ from workbench.engine.taps import Taps, Trace
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import inject
 from workbench.faults.fault import Fault
-from workbench.files.config import read_config
+from workbench.files.config import offering_other_ways, read_config
 from workbench.files.container import GGUFFile, naming, open_gguf
 from workbench.files.publishers import adapted
 from workbench.files.source import DEFAULT_SOURCE, Source
@@ -224,7 +224,7 @@ def build(
     file: GGUFFile, backend: str | Backend = "auto", device: Device | None = None, threads: int | None = None
 ) -> Model:
     file = adapted(file)
-    with naming(file.paths[0]):
+    with naming(file.paths[0]), offering_other_ways(file):
         config, settings = read_config(file)
         used, unused = select_tensors(file, config)
         tokenizer, more_settings = read_tokenizer(file)

@@ -5,7 +5,8 @@ A key that was not read, and that may change the arithmetic, is refused and neve
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,17 @@ def neutral_values(config: Config) -> dict[str, float | str]:
     }
 
 
+@contextmanager
+def offering_other_ways(file: GGUFFile) -> Iterator[None]:
+    """Whatever the workbench lacks of a whole model, llama.cpp may have."""
+    try:
+        yield
+    except Unsupported as error:
+        if why_not_runnable(file):
+            raise
+        raise Unsupported(f"{error} {OTHER_WAYS}") from None
+
+
 def read_config(file: GGUFFile) -> tuple[Config, list[Setting]]:
     """Returns the config, and a record of each setting as read, assumed or adapted."""
     if reason := why_not_runnable(file):
@@ -141,5 +153,5 @@ def check_unread(keys: Settings, neutral: Mapping[str, Any]) -> None:
     if refused:
         raise Unsupported(
             f"These keys change the arithmetic in a way that the workbench cannot run: {some(refused)}. "
-            f"Without them it would be another model. {OTHER_WAYS}"
+            "Without them it would be another model."
         )

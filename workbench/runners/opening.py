@@ -4,7 +4,7 @@ import os
 import reprlib
 from typing import Any
 
-from workbench.errors import Unsupported, WorkbenchError
+from workbench.errors import WorkbenchError
 from workbench.files.container import open_gguf
 from workbench.model import Model
 from workbench.runners.checkpoint import Checkpoint
@@ -32,7 +32,6 @@ RUNNERS: list[type[Runner]] = [  # the first that recognizes a thing takes it
 ]
 ANYTHING = ~Can(0)
 PACKED_AT_ONCE = 1 << 30  # bytes. A larger reference stays in its file, and is read a slice at a time.
-IN_LLAMA_CPP = "To take your own llama.cpp as the reference, give --llama-cpp DIR, or llama_cpp=DIR."
 
 
 def runner_for(given: Any, need: Can = ANYTHING) -> type[Runner] | None:
@@ -44,12 +43,9 @@ def runner_for(given: Any, need: Can = ANYTHING) -> type[Runner] | None:
 def gguf_as_reference(source: Any, options: Options) -> Runner:
     if options.llama_cpp:
         return llama_cpp(source, options.llama_cpp)
-    try:
-        if open_gguf(source).size > PACKED_AT_ONCE:
-            return Own(source, Options("reference"), quick_backend=options.backend)
-        return Own(source, options)
-    except Unsupported as error:
-        raise Unsupported(str(error) if "--llama-cpp" in str(error) else f"{error} {IN_LLAMA_CPP}") from None
+    if open_gguf(source).size > PACKED_AT_ONCE:
+        return Own(source, Options("reference"), quick_backend=options.backend)
+    return Own(source, options)
 
 
 def open_runner(
