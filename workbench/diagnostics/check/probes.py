@@ -7,6 +7,7 @@ import numpy as np
 
 from workbench.diagnostics.probes import paragraphs, probe
 from workbench.errors import Unsupported, WorkbenchError
+from workbench.runners.llama_cpp.llama_cpp import CannotRun
 from workbench.runners.runner import WINDOW, Runner
 
 SINGLES = 8  # position 0 is an attention sink, which hides much, so one token is too few
@@ -74,7 +75,7 @@ def probe_texts(reference: Runner, columns: int, length: int) -> dict[str, list[
     prose = [probe("story"), probe("code"), probe("facts"), *paragraphs("eng"), *paragraphs("spa"), *paragraphs("rus")]
     try:
         long = np.resize(reference.tokenize(["\n".join(prose)])[0], length).tolist()
-    except Unsupported:
+    except (Unsupported, CannotRun):  # a port's tokenizer may be the part that is still to come
         long = np.random.RandomState(0).randint(columns, size=length).tolist()
     singles = [long[0], *np.linspace(0, columns - 1, SINGLES).astype(int).tolist()[1:]]
     short = long[: max(SHORTEST, min(SHORT, reference.changes.get(WINDOW, SHORT)))]

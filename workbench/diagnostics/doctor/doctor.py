@@ -74,6 +74,10 @@ class Examiner:
 
     def check_settings(self) -> bool:
         """Returns whether there is something to run this kind of model in."""
+        if np.any(self.file.metadata.get(f"{self.file.architecture}.pooling_type", 0) != 0):
+            self.doubts.append("It is made to embed or rank texts.")
+        if self.file.metadata.get(f"{self.file.architecture}.attention.causal") is False:
+            self.doubts.append("It sees a whole text at once, and is not made to predict the next token.")
         try:
             config, settings = read_config(self.file)
         except Unsupported as error:
@@ -92,8 +96,6 @@ class Examiner:
         if ignored := [setting.name for setting in settings if setting.origin == "ignored"]:
             self.doubts.append(f"The workbench does not know what {some(ignored)} means.")
             self.unsupported(some(ignored), self.doubts[-1], some(ignored))
-        if np.any(self.file.metadata.get(f"{config.architecture}.pooling_type", 0) != 0):
-            self.doubts.append("It is made to embed or rank texts.")
         return True
 
     def check_tokenizer(self) -> np.ndarray:

@@ -23,7 +23,7 @@ from workbench.files.source import Source
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.runners.llama_cpp.build import Build, find_build, tail
 from workbench.runners.llama_cpp.graph import Graph, read_dump
-from workbench.runners.rounding import PRECISIONS, coarsest_type, in_llama_cpp, rounding_error
+from workbench.runners.rounding import PRECISIONS, coarsest, coarsest_type, in_llama_cpp, rounding_error
 from workbench.runners.runner import WINDOW, Activations, Can, Runner
 from workbench.runners.spelling import Spellings, spellings_of
 from workbench.text.pre_tokenizers import DEFAULT
@@ -51,9 +51,10 @@ class LlamaCpp(Runner):
 
     def __init__(self, file: GGUFFile, build: Build) -> None:
         self.file, self.build, self.name = file, build, f"{file.name} (llama.cpp)"
-        self.precision = self.least_rounding = in_llama_cpp(file.tensors)
+        self.precision, self.experts = in_llama_cpp(file.tensors), bool(self.size(key.EXPERTS))
+        # Its rounding may send a token to another expert, which moves the later tokens by more than float16 does.
+        self.least_rounding = coarsest(self.precision, "bfloat16" if self.experts else "float32")
         self.changes = {WINDOW: window} if (window := self.size("attention.sliding_window")) else {}
-        self.experts = bool(self.size(key.EXPERTS))
         self.vocab_size = len(file.metadata.get("tokenizer.ggml.tokens", ())) or self.size("vocab_size")
         # Past LongRoPE's limit, engines rightly differ in which factors the earlier tokens get.
         long_rope = "rope_factors_long.weight" in file.tensors
@@ -83,10 +84,10 @@ class LlamaCpp(Runner):
     def call(self, folder: Path, *words: object) -> str:
         self.file.check_unchanged()
         command = [self.build.program(), self.file.paths[0].absolute(), self.build.backends, *words]
+        environment = self.build.environment() | {"GGML_NO_BACKTRACE": "1"}  # which would bury the cause
         done = subprocess.run(
-            list(map(str, command)), cwd=folder, env=self.build.environment(), capture_output=True, text=True,
-            errors="replace",
-        )  # fmt: skip
+            list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+        )
         if not done.returncode:
             return done.stdout
         if "unknown model architecture" in done.stderr:
