@@ -12,6 +12,7 @@ from wrong_engines import wrong
 
 import workbench as wb
 from workbench.kernels.quantized import Quant
+from workbench.numerics.tolerance import excess
 from workbench.runners.opening import open_runner
 
 CONTEXT = 100
@@ -220,3 +221,11 @@ def test_the_command(tmp_path):
     assert (done.returncode, json.loads(done.stdout)["stage"]) == (1, "attention")
     for words in [], ["--save-probes", "b.npz"], ["--engine", "mine:engine", "--answers", "a"]:
         assert run("check", "b.npz", *words, cwd=tmp_path).returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("ratios", "tolerated", "times"),
+    [([], 0, 0), ([np.nan], 0, 0), ([6] * 8, 0, 2), ([15] + [0] * 99, 0.25, 0), ([99, 99, 6, 0, 0, 0, 0, 0], 0.25, 2)],
+)
+def test_how_many_times_their_tolerance_errors_are(ratios, tolerated, times):
+    assert excess(np.array(ratios, float), tolerated) == pytest.approx(times)

@@ -66,14 +66,23 @@ class Tolerance:
         return max(SAME_ARITHMETIC, MARGIN * float(np.sqrt(np.square(self.noise).mean())))
 
 
-def exceeds(ratios: np.ndarray, tolerated: float = 0.0) -> bool:
-    """Whether errors, in units of the noise, are more than rounding. NaN is a token that could not be compared."""
-    ratios = ratios[~np.isnan(ratios)]
+def excess(ratios: np.ndarray, tolerated: float = 0.0) -> float:
+    """How many times their tolerance these errors are, given in units of the noise. NaN could not be compared.
+
+    With a `tolerated` share, so many of a run's worst tokens are set aside, and always one.
+    """
+    if not len(ratios := ratios[~np.isnan(ratios)]):
+        return 0.0
     if tolerated and np.isfinite(ratios).all():
         runs = np.array_split(ratios, max(1, len(ratios) // (4 * RUN)))
-        return any(len(run) and (run > MARGIN).mean() > tolerated and (run > MARGIN).sum() > 1 for run in runs)
-    run = max(1, min(RUN, len(ratios)))
-    return bool(len(ratios) and (ratios.max() > OUTLIER or np.convolve(ratios**2, [1 / run] * run).max() > MARGIN**2))
+        return float(max(np.sort(run)[: -max(1, int(tolerated * len(run)))].max(initial=0) for run in runs) / MARGIN)
+    run = min(RUN, len(ratios))
+    return float(max(ratios.max() / OUTLIER, np.sqrt(np.convolve(ratios**2, [1 / run] * run).max()) / MARGIN))
+
+
+def exceeds(ratios: np.ndarray, tolerated: float = 0.0) -> bool:
+    """Whether errors, in units of the noise, are more than rounding."""
+    return excess(ratios, tolerated) > 1
 
 
 def unproven_precision(values: str, precision: str) -> Skipped:
