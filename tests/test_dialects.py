@@ -12,6 +12,8 @@ from stand_ins import write_checkpoint, write_tokenizer
 from support import edited, peer
 
 import workbench as wb
+from workbench.diagnostics.check.baseline import make_baseline
+from workbench.diagnostics.check.prober import Prober
 from workbench.runners.opening import open_runner
 from workbench.runners.spelling import spellings_of
 
@@ -153,3 +155,14 @@ def test_a_checkpoints_penalty_is_in_its_generation_config(gemma2, tmp_path):
     write_checkpoint(tmp_path, gemma2)
     hf.GenerationConfig(repetition_penalty=1.05).save_pretrained(tmp_path)
     assert open_runner(tmp_path).penalty == 1.05
+
+
+@pytest.mark.slow
+def test_probabilities_that_underflow_in_llama_server_are_no_error(tmp_path):
+    sharp = {"gemma2.final_logit_softcapping": 1e4}
+    source = edited(tmp_path / "m.gguf", keys=sharp, tensors={"output_norm.weight": lambda weight: 20 * weight})
+    with llama_server(source) as url:
+        prober = Prober(make_baseline(open_runner(source), 20), open_runner(url))
+        prober.precision = "int8"
+        assert prober.baseline.of("short", "summary")[:, -1].min() < -110
+        assert not prober.failing("single_token") and not prober.failing("attention")

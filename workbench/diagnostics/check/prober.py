@@ -24,6 +24,7 @@ CONTRACT = (
     "logits with a row for each token, or for each list's last."
 )
 TRACE = 0.3  # of the noise of float32. On SmolLM2, a sound engine's lone tokens are at a quarter of this.
+UNDERFLOW = -85.0  # llama-server takes the logarithm of a probability in float32, which below this has lost its digits
 
 
 class Answer(NamedTuple):
@@ -49,9 +50,9 @@ def check_shape(logits: Tensor, probe: Probe, baseline: Baseline) -> None:
 def sparse_summary(rows: Tensor, top_k: np.ndarray, group: str, expected: np.ndarray | None = None) -> np.ndarray:
     """No sketch can be made. A top token that the server left out is at most as likely as the last that it gave."""
     given = rows.gather(1, torch.from_numpy(top_k).long()).numpy()
-    last = rows.nan_to_num(math.inf, math.inf, math.inf).amin(1, keepdim=True).numpy()
+    last = rows.nan_to_num(math.inf, math.inf, math.inf).amin(1, keepdim=True).clamp(min=UNDERFLOW).numpy()
     bound = np.nan if expected is None else np.where(expected[:, -TOP_K:] > last, last, np.nan)
-    return np.hstack([np.full((len(rows), BUCKETS[group]), np.nan), np.where(given == -np.inf, bound, given)])
+    return np.hstack([np.full((len(rows), BUCKETS[group]), np.nan), np.where(given < UNDERFLOW, bound, given)])
 
 
 class Prober:
@@ -127,7 +128,8 @@ class Prober:
         return self.baseline.tolerance(probe.text, precision or self.precision).noise[self.ask(probe).positions]
 
     def ratios(self, probes: Sequence[Probe], precision: str | None = None) -> np.ndarray:
-        return np.concatenate([self.errors(probe) / self.noise(probe, precision) for probe in probes])
+        with np.errstate(all="ignore"):  # flat logits have no noise
+            return np.concatenate([self.errors(probe) / self.noise(probe, precision) for probe in probes])
 
     def tolerated(self, precision: str | None = None) -> float:
         about = self.baseline.about
