@@ -1,5 +1,6 @@
 """Reads what a server of OpenAI's interface answers, whole or streamed."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,13 @@ class Completion(NamedTuple):
     def prompt(self) -> tuple[list[int] | None, int | None]:
         """The ids that the server made of it, and their number, as far as it says."""
         return self.sample.get("prompt_ids"), self.sample.get("prompt_tokens")
+
+    @property
+    def known_steps(self) -> list[Token]:
+        """llama-server leaves out a token that ends inside a character, so these end before any that might."""
+        return list(
+            itertools.takewhile(lambda each: each.id is not None and (each.piece or b"").isascii(), self.tokens)
+        )
 
     @property
     def finish_reason(self) -> str | None:

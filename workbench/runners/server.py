@@ -166,19 +166,32 @@ class Server(Runner):
             return (named or not made.text) and bool(made.tokens) and made.prompt[1] in (None, len(ids))
         return False
 
-    def logits(self, chunks: Chunks) -> Tensor:
+    def row_of(self, top: Sequence[Token]) -> Tensor:
         """A token that is left out has -inf if it is less likely than all others, and else NaN."""
-        ids, rows = list[int](), torch.full([len(chunks), self.vocab_size], math.nan)
+        row = torch.full([self.vocab_size], math.nan)
+        known = {each.id: each.logprob for each in top if each.id is not None}
+        doubtful = [self.spelt(each) for each in top if each.id is None]
+        if top and all(doubtful):
+            row.fill_(-math.inf)
+            row[[id for ids in doubtful for id in ids]] = math.nan
+        row[list(known)] = torch.tensor(list(known.values()))
+        return row
+
+    def logits(self, chunks: Chunks) -> Tensor:
+        ids, rows = list[int](), []
         cache = uuid.uuid4().hex if self.reuses else None
-        for row, chunk in zip(rows, chunks, strict=True):
+        for chunk in chunks:
             # A server that keeps its last prompt's cache runs only the new chunk.
             made = self.complete([*ids, *chunk], cache=cache, cache_prompt=bool(ids and cache), **NO_PENALTIES)
             ids += chunk
-            top = made.tokens[0].top if made.tokens else ()
-            known = {each.id: each.logprob for each in top if each.id is not None}
-            doubtful = [self.spelt(each) for each in top if each.id is None]
-            if top and all(doubtful):
-                row.fill_(-math.inf)
-                row[[id for ids in doubtful for id in ids]] = math.nan
-            row[list(known)] = torch.tensor(list(known.values()))
-        return rows
+            rows.append(self.row_of(made.tokens[0].top if made.tokens else ()))
+        return torch.stack(rows)
+
+    def continuation(self, prompt: list[int], tokens: int) -> tuple[list[int], list[Tensor]]:
+        """Returns the tokens that it decoded after a prompt, and its rows of logits: the prompt's, and theirs."""
+        try:
+            made = self.complete(prompt, tokens, **NO_PENALTIES)
+        except Refused:  # as llama-server does if the text is no UTF-8
+            return [], []
+        steps = made.known_steps if made.counted in (None, len(made.tokens)) else []
+        return [step.id for step in steps[:-1] if step.id is not None], [self.row_of(step.top) for step in steps]
