@@ -79,6 +79,7 @@ def doctor(
     text_only: Annotated[
         bool, Option(help="Leave any encoder or draft head, with which llama.cpp refuses a file, out of the copy.")
     ] = True,
+    llama_cpp: Build = None,
     backend: Backend = "auto",
     as_json: Json = False,
     markdown: Markdown = False,
@@ -87,7 +88,7 @@ def doctor(
     from workbench.diagnostics.doctor.result import REPAIRED
 
     repair = repair and output_path(repair, REPAIRED, [source])
-    checkup = wb.doctor(source, probe=probe, backend=backend)
+    checkup = wb.doctor(source, probe=probe, backend=backend, llama_cpp=llama_cpp)
     finish(checkup, as_json, markdown, repair=repair and checkup.repair(repair, text_only=text_only))
 
 
@@ -155,6 +156,14 @@ def check(
         str | None, Option(metavar="MODULE:FUNCTION", help="A function from chunks of ids to logits.")
     ] = None,
     endpoint: Endpoint = None,
+    launch: Annotated[
+        str | None,
+        Option(
+            metavar="COMMAND",
+            help='Start a server by a command such as "llama-server -m {model} --port {port}", and find the wrong '
+            "block. Or MODULE:FUNCTION, from a model's path to an engine.",
+        ),
+    ] = None,
     answers: Annotated[Path | None, Option(metavar="FILE", help="An engine's logits for the saved probes.")] = None,
     save_probes: Annotated[Path | None, Option(metavar="OUT", help="Write the probes, for --answers.")] = None,
     save_baseline: Annotated[Path | None, Option(metavar="OUT", help="Write a small SOURCE for later checks.")] = None,
@@ -163,6 +172,7 @@ def check(
     ] = None,
     precision: Arithmetic = None,
     context: Annotated[int | None, Option(help="The length of the longest probe, in tokens.")] = None,
+    llama_cpp: Build = None,
     served_model: ServedModel = None,
     timeout: Timeout = 120,
     backend: Backend = "auto",
@@ -175,21 +185,24 @@ def check(
     from workbench.diagnostics.check.result import PROBES
     from workbench.runners.function import imported
 
-    given = [each for each in (engine, endpoint, answers) if each is not None]
+    given = [each for each in (engine, endpoint, launch, answers) if each is not None]
     if given[1:] or not (given or save_probes or save_baseline):
-        raise WorkbenchError("Give one of --engine, --endpoint and --answers, or --save-probes or --save-baseline.")
+        raise WorkbenchError(
+            "Give one of --engine, --endpoint, --launch and --answers, or --save-probes or --save-baseline."
+        )
     if source is None and (not endpoint or save_probes or save_baseline):
         raise WorkbenchError("Give a SOURCE. Only --endpoint can do without one.")
-    if save_script and not endpoint:
-        raise WorkbenchError("--save-script is for a server. Give --endpoint too.")
+    if save_script and not (endpoint or launch):
+        raise WorkbenchError("--save-script is for a server. Give --endpoint or --launch too.")
     probes_to = save_probes and output_path(save_probes, PROBES, [source, answers])
     baseline_to = save_baseline and output_path(save_baseline, BASELINE, [source, answers, probes_to])
     script_to = save_script and output_path(save_script, SCRIPT, [source, probes_to, baseline_to])
     with redirect_stdout(sys.stderr):  # what an engine prints is no part of the result
         asked = (answers or endpoint) if engine is None else imported(engine)
         checked = wb.check(
-            source, asked, precision, context=context, served_model=served_model, timeout=timeout, backend=backend
-        )
+            source, asked, precision, context=context, served_model=served_model, timeout=timeout, backend=backend,
+            llama_cpp=llama_cpp, launch=launch,
+        )  # fmt: skip
     saves = [(probes_to, checked.save_probes), (baseline_to, checked.save_baseline)]
     for path, save in [*saves, (script_to if checked.script else None, checked.save_script)]:
         if path:

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap, TwoSlopeNorm
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from workbench.display.colours import BAD, FAINT, GOOD
 from workbench.display.figure import Figure, plot
@@ -16,6 +16,7 @@ from workbench.display.figure import Figure, plot
 SHADES = LinearSegmentedColormap.from_list(
     "mismatch", [(0, "#cfe2f3"), (0.5, "#8ab8df"), (0.5, "#fbd5a5"), (0.75, "#e8684a"), (1, "#7a0f14")]
 )
+MUTED = "#e4e4e4"
 DECADES = 6  # above the tolerance, beyond which all errors look alike
 LEAST, MOST = 1e-7, 1e3  # logits, at which no error and an infinite one are drawn
 
@@ -127,3 +128,28 @@ def errors_by_stage(
         title, colour = (f"{stage}: fails", BAD) if stage == failing else (stage, "black")
         axes.set_title(title, fontsize=10, color=colour)
     explain_dots(figure, "error, logits", "the tolerance")
+
+
+@plot("The blocks that were live in each load of the engine, and its error against its tolerance")
+def loads_by_block(figure: Figure, loads: Sequence[Any], layers: Sequence[int], wrong: int | None) -> None:
+    """Each load has a `name`, the places of its `live` blocks and a `level`. `layers` has each block's."""
+    strips, dots = figure.grid(0.9 + 0.27 * len(loads), 1, 2, abreast=2, sharey=True, width_ratios=[2.2, 1])
+    for row, load in enumerate(loads):
+        colour = BAD if load.level > 1 else GOOD
+        shades = [colour if place in load.live else MUTED for place in range(len(layers))]
+        strips.bar(range(len(layers)), 0.7, 0.85, row - 0.35, color=shades, linewidth=0)
+        dots.scatter(np.clip(load.level, 1 / MOST, 10**DECADES), row, 22, colour)
+    if wrong is not None:
+        strips.add_patch(Rectangle((wrong - 0.5, -0.5), 1, len(loads), fill=False, linewidth=1.2, clip_on=False))
+    firsts = sorted({layers.index(layer) for layer in layers})
+    ticks = firsts[:: -(-len(firsts) // (5 if figure.narrow else 16))]
+    names = [str(number) if figure.narrow else f"{load.name}  {number}" for number, load in enumerate(loads, 1)]
+    strips.set_xticks(ticks, [str(layers[place]) for place in ticks])
+    strips.set(xlabel="blocks, by layer", xlim=(-0.5, len(layers) - 0.5), ylim=(len(loads) - 0.5, -0.5))
+    strips.set_yticks(range(len(loads)), names)
+    dots.axvline(1, color=FAINT, linewidth=0.8)
+    dots.set(xscale="log", xlabel="error / tolerance")
+    dots.xaxis.set_major_locator(LogLocator(numticks=3 if figure.narrow else 5))
+    dots.xaxis.set_minor_locator(NullLocator())
+    keys = {"live; passes": GOOD, "live; fails": BAD, "muted": MUTED}
+    figure.key([Rectangle((0, 0), 1, 1, color=colour) for colour in keys.values()], keys, columns=3, narrow_columns=3)

@@ -74,6 +74,7 @@ class Baseline:
     about: About
     arrays: dict[str, np.ndarray] = field(default_factory=dict)  # by group and kind; made on demand unless it was saved
     reference: Runner | None = None
+    launched: bool = False  # the engine is, so known faults wait for the block, which saves most of their search
 
     @property
     def model(self) -> Model | None:

@@ -1,7 +1,7 @@
 """Fits the families of faults to an engine's logits or, if none fits, looks for the layer."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -12,6 +12,7 @@ from workbench.diagnostics.check.baseline import distance, group_of
 from workbench.diagnostics.check.prober import Prober
 from workbench.diagnostics.check.probes import SINGLES, Probe
 from workbench.display.progress import progress
+from workbench.engine.taps import LAYER_TAPS
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import PHASES, FaultSpec
 from workbench.files.families import Has
@@ -209,6 +210,18 @@ class Fit(Search):
 
     def explained(self) -> bool:
         return bool(self.best_fits())
+
+
+class FitInLayer(Fit):
+    """Where the layer is known."""
+
+    def __init__(self, model: Model, prober: Prober, smallest: Probe, layer: int) -> None:
+        super().__init__(model, prober, smallest)
+        self.shares = {layer: 1.0}
+
+    def rounds(self) -> Iterator[tuple[str, Iterable[Hypothesis]]]:
+        forms = (spec for fault in self.faults if fault.first_visible_at in LAYER_TAPS for spec in self.forms(fault))
+        yield "that layer", ((spec._replace(scope=self.layers()[0]),) for spec in forms if not spec.scope)
 
 
 def accounted(error: np.ndarray, directions: Sequence[np.ndarray]) -> float:

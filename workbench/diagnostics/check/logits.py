@@ -25,13 +25,13 @@ MASKED_BY_SINK = (
     "Lone tokens are under their tolerances, but well above the engine's own rounding, and a prompt is far off. "
     "Position 0 mutes a bug in a middle layer like that."
 )
-IN_16_BITS = (
-    "The error is no more than {0} would make. If any part of the engine is in {0}, such as its cache, state that as "
-    "the precision."
+MAY_BE_ROUNDING = "The error is no more than"
+IN_16_BITS = MAY_BE_ROUNDING + (
+    " {0} would make. If any part of the engine is in {0}, such as its cache, state that as the precision."
 )
-UNQUANTIZED = (
-    "The error is no more than the file's quantization would make. If the engine runs the checkpoint, give that as "
-    'the source, or else state the precision as "unquantized".'
+UNQUANTIZED = MAY_BE_ROUNDING + (
+    " the file's quantization would make. If the engine runs the checkpoint, give that as the source, or else state "
+    'the precision as "unquantized".'
 )
 
 
@@ -112,9 +112,9 @@ def diagnosed(checked: Check, prober: Prober, failing: Probe) -> Check:
     elif not np.isfinite(error):
         detail = f"At position {position} a logit is not finite."
     checked = replace(checked, detail=detail, input=baseline.chunks(smallest), position=position)
-    if not answer.crash and (model := baseline.quick_model):
+    if not (answer.crash or baseline.launched) and (model := baseline.quick_model):
         checked = with_faults(checked, Fit(model, prober, smallest))
-    elif not answer.crash:
+    elif not (answer.crash or baseline.model):
         skipped = Skipped("the known faults", "They are fitted only with a GGUF that the workbench runs as the source.")
         checked = replace(checked, unchecked=[*checked.unchecked, skipped])
     return checked if checked.faults else replace(checked, notes=list(hints(prober, smallest)))

@@ -8,9 +8,11 @@ from typing import Any
 from workbench.arguments import PathLike, public
 from workbench.diagnostics.check.advice import code_to_read, what_passed
 from workbench.diagnostics.check.baseline import BASELINE, Baseline
+from workbench.diagnostics.check.bisection.finding import Bisection
 from workbench.diagnostics.check.experiments.disagreement import Disagreement
 from workbench.diagnostics.check.experiments.exhibits import exhibits, picture
 from workbench.diagnostics.check.experiments.script import SCRIPT
+from workbench.diagnostics.check.prober import LOGIT_STAGES
 from workbench.diagnostics.check.serving import with_serving
 from workbench.display.document import Part, Passage, Row, Span, Table
 from workbench.errors import WorkbenchError
@@ -21,6 +23,7 @@ from workbench.result import Advice, Verdict, result
 PASSES, FAILS, NOT_CHECKED = "passes", "fails", "not checked"  # how a stage ends
 SHOWN_IDS, SHOWN_CHUNKS = 16, 8
 SAVE_IT = "For a bug report, --save-script or result.save_script writes a script that shows it without the workbench."
+LAUNCH_IT = "To find the very block, let check start the engine itself: --launch, or launch= in Python."
 PROBES = Kind("a file of probes", starts_with(rb"(\[\[[][0-9, ]+\]\]\n)+[][0-9, ]*\Z"))
 
 
@@ -46,7 +49,9 @@ class Check(Verdict):
     detail: str = ""  # what went wrong
     input: Any = None  # the smallest that shows it: chunks of ids or, for a server, a prompt or requests
     position: int | None = None  # the first that is wrong
-    layer: int | None = None  # of the named fault, or else an estimate
+    layer: int | None = None  # of the wrong block or the named fault, or else an estimate
+    block: str | None = None  # attention (any mixer), feed_forward or outside, if the engine was launched
+    bisection: Bisection | None = None  # how that was found
     notes: Sequence[str] = ()
     script: str | None = None  # Python that shows a server's disagreement with itself, without the workbench
     _disagreement: Disagreement | None = None  # if that is what fails
@@ -70,13 +75,24 @@ class Check(Verdict):
             precision = f", within the rounding of {self.precision}" if self.precision else ""
             return f"Passes {', '.join(self._passed)}{precision}" if self._passed else "No stage was run"
         if self._disagreement:
-            return f"Fails at {self.stage}: {self._disagreement.experiment.name}"
+            return f"Fails at {self.stage}{self._within}: {self._disagreement.experiment.name}"
         where = f" from position {self.position}" if self.position and self.stage != "mask" else ""
-        layer = "" if self.layer is None else f"; the error points to layer {self.layer}"
+        layer = "" if self.layer is None or self.block else f"; the error points to layer {self.layer}"
         cause = (" or " if self._tied else " and ").join(self.faults) or f"no known fault explains it{layer}"
-        return f"Fails at {self.stage}{where}: {cause}"
+        return f"Fails at {self.stage}{where}{self._within}: {cause}"
+
+    @property
+    def _within(self) -> str:
+        return f", in {self.bisection.where}" if self.bisection and self.block else ""
+
+    @property
+    def _may_find_a_block(self) -> bool:
+        launched = self._baseline and self._baseline.launched
+        return self.stage in LOGIT_STAGES and not (self.faults or launched)
 
     def _to_read(self, stage: str) -> str:
+        if self.bisection and self.block:
+            return f"Read this code: {self.bisection.read}."
         return code_to_read(stage, self._baseline.about.traits if self._baseline else {}, self._served)
 
     def _advice(self) -> Advice | None:
@@ -84,7 +100,8 @@ class Check(Verdict):
             return None
         headline = "The server differs from itself" if self._disagreement else f"The engine differs from {self.source}"
         cause = f"{self._headline}. {self.detail}"
-        culprit = f"it fails the {self.stage} stage{'' if self.layer is None else f', perhaps in layer {self.layer}'}"
+        guess = "" if self.layer is None else f", perhaps in layer {self.layer}"
+        culprit = f"it fails the {self.stage} stage{self._within or guess}"
         advice = Advice(headline, cause, self._to_read(self.stage), culprit=culprit)
         return with_faults(advice, self.faults, self._tied, f", at the {self.stage} stage")
 
@@ -115,8 +132,10 @@ class Check(Verdict):
             stream.writelines(f"{json.dumps(self._reference.chunks(p))}\n".encode() for p in self._reference.probes)
 
     def plot(self) -> Any:
-        from workbench.display.error_plots import errors_by_stage
+        from workbench.display.error_plots import errors_by_stage, loads_by_block
 
+        if self.bisection:
+            return loads_by_block(self.bisection.loads, self.bisection._layers, self.bisection._index)
         if self._disagreement:
             return picture(self._disagreement)
         return errors_by_stage(self._curves, self.stage)
@@ -135,8 +154,11 @@ class Check(Verdict):
             *(exhibits(self._disagreement) if self._disagreement else [] if self.input is None else [smallest]),
             *map(described, faults_named(self.faults)),
             what_passed(self._passed, self.stage),
+            self.bisection.finding if self.bisection else "",
             self._to_read(self.stage),
             *self.notes,
+            LAUNCH_IT if self._may_find_a_block else "",
             SAVE_IT if self.script else "",
             table,
+            self.bisection.table if self.bisection else "",
         ]
