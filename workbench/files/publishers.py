@@ -36,7 +36,7 @@ LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 # llama.cpp tells these models by their number of layers, which `tiny` therefore keeps. By architecture or model_type.
 KNOWN_BY_DEPTH = {
     "gemma2": (46,), "gemma3": (62,), "gemma3_text": (62,), "exaone4": (64,),
-    "deepseek2": (26, 27), "deepseek_v2": (26, 27), "deepseek_v3": (26, 27),
+    "deepseek2": (26, 27, 47, 48), "deepseek_v2": (26, 27), "deepseek_v3": (26, 27, 48), "glm4_moe_lite": (47,),
 }  # fmt: skip
 STATES_HEAD_SIZE = ("llama",)  # engines obey attention.key_length, though older files lack it
 WITH_DRAFT_HEAD = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")  # llama.cpp's converter insists on their mtp.*
@@ -158,8 +158,8 @@ QUIRKS = (
     Quirk(DELTA_NETS, renamed("ssm_dt", "ssm_dt.bias"), "refuses", OWN_NAME),
     Quirk(QWEN35, dropped("ssm.v_head_reordered"), None, "The value heads are in llama.cpp's order",
           (holds("ssm.v_head_reordered", True),)),
-    Quirk(QWEN3_VL, computed(key.MROPE_SECTIONS, lambda _: np.int32([24, 20, 20, 0])), "refuses", "ollama left it out",
-          (lacks(key.MROPE_SECTIONS), holds("attention.key_length", 128))),
+    Quirk(QWEN3_VL, computed(key.MROPE_SECTIONS, lambda _: np.array([24, 20, 20, 0], np.int32)), "refuses",
+          "ollama left it out", (lacks(key.MROPE_SECTIONS), holds("attention.key_length", 128))),
     Quirk((*QWEN35, *QWEN3_VL), dropped(*IMAGE_KEYS), None, "It is for images"),
 
     Quirk(LFM2, renamed_once("output_norm.weight", "token_embd_norm.weight"), "refuses", OWN_NAME),

@@ -19,6 +19,48 @@ from workbench.kernels.quantized import Quant, QuantizedTensor
 from workbench.runners.deferred import as_gguf_tensor
 
 FAMILY_OF_TYPE = {model_type: family for family in TABLE for model_type in family.checkpoint_types}
+# From a weight's name in a checkpoint, without its layer, to the GGUF's. A module's name stands for its .weight and
+# its .bias. A weight with no module of its own is named in full.
+CHECKPOINT_NAMES = {
+    "embed_tokens": "token_embd", "norm": "output_norm", "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm", "self_attn.o_proj": "attn_output",
+    "self_attn.qkv_proj": "attn_qkv", "self_attn.sinks": "attn_sinks.weight",
+    "pre_feedforward_layernorm": "ffn_norm", "post_feedforward_layernorm": "post_ffw_norm",
+    "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down",
+    "mlp.gate_up_proj": "ffn_gate_up",
+    # Experts
+    "mlp.gate": "ffn_gate_inp", "mlp.router": "ffn_gate_inp", "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "mlp.experts.down_proj": "ffn_down_exps.weight", "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp", "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp", "mlp.shared_experts.down_proj": "ffn_down_shexp",
+    "mlp.shared_experts.gate_proj": "ffn_gate_shexp", "mlp.shared_experts.up_proj": "ffn_up_shexp",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias", "mlp.e_score_correction_bias": "exp_probs_b.bias",
+    # Gemma 4
+    "embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm", "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj", "post_per_layer_input_norm": "post_norm",
+    "layer_scalar": "layer_output_scale.weight", "router.proj": "ffn_gate_inp", "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale", "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight", "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2", "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    # The delta-net
+    "linear_attn.in_proj_qkv": "attn_qkv", "linear_attn.in_proj_z": "attn_gate", "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta", "linear_attn.conv1d": "ssm_conv1d", "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias", "linear_attn.norm": "ssm_norm", "linear_attn.out_proj": "ssm_out",
+    "linear_attn.in_proj_qkvz": "ssm_in", "linear_attn.in_proj_ba": "ssm_ba",
+    # Latent attention
+    "self_attn.q_a_proj": "attn_q_a", "self_attn.q_a_layernorm": "attn_q_a_norm", "self_attn.q_b_proj": "attn_q_b",
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa", "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+    "self_attn.kv_b_proj": "attn_kv_b",
+    # LFM2, and Granite 4
+    "embedding_norm": "token_embd_norm", "operator_norm": "attn_norm", "ffn_norm": "ffn_norm",
+    "self_attn.q_layernorm": "attn_q_norm", "self_attn.k_layernorm": "attn_k_norm", "self_attn.out_proj": "attn_output",
+    "conv.in_proj": "shortconv.in_proj", "conv.conv": "shortconv.conv", "conv.out_proj": "shortconv.out_proj",
+    "feed_forward.w1": "ffn_gate", "feed_forward.w3": "ffn_up", "feed_forward.w2": "ffn_down",
+    "shared_mlp.input_linear": "ffn_gate_up", "shared_mlp.output_linear": "ffn_down",
+}  # fmt: skip
 # The engine's name for each of transformers' settings: those of a config, of attention, and of a router.
 MODEL_SETTINGS = {
     "hidden_size": "hidden_size", "rms_norm_eps": "norm_eps", "norm_eps": "norm_eps", "logits_scaling": "logit_scale",
@@ -67,6 +109,9 @@ class Conversion:
         self.config = self.body.config
         self.family = FAMILY_OF_TYPE[self.config.model_type]
         self.last_norm = child(self.body, "norm", "embedding_norm")
+        # Without norms on its branches, a checkpoint's norm after attention is the one before the next branch.
+        after_attention = "post_attention_norm" if self.family.has(Has.POST_NORMS) else self.family.ffn_norm
+        self.names = CHECKPOINT_NAMES | {"post_attention_layernorm": after_attention}
 
     def settings(self) -> Iterator[tuple[tuple[str, int | None], Any]]:
         """Yields those that a conversion tends to get wrong, by the engine's name for each and its layer."""
@@ -106,7 +151,7 @@ class Conversion:
         weights = {} if head is self.body.embed_tokens.weight else {"output.weight": head}
         for source, weight in self.body.state_dict().items():
             match = WEIGHT_NAME.fullmatch(source)
-            if match and (kind := self.family.checkpoint_names.get(match["module"])):
+            if match and (kind := self.names.get(match["module"])):
                 prefix = f"blk.{match['layer']}." if match["layer"] else ""
                 layer = self.body.layers[int(match["layer"] or 0)]
                 converted = self.converted(kind + (match["suffix"] or ""), weight.float(), layer)

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ class Tapping:
 
     def record_mixer(self, hooks: Hooks, prefix: str, mixer: Any) -> None:
         """Records the products that Q, K and V come from, and makes those of them once the mixer has run."""
+        finish: Callable[..., None]
         if hasattr(mixer, "conv1d"):
             finish, products = self.finish_delta_net, {"qkv": child(mixer, "in_proj_qkv", "in_proj_qkvz")}
         elif is_latent(mixer):
