@@ -13,7 +13,7 @@ from workbench.diagnostics.probes import probe
 from workbench.files.container import open_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
 
-NEWER = ["mistral3", "phi3", "gpt-oss", "gemma4", "gemma4-experts", "qwen35", "qwen35moe"]
+NEWER = ["mistral3", "phi3", "gpt-oss", "gemma4", "gemma4-experts", "qwen35", "qwen35moe", "deepseek-v3", "lfm2"]
 PROMPTS = [probe("story")[:30], "The weather in the hills was", "Everyone has the right to"]
 
 
@@ -64,6 +64,7 @@ def test_what_llama_cpps_converter_writes_is_no_damage(shared, name):
     [
         ("gpt-oss", "blk.1.attn_sinks.weight"), ("gpt-oss", "blk.0.ffn_up_exps.bias"), ("gemma4", "rope_freqs.weight"),
         ("gemma4", "blk.2.layer_output_scale.weight"), ("phi3", "rope_factors_short.weight"), ("qwen35", "blk.0.ssm_a"),
+        ("glm4moe", "blk.1.exp_probs_b.bias"), ("glm4moe", "blk.2.attn_q_norm.weight"),
     ],
 )  # fmt: skip
 def test_a_lost_tensor_is_named(tmp_path, case, name):
@@ -167,7 +168,7 @@ def printed(model, *faults):
     [
         ("qwen35", "recurrent_state_not_reset"), ("qwen35", "value_heads_grouped"),
         ("gpt-oss", "attention_sinks_dropped"), ("qwen35moe", "shared_expert_dropped"),
-        ("gemma4", "shared_kv_recomputed"), ("gemma4", "norm_plus_one"),
+        ("gemma4", "shared_kv_recomputed"), ("gemma4", "norm_plus_one"), ("deepseek-v3", "routed_scale_twice"),
     ],
 )  # fmt: skip
 def test_blame_names_a_familys_own_fault(trained, case, fault):

@@ -31,8 +31,13 @@ def models(tmp_path_factory):
 def test_a_fault_is_found_where_it_starts(models, name):
     fault = wb.FAULTS[name]
     ids = IDS[:24] if name == "longrope_always_long" else IDS
-    found = [wb.compare(m, m.with_fault(name), ids).first_mismatch for m in models if not fault.why_not(m.parts)]
-    assert {str(tap).rpartition(".")[2] for tap in found} == {fault.first_visible_at}
+    applying = [model for model in models if not fault.why_not(model.parts)]
+    assert applying
+    for model in applying:
+        found, expected = wb.compare(model, model.with_fault(name), ids), fault.first_visible_at
+        if found.layer in model.config.recurrences.keys() - model.config.delta_nets.keys() and expected == "q":
+            expected = "attn_heads"  # a convolution has no queries
+        assert str(found.first_mismatch).rpartition(".")[2] == expected, model
 
 
 def test_every_fault_is_described():
