@@ -14,6 +14,7 @@ from workbench.files.container import open_gguf
 from workbench.files.publishers import adapted
 from workbench.files.tensors import as_stored
 from workbench.kernels.quantized import Quant, QuantizedTensor
+from workbench.measure.quants.recipe import place_of
 
 IDS = list(range(300, 320))
 ONES = QuantizedTensor.of(np.ones((64, 128)))
@@ -98,3 +99,7 @@ def test_only_granite_4s_dense_checkpoints_are_of_the_family(kinds, named):
     model = checkpoints.perturbed(config)
     taps = [each.tap for each in wb.compare(model, model, IDS).taps]
     assert ("blk.1.q" in taps) == named and {"blk.0.attn_out", "blk.0.ffn_out"} <= set(taps)
+
+
+def test_a_recipe_names_each_of_a_convolutions_matrices():
+    assert place_of("blk.2.shortconv.in_proj.weight") == (2, "shortconv.in_proj")

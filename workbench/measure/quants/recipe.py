@@ -69,8 +69,8 @@ class TensorLoss:
 
 def place_of(tensor: str) -> tuple[int | None, str]:
     """Its layer, if it is in one, and its kind."""
-    match = LAYER_TENSOR.fullmatch(tensor)
-    return (int(match["layer"]), match["kind"]) if match else (None, tensor.removesuffix(".weight"))
+    match, name = LAYER_TENSOR.fullmatch(tensor), tensor.removesuffix(".weight")
+    return (int(match["layer"]), name[match.start("kind") :]) if match else (None, name)  # a kind may have a dot
 
 
 def allot(choices: Mapping[str, Sequence[TypeChoice]], budget: int) -> dict[str, TypeChoice]:
