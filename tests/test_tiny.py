@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from large_models import CONFIGS, GLOBAL, LOCAL, model, write_config
-from safetensors import safe_open
+from safetensors.torch import load_file
 from servers import serve
 from support import edited, peer, run
 
@@ -179,7 +179,7 @@ def test_a_checkpoint_keeps_the_publishers_keys_names_and_tokenizer(tmp_path):
     }  # fmt: skip
     files = {path.name: path.read_bytes() for path in (tmp_path / "a").iterdir()}
     assert sorted(files) == ["config.json", "model.safetensors", "tiny.json", "tokenizer_config.json"]
-    assert "model.layers.3.mlp.experts.15.up_proj.weight" in safe_open(tmp_path / "a/model.safetensors", "pt").keys()
+    assert "model.layers.3.mlp.experts.15.up_proj.weight" in load_file(tmp_path / "a/model.safetensors")
     assert torch.equal(state, torch.get_rng_state()) and open_checkpoint(made.path)
     wb.tiny(source, tmp_path / "a")
     assert {path.name: path.read_bytes() for path in (tmp_path / "a").iterdir()} == files
@@ -188,12 +188,12 @@ def test_a_checkpoint_keeps_the_publishers_keys_names_and_tokenizer(tmp_path):
 @slow
 def test_what_transformers_would_not_save_as_published_is(tmp_path):
     hybrid = write_config(tmp_path / "a", CONFIGS["Qwen3-Next-80B-A3B"], vocab_size=512, num_experts=16)
-    names = safe_open(f"{wb.tiny(hybrid, tmp_path / 'b').path}/model.safetensors", "pt").keys()
+    names = load_file(f"{wb.tiny(hybrid, tmp_path / 'b').path}/model.safetensors")
     assert {"mtp.fc.weight", "mtp.layers.0.self_attn.q_proj.weight"} <= set(names)
     text = CONFIGS["Qwen3-235B-A22B"] | {"model_type": "qwen3_vl_moe_text", "vocab_size": 512, "num_experts": 16}
     made = wb.tiny(write_config(tmp_path / "c", {"model_type": "qwen3_vl_moe", "text_config": text}), tmp_path / "d")
     name = "model.language_model.layers.0.mlp.experts.gate_up_proj"
-    stored = safe_open(tmp_path / "d/model.safetensors", "pt").get_tensor(name)
+    stored = load_file(tmp_path / "d/model.safetensors")[name]
     assert torch.equal(stored.mT.float(), open_checkpoint(made.path).state_dict()[name])
 
 
@@ -210,7 +210,7 @@ def test_what_transformers_would_not_save_as_published_is(tmp_path):
 def test_a_config_that_cannot_be_shrunk_is_refused_and_leaves_nothing(tmp_path, config, said):
     with pytest.raises(wb.WorkbenchError, match=said):
         wb.tiny(write_config(tmp_path / "source", config), tmp_path / "out")
-    assert os.listdir(tmp_path) == ["source"]
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
 def test_only_an_earlier_stand_in_is_replaced(tmp_path):

@@ -264,17 +264,17 @@ def applying(model):
     return [name for name in BUGS if APPLIES[name](model)]
 
 
-def missed(model, source):
+def missed(model, source, bugs=None):
     """The bugs that do not fail at their own stage, or that are given a known fault's name."""
-    names = []
-    for name in applying(model):
+    names, bugs = [], bugs or applying(model)
+    for name in bugs:
         start, stage = time.monotonic(), BUGS[name][0]
         with wrong(model, name) as engine:
             result = wb.check(source, engine)
         if result.stage != stage or result.faults:
             names.append(name)
         print(f"{name} ({stage}), {time.monotonic() - start:.0f} s: {result.summary}", flush=True)
-    print(f"The verdict is right for {len(applying(model)) - len(names)} of {len(applying(model))}.")
+    print(f"The verdict is right for {len(bugs) - len(names)} of {len(bugs)}.")
     return names
 
 

@@ -15,6 +15,7 @@ from workbench.files.container import open_gguf
 from workbench.files.edit import write_gguf
 from workbench.files.tensors import expected_tensors
 from workbench.kernels.quantized import Quant, QuantizedTensor
+from workbench.shrink import weights
 
 COMMON = {"context_length": 32768, "attention.layer_norm_rms_epsilon": 1e-6}
 QWEN35 = {
@@ -61,11 +62,11 @@ def quant_of(name: str, layers: int) -> Quant:
 
 def random_tensor(name: str, shape: tuple[int, ...], layers: int) -> QuantizedTensor:
     if len(shape) == 1:
-        return QuantizedTensor.of(-rng.uniform(0.01, 1, shape) if name.endswith("ssm_a") else rng.normal(1, 0.1, shape))
+        return QuantizedTensor.of(weights.weight(name, shape, weights.Scales(width=shape[0])))
     if (quant := quant_of(name, layers)) not in SCALES:
         return QuantizedTensor.of(rng.normal(0, 0.3 if quant == Quant.F32 else 0.02, shape), quant)
-    (weights, size), (place, scales) = gguf.GGML_QUANT_SIZES[quant], SCALES[quant]
-    blocks = rng.integers(0, 256, (shape[0] * shape[1] // weights, size), np.uint8)
+    (count, size), (place, scales) = gguf.GGML_QUANT_SIZES[quant], SCALES[quant]
+    blocks = rng.integers(0, 256, (shape[0] * shape[1] // count, size), np.uint8)
     blocks[:, place] = np.array(scales, np.float16).view(np.uint8)
     return QuantizedTensor(quant, shape, blocks.reshape(shape[0], -1))
 

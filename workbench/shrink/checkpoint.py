@@ -66,9 +66,10 @@ def fitting(name: str, config: Config, room: int) -> tuple[Config, list[str]]:
     source, needs = built(config, "meta"), []
     for small, lost in candidates(config, source):
         model = built(small, "meta")
-        if structure(model) != structure(source)[: len(layers_of(model))]:
+        *_, last = layers = list(layers_of(model))
+        if structure(model) != structure(source)[: len(layers)]:
             raise Unsupported(f"With smaller sizes, the layers of {name} are of other kinds, so it has no stand-in.")
-        drafting = layers_of(model)[-1].parameters() if has_draft_head(model) else ()
+        drafting = last.parameters() if has_draft_head(model) else ()
         needs.append(2 * sum(each.numel() for each in [*model.parameters(), *drafting]))
         if needs[-1] <= room and all(stack.shape != stack.mT.shape for stack in transposed(model)):
             return small, lost
@@ -103,7 +104,7 @@ def write_checkpoint(name: str, published: Config, beside: Sequence[Path], folde
 
 
 def differences(old: Config, new: Config, prefix: str = "") -> dict[str, tuple[Any, Any]]:
-    found = {}
+    found = dict[str, tuple[Any, Any]]()
     for name in old | new:
         before, after = old.get(name), new.get(name)
         if isinstance(after, dict):

@@ -5,7 +5,6 @@ import dataclasses
 import importlib
 from typing import Any
 
-
 from workbench.errors import Unsupported
 from workbench.shrink import plan as sizes
 
@@ -16,7 +15,7 @@ OTHER_WAY = "Install a transformers that has it, or give `tiny` a GGUF of the mo
 
 
 def flattened(config: Config, prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat = Config()
     for name, value in config.items():
         flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat

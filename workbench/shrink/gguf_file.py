@@ -56,7 +56,7 @@ class Header:
                 "Give the model's own GGUF, of which the header is enough."
             )
         self.is_f32 = getattr(self.tensors["token_embd.weight"], "quant", None) == Quant.F32
-        if not 0 < self.depth <= 1 + max(layer_of(name) or 0 for name in self.tensors):
+        if not 0 < self.depth <= min(len(self.tensors), 1 + max(layer_of(name) or 0 for name in self.tensors)):
             raise WorkbenchError(f"The block_count of {self.name} does not fit its tensors. Run `workbench doctor`.")
 
     def layer_kinds(self) -> list[str]:
@@ -77,9 +77,10 @@ class Header:
         if not isinstance(info, TensorInfo) or info.quant not in FLOATS:
             return None
         data = part.read(part.header.data_start + info.offset, info.size)
-        whole = len(data) == info.size
-        values = gguf.dequantize(np.frombuffer(data, np.uint8), info.quant) if whole else None
-        return values if values is not None and values.all() else None  # a sparse file has zeros
+        if len(data) < info.size:
+            return None
+        values = gguf.dequantize(np.frombuffer(data, np.uint8), info.quant)
+        return values if values.all() else None  # an unfinished download has zeros
 
 
 def candidates(source: Header) -> Iterator[tuple[dict[str, Any], dict[str, Shape], list[str]]]:
@@ -94,7 +95,7 @@ def candidates(source: Header) -> Iterator[tuple[dict[str, Any], dict[str, Shape
         heads = {} if unknown and is_free else sizes.fewer_heads(old, plan)
         new = old | sizes.shrunk(old, plan, depth, heads, is_free)
         if is_free and not is_stated:
-            head_size = sizes.first(old, sizes.WIDTH) // sizes.query_heads(old)
+            head_size = sizes.first(old, sizes.WIDTH) // (sizes.query_heads(old) or 1)
             new |= {"attention.key_length": head_size, "attention.value_length": head_size}
         reshaper = Reshaper(old, new, source.recurrent)
         kept = {name: info for name, info in source.tensors.items() if (layer_of(name) or 0) < depth}
@@ -187,8 +188,9 @@ def write_file(parts: Sequence[Part], path: Path) -> Made:
             divisors = made_up_divisors(source, shape[0])
             lost.append(f"the values of {name}, which lie past the end of this file and are made up")
         tensors[name] = QuantizedTensor.of(divisors)
-    if types := {getattr(info, "kind", None) or info.quant.name for info in source.tensors.values()} - {"F32", "F16"}:
-        lost.append(f"the types {', '.join(sorted(types))}: every matrix is in F16")
+    types = {info.quant.name if isinstance(info, TensorInfo) else info.kind for info in source.tensors.values()}
+    if coarse := sorted(types - {"F32", "F16", "I32"}):
+        lost.append(f"the types {', '.join(coarse)}: every matrix is in F16")
     if source.stored.keys() != source.tensors.keys():
         lost.append("the encoders and draft heads that the file holds beside the model, which are left out")
     if unknown := source.unknown_kinds():

@@ -69,7 +69,8 @@ def has_draft_head(model: Any) -> bool:
 
 def draft_head(tensors: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
     """transformers has no module for it. It is one layer like the last, behind a product of two normed inputs."""
-    scales, last = scales_of(model), re.compile(rf"model\.(?:language_model\.)?layers\.{len(layers_of(model)) - 1}\.")
+    scales, depth = scales_of(model), model.config.get_text_config().num_hidden_layers
+    last = re.compile(rf"model\.(?:language_model\.)?layers\.{depth - 1}\.")
     layer = {last.sub("mtp.layers.0.", name): tensor.clone() for name, tensor in tensors.items() if last.match(name)}
     own = {"mtp.fc.weight": weights.matrix("mtp.fc", (scales.width, 2 * scales.width), scales)}
     for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -65,6 +66,10 @@ def new_folder(path: Path, config: Path) -> Iterator[Path]:
         with draft_beside(target) as draft:
             draft.mkdir()
             yield draft
-            for earlier in target.iterdir() if target.exists() else ():
+            if not target.exists():
+                draft.rename(target)
+                return
+            for earlier in target.iterdir():  # the folder itself stays, since it may be a mount or the current one
                 earlier.unlink()
-            draft.replace(target)
+            for file in sorted(draft.iterdir(), key=lambda file: file.name != RECORD):
+                shutil.move(file, target)
