@@ -22,7 +22,7 @@ from workbench.files.container import open_gguf
 from workbench.files.header import parse_header
 from workbench.files.source import resolve
 from workbench.runners.checkpoint import open_checkpoint
-from workbench.shrink import plan
+from workbench.shrink import plan, weights
 
 SPECIMEN = resolve("specimen:gemma3")
 SMALL = model("llama", "LlamaForCausalLM", 32, 4096, 14336, (32, 8), 512, 4096)
@@ -72,6 +72,13 @@ def test_a_specimens_stand_in_has_its_layers_and_its_tokenizer(tmp_path, name):
     kinds = [[(spec.mixer.window, spec.mixer.head_dim) for spec in each.config.layer_specs] for each in (source, made)]
     assert kinds[0] == kinds[1] and made.tokenizer.encode("All human") == source.tokenizer.encode("All human")
     assert 2 < made.logits("All human beings are born free").std() < 4
+
+
+def test_parts_of_characters_are_not_drawn(tmp_path):
+    assert weights.fragments({"Ġ": 0, "Ã": 1, "Ã©": 2, "<｜end｜>": 3}) == [1]
+    made = wb.load(wb.tiny(SPECIMEN, tmp_path / "t.gguf"))
+    leaders = made.logits(list(range(300, 400))).topk(20).indices.unique().tolist()
+    assert b"".join(map(made.tokenizer.piece, leaders)).decode()
 
 
 def test_the_header_alone_gives_the_same_bytes(tmp_path):

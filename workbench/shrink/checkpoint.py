@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from workbench.errors import Unsupported
 from workbench.files.publishers import KNOWN_BY_DEPTH
 from workbench.runners.torch_module import layers_of
 from workbench.shrink import plan as sizes
+from workbench.shrink import weights
 from workbench.shrink.config import Config, flattened, hf, loadable, parsed, with_sizes
 from workbench.shrink.modules import has_draft_head, randomize, save, transposed
 from workbench.shrink.stand_in import Made, losses, too_large
@@ -76,6 +78,14 @@ def fitting(name: str, config: Config, room: int) -> tuple[Config, list[str]]:
     raise too_large(name, min(needs))
 
 
+def vocabulary(beside: Sequence[Path]) -> dict[str, int]:
+    """It is empty if there is no tokenizer, or one that needs its own code."""
+    if any("token" in path.name for path in beside):
+        with suppress(Exception):  # as many kinds as it has libraries
+            return hf.AutoTokenizer.from_pretrained(beside[0].parent, trust_remote_code=False).get_vocab()
+    return {}
+
+
 def write_checkpoint(name: str, published: Config, beside: Sequence[Path], folder: Path) -> Made:
     """`beside` are the tokenizer's files and the like, which are copied."""
     room = sizes.MOST_BYTES - sum(path.stat().st_size for path in beside)
@@ -84,7 +94,10 @@ def write_checkpoint(name: str, published: Config, beside: Sequence[Path], folde
     try:
         config, lost = fitting(name, loadable(name, copy.deepcopy(published)), room)
         half = torch.float16 if "float16" in (config.get("dtype"), config.get("torch_dtype")) else torch.bfloat16
-        save(randomize(built(config, "cpu")), half, folder)
+        model = randomize(built(config, "cpu"))
+        head = model.get_output_embeddings().weight.data
+        head[[id for id in weights.fragments(vocabulary(beside)) if id < len(head)]] *= weights.FAINT
+        save(model, half, folder)
     except (Unsupported, OSError):
         raise
     except Exception as error:  # transformers raises ValueError, KeyError, AssertionError and its libraries' own kinds

@@ -1,6 +1,7 @@
 """What `tiny` wrote, and what that cannot stand in for."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.display.document import Part, Row, Table
@@ -29,7 +30,7 @@ class StandIn(Result):
 
     @property
     def summary(self) -> str:
-        made = f"Wrote {self.path}, a random {self.architecture} of {self.size / 1e6:.0f} MB"
+        made = f"Wrote {Path(self.path).name}, a random {self.architecture} of {self.size / 1e6:.0f} MB"
         return f"{made}. Shrunk or changed, and so not checked: {', '.join(self.shrunk) or 'no setting'}"
 
     def _rows(self) -> Sequence[Row]:

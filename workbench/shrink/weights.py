@@ -6,9 +6,12 @@ Each matrix keeps the size of what it is given, at any width. A weight is known 
 import math
 import re
 import zlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+
+from workbench.text.vocabulary import BYTE_TOKEN, LETTER_TO_BYTE
 
 EMBEDDING = 1.0  # the RMS of a token's vector, about that of what a block adds to it
 FAINT, FAINT_SHARE = 0.01, 0.1  # so faint are so many of the vectors, which lets the norms' epsilon show
@@ -102,3 +105,18 @@ def weight(name: str, shape: tuple[int, ...], scales: Scales) -> np.ndarray:
     if is_vector and "gate_inp_shexp" not in name:
         return gain(name, shape, scales)
     return matrix(name, shape, scales)
+
+
+def fragments(ids: Mapping[str, int]) -> list[int]:
+    """Returns the tokens that are no whole characters. Their rows of the head are made faint, so that they are not
+    drawn: llama-server answers with an error if its model's text is not UTF-8.
+    """
+    spells_bytes = "\u0120" in ids and "<0x80>" not in ids  # byte-level BPE's letter for a space
+
+    def is_whole(token: str) -> bool:
+        if byte := BYTE_TOKEN.fullmatch(token):
+            return int(byte[1], 16) < 0x80
+        data = token.translate(LETTER_TO_BYTE).encode("latin-1", "ignore") if spells_bytes else b""
+        return data.decode(errors="ignore").encode() == data
+
+    return [id for token, id in ids.items() if not is_whole(token)]
