@@ -30,7 +30,6 @@ from workbench.text.pre_tokenizers import DEFAULT
 from workbench.text.tokenizer import Tokenizer, read_tokenizer
 
 BACKTRACE = re.compile(r"^(?:#\d+ .*|.*\[0x[0-9a-f]+\]|\[(?:New LWP|Inferior|Thread) .*)$", re.M)
-Tensors = Mapping[str, QuantizedTensor]
 
 
 class CannotRun(WorkbenchError):
@@ -116,7 +115,9 @@ class LlamaCpp(Runner):
         # Where llama.cpp rounds so itself, a little noise is enough to draw its own errors anew.
         return stored, stored if precision == self.precision else overall
 
-    def simulate(self, texts: Sequence[list[int]], precision: str | None, changed: Tensors = {}) -> Iterator[Tensor]:
+    def simulate(
+        self, texts: Sequence[list[int]], precision: str | None, changed: Mapping[str, QuantizedTensor] = {}
+    ) -> Iterator[Tensor]:
         """`changed` stand in for the file's tensors of those names, and have their types and shapes."""
         with TemporaryDirectory(prefix="workbench-") as name:
             folder, tokens = Path(name), sum(map(len, texts))
