@@ -229,3 +229,23 @@ def test_the_command(tmp_path):
 )
 def test_how_many_times_their_tolerance_errors_are(ratios, tolerated, times):
     assert excess(np.array(ratios, float), tolerated) == pytest.approx(times)
+
+
+@pytest.mark.slow
+def test_an_early_token_that_rounding_reroutes_does_not_fail_a_sound_engine(tmp_path):
+    """The engine stands in for that: it is wrong after the second token of one text. Its twin is wrong in any text."""
+    path = checkpoints.write(tmp_path / "m.gguf", "qwen3moe", checkpoints.random_model("qwen3moe"))
+    sound = bare(wb.load(path))
+    start = wb.check(path, context=CONTEXT)._baseline.about.texts["short"][:2]
+
+    def engine(is_wrong):
+        def run(chunks):
+            logits = sound(chunks)
+            logits[1:] *= 1.5 if is_wrong([id for chunk in chunks for id in chunk]) else 1
+            return logits.bfloat16()
+
+        return run
+
+    result = wb.check(path, engine(lambda ids: ids[:2] == start), context=CONTEXT)
+    assert result.ok and "Not checked: a bug that only some tokens show" in result.summary
+    assert wb.check(path, engine(lambda ids: True), context=CONTEXT).stage == "attention"

@@ -89,6 +89,11 @@ class Baseline:
         short, long = (len(self.about.texts[name]) for name in ("short", "long"))
         return [*short_probes(short), *long_probes(short, long)]
 
+    def reworded(self) -> "Baseline":
+        """With the next id in place of each token, for a second opinion. It needs a reference."""
+        texts = {name: [(id + 1) % self.about.columns for id in ids] for name, ids in self.about.texts.items()}
+        return replace(self, about=replace(self.about, texts=texts), arrays={})
+
     def spellings(self) -> Spellings:
         return self.reference.spell() if self.reference else self.about.spellings
 

@@ -25,6 +25,10 @@ MASKED_BY_SINK = (
     "Lone tokens are under their tolerances, but well above the engine's own rounding, and a prompt is far off. "
     "Position 0 mutes a bug in a middle layer like that."
 )
+REROUTES = (
+    "One set of tokens failed at {0}, and another passed every stage. Rounding does that when it sends an early token "
+    "to other experts. An engine in float32 would tell."
+)
 MAY_BE_ROUNDING = "The error is no more than"
 IN_16_BITS = MAY_BE_ROUNDING + (
     " {0} would make. If any part of the engine is in {0}, such as its cache, state that as the precision."
@@ -45,14 +49,27 @@ def check_logits(prober: Prober, stated: str | None) -> Check:
         prober.precision = "bfloat16"
         failing = prober.run_stages()
         shown = bool(failing)
+    doubts = []
+    if failing and (second := second_opinion(prober, failing)):
+        doubts.append(Skipped("a bug that only some tokens show", REROUTES.format(failing.stage)))
+        prober, failing = second, None
     lengths = [probe.length for probe in prober.answers if probe not in prober.refusals]
     checked = Check(
         baseline.about.name, prober.engine.name, failing and failing.stage, [], prober.precision,
         list(stage_rows(prober, failing)), _baseline=baseline, _curves=list(curves(prober)),
         checked=[f"{len(lengths)} probes of up to {max(lengths):,} tokens"] if lengths else [],
-        unchecked=list(left_out(prober, failing, shown)),
+        unchecked=[*doubts, *left_out(prober, failing, shown)],
     )  # fmt: skip
     return diagnosed(checked, prober, failing) if failing else checked
+
+
+def second_opinion(prober: Prober, failing: Probe) -> Prober | None:
+    """Returns a prober of other tokens, if they pass. Attention can carry one rerouted token's error through a text."""
+    if not (prober.tolerated() and prober.live and prober.baseline.reference) or np.isinf(prober.errors(failing)).any():
+        return None
+    second = Prober(prober.baseline.reworded(), prober.engine, prober.tell)
+    second.precision = prober.precision
+    return None if second.run_stages() else second
 
 
 def stage_rows(prober: Prober, failing: Probe | None) -> Iterator[Row]:

@@ -11,12 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.diagnostics.check.bisection.blocks import ATTENTION, Block, embedding_of
-from workbench.diagnostics.check.bisection.trials import Trial, Trials
+from workbench.diagnostics.check.bisection.trials import CLEAR, Trial, Trials
 from workbench.diagnostics.check.bisection.working_copy import Piece, muted
 from workbench.errors import WorkbenchError
 from workbench.numerics.tolerance import TOP_K
 
-CLEAR = 2.0  # times by which muting a block must lower the error, so that no luck of rounding did it
 FLAT = 1e-3  # logits: the most by which a correct engine's differ, if its last norm is given zeros
 
 SAME_ANSWERS = "The engine answers the same with every block muted, so it does not run the model that it is given."

@@ -22,7 +22,9 @@ from workbench.runners.server import Server
 
 STAGES = ("single_token", "attention", "cache", "long_context")  # a wrong mask fails `attention` too
 NEIGHBOURS = 3  # shorter prompts that go with a long one, where each gives only one row
+CLEAR = 2.0  # times by which one error must exceed another, or its tolerance, for no luck of rounding to have done it
 GENERATED, STEPS = "generated", 24  # a server's own continuation, which alone is sure to run its kernels for decoding
+Levels = dict[str, float]  # each stage's error over its tolerance
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,7 @@ class Trial:
     live: frozenset[Block]
     edits: Edits
     prober: Prober  # with all its answers, and no engine or model left
-    levels: dict[str, float]  # each stage's error over its tolerance
+    levels: Levels
 
     @property
     def level(self) -> float:
@@ -58,7 +60,7 @@ class Trial:
 
 
 def telling_probes(prober: Prober) -> Iterator[Probe]:
-    """Those of each stage up to the first that fails, but always the short prompts, which show more than lone tokens."""
+    """Those of each stage up to the first that fails. Short prompts always go too: they show more than lone tokens."""
     prompt = prober.planned("attention")[-1]
     last_only = len(prober.ask(prompt).positions) == 1
     yield from [*prober.planned("single_token"), *prober.planned("attention")]
@@ -66,8 +68,19 @@ def telling_probes(prober: Prober) -> Iterator[Probe]:
     if prober.failing("single_token") or prober.failing("attention"):
         return
     yield from prober.planned("cache")
-    if not prober.failing("cache") and (long := prober.failing("long_context")):
-        yield from (long._replace(length=long.length - n) for n in range(1 + last_only * NEIGHBOURS))
+    if not prober.failing("cache") and (long := clearest(prober)):
+        one_row = len(prober.ask(long).positions) == 1
+        yield from (long._replace(length=long.length - n) for n in range(1 + one_row * NEIGHBOURS))
+
+
+def clearest(prober: Prober) -> Probe | None:
+    """The first long probe that fails clearly, or else the worst. One that only just fails may pass on a copy."""
+    levels = {}
+    for probe in prober.planned("long_context"):
+        levels[probe] = excess(prober.ratios([*prober.planned("attention"), probe]), prober.tolerated())
+        if levels[probe] > CLEAR:
+            break
+    return max((probe for probe in levels if levels[probe] > 1), key=levels.__getitem__, default=None)
 
 
 class Trials:
@@ -86,47 +99,57 @@ class Trials:
         self.precision = prober.precision = precision or infer_precision(prober)[0]
         self.probes = list(telling_probes(prober))
         probes = [*self.probes, *prober.planned("cache")]  # a fault is fitted to those too
-        self.judged("the whole model", frozenset(self.blocks), {}, self.questioned(engine, probes))
+        self.enter("the whole model", self.blocks, {}, self.judged(engine, probes, self.precision))
 
     def run(self, name: str, live: Collection[Block], edits: Edits | None = None, precision: str = "") -> Trial:
         """With all other blocks muted, and any further edits. Nothing is launched twice."""
-        edits = {
-            **muted(piece for block in self.blocks if block not in live for piece in block.outputs),
-            **(edits or {}),
-        }
+        silent = [piece for block in self.blocks if block not in live for piece in block.outputs]
+        edits = {**muted(silent), **(edits or {})}
         if known := next((trial for trial in self.done if trial.edits == edits), None):
             return known
         self.copy.edit(edits)
         with self.launch(self.copy.path) as engine:
-            return self.judged(name, frozenset(live), edits, self.questioned(engine, self.probes), precision)
+            return self.enter(name, live, edits, self.judged(engine, self.probes, precision or self.precision))
 
-    def judged(self, name: str, live: frozenset[Block], edits: Edits, prober: Prober, precision: str = "") -> Trial:
-        """Each copy has tolerances of its own, since muting changes what rounding does."""
-        prober.precision = precision or self.precision
-        by_stage = {stage: [probe for probe in prober.answers if probe.stage == stage] for stage in STAGES}
-        ratios = {stage: prober.ratios(probes) for stage, probes in by_stage.items() if probes}
-        if any(np.isnan(each).all() for each in ratios.values()):
-            why = next(map(str, prober.refusals.values()), "It gave no log-probabilities.")
-            raise WorkbenchError(f"The engine could not be judged on a copy with {name}. {why}")
-        levels = {stage: excess(each, prober.tolerated()) for stage, each in ratios.items()}
+    def enter(self, name: str, live: Collection[Block], edits: Edits, judged: tuple[Prober, Levels]) -> Trial:
+        prober, levels = judged
         prober.engine, prober.baseline = Runner(None, self.options), replace(prober.baseline, reference=None)
-        self.done.append(trial := Trial(name, live, edits, prober, levels))
+        self.done.append(trial := Trial(name, frozenset(live), edits, prober, levels))
         announce(f"{name}: {'fails' if trial.fails else 'passes'}")
         return trial
 
-    def questioned(self, engine: Runner, probes: Sequence[Probe]) -> Prober:
+    def judged(self, engine: Runner, probes: Sequence[Probe], precision: str) -> tuple[Prober, Levels]:
+        """Each copy has tolerances of its own. Where rounding may reroute tokens, other tokens must fail it too."""
         about = self.baseline.about
         long = about.texts["long"][: max(probe.length for probe in probes)]
         reference = open_runner(self.copy.path, Can.SIMULATE, self.options)
         baseline = Baseline(replace(about, texts=about.texts | {"long": long}), reference=reference)
-        prober = Prober(baseline, engine)
-        if isinstance(engine, Server):
-            prompt = about.texts["short"][:SHORT_PROMPT]
-            ids, rows = engine.continuation(prompt, min(STEPS, len(about.texts["long"]) - len(prompt)))
-            if rows:
-                baseline.about.texts[GENERATED] = text = [*prompt, *ids]
-                probe = Probe("cache", GENERATED, len(text), len(prompt), 1)
-                prober.answers[probe] = prober.summed_up(probe, torch.stack(rows))
-        for probe in probes:
-            prober.ask(probe)
-        return prober
+        levels = levels_of(prober := questioned(baseline, engine, probes, precision))
+        if max(levels.values()) > 1 and prober.tolerated():
+            others = levels_of(questioned(baseline.reworded(), engine, probes, precision))
+            levels = min(levels, others, key=lambda each: max(each.values()))
+        return prober, levels
+
+
+def questioned(baseline: Baseline, engine: Runner, probes: Sequence[Probe], precision: str) -> Prober:
+    prober, texts = Prober(baseline, engine), baseline.about.texts
+    prober.precision = precision
+    if isinstance(engine, Server):
+        prompt = texts["short"][:SHORT_PROMPT]
+        ids, rows = engine.continuation(prompt, STEPS)
+        if rows:
+            texts[GENERATED] = [*prompt, *ids]
+            probe = Probe("cache", GENERATED, len(prompt) + len(ids), len(prompt), 1)
+            prober.answers[probe] = prober.summed_up(probe, torch.stack(rows))
+    for probe in probes:
+        prober.ask(probe)
+    return prober
+
+
+def levels_of(prober: Prober) -> Levels:
+    by_stage = {stage: [probe for probe in prober.answers if probe.stage == stage] for stage in STAGES}
+    ratios = {stage: prober.ratios(probes) for stage, probes in by_stage.items() if probes}
+    if any(np.isnan(each).all() for each in ratios.values()):
+        why = next(map(str, prober.refusals.values()), "It gave no log-probabilities.")
+        raise WorkbenchError(f"The engine could not be judged on a copy. {why}")
+    return {stage: excess(each, prober.tolerated()) for stage, each in ratios.items()}
