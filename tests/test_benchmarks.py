@@ -94,3 +94,12 @@ def test_check_passes_llama_server_on_a_real_model():
 def test_check_sees_through_a_real_attention_sink(name, stage):
     with wrong_engines.wrong(open_checkpoint(str(peer("models/smol"))), name) as engine:
         assert wb.check(peer("models/smol-f16.gguf"), engine).stage == stage
+
+
+@pytest.mark.parametrize("scale", [1, 8])
+def test_check_holds_a_server_in_bfloat16_to_that_against_a_checkpoint(scale):
+    """By int8's tolerance, which is four times as wide, layer 9's scores could be 8 times too large."""
+    model = hf.AutoModelForCausalLM.from_pretrained(peer("models/smol"), dtype=torch.bfloat16)
+    wrong_engines.after(model.model.layers[9].self_attn.q_proj, lambda q: scale * q)
+    result = wb.check(peer("models/smol"), wrong_engines.TopTwenty(model), context=100)
+    assert (result.ok, result.precision) == (scale == 1, "bfloat16")

@@ -32,6 +32,10 @@ TRACE_WIDTHS = 13  # a layer's taps take about so many times the hidden size
 SPACED = b"\x1a\x04\x18\x01\x20\x00"
 
 
+def is_unchanged(given: tuple[Any, ...], out: Any) -> bool:
+    return isinstance(out, Tensor) and any(isinstance(x, Tensor) and torch.equal(x, out) for x in given[:1])
+
+
 class Checkpoint(TorchModule):
     takes = "a checkpoint: its folder, hf:owner/repo, or a model of transformers"
     can = TorchModule.can | Can.TOKENIZE | Can.LOGITS | Can.SIMULATE
@@ -128,7 +132,7 @@ class Checkpoint(TorchModule):
         return torch.cat(logits).float().cpu()
 
     def simulate(self, texts: Sequence[list[int]], precision: str | None) -> Iterator[Tensor]:
-        """Rounding is simulated at the output of each module. Texts of one length share a reading of the weights."""
+        """Rounding is simulated at each module's output. Texts of one length share a reading of the weights."""
         if self.precision != "float32":
             raise WorkbenchError(f"A reference must be in float32, and this is in {self.precision}. Give its folder.")
         with Hooks() as hooks:
@@ -136,5 +140,7 @@ class Checkpoint(TorchModule):
             for module in self.module.modules() if precision else ():
                 if not list(module.children()):
                     hooks.watch(module, lambda *call: jitter(call[-1]))
+            for layer in self.layers if precision else ():  # the residual stream, if anything was added to it
+                hooks.watch(layer, lambda _, given, __, out: out if is_unchanged(given, out) else jitter(out))
             batches = [self.forward(*alike).cpu() for _, alike in itertools.groupby(texts, len)]
         return (rows for logits in itertools.chain(*batches) for rows in logits.split(CHUNK))

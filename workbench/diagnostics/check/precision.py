@@ -3,13 +3,14 @@
 import numpy as np
 
 from workbench.diagnostics.check.prober import TRACE, Prober
-from workbench.numerics.tolerance import MARGIN, exceeds
+from workbench.numerics.tolerance import MARGIN, TOP_K, exceeds
 
-ALIKE = ("bfloat16", "int8")  # their errors are too near in size to be told apart
 TYPICAL = MARGIN / 2  # the median error, in units of the noise, up to which a precision is the engine's own
 # A prompt's median error, in units of float16's noise. On SmolLM2, an engine with every product in float16 is at 0.5,
 # and one with only its cache in bfloat16 at 0.8.
 PAST_FLOAT16 = 0.6
+HALF_STEP = 2**-10  # of which any logit over 1/8 is a multiple in bfloat16
+ON_A_STEP, MOST = 0.05, 0.8  # a tenth of float32's differences lie so near a step, by chance
 
 
 def has_half_cache(prober: Prober) -> bool:
@@ -22,6 +23,21 @@ def has_half_cache(prober: Prober) -> bool:
     if prober.fails(attention, "float16") or not np.median(prober.ratios(singles, "float32")) > TRACE:
         return False
     return exceeds(prober.disagreement("float32")) and prober.fails(prober.planned("cache")[-1:], "float32")
+
+
+def has_half_logits(prober: Prober) -> bool:
+    """Log-probabilities hide the type of the logits, but their differences are those of the logits themselves."""
+    tops = np.vstack([prober.ask(probe).own_summary[:, -TOP_K:] for probe in prober.planned("single_token")])
+    steps = np.diff(tops[np.isfinite(tops).all(1)]) / HALF_STEP
+    return bool(steps.size and (abs(steps - steps.round()) < ON_A_STEP).mean() > MOST)
+
+
+def coarse_precision(prober: Prober) -> str:
+    """The noisier of two that are seldom told apart. For a checkpoint that is int8 by far, and it would hide bugs."""
+    noise = {each: np.median(prober.baseline.tolerance("short", each).noise) for each in ("bfloat16", "int8")}
+    if noise["int8"] > MARGIN * noise["bfloat16"] and has_half_logits(prober):
+        return "bfloat16"
+    return max(noise, key=noise.__getitem__)
 
 
 def infer_precision(prober: Prober) -> tuple[str, bool]:
@@ -47,7 +63,7 @@ def infer_precision(prober: Prober) -> tuple[str, bool]:
     errors = prober.ratios(singles, "float16"), prober.disagreement("float16")
     if not exceeds(errors[0]) and all(np.nanmedian(ratios) <= TYPICAL for ratios in errors if len(ratios)):
         return "float16", shown
-    coarse = max(ALIKE, key=lambda precision: np.median(prober.baseline.tolerance("short", precision).noise))
+    coarse = coarse_precision(prober)
     return (coarse, shown) if shown or not prober.fails(singles, coarse) else ("float32", True)
 
 
