@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from servers import serve
 from support import run
 
 import workbench as wb
@@ -85,6 +86,22 @@ def test_a_command_that_ends_gives_its_last_lines(scratch):
     with pytest.raises(wb.WorkbenchError, match=r"status 1 before it served.*lines: 86 .* 99 \| unknown architecture$"):
         wb.check(SOURCE, launch=python(code, "{model}", "{port}"))
     assert not list(scratch.iterdir())
+
+
+def test_the_key_is_not_quoted_from_its_last_lines(monkeypatch):
+    monkeypatch.setenv("WORKBENCH_API_KEY", "very-secret")
+    with pytest.raises(wb.WorkbenchError, match=r"lines: key=\[key\]$"):
+        wb.check(SOURCE, launch=python("print('key=very-secret')", "{model}", "{port}"))
+
+
+def test_a_launched_server_is_not_asked_through_a_proxy(tmp_path, monkeypatch):
+    asked = []
+    with serve(lambda request: (asked.append(request.path) or 502, b"", {})) as proxy:
+        for name in "no_proxy", "NO_PROXY":
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", proxy)
+        with launcher(python(SERVER, tmp_path / "record", "{model}", "{port}"), Options())(tmp_path):
+            assert not asked
 
 
 def test_a_command_that_never_answers_is_stopped(tmp_path, scratch):

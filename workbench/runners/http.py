@@ -20,6 +20,7 @@ from workbench.errors import WorkbenchError
 
 KEY_VARIABLE = "WORKBENCH_API_KEY"  # never OPENAI_API_KEY: that holds a key to a paid account, for one server only
 LONGEST_REPLY = 16 << 20  # bytes. With log-probabilities, 48 tokens take about 20 KB.
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
 BUSY = (429, 503)
 FIRST_PAUSE = 0.5  # seconds, doubled for each retry, unless the server names a time
 SILENCE = 2.5  # timeouts with no reply, after which a server is asked no more
@@ -55,12 +56,16 @@ class Client:
         path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
         self.root, self.timeout = f"{parts.scheme}://{parts.netloc}{path}", timeout
         self.key = os.environ.get(KEY_VARIABLE, "").strip()
+        # A proxy's loopback is another machine's.
+        self.opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({} if parts.hostname in LOOPBACK else None)
+        )
         self.failures: list[str] = []  # each time that it broke or gave no reply, whoever caught that
         self.silent_since = math.inf
 
-    def hidden(self, text: object) -> str:
+    def hidden(self, text: object, most: int = 300) -> str:
         """Some servers quote a key that they refuse."""
-        return " ".join((str(text).replace(self.key, "[key]") if self.key else str(text)).split())[:300]
+        return " ".join((str(text).replace(self.key, "[key]") if self.key else str(text)).split())[:most]
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
         with self.watched():
@@ -134,7 +139,7 @@ class Client:
         def read() -> None:
             try:
                 try:
-                    response = urllib.request.urlopen(request, timeout=self.timeout)
+                    response = self.opener.open(request, timeout=self.timeout)
                 except urllib.error.HTTPError as refusal:
                     response = refusal
                 with response:

@@ -24,7 +24,7 @@ from workbench.runners.server import Server
 Launch = str | Sequence[str] | Callable[[Any], Any]
 Launcher = Callable[[Path], AbstractContextManager[Runner]]
 
-MODEL, PORT, LOOPBACK = "{model}", "{port}", "127.0.0.1"
+MODEL, PORT, HOST = "{model}", "{port}", "127.0.0.1"
 STARTING = 10  # timeouts that a server may take to load its model
 STOPPING = 10  # seconds that it is given to stop by itself
 POLL = 0.1  # seconds
@@ -76,35 +76,41 @@ def called(function: Callable[[str], Any], path: Path, options: Options) -> Iter
 def served(words: Sequence[str], path: Path, options: Options) -> Iterator[Runner]:
     port = free_port()
     command = [word.replace(PORT, str(port)).replace(MODEL, str(path)) for word in words]
-    server = Server(f"http://{LOOPBACK}:{port}", options)
+    server = Server(f"http://{HOST}:{port}", options)
     with TemporaryFile() as log:
         with explained(f"start {words[0]}"):
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
         try:
-            deadline = time.monotonic() + STARTING * options.timeout
-            while not is_ready(server):
-                if process.poll() is not None:
-                    raise failed(f"{words[0]} ended with status {process.returncode} before it served.", log)
-                if time.monotonic() > deadline:
-                    waited = f"{STARTING * options.timeout:g} s, which is {STARTING} timeouts"
-                    raise failed(f"{words[0]} did not answer at {server.name} in {waited}.", log)
-                time.sleep(POLL)
+            if trouble := wait_for(server, process, STARTING * options.timeout):
+                raise WorkbenchError(f"{words[0]} {trouble}. {last_lines(log, server.client)}")
             yield server
         finally:
             stop(process)
 
 
 def free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as listener:
+    with socket.create_server((HOST, 0)) as listener:
         return listener.getsockname()[1]
+
+
+def wait_for(server: Server, process: subprocess.Popen, seconds: float) -> str | None:
+    """Returns what went wrong, if it does not come up."""
+    deadline = time.monotonic() + seconds
+    while not is_ready(server):
+        if process.poll() is not None:
+            return f"ended with status {process.returncode} before it served"
+        if time.monotonic() > deadline:
+            return f"did not answer at {server.name} in {seconds:g} s, which is {STARTING} timeouts"
+        time.sleep(POLL)
+    return None
 
 
 def is_ready(server: Server) -> bool:
     """While it loads, a server refuses connections or says that it is busy. Any other answer will do."""
     try:
-        Client(server.name, timeout=4 * POLL).ask("v1/models")
+        Client(server.name, timeout=1).ask("v1/models")
     except Unanswered:
         return False
     except Refused:
@@ -112,12 +118,10 @@ def is_ready(server: Server) -> bool:
     return True
 
 
-def failed(message: str, log: IO[bytes]) -> WorkbenchError:
+def last_lines(log: IO[bytes], client: Client) -> str:
     end = os.pread(log.fileno(), LAST_BYTES, max(0, os.fstat(log.fileno()).st_size - LAST_BYTES))
-    lines = end.decode(errors="replace").strip().splitlines()[-LAST_LINES:]
-    return WorkbenchError(
-        f"{message} Its last lines: {' | '.join(lines)}" if lines else f"{message} It printed nothing."
-    )
+    lines = " | ".join(end.decode(errors="replace").strip().splitlines()[-LAST_LINES:])
+    return f"Its last lines: {client.hidden(lines, len(lines))}" if lines else "It printed nothing."
 
 
 def stop(process: subprocess.Popen) -> None:
