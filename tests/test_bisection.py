@@ -269,6 +269,15 @@ os.execv(sys.argv[3], [*sys.argv[3:], "-m", sys.argv[1]])
 
 
 @pytest.mark.slow
+def test_llama_cpp_as_the_reference_of_each_copy():
+    def launch(path):
+        return wb.load(path, "cpu").with_fault("rope_pairing@blk.1")
+
+    result = wb.check(SOURCE, launch=launch, llama_cpp=peer("llama/lib/libllama.so").parents[1], context=CONTEXT)
+    assert (result.layer, result.block) == (1, ATTENTION) and "llama.cpp" in result.source
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [False, True])
 def test_a_real_llama_server(tmp_path, wrong):
     server = [str(peer("llama/bin/llama-server")), "--host", "127.0.0.1", "--port", "{port}", "-t", "1"]
