@@ -58,7 +58,7 @@ def test_a_head_is_found_and_the_advice_names_only_what_is_left():
     assert place(result) == (2, ATTENTION, "head 1") and result.bisection.later_blocks is False
     assert "in layer 2's attention (head 1)" in result.summary
     advice = result._advice().remedy
-    assert "V" in advice and not any(word in advice for word in ("RoPE", "feed-forward", "embedding"))
+    assert "V" in advice and not any(word in advice for word in ("RoPE", "norm", "sinks", "feed-forward", "embedding"))
     assert "quantization" not in repr(result), "rounding is no excuse once the rest of the model has passed"
     assert len(result.plot().axes[0].get_yticks()) == len(result.bisection.loads)
 
@@ -151,7 +151,7 @@ def window_that_the_model_lacks(layers):
         (residual_after_the_norm, "single_token", 2, FEED_FORWARD, "the residual connection"),
         (neighbours_matrix, "single_token", 2, FEED_FORWARD, "which output matrix"),
         (decode_drops_the_newest_key, "cache", 1, ATTENTION, "its cache's writes"),
-        (window_that_the_model_lacks, "long_context", 2, ATTENTION, "its window"),
+        (window_that_the_model_lacks, "long_context", 2, ATTENTION, "any window"),
     ],
 )
 def test_the_block_in_a_checkpoint(dense, plant, stage, layer, block, read):

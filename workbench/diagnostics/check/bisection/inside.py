@@ -11,16 +11,14 @@ from workbench.display.document import spans
 from workbench.numerics.tolerance import MARGIN
 
 # What each stage is the first to try in a block.
-VALUES = "its norms; V; the grouping of heads; any sinks or gate; the output projection"
-SCORES = "Q and K with their norms and row order; RoPE; the scores' scale, mask and softmax; how K and V are gathered"
 IN_ATTENTION = {
-    "single_token": VALUES,
-    "attention": SCORES,
+    "single_token": "V; the grouping of heads; any gate on them; the output projection",
+    "attention": "Q and K with their norms and row order; RoPE; the scores' scale, mask and softmax; gathering K and V",
     "cache": "its cache's writes and reads; the positions of later chunks; its kernels for one token",
-    "long_context": "its window; RoPE's base and scaling; anything of a fixed size, such as a page of its cache",
+    "long_context": "any window; RoPE's base and scaling; anything of a fixed size, such as a page of its cache",
 }
 IN_RECURRENCE = {
-    "single_token": "its norms; its projections and gates; the order of its heads",
+    "single_token": "its projections, gates and inner norm; the order of its heads",
     "attention": "its convolution, decay and scan",
     "cache": "how its state and its convolution's history pass from chunk to chunk; its kernels for one token",
     "long_context": "its scan by chunks; the precision of its state",
@@ -49,7 +47,10 @@ class Inside:
 
     def run(self) -> Left:
         if self.block.kind == ATTENTION:
-            return Left(self.wrong_heads(), self.by_stage(IN_RECURRENCE if self.block.recurs else IN_ATTENTION))
+            heads, code = self.wrong_heads(), dict(IN_RECURRENCE if self.block.recurs else IN_ATTENTION)
+            code["single_token"] += "; the sinks" if any("sinks" in name for name in self.block.tensors) else ""
+            code["single_token"] += "" if heads else "; the norms around it"  # which all heads share
+            return Left(heads, self.by_stage(code))
         part, read = self.among_experts() if len(self.block.experts()) > 1 else (None, MLP)
         return Left(part, self.by_stage({"single_token": read} | IN_FEED_FORWARD, always="single_token"))
 
