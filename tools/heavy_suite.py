@@ -18,6 +18,7 @@ DEPENDS_ON = {
     "benchmark": [
         *CORE,
         *(f"workbench/{name}" for name in ("text", "faults", "runners", "numerics", "diagnostics", "measure")),
+        "workbench/shrink",
         *("data", "tools/blame_benchmark.py", "tools/install_peers.py", "tools/real_size.py", "tests/verdicts"),
     ],
 }
