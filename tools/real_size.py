@@ -37,6 +37,7 @@ JOBS = {
     "fit": f"model = wb.load('model.gguf', 'reference'); faulty = model.with_fault('{FAULT}'); "
     "said = wb.compare(model, faulty, 'All human beings are born free').faults",
     "check": "wb.check('checkpoint', context=32).save_baseline('baseline.npz'); said = 'saved'",
+    "check of the GGUF": "wb.check('model.gguf', context=32).save_baseline('baseline.npz'); said = 'saved'",
 }
 REPORT = "print(json.dumps([said, int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 1024 / 1e9]))"
 
