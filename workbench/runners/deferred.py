@@ -40,7 +40,7 @@ class Deferred(Tensor):
         self.layout_, self.stored, self.recall = layout, stored, recall
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)})"
 
     def numpy(self, **_: Any) -> np.ndarray:
