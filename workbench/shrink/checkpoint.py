@@ -72,7 +72,8 @@ def fitting(name: str, config: Config, room: int) -> tuple[Config, list[str]]:
         if structure(model) != structure(source)[: len(layers)]:
             raise Unsupported(f"With smaller sizes, the layers of {name} are of other kinds, so it has no stand-in.")
         drafting = last.parameters() if has_draft_head(model) else ()
-        needs.append(2 * sum(each.numel() for each in [*model.parameters(), *drafting]))
+        stored = {*model.state_dict(keep_vars=True).values()}  # a tied head once
+        needs.append(sum(each.numel() * (2 if each.is_floating_point() else 8) for each in [*stored, *drafting]))
         if needs[-1] <= room and all(stack.shape != stack.mT.shape for stack in transposed(model)):
             return small, lost
     raise too_large(name, min(needs))
