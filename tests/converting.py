@@ -40,7 +40,7 @@ def convert(*folders):
     environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{source / 'gguf-py'}"}
     done = subprocess.run([sys.executable, __file__, *folders], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    return [Path(f"{folder}.gguf") for folder in folders]
+    return [Path(f"{os.fspath(folder)}.gguf") for folder in folders]
 
 
 def set_plain_vocabulary(self):

@@ -24,7 +24,7 @@ EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 # llama.cpp takes these to have their defaults, whatever the checkpoint says, and a stand-in shows that.
 IGNORED = {"Kimi-K2": {"beta_fast": 32.0}, "gpt-oss-120b": {"truncate": True}}
 TURNS = 1 if os.environ.get("WORKBENCH_ALL_BUGS") else 4  # each model takes every fourth bug, to save minutes
-SAME = 0.005  # the median relative error that float16 leaves
+SAME = 0.002  # the median relative error that float16 leaves
 SHOWS = 0.01  # ten times that of an engine in float16
 
 
