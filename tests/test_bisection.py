@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from servers import serve
-from support import peer
+from support import edited, peer
 from wrong_engines import TopTwenty, after
 
 import workbench as wb
@@ -160,6 +160,19 @@ def test_the_block_in_a_checkpoint(dense, plant, stage, layer, block, read):
 
 
 @pytest.mark.slow
+def test_a_norm_after_the_attention_is_not_taken_for_the_next_blocks(tmp_path):
+    checkpoints.random_model("gemma2").save_pretrained(tmp_path)
+
+    def launch(path):
+        model = hf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16, attn_implementation="eager")
+        model.model.embed_tokens.embed_scale.fill_(1)
+        return model
+
+    result = wb.check(tmp_path, launch=launch, context=CONTEXT)
+    assert (result.block, result.bisection.read) == (OUTSIDE, "the embedding's scale")
+
+
+@pytest.mark.slow
 def test_the_block_that_only_shows_anothers_error_is_not_blamed(dense):
     """A missing mask spares the last token, which is all that a server shows, until a later layer reads the others."""
     result = theirs(dense, lambda layers: with_mask(layers[1].self_attn, lambda q, k: k + q >= 0), shown=TopTwenty)
@@ -196,7 +209,7 @@ def mixture(tmp_path_factory):
     ("plant", "part"),
     [
         (one_expert, "expert 5"),
-        (router_without_its_bias, "the router"),
+        (router_without_its_bias, "the router or its use"),
         (shared_expert, "the shared expert"),
         (routed_scale_twice, "the routed experts"),
     ],
@@ -213,25 +226,28 @@ def test_a_mixture_in_bfloat16_and_its_sound_twin(mixture):
     assert theirs(mixture, lambda layers: None, torch.bfloat16).ok
 
 
+def with_first_block_alone(tensors, others):
+    """The tensors that must be zeroed for that: the outputs of the other blocks, or the whole of them."""
+    blocks = blocks_of(Stored(name, "", 0, 1, tuple(tensor.shape)) for name, tensor in tensors.items())
+    assert [each.kind for each in blocks] == [ATTENTION, FEED_FORWARD] * (1 + blocks[-1].layer)
+    return [piece.whole.name for block in blocks[1:] for piece in getattr(block, others)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", checkpoints.CASES)
-def test_with_all_blocks_muted_a_token_sees_no_other_and_no_layers_weights(tmp_path, case):
-    """In both formats. If an output matrix were missed, its block would still speak."""
+def test_once_a_blocks_outputs_are_zero_none_of_its_weights_matter(tmp_path, case):
+    """In both formats. They would if an output were missed, or if a live block's norm were counted among them."""
     model = checkpoints.random_model(case)
-    file = open_gguf(checkpoints.write(tmp_path / "m.gguf", case, model))
-    layers = model.config.get_text_config().num_hidden_layers
-    for tensors in file.tensors, model.state_dict():
-        blocks = blocks_of(Stored(name, "", 0, 1, tuple(tensor.shape)) for name, tensor in tensors.items())
-        assert [(each.layer, each.kind) for each in blocks] == [
-            (layer, kind) for layer in range(layers) for kind in (ATTENTION, FEED_FORWARD)
-        ]
-    outputs = {piece.whole.name for block in blocks for piece in block.outputs}
-    for name in outputs:
-        tensors[name].zero_()
-    before = open_runner(model).logits([[5, 6, 7]])
-    for piece in (piece for block in blocks for piece in block.whole if piece.whole.name not in outputs):
-        tensors[piece.whole.name].mul_(1.5)
-    np.testing.assert_allclose(open_runner(model).logits([[8, 9, 7]])[-1], before[-1], atol=1e-4)
+    path = checkpoints.write(tmp_path / "m.gguf", case, model)
+    ours, theirs = [], []
+    for others in "outputs", "whole":
+        zeros = dict.fromkeys(with_first_block_alone(open_gguf(path).tensors, others), np.zeros_like)
+        ours.append(wb.load(edited(tmp_path / "z.gguf", path, tensors=zeros), "reference").logits([5, 6, 7]))
+        for name in with_first_block_alone(model.state_dict(), others):
+            model.state_dict()[name].zero_()
+        theirs.append(open_runner(model).logits([[5, 6, 7]]))
+    for logits in *ours[1:], *theirs:
+        torch.testing.assert_close(logits, ours[0], atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 A block is one layer's mixer or its feed-forward network. With zeros in its output matrices, it adds nothing.
 """
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -19,9 +20,11 @@ NO_TEXT = re.compile(r"^(v|a|mm|mtp)\.|vision|visual|audio")
 # These are held against the rest of a name, after the layer's number.
 FED = re.compile(
     r"ff[nw]|feed_?forward|mlp|moe|exp(ert|_probs)|router|channel_mix|per_layer|^(inp_gate|proj|post_norm|fc\d)\."
-    r"|^(post_attention_layernorm|ln_2)\.|^mixer\.(up_proj|down_proj|gate|fc\d\w*)\."
+    r"|^ln_2\.|^mixer\.(up_proj|down_proj|gate|fc\d\w*)\."
 )
 MIXES = re.compile(r"att(n|ention)|ssm|mixer|mamba|conv|time_mix|temporal|^(input_layernorm|ln_1|operator_norm)\.")
+# A norm of this name opens the feed-forward network, unless that has norms of its own: then it closes the attention.
+BETWEEN, FED_NORM = re.compile(r"post_attention_(layer)?norm"), re.compile(r"(ff[nw]|feedforward)_(layer)?norm")
 OUTPUT = re.compile(
     r"\b(attn_output|ssm_out|time_mix_output|ffn_down\w*|channel_mix_value|o_proj|out_proj|wo|dense|c_proj|down_proj"
     r"|down_proj_(blocks|bias)|w2|fc2|dense_4h_to_h|fc_out|output_linear|per_layer_projection)(\.weight|\.bias)?$"
@@ -82,14 +85,22 @@ class Block:
         return [found[index] for index in sorted(found)]
 
 
+def kind_of(name: str, layer: Iterable[str]) -> str | None:
+    """`layer` has all the names in this one's layer."""
+    if BETWEEN.match(name):
+        return ATTENTION if any(map(FED_NORM.search, layer)) else FEED_FORWARD
+    return FEED_FORWARD if FED.search(name) else ATTENTION if MIXES.search(name) else None
+
+
 def blocks_of(tensors: Iterable[Stored]) -> list[Block]:
-    found: dict[tuple[int, str], dict[str, Stored]] = defaultdict(dict)
+    layers: dict[int, dict[str, Stored]] = defaultdict(dict)
     for tensor in tensors:
         if (match := IN_A_LAYER.search(tensor.name)) and tensor.size and not NO_TEXT.search(tensor.name):
-            layer, name = int(match[1]), match[2]
-            if kind := FEED_FORWARD if FED.search(name) else ATTENTION if MIXES.search(name) else None:
-                found[layer, kind][name] = tensor
-    blocks = (Block(layer, kind, own) for (layer, kind), own in found.items())
+            layers[int(match[1])][match[2]] = tensor
+    blocks = (
+        Block(layer, kind, {name: tensor for name, tensor in own.items() if kind_of(name, own) == kind})
+        for (layer, own), kind in itertools.product(layers.items(), (ATTENTION, FEED_FORWARD))
+    )
     return sorted(block for block in blocks if block.outputs)
 
 

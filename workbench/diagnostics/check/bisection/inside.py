@@ -31,7 +31,9 @@ IN_FEED_FORWARD = {  # after the part itself, which sees one token at a time
 MLP = "its norms; the gate, up and down projections; the activation"
 EXPERT = "how that part's weights are loaded and indexed; its own arithmetic; its weight from the router"
 SHARED = "the shared expert; any gate or scale on it; how it is added"
-ROUTER = "the router: its scores, bias, groups and choice; which weight goes with which expert"
+ROUTER = (
+    "the router's scores, bias, groups and choice; how each chosen expert's matrices, bias and weight are looked up"
+)
 EXPERTS = "the experts' arithmetic; the sum and the scale of the router's weights"
 BOTH = "what the shared and the routed experts have in common: the norms, the activation and their sum"
 
@@ -111,4 +113,4 @@ class Inside:
         clones = {piece: model for pieces in experts[1:] for piece, model in zip(pieces, experts[0], strict=True)}
         if self.trials.run("there, all experts alike", self.shown_by.live, clones).fails:
             return Left("the routed experts", EXPERTS)
-        return Left("the router", ROUTER)
+        return Left("the router or its use", ROUTER)

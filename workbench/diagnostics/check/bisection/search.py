@@ -124,9 +124,8 @@ class BlockSearch:
 
         def matter(count: int) -> bool:
             edits = muted(piece for block in later[:count] for piece in block.whole)
-            return self.trials.run(f"all weights zero up to {later[count - 1]}", failing.live, edits).differs_from(
-                failing
-            )
+            trial = self.trials.run(f"all weights zero up to {later[count - 1]}", failing.live, edits)
+            return trial.should_agree_with(failing) and trial.differs_from(failing)
 
         if not later or not matter(len(later)):
             return None

@@ -23,6 +23,7 @@ from workbench.runners.server import Server
 STAGES = ("single_token", "attention", "cache", "long_context")  # a wrong mask fails `attention` too
 NEIGHBOURS = 3  # shorter prompts that go with a long one, where each gives only one row
 CLEAR = 2.0  # times by which one error must exceed another, or its tolerance, for no luck of rounding to have done it
+SAME = 1e-3  # logits, between two exact runs
 GENERATED, STEPS = "generated", 24  # a server's own continuation, which alone is sure to run its kernels for decoding
 Levels = dict[str, float]  # each stage's error over its tolerance
 
@@ -57,6 +58,11 @@ class Trial:
                 ours, theirs = (np.nan_to_num(each.prober.ask(probe).own_summary, nan=np.nan) for each in (self, other))
                 ratios.extend(distance(ours, theirs) / self.prober.noise(probe))
         return exceeds(np.array(ratios))
+
+    def should_agree_with(self, other: "Trial") -> bool:
+        """Whether the two copies are the same model to a correct engine."""
+        ours, theirs = (each.prober.baseline.of("short", "summary") for each in (self, other))
+        return np.allclose(ours, theirs, atol=SAME)
 
 
 def telling_probes(prober: Prober) -> Iterator[Probe]:
