@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import checkpoints
 import pytest
 from servers import serve
 from support import run
@@ -18,6 +19,7 @@ from support import run
 import workbench as wb
 from workbench.files.source import resolve
 from workbench.runners.launch import launcher
+from workbench.runners.pretrained import open_checkpoint
 from workbench.runners.runner import Options
 
 SOURCE = "specimen:gemma2"
@@ -172,3 +174,20 @@ def test_the_command_takes_a_function_by_name(tmp_path):
     result = json.loads(done.stdout)
     assert (done.returncode, result["layer"], result["block"]) == (1, 3, "attention")
     assert result["bisection"]["later_blocks"] is False
+
+
+@pytest.mark.slow
+def test_a_checkpoint_in_shards_is_copied_without_its_other_weights(tmp_path):
+    checkpoints.random_model("qwen2").save_pretrained(tmp_path, max_shard_size="1MB")
+    needed = {path.name for path in tmp_path.iterdir()}
+    for name in "pytorch_model.bin", "consolidated.safetensors":
+        (tmp_path / name).write_text("never muted")
+
+    def launch(path):
+        assert {each.name for each in Path(path).iterdir()} == needed
+        model = open_checkpoint(path)
+        model.model.layers[1].mlp.up_proj.weight.data *= 2
+        return model
+
+    result = wb.check(tmp_path, launch=launch, context=20)
+    assert "model.safetensors.index.json" in needed and (result.layer, result.block) == (1, "feed_forward")

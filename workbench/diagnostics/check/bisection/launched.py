@@ -3,10 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-from huggingface_hub import hf_hub_download
 
 from workbench.diagnostics.check.baseline import Baseline
 from workbench.diagnostics.check.bisection.blocks import OUTSIDE, Block
@@ -23,7 +20,7 @@ from workbench.diagnostics.check.result import Check
 from workbench.errors import WorkbenchError
 from workbench.result import Skipped
 from workbench.runners.launch import Launcher
-from workbench.runners.runner import Options, Runner, path_of
+from workbench.runners.runner import Options, Runner
 
 MAY_BE_IN_A_BLOCK = ("history", "request", "batch", *LOGIT_STAGES)  # wrong decoding can fail the first three
 NOT_SHOWN = "The failure does not show in the logits of one request at a time, which is what copies are judged by."
@@ -34,9 +31,7 @@ def stored_model(source: Any, reference: Runner | None) -> StoredModel:
         return of_gguf(reference.file)
     if not (reference and isinstance(source, str | os.PathLike)):
         raise WorkbenchError("An engine is launched on the source's files, so give a GGUF or a checkpoint's folder.")
-    # The reference has put a repository's files in the Hub's cache.
-    folder = path_of(source) or Path(hf_hub_download(str(source).removeprefix("hf:"), "config.json")).parent
-    return of_checkpoint(folder, reference.config)
+    return of_checkpoint(reference.module.name_or_path, reference.config)
 
 
 def check_launched(

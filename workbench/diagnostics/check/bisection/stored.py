@@ -1,10 +1,9 @@
 """A model as its files hold it: where the bytes of each tensor lie, in a GGUF or in a checkpoint."""
 
-import json
 import math
 import re
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +11,9 @@ import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.files.container import GGUFFile
+from workbench.runners.pretrained import shards_of, transformers_for
+from workbench.runners.shards import read_shard
 
-INDEX, LONE_SHARD = "model.safetensors.index.json", "model.safetensors"
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 
 
@@ -62,32 +62,24 @@ def of_gguf(file: GGUFFile) -> StoredModel:
     return StoredModel(file.paths[0].parent, list(names.values()), file.name, tensors, epsilons, heads, recurrent_heads)
 
 
-def of_checkpoint(folder: Path, config: Mapping[str, Any]) -> StoredModel:
+def of_checkpoint(name: str, config: Mapping[str, Any]) -> StoredModel:
     """Weights in any other file are left out, since an engine might load those in place of the muted ones."""
-    if (folder / LONE_SHARD).exists():
-        shards = [LONE_SHARD]
-    elif (folder / INDEX).exists():
-        shards = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-    else:
-        raise WorkbenchError(f"{folder} has no {LONE_SHARD}. To launch an engine, save the checkpoint as safetensors.")
-    if any(Path(shard).name != shard for shard in shards):
-        raise WorkbenchError(f"{folder / INDEX} names a file in another folder. Put the shards beside it.")
-    others = [path.name for path in folder.iterdir() if path.is_file() and path.suffix not in WEIGHTS]
-    tensors = [tensor for shard in shards for tensor in in_safetensors(folder / shard)]
+    with transformers_for(name) as hf:
+        shards, folder = shards_of(hf, name), Path(hf.utils.cached_file(name, "config.json")).parent
+    if not shards or any(shard.parent != folder for shard in shards):
+        raise WorkbenchError(f"To launch an engine on {name}, save it as safetensors, beside its config.json.")
+    files = [
+        path.name for path in folder.iterdir() if path in shards or (path.is_file() and path.suffix not in WEIGHTS)
+    ]
+    tensors = [
+        Stored(key, shard.name, each.offset, math.prod(each.shape) * each.kind.itemsize, tuple(each.shape))
+        for shard in shards
+        for key, each in read_shard(shard)
+    ]
     settings = re.finditer(rb'"(\w*norm_eps\w*)":\s*([-+.\deE]{3,})', (folder / "config.json").read_bytes())
     epsilons = {
         Stored(each[1].decode(), "config.json", each.start(2), len(each[2])): b"1.0".ljust(len(each[2]))
         for each in settings
     }
     heads, recurrent_heads = [config.get("num_attention_heads", 1)], config.get("linear_num_value_heads", 1)
-    return StoredModel(folder, [*shards, *others], "", tensors, epsilons, heads, recurrent_heads)
-
-
-def in_safetensors(path: Path) -> Iterator[Stored]:
-    """The file is a u64, so many bytes of JSON, and the data."""
-    with path.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            start, end = entry["data_offsets"]
-            yield Stored(name, path.name, stream.tell() + start, end - start, tuple(entry["shape"]))
+    return StoredModel(folder, files, "", tensors, epsilons, heads, recurrent_heads)
