@@ -249,3 +249,15 @@ def test_an_early_token_that_rounding_reroutes_does_not_fail_a_sound_engine(tmp_
     result = wb.check(path, engine(lambda ids: ids[:2] == start), context=CONTEXT)
     assert result.ok and "Not checked: a bug that only some tokens show" in result.summary
     assert wb.check(path, engine(lambda ids: True), context=CONTEXT).stage == "attention"
+
+
+@pytest.mark.parametrize(("size", "outcome"), [(0.003, "Pass"), (0.06, "Undecided")])
+def test_an_error_that_only_int8_explains_is_no_pass_against_a_checkpoint(llama, size, outcome):
+    """It differs from call to call, as rounding does, and as a bug in a kernel's tiles does too."""
+    sound, generator = open_runner(llama[0]).logits, torch.Generator().manual_seed(0)
+
+    def engine(chunks):
+        logits = sound(chunks)
+        return logits + size * torch.randn(logits.shape, generator=generator)
+
+    assert wb.check(llama[0], engine, context=CONTEXT).outcome == outcome

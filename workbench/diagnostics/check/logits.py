@@ -171,9 +171,9 @@ def hints(prober: Prober, smallest: Probe) -> Iterator[str]:
         yield LONE_TOKEN
     if smallest.stage == "attention" and spared(prober, steps, smallest):
         yield PREFILL_ONLY
-    coarser = {"float32": "float16", "float16": "bfloat16"}.get(prober.precision)
+    coarser = {"float32": "float16", "float16": "bfloat16", "bfloat16": "int8"}.get(prober.precision)
     # A part in 16 bits would have failed the short probes of float32. Ruling it out on a long one takes a long run.
-    ruled_out = prober.precision == "float32" and smallest.stage == "long_context"
+    ruled_out = prober.precision != "float16" and smallest.stage == "long_context"
     if coarser and not ruled_out and not prober.fails([*singles, *attention, steps, smallest], coarser):
         yield IN_16_BITS.format(coarser)
     quantized = smallest.stage == "single_token" and prober.precision != "unquantized"

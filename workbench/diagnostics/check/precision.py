@@ -32,12 +32,18 @@ def has_half_logits(prober: Prober) -> bool:
     return bool(steps.size and (abs(steps - steps.round()) < ON_A_STEP).mean() > MOST)
 
 
-def coarse_precision(prober: Prober) -> str:
-    """The noisier of two that are seldom told apart. For a checkpoint that is int8 by far, and it would hide bugs."""
-    noise = {each: np.median(prober.baseline.tolerance("short", each).noise) for each in ("bfloat16", "int8")}
-    if noise["int8"] > MARGIN * noise["bfloat16"] and has_half_logits(prober):
-        return "bfloat16"
-    return max(noise, key=noise.__getitem__)
+def coarse_precision(prober: Prober) -> tuple[str, bool]:
+    """Returns bfloat16 or int8, and whether an engine that rounds coarsely may be taken to have it.
+
+    On a GGUF their errors are too near in size to be told apart. On a checkpoint int8's are four times as large, and
+    would hide bugs, and few engines that run one have it.
+    """
+    baseline = prober.baseline
+    noise = {each: np.median(baseline.tolerance("short", each).noise) for each in ("bfloat16", "int8")}
+    if baseline.model or baseline.about.serving or noise["int8"] < MARGIN * noise["bfloat16"]:
+        return max(noise, key=noise.__getitem__), True
+    fits = not any(prober.fails(prober.planned(stage), "bfloat16") for stage in ("single_token", "attention"))
+    return ("bfloat16", True) if fits or baseline.launched or has_half_logits(prober) else ("int8", False)
 
 
 def infer_precision(prober: Prober) -> tuple[str, bool]:
@@ -63,8 +69,8 @@ def infer_precision(prober: Prober) -> tuple[str, bool]:
     errors = prober.ratios(singles, "float16"), prober.disagreement("float16")
     if not exceeds(errors[0]) and all(np.nanmedian(ratios) <= TYPICAL for ratios in errors if len(ratios)):
         return "float16", shown
-    coarse = coarse_precision(prober)
-    return (coarse, shown) if shown or not prober.fails(singles, coarse) else ("float32", True)
+    coarse, usual = coarse_precision(prober)
+    return (coarse, shown and usual) if shown or not prober.fails(singles, coarse) else ("float32", True)
 
 
 def partly_bfloat16(prober: Prober) -> bool:
