@@ -132,6 +132,18 @@ def residual_after_the_norm(layers):
     after(layer.mlp, lambda out: out + kept.pop())
 
 
+def residual_dropped(layers):
+    layer, kept = layers[2], []
+    layer.mlp.register_forward_hook(lambda _, __, out: kept.append(out))
+    after(layer, lambda _: kept.pop())
+
+
+def branches_in_parallel(layers):
+    layer, kept = layers[2], []
+    layer.input_layernorm.register_forward_pre_hook(lambda _, x: kept.append(x))
+    layer.post_attention_layernorm.register_forward_pre_hook(lambda *_: kept.pop())
+
+
 def neighbours_matrix(layers):
     layers[2].mlp.down_proj = layers[1].mlp.down_proj
 
@@ -149,6 +161,8 @@ def window_that_the_model_lacks(layers):
     ("plant", "stage", "layer", "block", "read"),
     [
         (residual_after_the_norm, "single_token", 2, FEED_FORWARD, "the residual connection"),
+        (residual_dropped, "single_token", 2, FEED_FORWARD, "the residual connection"),
+        (branches_in_parallel, "single_token", 2, FEED_FORWARD, "which input it is given"),
         (neighbours_matrix, "single_token", 2, FEED_FORWARD, "which output matrix"),
         (decode_drops_the_newest_key, "cache", 1, ATTENTION, "its cache's writes"),
         (window_that_the_model_lacks, "long_context", 2, ATTENTION, "any window"),

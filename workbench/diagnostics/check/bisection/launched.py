@@ -75,7 +75,7 @@ def with_fit(checked: Check, trials: Trials, block: Block | None = None) -> Chec
 def located(checked: Check, trials: Trials, found: Found) -> Check:
     if found.outside and checked.stage not in LOGIT_STAGES:
         found = Found("It fails with every block muted, so the bug is in the serving, and in no one block.")
-    block, blocks, left = found.block, trials.blocks, Left(None, found.read)
+    block, blocks, left = found.block, trials.blocks, Left(None, "")
     if block and found.shown_by:
         try:
             left = Inside(trials, block, found.shown_by).run()
@@ -84,6 +84,15 @@ def located(checked: Check, trials: Trials, found: Found) -> Check:
     loads = [Load(each.name, sorted(map(blocks.index, each.live)), each.level) for each in trials.done]
     place = str(block) if block else "what lies outside the blocks" if found.outside else None
     layers, index = [each.layer for each in blocks], blocks.index(block) if block else None
-    bisection = Bisection(found.why, place, left.part, found.later_too, left.read, loads, layers, index)
+    bisection = Bisection(
+        found.why,
+        place,
+        left.part,
+        found.later_too,
+        "; ".join(filter(None, [found.read, left.read])),
+        loads,
+        layers,
+        index,
+    )
     kind = block.kind if block else OUTSIDE if found.outside else None
     return replace(checked, layer=block.layer if block else None, block=kind, bisection=bisection)

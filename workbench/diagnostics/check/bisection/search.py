@@ -16,6 +16,7 @@ from workbench.diagnostics.check.bisection.working_copy import Piece, muted
 from workbench.errors import WorkbenchError
 from workbench.numerics.tolerance import TOP_K
 
+JUMP = 10.0  # times by which one more block raises the error. Rounding is amplified too, so an old error never does.
 FLAT = 1e-3  # logits: the most by which a correct engine's differ, if its last norm is given zeros
 
 SAME_ANSWERS = "The engine answers the same with every block muted, so it does not run the model that it is given."
@@ -25,6 +26,8 @@ ADDS = (
     "that no weight accounts for, such as a stray bias or stale memory, in any block or in the head."
 )
 OUTSIDE_FAILS = "It fails with every block muted, and the blocks' other weights change nothing."
+AROUND = "the embedding; the last norm; the head, with its scale or cap; how the residual stream is stored"
+DROPS = "While it is muted, every token gets the same answer: its output takes the place of the residual stream."
 STREAM = "Blocks of both kinds fail from {} on, and the residual stream has the wrong scale."
 LEAKS = "Its output matrices are zero, and yet its other weights change the answers: something goes around them."
 
@@ -36,7 +39,7 @@ class Found(NamedTuple):
     outside: bool = False  # of all blocks
     is_all: bool = False  # nothing else is wrong
     later_too: bool | None = None  # later blocks of its kind are wrong as well
-    read: str = ""  # the code to read, if the search itself has told
+    read: str = ""  # the code to which the search itself points
 
 
 class BlockSearch:
@@ -79,8 +82,12 @@ class BlockSearch:
         if self.alone(first).fails:
             return Found("It fails with every other block muted.", first, self.alone(first))
         needed = [each for each in (first, last) if self.without(each).level < min(1, self.whole.level / CLEAR)]
-        if len(needed) == 1:
-            return Found("It fails only together with other blocks.", needed[0], window)
+        # Where every token's logits show, an earlier block's error cannot have lain so well hidden.
+        sudden = not self.trials.last_only and self.first(end).level > JUMP * self.first(end - 1).level
+        if needed == [first] or needed == [last] or (last in needed and sudden):
+            return Found(
+                "It fails only together with other blocks.", needed[-1], window, read="which input it is given"
+            )
         return Found(f"The blocks from {first} to {last} fail together, and no one of them can be told for the cause.")
 
     def with_later_blocks(self, found: Found, block: Block) -> Found:
@@ -138,9 +145,12 @@ class BlockSearch:
             return Found(BREAKS)
         if not empty.differs_from(self.whole):
             return Found(SAME_ANSWERS)
+        if empty.is_deaf and not self.whole.is_deaf:
+            count = bisect_left(range(len(self.blocks)), True, key=lambda count: not self.first(count).is_deaf)
+            return Found(DROPS, self.blocks[count - 1], read="the residual connection")
         if self.adds_a_constant():
             return Found(ADDS)
-        return Found(OUTSIDE_FAILS, outside=True, read="the embedding; the last norm; the head, with its scale or cap")
+        return Found(OUTSIDE_FAILS, outside=True, read=AROUND)
 
     def adds_a_constant(self) -> bool:
         """Only that half of the embedding is zeroed which holds the token, since the other may serve as the head."""

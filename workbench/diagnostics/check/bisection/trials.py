@@ -50,6 +50,12 @@ class Trial:
         stage = next(stage for stage, level in self.levels.items() if level > 1)
         return next(probe for probe in self.prober.answers if probe.stage == stage and probe.text != GENERATED)
 
+    @property
+    def is_deaf(self) -> bool:
+        """Whether the engine gives all lone tokens the same answer."""
+        answers = [self.prober.ask(probe).own_summary for probe in self.prober.planned("single_token")]
+        return all(np.allclose(each, answers[0], atol=SAME, equal_nan=True) for each in answers)
+
     def differs_from(self, other: "Trial") -> bool:
         """Whether the engine's own answers are further apart than rounding. A new NaN shows nothing."""
         ratios = []
@@ -65,10 +71,9 @@ class Trial:
         return np.allclose(ours, theirs, atol=SAME)
 
 
-def telling_probes(prober: Prober) -> Iterator[Probe]:
+def telling_probes(prober: Prober, last_only: bool) -> Iterator[Probe]:
     """Those of each stage up to the first that fails. Short prompts always go too: they show more than lone tokens."""
     prompt = prober.planned("attention")[-1]
-    last_only = len(prober.ask(prompt).positions) == 1
     yield from [*prober.planned("single_token"), *prober.planned("attention")]
     yield from (prompt._replace(length=length) for length in range(2, prompt.length) if last_only)
     if prober.failing("single_token") or prober.failing("attention"):
@@ -103,7 +108,8 @@ class Trials:
         """Chooses the probes for all copies, and tries the whole model on the engine that is still running."""
         prober = Prober(self.baseline, engine)
         self.precision = prober.precision = precision or infer_precision(prober)[0]
-        self.probes = list(telling_probes(prober))
+        self.last_only = len(prober.ask(prober.planned("attention")[-1]).positions) == 1  # of a chunk's logits
+        self.probes = list(telling_probes(prober, self.last_only))
         probes = [*self.probes, *prober.planned("cache")]  # a fault is fitted to those too
         self.enter("the whole model", self.blocks, {}, self.judged(engine, probes, self.precision))
 
