@@ -26,7 +26,14 @@ from workbench.cli import app
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
-OTHER_PROGRAMS_FLAGS = {"--imatrix", "--outtype", "--save-logits", "--kl-divergence", "--kl-divergence-base"}
+OTHER_PROGRAMS_FLAGS = {
+    "--imatrix",
+    "--no-mtp",
+    "--outtype",
+    "--save-logits",
+    "--kl-divergence",
+    "--kl-divergence-base",
+}
 each_page = pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.stem)
 
 
@@ -129,7 +136,9 @@ def test_names_commands_flags_and_paths_exist(page):
         for name in re.findall(r"\bwb\.(\w+(?:\.\w+)*)", code):
             operator.attrgetter(name)(wb)
         for command, rest in re.findall(r"(?:^|\| )workbench (\w+)([^|#]*)", code):
-            assert set(re.findall(r" (--?[a-z][\w-]*)", rest)) <= flags_of(COMMANDS[command]), code
+            assert set(re.findall(r" (--?[a-z][\w-]*)", re.sub(r'".*?"', "", rest))) <= flags_of(COMMANDS[command]), (
+                code
+            )
         if code.startswith("--"):
             assert code.split()[0] in ours | OTHER_PROGRAMS_FLAGS
         if made := re.search(r"(?:^|=1 )make ([\w-]+)", code):
