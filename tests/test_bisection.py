@@ -183,7 +183,7 @@ def test_a_norm_after_the_attention_is_not_taken_for_the_next_blocks(tmp_path):
         return model
 
     result = wb.check(tmp_path, launch=launch, context=CONTEXT)
-    assert (result.block, result.bisection.read) == (OUTSIDE, "the embedding's scale")
+    assert result.block == OUTSIDE and result.bisection.read.startswith("the embedding's scale")
 
 
 @pytest.mark.slow

@@ -31,9 +31,7 @@ IN_FEED_FORWARD = {  # after the part itself, which sees one token at a time
 MLP = "its norms; the gate, up and down projections; the activation"
 EXPERT = "how that part's weights are loaded and indexed; its own arithmetic; its weight from the router"
 SHARED = "the shared expert; any gate or scale on it; how it is added"
-ROUTER = (
-    "the router's scores, bias, groups and choice; how each chosen expert's matrices, bias and weight are looked up"
-)
+ROUTER = "the router's scores, bias, groups and choice; how a chosen expert's matrices, bias and weight are looked up"
 EXPERTS = "the experts' arithmetic; the sum and the scale of the router's weights"
 BOTH = "what the shared and the routed experts have in common: the norms, the activation and their sum"
 
@@ -99,10 +97,8 @@ class Inside:
     def among_experts(self) -> Left:
         experts, outputs = self.block.experts(), {piece.whole for piece in self.block.outputs}
         downs = [[piece for piece in pieces if piece.whole in outputs] for pieces in experts]
-        unrouted = [
-            tensor for name, tensor in self.block.tensors.items() if tensor in outputs and not ROUTED.search(name)
-        ]
-        if shared := list(map(Piece, unrouted)):
+        unrouted = {tensor for name, tensor in self.block.tensors.items() if not ROUTED.search(name)}
+        if shared := list(map(Piece, outputs & unrouted)):
             in_shared = self.fails_without("only the shared expert", [piece for down in downs for piece in down])
             in_routed = self.fails_without("only the routed experts", shared)
             if in_shared or not in_routed:

@@ -84,15 +84,7 @@ def located(checked: Check, trials: Trials, found: Found) -> Check:
     loads = [Load(each.name, sorted(map(blocks.index, each.live)), each.level) for each in trials.done]
     place = str(block) if block else "what lies outside the blocks" if found.outside else None
     layers, index = [each.layer for each in blocks], blocks.index(block) if block else None
-    bisection = Bisection(
-        found.why,
-        place,
-        left.part,
-        found.later_too,
-        "; ".join(filter(None, [found.read, left.read])),
-        loads,
-        layers,
-        index,
-    )
+    read = "; ".join(filter(None, [found.read, left.read]))
+    bisection = Bisection(found.why, place, left.part, found.later_too, read, loads, layers, index)
     kind = block.kind if block else OUTSIDE if found.outside else None
     return replace(checked, layer=block.layer if block else None, block=kind, bisection=bisection)

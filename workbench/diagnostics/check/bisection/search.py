@@ -30,6 +30,14 @@ AROUND = "the embedding; the last norm; the head, with its scale or cap; how the
 DROPS = "While it is muted, every token gets the same answer: its output takes the place of the residual stream."
 STREAM = "Blocks of both kinds fail from {} on, and the residual stream has the wrong scale."
 LEAKS = "Its output matrices are zero, and yet its other weights change the answers: something goes around them."
+ALONE, TOGETHER = "It fails with every other block muted.", "It fails only together with other blocks."
+REST_PASSES = "With it muted, all the rest passes the same probes."
+LATER = {  # by whether those of its kind fail, and those of the other
+    (True, True): "Later blocks of both kinds are wrong too, so suspect what all share: the norms and products.",
+    (True, False): "Later blocks of its kind are wrong too.",
+    (False, True): "Later blocks of its kind pass, but one of the other kind is wrong too.",
+    (False, False): "With it muted the model still fails, though later blocks of each kind pass by themselves.",
+}
 
 
 class Found(NamedTuple):
@@ -69,25 +77,23 @@ class BlockSearch:
         if not found.block:
             return found
         if not self.without(found.block).fails:
-            return found._replace(why=f"{found.why} With it muted, all the rest passes.", is_all=True, later_too=False)
+            return found._replace(why=f"{found.why} {REST_PASSES}", is_all=True, later_too=False)
         return self.leak(self.first(end)) or self.with_later_blocks(found, found.block)
 
     def convicted(self, end: int) -> Found:
         """The last of these blocks may only bring out an earlier one's error, or may need its input to go wrong."""
         last = self.blocks[end - 1]
         if self.alone(last).fails:
-            return Found("It fails with every other block muted.", last, self.alone(last))
+            return Found(ALONE, last, self.alone(last))
         start = bisect_left(range(1, end - 1), True, key=lambda start: not self.window(start, end).fails)
         first, window = self.blocks[start], self.window(start, end)
         if self.alone(first).fails:
-            return Found("It fails with every other block muted.", first, self.alone(first))
+            return Found(ALONE, first, self.alone(first))
         needed = [each for each in (first, last) if self.without(each).level < min(1, self.whole.level / CLEAR)]
         # Where every token's logits show, an earlier block's error cannot have lain so well hidden.
         sudden = not self.trials.last_only and self.first(end).level > JUMP * self.first(end - 1).level
         if needed == [first] or needed == [last] or (last in needed and sudden):
-            return Found(
-                "It fails only together with other blocks.", needed[-1], window, read="which input it is given"
-            )
+            return Found(TOGETHER, needed[-1], window, read="which input it is given")
         return Found(f"The blocks from {first} to {last} fail together, and no one of them can be told for the cause.")
 
     def with_later_blocks(self, found: Found, block: Block) -> Found:
@@ -100,16 +106,7 @@ class BlockSearch:
         others = fail("later blocks of the other kind", [each for each in later if each.kind != block.kind])
         if alike and others and self.scales_the_stream():
             return self.wrong_scale(found, block)
-        which = {
-            (
-                True,
-                True,
-            ): "Later blocks of both kinds are wrong too, so suspect what all share: the norms and products.",
-            (True, False): "Later blocks of its kind are wrong too.",
-            (False, True): "Later blocks of its kind pass, but one of the other kind is wrong too.",
-            (False, False): "With it muted the model still fails, though later blocks of each kind pass by themselves.",
-        }
-        return found._replace(why=f"{found.why} {which[alike, others]}", later_too=alike)
+        return found._replace(why=f"{found.why} {LATER[alike, others]}", later_too=alike)
 
     def scales_the_stream(self) -> bool:
         """The last norm hides a wrong scale, until its epsilon is as large as its input."""
@@ -120,7 +117,7 @@ class BlockSearch:
         """A norm opens each block, so a scale at its start is the same arithmetic as one at the end of the last."""
         why = STREAM.format(block)
         if block == self.blocks[0]:
-            return Found(why, outside=True, read="the embedding's scale")
+            return Found(why, outside=True, read="the embedding's scale; or else the last norm and the head")
         if block.kind == ATTENTION:
             return Found(f"{why} It changes at the end of layer {block.layer - 1}, or at the start of the next.")
         return Found(why, block, read="the residual connection")
