@@ -11,6 +11,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 STARTING = 600  # seconds. vLLM takes minutes on a busy machine.
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64  # past the default of 5, a connection among eight at once waits a second for its retry
+
+
 @contextmanager
 def serve(answer):
     """`answer` takes a request, which has a `body`, and returns the status, the body and the headers."""
@@ -31,7 +35,7 @@ def serve(answer):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
