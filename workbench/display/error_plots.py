@@ -140,7 +140,8 @@ def loads_by_block(figure: Figure, loads: Sequence[Any], layers: Sequence[int], 
         strips.bar(range(len(layers)), 0.7, 0.85, row - 0.35, color=shades, linewidth=0)
         dots.scatter(np.clip(load.level, 1 / MOST, 10**DECADES), row, 22, colour)
     if wrong is not None:
-        strips.add_patch(Rectangle((wrong - 0.5, -0.5), 1, len(loads), fill=False, linewidth=1.2, clip_on=False))
+        half = max(0.5, len(layers) / (50 if figure.narrow else 90))  # or the frame would hide a thin block
+        strips.add_patch(Rectangle((wrong - half, -0.5), 2 * half, len(loads), fill=False, clip_on=False))
     firsts = sorted({layers.index(layer) for layer in layers})
     ticks = firsts[:: -(-len(firsts) // (5 if figure.narrow else 16))]
     names = [str(number) if figure.narrow else f"{load.name}  {number}" for number, load in enumerate(loads, 1)]
@@ -148,7 +149,7 @@ def loads_by_block(figure: Figure, loads: Sequence[Any], layers: Sequence[int], 
     strips.set(xlabel="blocks, by layer", xlim=(-0.5, len(layers) - 0.5), ylim=(len(loads) - 0.5, -0.5))
     strips.set_yticks(range(len(loads)), names)
     dots.axvline(1, color=FAINT, linewidth=0.8)
-    dots.set(xscale="log", xlabel="error / tolerance")
+    dots.set(xscale="log", xlabel="error /\ntolerance" if figure.narrow else "error / tolerance")
     dots.xaxis.set_major_locator(LogLocator(numticks=3 if figure.narrow else 5))
     dots.xaxis.set_minor_locator(NullLocator())
     keys = {"live; passes": GOOD, "live; fails": BAD, "muted": MUTED}
