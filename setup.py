@@ -8,8 +8,8 @@ from typing import Any
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-# Apple's compiler comes without OpenMP, so there the kernels run on one thread.
-threads = ["-fopenmp"] if sys.platform == "linux" else []
+# Apple's compiler comes without OpenMP, so there the kernels have threads of their own.
+threads = ["-fopenmp" if sys.platform == "linux" else "-pthread"]
 
 native = Extension(
     "workbench.kernels.cpu._native",

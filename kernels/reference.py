@@ -112,12 +112,20 @@ class Backend:
         return f"{self.name} on {self.device}"
 
     def precise(self) -> Self:
-        """A twin that shares the packed weights, and gives up speed for rounding as little as it can."""
+        """A twin that shares the packed weights, and gives up speed to compute in float32."""
         if self.is_precise or self.precision == "float32":
             return self
         twin = copy.copy(self)
         twin.is_precise = True
         return twin
+
+    def sparing(self) -> Self:
+        """A twin that leaves the weights in their file, and reads them a slice at a time for each product."""
+        return self
+
+    def _overrides(self, stock: type[Backend], *operations: str) -> bool:
+        """Whether a subclass has its own kernel for one of these, which no shortcut may then pass by."""
+        return any(getattr(type(self), name) is not getattr(stock, name) for name in operations)
 
     def matrix(self, tensor: QuantizedTensor) -> Matrix:
         """Packs a tensor once, however many models share it."""

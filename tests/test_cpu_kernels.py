@@ -70,9 +70,38 @@ def test_extreme_values_do_not_overflow(ops, quant, tokens, byte):
 def test_rounding_of_real_activations_is_small(ops, quant):
     blocks, x = random_blocks(quant, 64, 512), torch.randn(5, 512) * torch.logspace(-3, 3, 5)[:, None]
     expected = x.double() @ dense(blocks).T
-    for backend, tolerance in (ops, 0.04), (ops.precise(), 4e-4):
+    for backend, tolerance in (ops, 0.04), (ops.precise(), 3e-6), (ops.sparing().precise(), 3e-6):
         (found,) = backend.linear(x, backend.matrix(blocks))
         assert max(map(worst, found, expected)) < tolerance
+
+
+@TUNED
+@pytest.mark.parametrize(("rows", "tokens"), [(1, 1), (70, 5), (40, 261)])
+def test_a_precise_product_is_as_exact_as_float32(ops, quant, rows, tokens):
+    blocks, x = random_blocks(quant, rows, 768), torch.randn(tokens, 768)
+    (found,) = ops.precise().linear(x, ops.matrix(blocks))
+    assert (found - x.double() @ dense(blocks).T).abs().max() < 2e-7 * (x.abs().double() @ dense(blocks).abs().T).max()
+
+
+def test_a_sparing_twin_multiplies_by_slices_and_keeps_none(ops, monkeypatch):
+    monkeypatch.setattr("workbench.kernels.cpu.backend.PACK_BYTES", 1000)
+    blocks, x, twin = random_blocks(Quant.Q4_K, 100, 256), whole_numbers(3, 256), ops.sparing()
+    assert worst(twin.linear(x, twin.matrix(blocks))[0], x.double() @ dense(blocks).T) < 1e-4
+    assert not twin._packed
+
+
+@pytest.mark.parametrize("quant", [Quant.Q4_K, Quant.MXFP4, Quant.IQ2_XS, Quant.F16])
+@pytest.mark.parametrize("chosen", [[3], [4, 0, 2], [1, 4, 1, 0, 1, 1, 4, 1, 1]])
+def test_each_token_meets_the_expert_that_it_chose(ops, quant, chosen):
+    blocks, x, experts = random_blocks(quant, 5 * 37, 256), whole_numbers(len(chosen), 256), torch.tensor(chosen)
+    stack = QuantizedTensor(quant, (5, 37, 256), blocks.data)
+    expected = torch.einsum("trc,tc->tr", dense(blocks).view(stack.shape)[experts], x.double())
+    for backend in ops, ops.precise():
+        matrix = backend.chooser(stack)(experts)
+        assert all(worst(found, expected) < 1e-4 for found in backend.linear(x, matrix, matrix))
+        assert worst(backend.linear(x[:1], backend.matrix(stack.matrices[chosen[0]]))[0], expected[:1]) < 1e-4
+    with pytest.raises(ValueError, match="no such expert"):
+        ops.linear(x, ops.chooser(stack)(experts + 5))
 
 
 @pytest.mark.parametrize(
@@ -139,6 +168,20 @@ def test_attention_through_a_ring(ops, heads, kv_heads, size, window, softcap, e
         assert worst(found, expected) < (1e-4 if exact else 2e-2)
         assert torch.equal(ops.attend(q, None, cos_sin, caches[0], torch.tensor([start]), scoring), found)
         start += tokens
+
+
+def test_sequences_attend_together_as_each_does_alone(ops):
+    scoring, lengths = Scoring(40, 0.2, None, 20), [3, 1, 21, 1]
+    rows = [slice(end - length, end) for end, length in zip(np.cumsum(lengths).tolist(), lengths, strict=True)]
+    caches = {each: [each.new_cache(2, 32 * n, 40, exact=True) for n in (1, 3, 2, 1)] for each in (ops, REFERENCE)}
+    for turn in range(3):
+        q, k, v = (torch.randn(sum(lengths), heads * 40) for heads in (6, 2, 2))
+        positions = torch.cat([torch.arange(turn * length, (turn + 1) * length) for length in lengths])
+        found, expected = (
+            each.attend_many(q, (k, v), None, list(zip(own, rows, strict=True)), positions, scoring)
+            for each, own in caches.items()
+        )
+        assert worst(found, expected) < 1e-4
 
 
 @pytest.mark.parametrize(("taps", "features"), [(4, 128), (2, 21), (1, 3)])

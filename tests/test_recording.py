@@ -10,6 +10,7 @@ from workbench.kernels.cpu import backend
 from workbench.kernels.cpu.backend import CpuBackend
 
 DENSE = ["gemma2", "gemma3", "gemma4-shared-kv", "llama3", "mistral3", "phi3", "qwen2", "qwen35"]
+WITH_EXPERTS = ["qwen3moe", "qwen35moe", "gemma4-experts", "gpt-oss"]
 
 
 def decode(decoder, sequences=1, steps=70):  # the cache grows at 64
@@ -25,7 +26,7 @@ def assert_replay_is_eager(model, monkeypatch, sequences=1, steps=70):
 
 
 @pytest.mark.parametrize("sequences", [1, 3])
-@pytest.mark.parametrize("case", DENSE)
+@pytest.mark.parametrize("case", DENSE + WITH_EXPERTS)
 def test_each_family(shared, monkeypatch, case, sequences):
     model = wb.load(shared / f"cases/parity/{case}.gguf", "cpu")
     assert model.decoder.capturable
@@ -62,7 +63,7 @@ def test_another_threads_calls_are_not_recorded():
     strays = []
 
     def step():
-        (thread := threading.Thread(target=backend.call, args=(strays.append, 1))).start()
+        (thread := threading.Thread(target=backend.call, args=[lambda: strays.append(1)])).start()
         thread.join()
         return torch.zeros(1)
 

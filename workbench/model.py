@@ -84,8 +84,9 @@ class Model:
     @property
     def precision(self) -> str:
         """The coarsest arithmetic in a forward pass, as `compare` names it."""
-        unrounded = self.decoder.unquantized and self.backend.precision == self.backend.blocks_only
-        return "float32" if unrounded else self.backend.precision
+        ops = self.backend
+        unrounded = (self.decoder.unquantized or ops.is_precise) and ops.precision == ops.blocks_only
+        return "float32" if unrounded else ops.precision
 
     def __repr__(self) -> str:
         config = self.config
@@ -104,7 +105,7 @@ class Model:
         return replace(self, backend=place(self.self_test, backend, threads=self.backend.threads))
 
     def precise(self) -> Model:
-        """Returns the same model, with as little rounding as its back end can manage."""
+        """Returns the same model, computed in float32 on its own back end."""
         return self if (backend := self.backend.precise()) is self.backend else replace(self, backend=backend)
 
     def encode(

@@ -72,13 +72,10 @@ class TritonBackend(Backend):
     def pack(self, tensor: QuantizedTensor) -> Planes:
         return repack(tensor, self.device)
 
-    def _overrides(self, *operations: str) -> bool:
-        """Whether a subclass has its own kernel for one of these, which no shortcut may then pass by."""
-        return any(getattr(type(self), name) is not getattr(TritonBackend, name) for name in operations)
-
     def chooser(self, stack: QuantizedTensor) -> Callable[[Tensor], Matrix] | None:
         rows = stack.shape[-2]
-        if stack.quant not in self.tuned or rows % PANEL_ROWS or self._overrides("pack", "linear", "gated_linear"):
+        own_kernels = self._overrides(TritonBackend, "pack", "linear", "gated_linear")
+        if stack.quant not in self.tuned or rows % PANEL_ROWS or own_kernels:
             return None
         data, layout = self.matrix(stack).packed.data, lay_out(stack.quant, rows, stack.columns)
         for expert, panels in zip(stack.matrices, data.split(rows // PANEL_ROWS), strict=True):
@@ -129,7 +126,7 @@ class TritonBackend(Backend):
         self, q: Tensor, kv: KV | None, cos_sin: CosSin | None, runs: Sequence[tuple[KVCache, slice]],
         positions: Tensor, scoring: Scoring,
     ) -> Tensor:  # fmt: skip
-        if len(q) == len(runs) <= BATCH and not self._overrides("attend"):
+        if len(q) == len(runs) <= BATCH and not self._overrides(TritonBackend, "attend"):
             return self._tiled(decode_attention, q, kv, cos_sin, [cache for cache, _ in runs], positions, scoring)
         return super().attend_many(q, kv, cos_sin, runs, positions, scoring)
 

@@ -91,12 +91,17 @@ INLINE void recode_block(Type type, const uint8_t *b, const uint8_t *grid, uint8
     memcpy(out + LAYOUTS[type].spare, &d, 2);
 }
 
-void recode(Type type, const uint8_t *blocks, ptrdiff_t count, const uint8_t *grid, uint8_t *out, int threads) {
-#pragma omp parallel for num_threads(threads)
-    for (ptrdiff_t i = 0; i < count; i++) switch (type) {
+static void recode_blocks(const void *job, ptrdiff_t first, ptrdiff_t last, int thread) {
+    const Recoding *r = job;
+    for (ptrdiff_t i = first; i < last; i++) switch (r->type) {
 #define RECODE(name, weights, bytes, spare, stored, ...) \
-    case name: recode_block(name, blocks + i * stored, grid, out + i * bytes); break;
+    case name: recode_block(name, r->blocks + i * stored, r->grid, r->out + i * bytes); break;
             CODEBOOK_TYPES(RECODE)
         default:;
         }
+}
+
+Outcome recode(const void *job, int threads) {
+    share(recode_blocks, job, ((const Recoding *)job)->count, threads);
+    return DONE;
 }

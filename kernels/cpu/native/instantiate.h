@@ -4,12 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#ifdef _OPENMP
-#include <omp.h>
-#else
-#define omp_get_thread_num() 0
-#endif
-
 #include "kernels.h"
 
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)
@@ -19,14 +13,20 @@
 #define BEGIN_TARGET(features) PRAGMA(GCC target features)
 #endif
 
-#ifdef TARGET
+#if defined(NEON)
+#include <arm_neon.h>
+#elif defined(TARGET)
 #include <immintrin.h>
+#endif
+#ifdef TARGET
 BEGIN_TARGET(TARGET)
 #endif
 
 #include "simd.h"
 
 #include "panels.h"
+
+#include "tiles.h"
 
 #include "attention.h"
 #include "multiply.h"
@@ -39,7 +39,7 @@ BEGIN_TARGET(TARGET)
 #endif
 
 #define EXPORT_AS(name) \
-    const Kernels name##_kernels = {#name, pack, read_row, multiply, attend, add_norm, gate, \
+    const Kernels name##_kernels = {#name, pack, read_rows, multiply, attend, add_norm, gate, \
                                     causal_conv, delta_rule, sweep}
 #define EXPORT(name) EXPORT_AS(name)
 EXPORT(NAME);

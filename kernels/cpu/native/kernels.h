@@ -52,28 +52,90 @@ static inline bool has_two_scales(Type type) { /* for 32 weights */
 static inline int code_bits(Type codebook) { return LAYOUTS[codebook].bytes / 32; }
 
 enum {
-    ROW_MULTIPLE = 32,  /* a packed matrix is padded to this many rows */
-    CACHE_MULTIPLE = 32 /* a cache's slots and head size are multiples of this */
+    ROW_MULTIPLE = 32,   /* a packed matrix is padded to this many rows */
+    CACHE_MULTIPLE = 32, /* a cache's slots and head size are multiples of this */
+    MOST_MATRICES = 3,   /* that share an input */
+    MOST_THREADS = 1024,
+    WORTH_THREADS = 1 << 14, /* elements of a norm, which take about as long as it does to start threads */
 };
 
-/* A matrix in panels (see panels.h), and where its product goes. */
+/* A matrix in panels (see panels.h), or a stack of `experts` such matrices, and where its product goes. */
 typedef struct {
-    const uint8_t *panels;
+    uint8_t *panels;
     Type type;
-    ptrdiff_t rows, columns;
+    ptrdiff_t experts, rows, columns;
     float *out; /* [tokens, rows] */
 } Matrix;
 
-/* New tokens of one sequence, and that sequence's cache for one layer. */
+/* The jobs. Ids, experts and positions are read when a job runs, since it may be run again with others. */
+
 typedef struct {
-    float *q, *k, *v, *out; /* [tokens, heads or kv_heads, head_dim]; k is NULL if the cache has these tokens */
-    const float *cos_sin;   /* [tokens, 2, pairs]: cosines, then sines; pairs is 0 if q and k are rotated already */
-    const float *sinks;     /* [heads], or NULL */
-    void *keys, *values;    /* [kv_heads, slots, padded_dim]; position p is in slot p % slots */
-    ptrdiff_t tokens, heads, kv_heads, head_dim, pairs, slots, padded_dim, start, window;
+    const uint8_t *blocks;
+    Matrix matrix;
+} Packing;
+
+typedef struct {
+    const uint8_t *blocks, *grid;
+    uint8_t *out;
+    Type type;
+    ptrdiff_t count;
+} Recoding;
+
+typedef struct {
+    Matrix table; /* its `out` is [count, columns] */
+    const int64_t *ids;
+    ptrdiff_t count;
+} Lookup;
+
+typedef struct {
+    Matrix matrices[MOST_MATRICES];
+    const float *x;        /* [tokens, columns] */
+    const int64_t *chosen; /* [tokens]: each one's expert, or NULL */
+    ptrdiff_t count, tokens;
+    int exact; /* x is not rounded to 8 bits */
+} Product;
+
+/* Some rows that continue one sequence, and that sequence's cache for one layer. */
+typedef struct {
+    void *keys, *values; /* [kv_heads, slots, padded_dim]; position p is in slot p % slots */
+    ptrdiff_t slots, first, tokens;
+    int half; /* the cache holds float16 */
+} Run;
+
+typedef struct {
+    float *q, *k, *v, *out;   /* [tokens, heads or kv_heads, head_dim]; k is NULL if the caches have these tokens */
+    const float *cos_sin;     /* [tokens, 2, pairs]: cosines, then sines; pairs is 0 if q and k are rotated already */
+    const float *sinks;       /* [heads], or NULL */
+    const int64_t *positions; /* read at the first row of each run */
+    ptrdiff_t tokens, heads, kv_heads, head_dim, pairs, padded_dim, window, count;
     float scale, softcap;
-    int interleaved, half; /* half: the cache holds float16 */
+    int interleaved;
+    Run runs[];
 } Attention;
+
+/* sum = x + norm(branch) * branch_weight, and out = norm(sum) * weight.
+   With no branch_weight the branch is added as it is; with no branch this is a plain norm of x. */
+typedef struct {
+    const float *x, *branch, *branch_weight, *weight;
+    float *sum, *out;
+    ptrdiff_t rows, width;
+    float eps;
+} Norm;
+
+typedef enum { GELU, SILU, CLAMPED_SWIGLU, ACTIVATION_COUNT } Activation;
+
+typedef struct {
+    const float *gates, *up;
+    float *out;
+    ptrdiff_t count;
+    Activation activation;
+} Gate;
+
+typedef struct {
+    const float *x, *weight; /* [tokens, features] and [taps, features] */
+    float *history, *out;
+    ptrdiff_t tokens, taps, features;
+} Convolution;
 
 /* New tokens of one sequence, and that sequence's state in one layer of gated delta-net. */
 typedef struct {
@@ -85,30 +147,44 @@ typedef struct {
     ptrdiff_t tokens, heads, key_heads, key_dim, value_dim;
 } DeltaRule;
 
-typedef enum { GELU, SILU, CLAMPED_SWIGLU, ACTIVATION_COUNT } Activation;
+typedef struct {
+    const uint8_t *bytes;
+    ptrdiff_t count;
+} Sweep;
 
-/* Functions that return a bool return false when memory runs out. */
+typedef enum { DONE, NO_MEMORY, NO_SUCH_ROW, NO_SUCH_EXPERT, CACHE_TOO_SHORT } Outcome;
+typedef Outcome Kernel(const void *job, int threads);
+
 typedef struct {
     const char *name;
-    void (*pack)(Type, const uint8_t *blocks, ptrdiff_t rows, ptrdiff_t columns, uint8_t *panels, int threads);
-    void (*read_row)(const Matrix *, ptrdiff_t row, float *out);
-    bool (*multiply)(const Matrix *, int count, const float *x, ptrdiff_t tokens, int threads);
-    bool (*attend)(const Attention *, int threads);
-    void (*add_norm)(const float *x, const float *branch, const float *branch_weight, const float *weight, float *sum,
-                     float *out, ptrdiff_t rows, ptrdiff_t width, float eps, int threads);
-    void (*gate)(const float *gate, const float *up, float *out, ptrdiff_t count, Activation, int threads);
-    void (*causal_conv)(const float *x, const float *weight, float *history, float *out, ptrdiff_t tokens,
-                        ptrdiff_t taps, ptrdiff_t features, int threads);
-    bool (*delta_rule)(const DeltaRule *, int threads);
-    uint32_t (*sweep)(const uint8_t *bytes, ptrdiff_t count, int threads);
+    Kernel *pack, *read_rows, *multiply, *attend, *add_norm, *gate, *causal_conv, *delta_rule, *sweep;
 } Kernels;
 
-void recode(Type, const uint8_t *blocks, ptrdiff_t count, const uint8_t *grid, uint8_t *out, int threads);
+Kernel recode;
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, vnni_kernels;
+/* Clang can target an extension of Arm in part of a program only from version 16. Apple's always has this one. */
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__))
+#define HAS_NEON
+#endif
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, vnni_kernels, neon_kernels;
+
+/* Does the tasks from `first` up to `last`. `thread` counts from 0. */
+typedef void Work(const void *job, ptrdiff_t first, ptrdiff_t last, int thread);
+void share(Work *, const void *job, ptrdiff_t tasks, int threads);
+
+/* The same, where the work is given this, and each thread has so many floats of the scratch to itself. */
+typedef struct {
+    const void *job;
+    float *scratch;
+    ptrdiff_t floats;
+} WithScratch;
+Outcome share_with_scratch(Work *, const void *job, ptrdiff_t tasks, ptrdiff_t floats, int threads);
 
 static inline ptrdiff_t round_up(ptrdiff_t n, ptrdiff_t step) { return (n + step - 1) / step * step; }
 static inline ptrdiff_t least(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 static inline ptrdiff_t row_bytes(Type type, ptrdiff_t columns) {
     return columns / LAYOUTS[type].weights * LAYOUTS[type].bytes;
+}
+static inline ptrdiff_t packed_bytes(const Matrix *m) { /* of one expert */
+    return round_up(m->rows, ROW_MULTIPLE) * row_bytes(m->type, m->columns);
 }

@@ -1,14 +1,18 @@
-/* Python bindings. Each checks its buffers' sizes against the shapes, then releases the GIL.
+/* Python bindings. Each checks its buffers' sizes against the shapes, and returns a call that holds on to them.
+   `run` makes any number of calls, as often as it is asked, without the GIL.
 
-   The first two arguments of each are an index into INSTRUCTION_SETS and a thread count. Threads are OpenMP's:
-   PyTorch has loaded the same runtime, so the two share one pool. */
+   The first two arguments of a binding are an index into INSTRUCTION_SETS and a thread count. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "kernels.h"
 
-enum { MOST_MATRICES = 3, MOST_THREADS = 4096, LARGEST_SIZE = 1 << 28 };
+#if defined(HAS_NEON) && !defined(__ARM_FEATURE_DOTPROD)
+#include <sys/auxv.h>
+#endif
+
+enum { LARGEST_SIZE = 1 << 28 };
 
 static const Kernels *supported[4]; /* fastest first */
 static int supported_count;
@@ -20,6 +24,10 @@ static void find_supported(void) {
     if (avx512 && __builtin_cpu_supports("avx512vnni")) supported[supported_count++] = &vnni_kernels;
     if (avx512) supported[supported_count++] = &avx512_kernels;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) supported[supported_count++] = &avx2_kernels;
+#elif defined(HAS_NEON) && defined(__ARM_FEATURE_DOTPROD)
+    supported[supported_count++] = &neon_kernels;
+#elif defined(HAS_NEON)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported[supported_count++] = &neon_kernels;
 #endif
     supported[supported_count++] = &portable_kernels;
 }
@@ -50,7 +58,50 @@ static int to_threads(PyObject *object, int *threads) {
     int threads;                                                                                        \
     if (!PyArg_ParseTuple(args, "O&O&" format, to_kernels, &kernels, to_threads, &threads, __VA_ARGS__)) return NULL
 #define REQUIRE(condition, complaint) if (!require(condition, complaint)) return NULL
-#define WITHOUT_GIL(statement) Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS
+
+typedef struct {
+    Kernel *kernel;
+    int threads;
+    PyObject *arguments; /* a tuple, which keeps the buffers alive */
+    max_align_t job[];
+} Call;
+
+static void drop_call(PyObject *capsule) {
+    Call *call = PyCapsule_GetPointer(capsule, "call");
+    Py_DECREF(call->arguments);
+    PyMem_Free(call);
+}
+
+static PyObject *new_call(Kernel *kernel, int threads, PyObject *arguments, const void *job, size_t size) {
+    Call *call = PyMem_Malloc(sizeof(Call) + size);
+    if (!call) return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(call, "call", drop_call);
+    if (!capsule) return PyMem_Free(call), NULL;
+    call->kernel = kernel, call->threads = threads, call->arguments = Py_NewRef(arguments);
+    memcpy(call->job, job, size);
+    return capsule;
+}
+#define CALL(kernel, job) new_call(kernel, threads, args, &job, sizeof job)
+
+static void free_memory(void *pointer) { PyMem_Free(*(void **)pointer); }
+#define TEMPORARY __attribute__((cleanup(free_memory)))
+
+static PyObject *run(PyObject *module, PyObject *capsules) {
+    static const char *complaints[] = {[NO_SUCH_ROW] = "a row is out of range", [NO_SUCH_EXPERT] = "no such expert",
+                                       [CACHE_TOO_SHORT] = "the cache is too short"};
+    Py_ssize_t count = PyTuple_GET_SIZE(capsules);
+    TEMPORARY Call **calls = PyMem_New(Call *, count);
+    if (!calls) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!(calls[i] = PyCapsule_GetPointer(PyTuple_GET_ITEM(capsules, i), "call"))) return NULL;
+    Outcome outcome = DONE;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < count && outcome == DONE; i++) outcome = calls[i]->kernel(calls[i]->job, calls[i]->threads);
+    Py_END_ALLOW_THREADS
+    if (outcome == NO_MEMORY) return PyErr_NoMemory();
+    REQUIRE(outcome == DONE, complaints[outcome]);
+    Py_RETURN_NONE;
+}
 
 static bool is_size(ptrdiff_t n) { return 0 < n && n <= LARGEST_SIZE; }
 
@@ -59,115 +110,111 @@ static bool holds(const Py_buffer *buffer, ptrdiff_t rows, ptrdiff_t row_size) {
     return row_size > 0 && buffer->len % row_size == 0 && buffer->len / row_size == rows;
 }
 
-static bool is_packed(const Py_buffer *panels, int type, ptrdiff_t rows, ptrdiff_t columns) {
-    return require(0 <= type && type < TYPE_COUNT, "no such type")
-        && require(is_size(rows) && is_size(columns) && columns % LAYOUTS[type].weights == 0, "impossible matrix shape")
-        && require(holds(panels, round_up(rows, ROW_MULTIPLE), row_bytes(type, columns)), "the panels do not fit");
-}
-
-/* Reads (panels, type, rows, columns). */
-static bool parse_matrix(PyObject *tuple, Py_buffer *panels, Matrix *m) {
+/* A converter for (panels, type, experts, rows, columns). */
+static int to_matrix(PyObject *tuple, Matrix *m) {
+    BUFFER panels = {0};
     int type;
-    if (!PyArg_Parse(tuple, "(y*inn)", panels, &type, &m->rows, &m->columns)) return false;
-    m->panels = panels->buf, m->type = type;
-    return is_packed(panels, type, m->rows, m->columns);
+    if (!require(PyTuple_Check(tuple), "a matrix is a tuple")) return 0;
+    if (!PyArg_ParseTuple(tuple, "w*innn", &panels, &type, &m->experts, &m->rows, &m->columns)) return 0;
+    m->panels = panels.buf, m->type = type;
+    bool sizes = is_size(m->experts) && is_size(m->rows) && is_size(m->columns);
+    return require(0 <= type && type < TYPE_COUNT, "no such type")
+        && require(sizes && m->columns % LAYOUTS[type].weights == 0, "impossible matrix shape")
+        && require(holds(&panels, m->experts, packed_bytes(m)), "the panels do not fit");
 }
 
 static PyObject *pack(PyObject *module, PyObject *args) {
-    BUFFER blocks = {0}, panels = {0};
-    int type;
-    Py_ssize_t rows, columns;
-    PARSE("y*(w*inn)", &blocks, &panels, &type, &rows, &columns);
-    if (!is_packed(&panels, type, rows, columns)) return NULL;
-    REQUIRE(holds(&blocks, rows, row_bytes(type, columns)), "the blocks do not fit the shape");
-    WITHOUT_GIL(kernels->pack(type, blocks.buf, rows, columns, panels.buf, threads));
-    Py_RETURN_NONE;
+    BUFFER blocks = {0};
+    Packing p;
+    PARSE("y*O&", &blocks, to_matrix, &p.matrix);
+    REQUIRE(holds(&blocks, p.matrix.rows, row_bytes(p.matrix.type, p.matrix.columns)), "the blocks do not fit the shape");
+    p.blocks = blocks.buf;
+    return CALL(kernels->pack, p);
 }
 
-/* Returns the blocks of a codebook type, as `pack` takes them. */
-static PyObject *recoded(PyObject *module, PyObject *args) {
-    BUFFER blocks = {0}, grid = {0};
+/* Leaves the blocks of a codebook type as `pack` takes them. */
+static PyObject *recode_blocks(PyObject *module, PyObject *args) {
+    BUFFER blocks = {0}, grid = {0}, out = {0};
     int type;
-    PARSE("iy*y*", &type, &blocks, &grid);
+    PARSE("iy*y*w*", &type, &blocks, &grid, &out);
     REQUIRE(0 <= type && type < TYPE_COUNT && LAYOUTS[type].stored, "no such codebook type");
     Layout layout = LAYOUTS[type];
-    REQUIRE(blocks.len % layout.stored == 0 && grid.len == layout.grid, "the blocks or the grid do not fit the type");
-    ptrdiff_t count = blocks.len / layout.stored;
-    PyObject *out = PyBytes_FromStringAndSize(NULL, count * layout.bytes);
-    if (!out) return NULL;
-    WITHOUT_GIL(recode(type, blocks.buf, count, grid.buf, (uint8_t *)PyBytes_AS_STRING(out), threads));
-    return out;
+    Recoding r = {blocks.buf, grid.buf, out.buf, type, blocks.len / layout.stored};
+    REQUIRE(holds(&blocks, r.count, layout.stored) && holds(&out, r.count, layout.bytes) && grid.len == layout.grid,
+            "the blocks or the grid do not fit the type");
+    return CALL(recode, r);
 }
 
 static PyObject *read_rows(PyObject *module, PyObject *args) {
-    BUFFER panels = {0}, ids = {0}, out = {0};
-    PyObject *tuple;
-    Matrix m;
-    PARSE("Oy*w*", &tuple, &ids, &out);
-    if (!parse_matrix(tuple, &panels, &m)) return NULL;
-    ptrdiff_t count = ids.len / 8;
-    const int64_t *rows = ids.buf;
-    REQUIRE(holds(&out, count, 4 * m.columns), "the output does not fit the ids");
-    for (ptrdiff_t i = 0; i < count; i++) REQUIRE(0 <= rows[i] && rows[i] < m.rows, "a row is out of range");
-    WITHOUT_GIL(for (ptrdiff_t i = 0; i < count; i++) kernels->read_row(&m, rows[i], (float *)out.buf + i * m.columns));
-    Py_RETURN_NONE;
-}
-
-typedef struct {
-    Py_buffer panels[MOST_MATRICES], outs[MOST_MATRICES];
-} Held;
-
-static void release_held(Held *held) {
-    for (int i = 0; i < MOST_MATRICES; i++) PyBuffer_Release(&held->panels[i]), PyBuffer_Release(&held->outs[i]);
+    BUFFER ids = {0}, out = {0};
+    Lookup l;
+    PARSE("O&y*w*", to_matrix, &l.table, &ids, &out);
+    l.ids = ids.buf, l.count = ids.len / 8, l.table.out = out.buf;
+    REQUIRE(holds(&out, l.count, 4 * l.table.columns), "the output does not fit the ids");
+    return CALL(kernels->read_rows, l);
 }
 
 static PyObject *multiply(PyObject *module, PyObject *args) {
-    BUFFER x = {0};
-    __attribute__((cleanup(release_held))) Held held = {0};
-    PyObject *tuples, *outs;
-    Matrix matrices[MOST_MATRICES];
-    Py_ssize_t tokens;
-    PARSE("y*nO!O!", &x, &tokens, &PyList_Type, &tuples, &PyList_Type, &outs);
-    Py_ssize_t count = PyList_GET_SIZE(tuples);
-    REQUIRE(0 < count && count <= MOST_MATRICES && count == PyList_GET_SIZE(outs),
+    BUFFER x = {0}, chosen = {0};
+    PyObject *matrices, *outs;
+    Product p;
+    PARSE("y*nO!O!z*p", &x, &p.tokens, &PyTuple_Type, &matrices, &PyTuple_Type, &outs, &chosen, &p.exact);
+    p.x = x.buf, p.chosen = chosen.buf, p.count = PyTuple_GET_SIZE(matrices);
+    REQUIRE(0 < p.count && p.count <= MOST_MATRICES && p.count == PyTuple_GET_SIZE(outs),
             "one to three matrices and outputs are needed");
-    for (int i = 0; i < count; i++) {
-        Matrix *m = &matrices[i];
-        if (!parse_matrix(PyList_GET_ITEM(tuples, i), &held.panels[i], m)) return NULL;
-        if (!PyArg_Parse(PyList_GET_ITEM(outs, i), "w*", &held.outs[i])) return NULL;
-        REQUIRE(is_size(tokens) && holds(&x, tokens, 4 * m->columns), "the activations do not fit the matrix");
-        REQUIRE(holds(&held.outs[i], tokens, 4 * m->rows), "the output does not fit the matrix");
-        m->out = held.outs[i].buf;
+    REQUIRE(!p.chosen || holds(&chosen, p.tokens, 8), "the experts do not fit the tokens");
+    for (int i = 0; i < p.count; i++) {
+        BUFFER out = {0};
+        Matrix *m = &p.matrices[i];
+        if (!to_matrix(PyTuple_GET_ITEM(matrices, i), m) || !PyArg_Parse(PyTuple_GET_ITEM(outs, i), "w*", &out)) return NULL;
+        REQUIRE(is_size(p.tokens) && holds(&x, p.tokens, 4 * m->columns), "the activations do not fit the matrix");
+        REQUIRE(holds(&out, p.tokens, 4 * m->rows), "the output does not fit the matrix");
+        REQUIRE(m->experts == p.matrices->experts, "the stacks differ in size");
+        m->out = out.buf;
     }
-    bool done;
-    WITHOUT_GIL(done = kernels->multiply(matrices, count, x.buf, tokens, threads));
-    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    return CALL(kernels->multiply, p);
+}
+
+/* Reads (keys, values, slots, whether they are float16, tokens). */
+static bool parse_run(PyObject *tuple, const Attention *a, Run *run) {
+    BUFFER keys = {0}, values = {0};
+    if (!require(PyTuple_Check(tuple), "a run is a tuple")) return false;
+    if (!PyArg_ParseTuple(tuple, "w*w*npn", &keys, &values, &run->slots, &run->half, &run->tokens)) return false;
+    run->keys = keys.buf, run->values = values.buf;
+    return require(is_size(run->tokens) && is_size(run->slots) && run->slots % CACHE_MULTIPLE == 0 && values.len == keys.len
+                       && holds(&keys, a->kv_heads * run->slots, a->padded_dim * (run->half ? 2 : 4)),
+                   "the cache does not fit the heads");
 }
 
 static PyObject *attend(PyObject *module, PyObject *args) {
-    BUFFER q = {0}, k = {0}, v = {0}, out = {0}, cos_sin = {0}, keys = {0}, values = {0}, sinks = {0};
+    BUFFER q = {0}, k = {0}, v = {0}, out = {0}, cos_sin = {0}, positions = {0}, sinks = {0};
+    PyObject *runs;
     Attention a;
-    PARSE("w*w*y*w*y*pw*w*(nnn)pnnnnffy*", &q, &k, &v, &out, &cos_sin, &a.interleaved, &keys, &values, &a.kv_heads,
-          &a.slots, &a.padded_dim, &a.half, &a.tokens, &a.head_dim, &a.start, &a.window, &a.scale, &a.softcap,
-          &sinks);
-    REQUIRE(is_size(a.tokens) && is_size(a.head_dim) && is_size(a.kv_heads) && is_size(a.slots)
-                && is_size(a.padded_dim) && is_size(a.start + 1) && a.window >= 0, "impossible attention shape");
-    ptrdiff_t head_bytes = 4 * a.head_dim, end = a.start + a.tokens;
+    PARSE("w*w*y*w*y*pO!y*nnnnffy*", &q, &k, &v, &out, &cos_sin, &a.interleaved, &PyTuple_Type, &runs, &positions,
+          &a.tokens, &a.kv_heads, &a.head_dim, &a.window, &a.scale, &a.softcap, &sinks);
+    REQUIRE(is_size(a.tokens) && is_size(a.head_dim) && is_size(a.kv_heads) && a.window >= 0, "impossible attention shape");
+    ptrdiff_t head_bytes = 4 * a.head_dim, rows = 0;
     a.heads = q.len / head_bytes / a.tokens, a.pairs = cos_sin.len / 8 / a.tokens;
+    a.padded_dim = round_up(a.head_dim, CACHE_MULTIPLE), a.count = PyTuple_GET_SIZE(runs);
     REQUIRE(a.heads > 0 && a.heads % a.kv_heads == 0 && holds(&q, a.tokens * a.heads, head_bytes) && out.len == q.len
                 && (!k.len || holds(&k, a.tokens * a.kv_heads, head_bytes)) && v.len == k.len,
             "q, k and v do not fit the heads");
     REQUIRE(!sinks.len || holds(&sinks, a.heads, 4), "the sinks do not fit the heads");
     REQUIRE(2 * a.pairs <= a.head_dim && cos_sin.len == 8 * a.pairs * a.tokens, "the cos_sin do not fit the heads");
-    REQUIRE(a.slots % CACHE_MULTIPLE == 0 && a.padded_dim == round_up(a.head_dim, CACHE_MULTIPLE)
-                && values.len == keys.len && holds(&keys, a.kv_heads * a.slots, a.padded_dim * (a.half ? 2 : 4)),
-            "the cache does not fit the heads");
-    REQUIRE(end <= a.slots || (a.window && a.window <= a.slots - a.tokens + 1), "the cache is too short");
     a.q = q.buf, a.k = k.len ? k.buf : NULL, a.v = v.buf, a.out = out.buf, a.cos_sin = cos_sin.buf;
-    a.keys = keys.buf, a.values = values.buf, a.sinks = sinks.len ? sinks.buf : NULL;
-    bool done;
-    WITHOUT_GIL(done = kernels->attend(&a, threads));
-    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    a.positions = positions.buf, a.sinks = sinks.len ? sinks.buf : NULL;
+
+    size_t size = sizeof a + a.count * sizeof(Run);
+    TEMPORARY Attention *job = PyMem_Malloc(size);
+    if (!job) return PyErr_NoMemory();
+    *job = a;
+    for (Run *run = job->runs; run < job->runs + a.count; rows += run->tokens, run++) {
+        if (!parse_run(PyTuple_GET_ITEM(runs, run - job->runs), &a, run)) return NULL;
+        run->first = rows;
+        REQUIRE(rows < positions.len / 8, "a run has no position");
+    }
+    REQUIRE(rows == a.tokens, "the runs do not fit the tokens");
+    return new_call(kernels->attend, threads, args, job, size);
 }
 
 static PyObject *add_norm(PyObject *module, PyObject *args) {
@@ -178,9 +225,8 @@ static PyObject *add_norm(PyObject *module, PyObject *args) {
             "the norm does not fit its input");
     REQUIRE(!branch.buf || (branch.len == x.len && sum.len == x.len), "the branch does not fit the residual");
     REQUIRE(!branch_weight.buf || branch_weight.len == weight.len, "the two norms differ in width");
-    WITHOUT_GIL(kernels->add_norm(x.buf, branch.buf, branch_weight.buf, weight.buf, sum.buf, out.buf,
-                                  x.len / weight.len, weight.len / 4, eps, threads));
-    Py_RETURN_NONE;
+    Norm n = {x.buf, branch.buf, branch_weight.buf, weight.buf, sum.buf, out.buf, x.len / weight.len, weight.len / 4, eps};
+    return CALL(kernels->add_norm, n);
 }
 
 static PyObject *gate(PyObject *module, PyObject *args) {
@@ -189,8 +235,8 @@ static PyObject *gate(PyObject *module, PyObject *args) {
     PARSE("y*y*w*i", &gates, &up, &out, &activation);
     REQUIRE(0 <= activation && activation < ACTIVATION_COUNT, "no such activation");
     REQUIRE(gates.len == up.len && out.len == up.len, "gate and up differ in size");
-    WITHOUT_GIL(kernels->gate(gates.buf, up.buf, out.buf, up.len / 4, activation, threads));
-    Py_RETURN_NONE;
+    Gate g = {gates.buf, up.buf, out.buf, up.len / 4, activation};
+    return CALL(kernels->gate, g);
 }
 
 static PyObject *causal_conv(PyObject *module, PyObject *args) {
@@ -200,9 +246,8 @@ static PyObject *causal_conv(PyObject *module, PyObject *args) {
     REQUIRE(is_size(taps) && is_size(features) && holds(&weight, taps, 4 * features)
                 && holds(&history, taps - 1, 4 * features) && x.len % (4 * features) == 0 && out.len == x.len,
             "the convolution does not fit its input");
-    WITHOUT_GIL(kernels->causal_conv(x.buf, weight.buf, history.buf, out.buf, x.len / 4 / features, taps, features,
-                                     threads));
-    Py_RETURN_NONE;
+    Convolution c = {x.buf, weight.buf, history.buf, out.buf, x.len / 4 / features, taps, features};
+    return CALL(kernels->causal_conv, c);
 }
 
 static PyObject *delta_rule(PyObject *module, PyObject *args) {
@@ -220,23 +265,28 @@ static PyObject *delta_rule(PyObject *module, PyObject *args) {
                 && bias.len == rate.len, "the gates do not fit the heads");
     d.q = q.buf, d.k = k.buf, d.v = v.buf, d.alpha = alpha.buf, d.beta = beta.buf, d.rate = rate.buf, d.bias = bias.buf;
     d.state = state.buf, d.out = out.buf;
-    bool done;
-    WITHOUT_GIL(done = kernels->delta_rule(&d, threads));
-    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    return CALL(kernels->delta_rule, d);
 }
 
 static PyObject *sweep(PyObject *module, PyObject *args) {
     BUFFER bytes = {0};
     PARSE("y*", &bytes);
-    uint32_t seen;
-    WITHOUT_GIL(seen = kernels->sweep(bytes.buf, bytes.len, threads));
-    return PyLong_FromUnsignedLong(seen);
+    Sweep s = {bytes.buf, bytes.len};
+    return CALL(kernels->sweep, s);
+}
+
+static PyObject *packed_row_bytes(PyObject *module, PyObject *args) {
+    int type;
+    Py_ssize_t columns;
+    if (!PyArg_ParseTuple(args, "in", &type, &columns)) return NULL;
+    REQUIRE(0 <= type && type < TYPE_COUNT && is_size(columns), "no such type or size");
+    return PyLong_FromSsize_t(row_bytes(type, columns));
 }
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(pack), METHOD(recoded), METHOD(read_rows), METHOD(multiply), METHOD(attend), METHOD(add_norm),
-    METHOD(gate), METHOD(causal_conv), METHOD(delta_rule), METHOD(sweep), {0},
+    METHOD(run), METHOD(pack), METHOD(recode_blocks), METHOD(read_rows), METHOD(multiply), METHOD(attend),
+    METHOD(add_norm), METHOD(gate), METHOD(causal_conv), METHOD(delta_rule), METHOD(sweep), METHOD(packed_row_bytes), {0},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 

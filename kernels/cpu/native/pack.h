@@ -42,15 +42,20 @@ INLINE void pack_panel(Type type, const uint8_t *rows, ptrdiff_t count, ptrdiff_
     }
 }
 
-static void pack(Type type, const uint8_t *blocks, ptrdiff_t rows, ptrdiff_t columns, uint8_t *panels, int threads) {
-    ptrdiff_t stride = row_bytes(type, columns);
-#pragma omp parallel for num_threads(threads)
-    for (ptrdiff_t row = 0; row < round_up(rows, ROW_MULTIPLE); row += LANES) switch (type) {
-#define PACK(name, ...)                                                                                   \
-    case name:                                                                                            \
-        pack_panel(name, blocks + row * stride, least(rows - row, LANES), stride, panels + row * stride); \
+static void pack_panels(const void *job, ptrdiff_t first, ptrdiff_t last, int thread) {
+    const Packing *p = job;
+    ptrdiff_t stride = row_bytes(p->matrix.type, p->matrix.columns), rows = p->matrix.rows;
+    for (ptrdiff_t row = first * LANES; row < last * LANES; row += LANES) switch (p->matrix.type) {
+#define PACK(name, ...)                                                                                                \
+    case name:                                                                                                         \
+        pack_panel(name, p->blocks + row * stride, least(rows - row, LANES), stride, p->matrix.panels + row * stride); \
         break;
             TYPES(PACK)
         default:;
         }
+}
+
+static Outcome pack(const void *job, int threads) {
+    share(pack_panels, job, round_up(((const Packing *)job)->matrix.rows, ROW_MULTIPLE) / LANES, threads);
+    return DONE;
 }

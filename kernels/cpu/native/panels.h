@@ -217,6 +217,14 @@ INLINE f32v float_column(Type type, const uint8_t *panel, ptrdiff_t column) {
     return type == F16 ? from_half(halves) : (f32v)(__builtin_convertvector(halves, u32v) << 16);
 }
 
+/* Weight i of a group, in every row. */
+INLINE f32v group_column(Type type, const Group *group, int i) {
+    int half = has_two_scales(type) && i >= 16;
+    if (bits_of(type) < 8) return group->scale[half] * to_float(byte_at(group->q, i)) - group->min[half];
+    u32v unbiased = biased(group->q[i / 4]);
+    return group->scale[half] * to_float(signed_byte_at(&unbiased, i % 4));
+}
+
 static void read_row(const Matrix *m, ptrdiff_t row, float *out) {
     Layout layout = LAYOUTS[m->type];
     int lane = row % LANES;
@@ -231,10 +239,15 @@ static void read_row(const Matrix *m, ptrdiff_t row, float *out) {
         Header header = header_of(m->type, block);
         Group group;
         unpack(m->type, block, &header, column % layout.weights / 32, &group);
-        for (int i = 0; i < 32; i++) {
-            int half = has_two_scales(m->type) && i >= 16;
-            uint8_t byte = group.q[i / 4][lane] >> 8 * (i % 4);
-            out[column + i] = group.scale[half][lane] * (SIGNED_BIAS ? byte : (int8_t)byte) - group.min[half][lane];
-        }
+        for (int i = 0; i < 32; i++) out[column + i] = group_column(m->type, &group, i)[lane];
     }
+}
+
+static Outcome read_rows(const void *job, int threads) {
+    const Lookup *l = job;
+    for (ptrdiff_t i = 0; i < l->count; i++) {
+        if (l->ids[i] < 0 || l->ids[i] >= l->table.rows) return NO_SUCH_ROW;
+        read_row(&l->table, l->ids[i], l->table.out + i * l->table.columns);
+    }
+    return DONE;
 }

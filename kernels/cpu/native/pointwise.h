@@ -1,7 +1,5 @@
 /* RMSNorm with the residual addition, and the gated activation. */
 
-enum { WORTH_THREADS = 1 << 14 }; /* elements */
-
 INLINE float inverse_rms(const float *x, ptrdiff_t width, float eps) {
     float squares = 0;
 #pragma omp simd reduction(+ : squares)
@@ -9,22 +7,26 @@ INLINE float inverse_rms(const float *x, ptrdiff_t width, float eps) {
     return 1 / sqrtf(squares / width + eps);
 }
 
-/* sum = x + norm(branch) * branch_weight, and out = norm(sum) * weight.
-   With no branch_weight the branch is added as it is; with no branch this is a plain norm of x. */
-static void add_norm(const float *x, const float *branch, const float *branch_weight, const float *weight, float *sum,
-                     float *out, ptrdiff_t rows, ptrdiff_t width, float eps, int threads) {
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-    for (ptrdiff_t at = 0; at < rows * width; at += width) {
-        if (branch_weight) {
-            float scale = inverse_rms(branch + at, width, eps);
-            for (ptrdiff_t i = 0; i < width; i++) sum[at + i] = x[at + i] + branch[at + i] * scale * branch_weight[i];
-        } else if (branch) {
-            for (ptrdiff_t i = 0; i < width; i++) sum[at + i] = x[at + i] + branch[at + i];
+static void norm_rows(const void *job, ptrdiff_t first, ptrdiff_t last, int thread) {
+    const Norm n = *(const Norm *)job;
+    for (ptrdiff_t at = first * n.width; at < last * n.width; at += n.width) {
+        if (n.branch_weight) {
+            float scale = inverse_rms(n.branch + at, n.width, n.eps);
+            for (ptrdiff_t i = 0; i < n.width; i++)
+                n.sum[at + i] = n.x[at + i] + n.branch[at + i] * scale * n.branch_weight[i];
+        } else if (n.branch) {
+            for (ptrdiff_t i = 0; i < n.width; i++) n.sum[at + i] = n.x[at + i] + n.branch[at + i];
         }
-        const float *row = (branch ? sum : x) + at;
-        float scale = inverse_rms(row, width, eps);
-        for (ptrdiff_t i = 0; i < width; i++) out[at + i] = row[i] * scale * weight[i];
+        const float *row = (n.branch ? n.sum : n.x) + at;
+        float scale = inverse_rms(row, n.width, n.eps);
+        for (ptrdiff_t i = 0; i < n.width; i++) n.out[at + i] = row[i] * scale * n.weight[i];
     }
+}
+
+static Outcome add_norm(const void *job, int threads) {
+    const Norm *n = job;
+    share(norm_rows, n, n->rows, n->rows * n->width > WORTH_THREADS ? threads : 1);
+    return DONE;
 }
 
 /* x * sigmoid(logit), with no slow subnormals. */
@@ -40,10 +42,16 @@ INLINE f32v gated(f32v x, f32v up, Activation activation) {
     return swish(x, x) * up;
 }
 
-static void gate(const float *gates, const float *up, float *out, ptrdiff_t count, Activation activation, int threads) {
-    ptrdiff_t whole = count / LANES * LANES;
-#pragma omp parallel for num_threads(threads) if (count > WORTH_THREADS)
-    for (ptrdiff_t at = 0; at < whole; at += LANES)
-        *(f32v *)(out + at) = gated(*(const f32v *)(gates + at), *(const f32v *)(up + at), activation);
-    for (ptrdiff_t at = whole; at < count; at++) out[at] = gated(splat(gates[at]), splat(up[at]), activation)[0];
+static void gate_vectors(const void *job, ptrdiff_t first, ptrdiff_t last, int thread) {
+    const Gate g = *(const Gate *)job;
+    for (ptrdiff_t at = first * LANES; at < last * LANES; at += LANES)
+        *(f32v *)(g.out + at) = gated(*(const f32v *)(g.gates + at), *(const f32v *)(g.up + at), g.activation);
+}
+
+static Outcome gate(const void *job, int threads) {
+    const Gate *g = job;
+    share(gate_vectors, g, g->count / LANES, g->count > WORTH_THREADS / 4 ? threads : 1); /* each takes an exponential */
+    for (ptrdiff_t at = g->count / LANES * LANES; at < g->count; at++)
+        g->out[at] = gated(splat(g->gates[at]), splat(g->up[at]), g->activation)[0];
+    return DONE;
 }

@@ -1,41 +1,31 @@
 /* The two operations of a gated delta-net layer that carry state from token to token. reference.py has the formulas. */
 
-/* For AVX2, the compiler would copy even a whole vector by halves, through the stack. */
-INLINE f32v load_some(const float *from, int count) {
-    if (count == LANES) return *(const f32v *)from;
-    f32v x = {0};
-    memcpy(&x, from, count * sizeof(float));
-    return x;
-}
-INLINE void store_some(float *to, f32v x, int count) {
-    if (count == LANES) *(f32v *)to = x;
-    else memcpy(to, &x, count * sizeof(float));
-}
-
-/* `count` features of one token. Row r < 0 of x is row taps - 1 + r of the history. */
-INLINE void convolve(const float *x, const float *weight, const float *history, float *out, ptrdiff_t token,
-                     ptrdiff_t taps, ptrdiff_t features, int count) {
+/* `count` features of one token, from feature `at`. Row r < 0 of x is row taps - 1 + r of the history. */
+INLINE void convolve(const Convolution *c, ptrdiff_t token, ptrdiff_t at, int count) {
     f32v sum = {0};
-    for (ptrdiff_t tap = 0; tap < taps; tap++) {
-        ptrdiff_t row = token + tap - (taps - 1);
-        const float *input = row < 0 ? history + (token + tap) * features : x + row * features;
-        sum += load_some(input, count) * load_some(weight + tap * features, count);
+    for (ptrdiff_t tap = 0; tap < c->taps; tap++) {
+        ptrdiff_t row = token + tap - (c->taps - 1);
+        const float *input = row < 0 ? c->history + (token + tap) * c->features : c->x + row * c->features;
+        sum += load_some(input + at, count) * load_some(c->weight + tap * c->features + at, count);
     }
-    store_some(out + token * features, swish(sum, sum), count);
+    store_some(c->out + token * c->features + at, swish(sum, sum), count);
 }
 
-static void causal_conv(const float *x, const float *weight, float *history, float *out, ptrdiff_t tokens,
-                        ptrdiff_t taps, ptrdiff_t features, int threads) {
-#pragma omp parallel for num_threads(threads) if (tokens * features > WORTH_THREADS)
-    for (ptrdiff_t token = 0; token < tokens; token++) {
-        ptrdiff_t at = 0;
-        for (; at + LANES <= features; at += LANES)
-            convolve(x + at, weight + at, history + at, out + at, token, taps, features, LANES);
-        if (at < features) convolve(x + at, weight + at, history + at, out + at, token, taps, features, features - at);
+static void convolve_tokens(const void *job, ptrdiff_t first, ptrdiff_t last, int thread) {
+    const Convolution c = *(const Convolution *)job;
+    for (ptrdiff_t token = first, at; token < last; token++) {
+        for (at = 0; at + LANES <= c.features; at += LANES) convolve(&c, token, at, LANES);
+        if (at < c.features) convolve(&c, token, at, c.features - at);
     }
-    ptrdiff_t fresh = least(tokens, taps - 1), kept = taps - 1 - fresh;
-    memmove(history, history + fresh * features, kept * features * sizeof(float));
-    memcpy(history + kept * features, x + (tokens - fresh) * features, fresh * features * sizeof(float));
+}
+
+static Outcome causal_conv(const void *job, int threads) {
+    const Convolution *c = job;
+    share(convolve_tokens, c, c->tokens, c->tokens * c->features > WORTH_THREADS ? threads : 1);
+    ptrdiff_t fresh = least(c->tokens, c->taps - 1), kept = c->taps - 1 - fresh, row = c->features;
+    memmove(c->history, c->history + fresh * row, kept * row * sizeof(float));
+    memcpy(c->history + kept * row, c->x + (c->tokens - fresh) * row, fresh * row * sizeof(float));
+    return DONE;
 }
 
 /* A column of the state never meets another, so a band of columns goes through all the tokens while it stays in the
@@ -98,12 +88,12 @@ static void delta_head(const DeltaRule *d, ptrdiff_t head, float *band) {
         delta_band(d, head, column, state + column, d->value_dim, 1, least(LANES, d->value_dim - column));
 }
 
-static bool delta_rule(const DeltaRule *d, int threads) {
-    ptrdiff_t floats = d->key_dim * BAND_VECTORS * LANES;
-    float *bands = aligned_alloc(64, threads * floats * sizeof(float));
-    if (!bands) return false;
-#pragma omp parallel for num_threads(threads)
-    for (ptrdiff_t head = 0; head < d->heads; head++) delta_head(d, head, bands + omp_get_thread_num() * floats);
-    free(bands);
-    return true;
+static void delta_heads(const void *job, ptrdiff_t first, ptrdiff_t last, int thread) {
+    const WithScratch *w = job;
+    for (ptrdiff_t head = first; head < last; head++) delta_head(w->job, head, w->scratch + thread * w->floats);
+}
+
+static Outcome delta_rule(const void *job, int threads) {
+    const DeltaRule *d = job;
+    return share_with_scratch(delta_heads, d, d->heads, d->key_dim * BAND_VECTORS * LANES, threads);
 }

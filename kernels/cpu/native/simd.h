@@ -60,6 +60,16 @@ INLINE u32v from_bytes(const uint8_t *x) {
     return wide;
 }
 
+#endif
+
+#if defined(NEON)
+
+INLINE f32v from_half(f16v x) { return (f32v)vcvt_f32_f16((float16x4_t)x); }
+INLINE f16v to_half(f32v x) { return (f16v)vcvt_f16_f32((float32x4_t)clamp(x, -65504, 65504)); }
+INLINE u32v look_up(const int8_t table[16], u32v bytes) { return (u32v)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)bytes); }
+
+#elif !defined(X86)
+
 /* Shifted into a float32's fields, a float16 is too small by 2^112: the difference of the exponent biases. */
 INLINE f32v from_half(f16v x) {
     u32v bits = __builtin_convertvector(x, u32v);
@@ -90,7 +100,7 @@ INLINE f16v low_halves(u32v x) {
 INLINE f16v low_halves(u32v x) { return __builtin_convertvector(x, f16v); }
 #endif
 
-/* Integer dot products. In each lane, four bytes of weights meet the same four signed bytes of activations.
+/* Integer dot products. In each lane, four bytes of weights meet the four signed bytes of word j of x.
    Weights of fewer than 8 bits are unsigned; those of 8 bits are signed, plus SIGNED_BIAS.
    `accumulate` may be called run_length(bits) times before `widen` must turn its sum into int32. */
 #if defined(VNNI)
@@ -99,19 +109,33 @@ enum { SIGNED_BIAS = 128 };
 typedef i32v Partial;
 INLINE int run_length(int bits) { return 8; }
 INLINE i32v widen(Partial sum) { return sum; }
-INLINE Partial accumulate(Partial sum, u32v weights, int32_t x, int bits) {
-    return (Partial)X86(dpbusd_epi32)((Native)sum, (Native)weights, X86(set1_epi32)(x));
+INLINE Partial accumulate(Partial sum, u32v weights, const int32_t *x, int j, int bits) {
+    return (Partial)X86(dpbusd_epi32)((Native)sum, (Native)weights, X86(set1_epi32)(x[j]));
+}
+
+#elif defined(NEON)
+
+/* sdot takes its word of activations from a lane, so one load serves four of them. */
+enum { SIGNED_BIAS = 0 };
+typedef i32v Partial;
+INLINE int run_length(int bits) { return 8; }
+INLINE i32v widen(Partial sum) { return sum; }
+INLINE Partial accumulate(Partial sum, u32v weights, const int32_t *x, int j, int bits) {
+    int8x16_t words = vld1q_s8((const int8_t *)(x + j / 4 * 4));
+#define SDOT(lane) (Partial) vdotq_laneq_s32((int32x4_t)sum, (int8x16_t)weights, words, lane)
+    return j % 4 == 0 ? SDOT(0) : j % 4 == 1 ? SDOT(1) : j % 4 == 2 ? SDOT(2) : SDOT(3);
 }
 
 #elif defined(X86)
 
 /* maddubs leaves sums of two products in int16, which has room for 32767 / (2 * 127 * largest weight) of them. */
+#define SUMS_IN_INT16
 enum { SIGNED_BIAS = 0 };
-typedef i16v Partial;
+typedef uint16_t Partial VECTOR(4 * LANES); /* unsigned, so that it may wrap around */
 INLINE int run_length(int bits) { return bits >= 7 ? 1 : 128 >> bits; }
 INLINE i32v widen(Partial sum) { return (i32v)X86(madd_epi16)((Native)sum, X86(set1_epi16)(1)); }
-INLINE Partial accumulate(Partial sum, u32v weights, int32_t x, int bits) {
-    Native w = (Native)weights, xs = X86(set1_epi32)(x);
+INLINE Partial accumulate(Partial sum, u32v weights, const int32_t *x, int j, int bits) {
+    Native w = (Native)weights, xs = X86(set1_epi32)(x[j]);
     if (bits == 8) xs = with_sign_of(xs, w), w = X86(abs_epi8)(w);
     return sum + (Partial)X86(maddubs_epi16)(w, xs);
 }
@@ -123,8 +147,8 @@ enum { SIGNED_BIAS = 0 };
 typedef i32v Partial;
 INLINE int run_length(int bits) { return 8; }
 INLINE i32v widen(Partial sum) { return sum; }
-INLINE Partial accumulate(Partial sum, u32v weights, int32_t x, int bits) {
-    u32v xs = (u32v){0} + (uint32_t)x;
+INLINE Partial accumulate(Partial sum, u32v weights, const int32_t *x, int j, int bits) {
+    u32v xs = (u32v){0} + (uint32_t)x[j];
     i16v even = ((i16v)(weights << 8 & 0xff00ff00) >> 8) * ((i16v)(xs << 8 & 0xff00ff00) >> 8);
     u32v pairs = (u32v)(even + ((i16v)weights >> 8) * ((i16v)xs >> 8));
     return sum + ((i32v)(pairs << 16) >> 16) + ((i32v)pairs >> 16);
@@ -153,6 +177,18 @@ INLINE float sum_lanes(f32v x) {
     return sum;
 }
 
+/* For AVX2, the compiler would copy even a whole vector by halves, through the stack. */
+INLINE f32v load_some(const float *from, int count) {
+    if (count == LANES) return *(const f32v *)from;
+    f32v x = {0};
+    memcpy(&x, from, count * sizeof(float));
+    return x;
+}
+INLINE void store_some(float *to, f32v x, int count) {
+    if (count == LANES) *(f32v *)to = x;
+    else memcpy(to, &x, count * sizeof(float));
+}
+
 INLINE void prefetch(const void *start, int bytes) {
     for (int i = 0; i < bytes; i += 64) __builtin_prefetch((const char *)start + i, 0, 2);
 }
@@ -161,7 +197,7 @@ INLINE void prefetch(const void *start, int bytes) {
 #define IN_ORDER() __asm__ volatile("" ::: "memory")
 
 /* Stops the compiler from regrouping a chain of integer additions, which makes it spill the tile. */
-#ifdef TARGET
+#if defined(TARGET) && defined(X86)
 #define IN_REGISTER(vector) __asm__("" : "+v"(vector))
 #else
 #define IN_REGISTER(vector)
