@@ -124,7 +124,7 @@ def test_a_model_that_is_loaded_again_outdates_its_results():
 def test_a_long_cell_shows_progress_and_leaves_none():
     code = """
 import time
-from workbench.display.progress import progress
+from workbench.progress import progress
 seen = []
 get_ipython().display_pub.register_hook(lambda m: seen.append(m["content"]["data"]["text/plain"]) or m)
 for _ in progress(range(3), "Waiting"): time.sleep(0.7)

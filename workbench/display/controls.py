@@ -16,9 +16,9 @@ from IPython.display import DisplayHandle, display
 from traitlets import TraitError
 
 from workbench.display.document import escape_html, to_html
-from workbench.display.progress import StatusLine, status_line
 from workbench.errors import WorkbenchError
 from workbench.output import atomic
+from workbench.progress import StatusLine, status_line
 
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 SETTINGS_TYPE = "application/vnd.gguf-workbench.settings+json"

@@ -23,8 +23,8 @@ from IPython.display import DisplayHandle
 from workbench.display.controls import WIDGET_TYPE, as_html
 from workbench.display.document import cell as rounded
 from workbench.display.document import escape_html
-from workbench.display.progress import StatusLine, status_line
 from workbench.errors import OneLine, WorkbenchError, one_line
+from workbench.progress import StatusLine, status_line
 
 PARAMETER_TYPES = (str, int, float, list)
 

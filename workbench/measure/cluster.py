@@ -8,8 +8,8 @@ import psutil
 from dask.system import CPU_COUNT
 from distributed import Client, KilledWorker, as_completed
 
-from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
+from workbench.progress import progress
 
 J = TypeVar("J")
 R = TypeVar("R")

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from workbench.arguments import Positive, Within, public
 from workbench.display.document import Part, Row, Table
-from workbench.display.progress import progress
 from workbench.engine.cache import check_fits
 from workbench.errors import WorkbenchError, explained
 from workbench.files.source import Source
 from workbench.model import LOGIT_ROWS, Model, as_model, build
 from workbench.numerics.logits import kl_divergence
 from workbench.numerics.statistics import exp
+from workbench.progress import progress
 from workbench.result import Verdict, result
 from workbench.text.tokenizer import only_in_turn, turn_opening
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from workbench.arguments import Count, PathLike, Positive, as_path, public
 from workbench.display.document import Part, Row, Table, cell
-from workbench.display.progress import progress
 from workbench.engine.cache import Cache, check_fits
 from workbench.engine.generation import greedy
 from workbench.files.source import DEFAULT_SOURCE, Source
 from workbench.kernels.select import make_backend, offers_card, usable_backends
 from workbench.measure.llama_bench import LlamaBench, Round, own_peak
 from workbench.model import Model, as_model
+from workbench.progress import progress
 from workbench.result import Result, result
 
 PROMPT_TOKENS, NEW_TOKENS = 64, 16  # of a short run

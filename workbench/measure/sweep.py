@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workbench.arguments import PathLike, Positive, Threads, as_path, public
 from workbench.diagnostics.doctor.doctor import doctor
 from workbench.display.document import Part, Row, Table
-from workbench.display.progress import progress
 from workbench.errors import FULL, WorkbenchError, is_full
 from workbench.faults.catalogue import find_fault
 from workbench.files.source import Source
@@ -23,6 +22,7 @@ from workbench.measure.evaluation.evaluate import NO_ITEMS, check_tasks, prepare
 from workbench.measure.options import EvalSettings, listed, names, needing, text_or_default
 from workbench.measure.perplexity import Context, perplexity
 from workbench.model import Model, as_model
+from workbench.progress import progress
 from workbench.result import Skipped, Verdict, result
 
 if TYPE_CHECKING:

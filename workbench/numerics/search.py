@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from workbench.display.progress import progress
 from workbench.engine.parts import Parts
 from workbench.engine.taps import LAYER_TAPS
 from workbench.errors import Unsupported, WorkbenchError
@@ -19,6 +18,7 @@ from workbench.faults.catalogue import FAULTS, inject
 from workbench.faults.fault import PHASES, Fault, FaultSpec, layer_scopes
 from workbench.kernels.quantized import Quant
 from workbench.model import Model
+from workbench.progress import progress
 from workbench.result import Skipped
 
 Hypothesis = tuple[FaultSpec, ...]  # the empty one is the correct model

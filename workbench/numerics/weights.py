@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from workbench.display.progress import progress
 from workbench.engine.parts import Parts
 from workbench.files.tensors import EXPANSIONS
 from workbench.kernels.quantized import CODEBOOKS, Quant, QuantizedTensor
+from workbench.progress import progress
 from workbench.runners.rounding import rounding_error
 
 IDENTICAL, NOISE = "identical", "quantization noise"

@@ -16,7 +16,6 @@ from workbench.diagnostics.blame.result import Blame
 from workbench.diagnostics.blame.samples import Sample, Samples, read_samples
 from workbench.diagnostics.blame.trials import Trials
 from workbench.display.document import Passage, Row, Span
-from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import FaultSpec
@@ -24,6 +23,7 @@ from workbench.files.source import Source
 from workbench.model import Model, as_model
 from workbench.numerics.search import HEALTHY, Hypothesis, name_of, rounded, shape_of, size_of
 from workbench.output import atomic, output_path
+from workbench.progress import progress
 from workbench.runners.runner import Options
 from workbench.runners.server import Server
 

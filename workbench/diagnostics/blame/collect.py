@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from workbench.diagnostics.probes import opening, paragraphs, probe
-from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
 from workbench.model import Model
 from workbench.numerics.tokens import diverging, is_among, likely_variables, readings
 from workbench.output import Kind, starts_with
+from workbench.progress import progress
 from workbench.result import Skipped
 from workbench.runners.http import Refused
 from workbench.runners.replies import Completion

@@ -10,11 +10,11 @@ import numpy as np
 from workbench.diagnostics.blame.replay import Routes
 from workbench.diagnostics.blame.score import QUIET, Evidence, likeliest_temperature
 from workbench.diagnostics.blame.trials import FORETOLD, OPENING, Trials
-from workbench.display.progress import progress
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import FaultSpec
 from workbench.numerics.search import HEALTHY, Hypothesis, name_of, shape_of, size_of
 from workbench.numerics.tolerance import MARGIN
+from workbench.progress import progress
 from workbench.result import Skipped
 
 Answer = Literal["healthy", "fault", "ambiguous", "unknown"]

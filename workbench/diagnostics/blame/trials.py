@@ -10,11 +10,11 @@ import numpy as np
 from workbench.diagnostics.blame.replay import MOST_COST, Opening, Replayer, Routes, prompt_ids
 from workbench.diagnostics.blame.samples import Sample
 from workbench.diagnostics.blame.score import Evidence, Reading, choices, route_logits
-from workbench.display.progress import progress
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, FaultSpec
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, Hypothesis, Search
+from workbench.progress import progress
 from workbench.result import Skipped
 from workbench.runners.rounding import roughly
 

@@ -11,7 +11,6 @@ import torch
 from workbench.diagnostics.check.baseline import distance, group_of
 from workbench.diagnostics.check.prober import Prober
 from workbench.diagnostics.check.probes import SINGLES, Probe
-from workbench.display.progress import progress
 from workbench.engine.taps import LAYER_TAPS
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import PHASES, FaultSpec
@@ -19,6 +18,7 @@ from workbench.files.families import Has
 from workbench.model import Model
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.numerics.tolerance import LEFT, MARGIN, exceeds, pooled
+from workbench.progress import progress
 from workbench.runners.rounding import exactly, with_rounding
 
 NOT_FINITE = 1e4  # stands for such a logit, so that an overflow can be fitted too

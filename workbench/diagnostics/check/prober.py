@@ -10,9 +10,9 @@ from torch import Tensor
 
 from workbench.diagnostics.check.baseline import BUCKETS, Baseline, distance, group_of
 from workbench.diagnostics.check.probes import Probe
-from workbench.display.progress import progress
 from workbench.errors import WorkbenchError, is_full
 from workbench.numerics.tolerance import MARGIN, OUTLIER, REROUTED, TOP_K, exceeds
+from workbench.progress import progress
 from workbench.runners.function import described
 from workbench.runners.http import Refused, Unanswered
 from workbench.runners.rounding import coarsest, held_in

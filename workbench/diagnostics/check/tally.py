@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from workbench.diagnostics.check.advice import STAGES
 from workbench.diagnostics.check.result import Check
 from workbench.display.document import Row
-from workbench.display.progress import announce
+from workbench.progress import announce
 from workbench.result import Skipped
 
 

@@ -12,11 +12,11 @@ from workbench.diagnostics.doctor.result import Finding
 from workbench.diagnostics.doctor.suspects import Change, Suspect
 from workbench.diagnostics.probes import BEYOND_DOUBT, FLUENT, Excerpt, english, not_english
 from workbench.display.document import cell
-from workbench.display.progress import progress
 from workbench.files.edit import Edit
 from workbench.files.tensors import as_stored
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.model import Model
+from workbench.progress import progress
 from workbench.text.tokenizer import has_turn
 
 Patient = Model | ForeignModel

@@ -17,7 +17,6 @@ from workbench.diagnostics.doctor.suspects import Suspect, nominees, shifted_nor
 from workbench.diagnostics.inspect import find_norms
 from workbench.diagnostics.probes import FLUENT
 from workbench.display.document import some
-from workbench.display.progress import progress
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.config import read_config, why_not_runnable
 from workbench.files.container import GGUFFile, open_gguf
@@ -29,6 +28,7 @@ from workbench.kernels.quantized import DECODABLE
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import meaning_of
 from workbench.model import Model, as_model, build
+from workbench.progress import progress
 from workbench.result import Skipped
 from workbench.runners.llama_cpp.build import find_build
 from workbench.runners.llama_cpp.llama_cpp import CannotRun, LlamaCpp

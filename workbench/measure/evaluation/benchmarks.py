@@ -23,7 +23,6 @@ from more_itertools import chunked, map_reduce
 
 import workbench
 from workbench.arguments import as_path
-from workbench.display.progress import progress
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import FaultSpec
@@ -32,6 +31,7 @@ from workbench.measure.evaluation.journal import Item, Journal, Known
 from workbench.measure.evaluation.scores import Score
 from workbench.measure.options import EvalSettings
 from workbench.model import Model
+from workbench.progress import progress
 from workbench.result import plain
 
 SEED = 1234  # the harness's default for drawing examples

@@ -10,7 +10,6 @@ from more_itertools import map_reduce
 
 from workbench.arguments import Within, public
 from workbench.display.document import Part, Row, Table
-from workbench.display.progress import progress
 from workbench.faults.fault import Fault
 from workbench.files.tensors import Tensors, parts_of
 from workbench.kernels.quantized import QuantizedTensor
@@ -18,6 +17,7 @@ from workbench.measure.perplexity import CutText, Predictions
 from workbench.measure.quants.recipe import Recipe, TensorLoss, place_of, suggest
 from workbench.model import Model
 from workbench.numerics.weights import row_moments, with_scales
+from workbench.progress import progress
 from workbench.result import Result, result
 
 PASSAGE_TOKENS = 96  # the text is sampled in passages this long, so that no one subject decides

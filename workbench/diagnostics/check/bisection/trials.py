@@ -12,9 +12,9 @@ from workbench.diagnostics.check.bisection.working_copy import Edits, WorkingCop
 from workbench.diagnostics.check.precision import infer_precision
 from workbench.diagnostics.check.prober import Prober
 from workbench.diagnostics.check.probes import SHORT_PROMPT, Probe
-from workbench.display.progress import announce
 from workbench.errors import WorkbenchError
 from workbench.numerics.tolerance import exceeds, excess
+from workbench.progress import announce
 from workbench.runners.launch import Launcher
 from workbench.runners.opening import open_runner
 from workbench.runners.runner import Can, Options, Runner

@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from workbench.diagnostics.check.bisection.stored import Stored, StoredModel
-from workbench.display.progress import progress
 from workbench.errors import WorkbenchError, explained
+from workbench.progress import progress
 
 ROWS, COLUMNS = 0, -1
 SPARE = 1.05  # times the model's size must be free, so that the copy does not fill the disk

@@ -12,8 +12,8 @@ from workbench.diagnostics.check.experiments.disagreement import Disagreement
 from workbench.diagnostics.check.experiments.survey import MOST_GAP, Survey
 from workbench.diagnostics.check.experiments.table import EXPERIMENTS, Experiment
 from workbench.diagnostics.check.experiments.trial import Answer, Call, Trial, compared, play
-from workbench.display.progress import progress
 from workbench.numerics.tolerance import MARGIN
+from workbench.progress import progress
 from workbench.result import Skipped
 from workbench.runners.http import Refused, Unanswered
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from workbench.diagnostics.compare.graph.walk import GraphWalk
-from workbench.display.progress import progress
 from workbench.engine.taps import layer_of, tap_names
 from workbench.kernels.quantized import FLOATS, Quant
 from workbench.numerics.tolerance import Tolerance
+from workbench.progress import progress
 from workbench.runners.layers import LayerTrace, Rounding, Value, relative
 from workbench.runners.llama_cpp.graph import Graph
 from workbench.runners.llama_cpp.log import PrintedNode
