@@ -13,7 +13,6 @@ EXPECTED = [
     "the parity tests run in this process",  # on a GPU
     r"(native|ik)/\S+ is not under",  # llama.cpp and its fork built from source
     "this processor runs AVX-512 itself",
-    "there is no cross compiler for Arm",
     "set WORKBENCH_TEST_DOWNLOAD=1",
 ]
 if not (Path(__file__).parents[2] / "shared").is_dir():

@@ -1,4 +1,4 @@
-"""Other builds of the C kernels: under AddressSanitizer, with AVX-512 emulated, and for Arm."""
+"""Other builds of the C kernels: under AddressSanitizer, with AVX-512 emulated, and for Arm under QEMU."""
 
 import os
 import platform
@@ -9,14 +9,16 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT
+from support import ROOT, peer
 
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not on the PATH")]
 NATIVE = ROOT / "kernels/cpu/native"
-SHARED_SOURCES = [NATIVE / "module.c", NATIVE / "codebooks.c"]  # by every instruction set
-FLAGS = ["-fPIC", "-fopenmp", "-Wno-psabi", f"-I{NATIVE}", f"-I{sysconfig.get_path('include')}"]
+SHARED_SOURCES = [NATIVE / "module.c", NATIVE / "codebooks.c", NATIVE / "threads.c"]  # by every instruction set
+FLAGS = ["-fPIC", "-fopenmp-simd", "-pthread", "-Wno-psabi", f"-I{NATIVE}"]  # no OpenMP, so with our own threads
+ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 WITH_THIS_BUILD = """
-import sys, torch, pytest, _native
+import sys, torch, pytest
+{}
 sys.modules["workbench.kernels.cpu._native"] = _native
 sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[1:]]))
 """
@@ -28,12 +30,16 @@ def call(*words, **options):
     return done.stdout
 
 
-def build_and_test(folder, sources, flags, selection, **environment):
+def build(folder, sources, flags, compiler="gcc", headers=None):
+    flags = [*FLAGS, *flags, f"-I{headers or sysconfig.get_path('include')}"]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda source: call("gcc", *FLAGS, *flags, "-c", source, cwd=folder), sources))
-    call("gcc", "-shared", "-fopenmp", *flags, *folder.glob("*.o"), "-o", folder / "_native.so")
-    tests = [ROOT / "tests/test_cpu_kernels.py", "-k", selection]
-    assert " passed" in call(sys.executable, "-c", WITH_THIS_BUILD, *tests, cwd=folder, env=os.environ | environment)
+        list(pool.map(lambda source: call(compiler, *flags, "-c", source, cwd=folder), sources))
+    call(compiler, "-shared", *flags, *folder.glob("*.o"), "-lm", "-o", folder / "_native.so")
+
+
+def run_tests(folder, selection, importing="import _native", **environment):
+    words = [WITH_THIS_BUILD.format(importing), ROOT / "tests/test_cpu_kernels.py", "-k", selection]
+    assert " passed" in call(sys.executable, "-c", *words, cwd=folder, env=os.environ | environment)
 
 
 def test_under_address_sanitizer(tmp_path):
@@ -49,7 +55,8 @@ def test_under_address_sanitizer(tmp_path):
     )
     sources = [tmp_path / "absent.c", *SHARED_SOURCES, *(NATIVE / f"{name}.c" for name in _native.INSTRUCTION_SETS)]
     environment = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
-    build_and_test(tmp_path, sources, ["-O1", "-fsanitize=address", "-DUNROLL="], "not extreme", **environment)
+    build(tmp_path, sources, ["-O1", "-fsanitize=address", "-DUNROLL="])
+    run_tests(tmp_path, "not extreme", **environment)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the AVX-512 paths are built for x86-64 alone")
@@ -66,11 +73,22 @@ def test_avx512_and_vnni_with_their_instructions_emulated(tmp_path):
 
     if "avx512" in _native.INSTRUCTION_SETS:
         pytest.skip("this processor runs AVX-512 itself")
-    build_and_test(tmp_path, [tmp_path / "a.c", tmp_path / "b.c", *SHARED_SOURCES], ["-O1", "-DUNROLL="], "not 261")
+    build(tmp_path, [tmp_path / "a.c", tmp_path / "b.c", *SHARED_SOURCES], ["-O1", "-DUNROLL="])
+    run_tests(tmp_path, "not 261")
 
 
-@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="there is no cross compiler for Arm")
-def test_the_portable_path_compiles_for_arm(tmp_path):
-    sources = [source for source in NATIVE.glob("*.c") if source.name != "module.c"]
-    call("aarch64-linux-gnu-gcc", "-O1", "-fopenmp", "-Werror", "-shared", "-fPIC", *sources, "-o", tmp_path / "arm.so")
-    assert b"portable_kernels" in (tmp_path / "arm.so").read_bytes()
+@pytest.mark.skipif(
+    not (shutil.which(ARM_COMPILER) and shutil.which(EMULATOR[0])), reason=f"needs {ARM_COMPILER} and {EMULATOR[0]}"
+)
+def test_neon_under_qemu_and_an_older_arm_without_it(tmp_path):
+    python = peer("arm/bin/python3")
+    flags = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-Werror"]
+    build(tmp_path, list(NATIVE.glob("*.c")), flags, ARM_COMPILER, peer("arm/include/python3*"))
+    shutil.copy(ROOT / "tests/native/remote.py", tmp_path)
+    for processor, sets, selection in [
+        ("neoverse-n1", ("neon", "portable"), "neon"),
+        ("cortex-a72", ("portable",), "test_every_type or test_norms"),
+    ]:
+        command = [*EMULATOR, "-cpu", processor, str(python)]
+        importing = f"import remote; _native = remote.Remote({command}); assert _native.INSTRUCTION_SETS == {sets}"
+        run_tests(tmp_path, selection, importing)

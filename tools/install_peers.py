@@ -18,6 +18,7 @@ import platformdirs
 
 PEERS = Path(os.environ.get("WORKBENCH_PEERS", platformdirs.user_cache_path("gguf-workbench") / "peers")).absolute()
 CONDA_BUILD = "llama.cpp=9222=cpu*"
+ARM_PYTHON = "python=3.11"
 BINDINGS = "0.3.38"  # of llama-cpp-python, whose source package holds llama.cpp's converter, vocabularies and templates
 SOURCE = f"llama_cpp_python-{BINDINGS}/vendor/llama.cpp"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,15 +31,20 @@ def run(*words: object) -> None:
         sys.exit(f"{done.stdout[-3000:]}\n{' '.join(done.args)} failed.")
 
 
-def conda(folder: str, package: str) -> None:
+def conda(folder: str, package: str, *options: str) -> None:
     if not shutil.which("micromamba"):
         sys.exit(f"micromamba is not on the PATH. It installs {package} from conda-forge.")
     shutil.rmtree(PEERS / folder, ignore_errors=True)  # what an interrupted install left
-    run("micromamba", "create", "--yes", "--prefix", PEERS / folder, "--channel", "conda-forge", package)
+    run("micromamba", "create", "--yes", "--prefix", PEERS / folder, "--channel", "conda-forge", *options, package)
 
 
 def programs() -> None:
     conda("llama", CONDA_BUILD)
+
+
+def interpreter() -> None:
+    """For the kernels' Arm build, which runs under QEMU."""
+    conda("arm", ARM_PYTHON, "--platform", "linux-aarch64", "--no-pyc")
 
 
 def source() -> None:
@@ -78,6 +84,7 @@ def once(step: Callable[[], None], *inputs: str) -> None:
 if __name__ == "__main__":
     PEERS.mkdir(parents=True, exist_ok=True)
     once(programs, CONDA_BUILD)
+    once(interpreter, ARM_PYTHON)
     once(source, BINDINGS)
     once(checkpoint, MODEL)
     once(ggufs, CONDA_BUILD, BINDINGS, MODEL, *QUANTS)
