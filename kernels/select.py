@@ -98,6 +98,11 @@ def make_backend(name: str = "auto", device: Device | None = None, threads: int 
     return backend_class(name)(choose_device(name, device), threads)
 
 
+def dequantized(tensor: QuantizedTensor) -> torch.Tensor:
+    """Returns `tensor.values()`, several times faster where the C kernels are built."""
+    return backend_class(usable_backends()[0])().floats(tensor)
+
+
 @public
 def triton_source(kernel: str) -> str:
     """Returns the file that holds a Triton kernel and its launcher, such as "norm" or "matvec". It needs no Triton."""

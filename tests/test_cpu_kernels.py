@@ -121,6 +121,7 @@ def test_every_type_in_a_mixed_product_and_a_lookup(ops, quant, tokens):
     for found, blocks in zip(ops.linear(x, *map(ops.matrix, parts)), parts, strict=True):
         assert worst(found, x.double() @ dense(blocks).T) < 1e-4
     assert worst(ops.embed(ops.matrix(parts[1]), ids), dense(parts[1])[ids]) < 1e-5
+    assert worst(ops.floats(parts[1]), dense(parts[1])) < 1e-6
 
 
 @pytest.mark.parametrize("quant", [Quant.Q8_0, Quant.Q4_K])

@@ -13,11 +13,12 @@ from torch import Tensor, from_numpy
 
 from workbench.kernels.cpu import _native
 from workbench.kernels.cpu.recording import call, recorded
-from workbench.kernels.quantized import CODEBOOKS, Quant, QuantizedTensor, grid_ranks
+from workbench.kernels.quantized import CODEBOOKS, FLOATS, Quant, QuantizedTensor, grid_ranks
 from workbench.kernels.reference import KV, Activation, Backend, CosSin, Decay, KVCache, Matrix, Scoring
 
 ACTIVATIONS = get_args(Activation)  # in the order of kernels.h
 SLAB_BYTES = 64 << 20
+LARGEST_REUSED = 31 << 20  # bytes; glibc's limit is 32 MB
 PACK_BYTES = 16 << 20  # how much of the file is resident at once while packing
 
 
@@ -53,6 +54,7 @@ class Chosen(NamedTuple):
 class CpuBackend(Backend):
     name, precision = "cpu", "int8"
     tuned = frozenset(Quant[name] for name in _native.TYPES)
+    most_per_expert = math.inf  # it sorts the tokens by expert itself
     holds_weights = True  # see `sparing`
 
     def __init__(
@@ -61,6 +63,9 @@ class CpuBackend(Backend):
         super().__init__(device, threads)
         self.isa = _native.INSTRUCTION_SETS.index(instruction_set) if instruction_set else 0
         self._slab = np.empty(0, np.uint8)
+        # glibc gives large blocks back to the system until it has seen one as large freed. Each layer of a prefill
+        # would then fault its arrays in anew, which takes a tenth of the time.
+        np.empty(LARGEST_REUSED, np.uint8)
 
     def describe(self) -> str:
         threads = f"{self.threads} thread{'s' if self.threads > 1 else ''}"
@@ -115,6 +120,13 @@ class CpuBackend(Backend):
         for index, expert in enumerate(stack.matrices):  # or each would be packed again when it runs alone
             self._packed[expert] = whole._replace(data=whole.data[index], experts=1)
         return lambda chosen: Matrix(stack, Chosen(whole, chosen))
+
+    def floats(self, tensor: QuantizedTensor) -> Tensor:
+        if tensor.quant in FLOATS or tensor.quant not in self.tuned:
+            return super().floats(tensor)
+        out, panels = np.empty(tensor.shape, np.float32), self._panels([tensor], aligned)
+        _native.run(_native.read_rows(self.isa, self.threads, panels, np.arange(tensor.rows), out))
+        return from_numpy(out)
 
     def new_cache(self, kv_heads: int, slots: int, head_dim: int, *, exact: bool) -> KVCache:
         shape = (2, kv_heads, slots, round_up(head_dim, _native.CACHE_MULTIPLE))

@@ -31,7 +31,8 @@ def call(work: Any) -> None:
 
 def joined(calls: Calls) -> Iterator[Callable[[], object]]:
     for in_python, stretch in groupby(calls, callable):
-        yield from stretch if in_python else [partial(_native.run, *stretch)]
+        each = list(stretch)
+        yield from each if in_python else [partial(_native.run, *each)]
 
 
 def is_new(out: object, given: object) -> bool:

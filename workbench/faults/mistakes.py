@@ -18,6 +18,7 @@ from workbench.files.conventions import GGUF_ORDER, NIBBLES, PAIRS, interleaved_
 from workbench.files.families import Family
 from workbench.files.specs import AttentionSpec
 from workbench.kernels.quantized import Quant, QuantizedTensor
+from workbench.kernels.select import dequantized
 
 EMBEDDING = "token_embd.weight"
 SCALE_ERROR_AT_27B = 1.146  # sqrt(168 / 128): by this much the two attention scales differ in Gemma 3 27B
@@ -199,7 +200,7 @@ def weights_transposed(parts: Parts) -> Parts:
     """The blocks no longer run along the rows, so the result is kept in float16."""
 
     def transposed(tensor: QuantizedTensor) -> QuantizedTensor:
-        values = torch.from_numpy(tensor.values()).half().view(-1, tensor.columns, tensor.shape[-2]).mT
+        values = dequantized(tensor).half().view(-1, tensor.columns, tensor.shape[-2]).mT
         data = values.reshape(tensor.rows, -1).contiguous().numpy().view(np.uint8)
         return QuantizedTensor(Quant.F16, tensor.shape, data)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from more_itertools import sliced
 
 from workbench.kernels.quantized import Quant, QuantizedTensor, row_bytes
 
@@ -57,6 +58,7 @@ NIBBLES = {
     Quant.Q4_0: (2, 16, 16), Quant.Q4_1: (4, 16, 16), Quant.Q5_0: (6, 16, 16), Quant.Q5_1: (8, 16, 16),
     Quant.IQ4_NL: (2, 16, 16), Quant.Q4_K: (16, 128, 32), Quant.Q5_K: (48, 128, 32), Quant.IQ4_XS: (8, 128, 16),
 }  # fmt: skip
+REPACKED_AT_ONCE = 1 << 17  # bytes, which stay in the processor's cache
 
 # For weight w of a run of n bytes, the nibble that holds it. Nibble 2j is the low one of byte j, and 2j + 1 the high.
 Order = Callable[[np.ndarray, int], np.ndarray]
@@ -84,8 +86,10 @@ def repacked(tensor: QuantizedTensor, order: str, signed: bool = False) -> Quant
     """
     start, size, run = NIBBLES[tensor.quant]
     blocks = tensor.read().reshape(-1, row_bytes(tensor.quant, 2 * size)).copy()
-    runs, places = blocks[:, start : start + size].reshape(-1, run), ORDERS[order](np.arange(2 * run), run)
-    codes = runs[:, places // 2] >> (places % 2 * 4).astype(np.uint8) & 15
-    packed = codes[:, :run] | codes[:, run:] << 4
-    blocks[:, start : start + size] = (packed ^ 0x88 if signed else packed).reshape(-1, size)
+    places = ORDERS[order](np.arange(2 * run), run)
+    shifts = (places[:, None] % 2 * 4).astype(np.uint8)
+    for some in sliced(blocks[:, start : start + size], REPACKED_AT_ONCE // size):
+        codes = np.ascontiguousarray(some.reshape(-1, run).T)[places // 2] >> shifts & 15  # a row for each place
+        packed = codes[:run] | codes[run:] * 16
+        some[:] = (packed ^ 0x88 if signed else packed).T.reshape(-1, size)
     return QuantizedTensor(tensor.quant, tensor.shape, blocks.reshape(tensor.rows, -1))

@@ -1,65 +1,87 @@
 /* out = x @ matrix.T, for several matrices that share x.
 
-   One token is limited by memory: each block is unpacked in registers as it streams past.
-   Several tokens are limited by arithmetic: a strip of blocks is unpacked once, and tiles pass over it (tiles.h). */
+   A few tokens are limited by memory: each block is unpacked in registers as it streams past.
+   More tokens are limited by arithmetic: a strip of blocks is unpacked once, and tiles pass over it (tiles.h). */
 
 enum {
     TASK_TOKENS = 256,
-    STREAMS = 2,      /* of memory, that a thread reads at once for one token */
-    LOOKAHEAD = 2048, /* bytes */
+    MOST_STREAMED = TILE_PANELS * TILE_TOKENS, /* tokens: their sums take the registers that a tile's do */
+    STREAMS = 2,                               /* of memory, that a thread reads at once */
+    LOOKAHEAD = 2048,                          /* bytes */
 };
-
-/* One token, ROW_MULTIPLE rows. A core reads several distant streams of memory faster than it reads one, so the matrix
-   is cut into STREAMS bands, and a task takes an equal share of its rows from each. */
-INLINE void stream_rows(Type type, const Matrix *m, ptrdiff_t task_row, const float *x, const Q8Block *inputs) {
-#define EACH_STREAM UNROLL for (int s = 0; s < STREAMS; s++)
-    Layout layout = LAYOUTS[type];
-    ptrdiff_t stride = row_bytes(type, m->columns), band_rows = round_up(m->rows, ROW_MULTIPLE) / STREAMS;
-    ptrdiff_t band = band_rows * stride;
-    for (ptrdiff_t row = task_row / STREAMS; row < (task_row + ROW_MULTIPLE) / STREAMS; row += LANES) {
-        const uint8_t *block = m->panels + row * stride;
-        f32v sums[STREAMS] = {0};
-        if (is_float(type)) {
-            for (ptrdiff_t column = 0; column < m->columns; column++) EACH_STREAM {
-                prefetch(block + s * band + column * LANES * layout.bytes + LOOKAHEAD, 1);
-                sums[s] += float_column(type, block + s * band, column) * x[column];
-            }
-        } else {
-            int groups = layout.weights / 32, group_bytes = LANES * layout.bytes / groups;
-            int ahead = LANES * layout.bytes + LOOKAHEAD; /* a block's first group may need its last bytes */
-            const Q8Block *end = inputs + m->columns / 32;
-            for (const Q8Block *input = inputs; input < end; block += LANES * layout.bytes) {
-                Header headers[STREAMS];
-                EACH_STREAM headers[s] = header_of(type, block + s * band);
-                UNROLL for (int g = 0; g < groups; g++, input++) {
-                    Group group[STREAMS];
-                    EACH_STREAM prefetch(block + s * band + g * group_bytes + ahead, group_bytes);
-                    IN_ORDER();
-                    EACH_STREAM unpack(type, block + s * band, headers + s, g, group + s);
-                    add_products(type, STREAMS, 1, group, input, sums);
-                }
-            }
-        }
-        EACH_STREAM {
-            ptrdiff_t first = row + s * band_rows;
-            if (first < m->rows) store_some(m->out + first, sums[s], least(LANES, m->rows - first));
-        }
-    }
-}
-
-#define DEFINE_STREAM(name, ...)                                                                     \
-    static void stream_##name(const Matrix *m, ptrdiff_t row, const float *x, const Q8Block *inputs) { \
-        stream_rows(name, m, row, x, inputs);                                                        \
-    }
-TYPES(DEFINE_STREAM)
-#define LIST_STREAM(name, ...) [name] = stream_##name,
-static void (*const STREAMERS[])(const Matrix *, ptrdiff_t, const float *, const Q8Block *) = {TYPES(LIST_STREAM)};
 
 /* The tokens that meet the same matrices: all of them, or those that chose one expert. */
 typedef struct {
     ptrdiff_t expert, tokens;
-    ptrdiff_t slot; /* its first; each token has one, and a batch of several fills whole tiles */
+    ptrdiff_t slot; /* its first; each token has one, and copies fill up the last tile */
+    int width;      /* the tokens in a tile, whose inputs are interleaved */
+    bool streamed;  /* and so it is one tile */
 } Batch;
+
+/* What a streamed batch takes and gives. */
+typedef struct {
+    const float *x; /* of a lone token */
+    const Q8Block *inputs;
+    const ptrdiff_t *token_in;
+    int tokens, width;
+} Few;
+
+INLINE void stream_group(Type type, const uint8_t *block, ptrdiff_t band, const Header *headers, int g, int streams,
+                         int width, const Q8Block *inputs, f32v *sums) {
+#define EACH_STREAM UNROLL for (int s = 0; s < streams; s++)
+    int block_bytes = LANES * LAYOUTS[type].bytes, group_bytes = block_bytes * 32 / LAYOUTS[type].weights;
+    Group group[STREAMS];
+    /* A block's first group may need its last bytes. */
+    EACH_STREAM prefetch(block + s * band + g * group_bytes + block_bytes + LOOKAHEAD, group_bytes);
+    IN_ORDER();
+    EACH_STREAM unpack(type, block + s * band, headers + s, g, group + s);
+    add_products(type, streams, width, group, inputs + g * width, sums);
+}
+
+/* ROW_MULTIPLE rows. A core reads several distant streams of memory faster than it reads one, so the matrix is cut into
+   bands, and a task takes an equal share of its rows from each. The widest batch has registers for only one. */
+INLINE void stream_rows(Type type, int width, const Matrix *m, ptrdiff_t task_row, const Few *few) {
+    const int streams = width == MOST_STREAMED ? 1 : STREAMS;
+    Layout layout = LAYOUTS[type];
+    ptrdiff_t stride = row_bytes(type, m->columns), band_rows = round_up(m->rows, ROW_MULTIPLE) / streams;
+    ptrdiff_t band = band_rows * stride;
+    for (ptrdiff_t row = task_row / streams; row < (task_row + ROW_MULTIPLE) / streams; row += LANES) {
+        const uint8_t *block = m->panels + row * stride;
+        f32v sums[MOST_STREAMED] = {0};
+        if (is_float(type)) {
+            for (ptrdiff_t column = 0; column < m->columns; column++) EACH_STREAM {
+                prefetch(block + s * band + column * LANES * layout.bytes + LOOKAHEAD, 1);
+                sums[s] += float_column(type, block + s * band, column) * few->x[column];
+            }
+        } else {
+            int groups = layout.weights / 32;
+            const Q8Block *input = few->inputs, *end = input + m->columns / 32 * width;
+            for (; input < end; block += LANES * layout.bytes, input += groups * width) {
+                Header headers[STREAMS];
+                EACH_STREAM headers[s] = header_of(type, block + s * band);
+#define EACH_GROUP for (int g = 0; g < groups; g++) stream_group(type, block, band, headers, g, streams, width, input, sums)
+                if (width == 1) UNROLL EACH_GROUP;
+                else ROLLED EACH_GROUP; /* unrolled, it outgrows the cache of decoded instructions */
+            }
+        }
+        UNROLL for (int t = 0; t < width; t++) EACH_STREAM {
+            ptrdiff_t first = row + s * band_rows;
+            if (first < m->rows && t < few->tokens)
+                store_some(m->out + few->token_in[t] * m->rows + first, sums[t * streams + s], least(LANES, m->rows - first));
+        }
+    }
+}
+
+#define DEFINE_STREAM(name, ...)                                                        \
+    static void stream_##name(const Matrix *m, ptrdiff_t row, const Few *few) {         \
+        if (few->width == 1 || is_float(name)) stream_rows(name, 1, m, row, few);       \
+        else if (few->width == 2) stream_rows(name, 2, m, row, few);                    \
+        else if (few->width == 4) stream_rows(name, 4, m, row, few);                    \
+        else stream_rows(name, MOST_STREAMED, m, row, few);                             \
+    }
+TYPES(DEFINE_STREAM)
+#define LIST_STREAM(name, ...) [name] = stream_##name,
+static void (*const STREAMERS[])(const Matrix *, ptrdiff_t first_row, const Few *) = {TYPES(LIST_STREAM)};
 
 typedef struct {
     const Product *product;
@@ -72,7 +94,7 @@ typedef struct {
 
 INLINE bool in_floats(const Product *p, const Matrix *m) { return p->exact || is_float(m->type); }
 
-/* Several tokens, up to TASK_ROWS rows. */
+/* Up to TASK_ROWS rows. */
 static void tile_rows(const Plan *plan, const Batch *batch, const Matrix *m, ptrdiff_t first_row, int rows) {
     _Alignas(64) Tile tiles[TASK_ROWS / TILE_ROWS][TASK_TOKENS / TILE_TOKENS];
     bool floats = in_floats(plan->product, m);
@@ -96,8 +118,6 @@ static void tile_rows(const Plan *plan, const Batch *batch, const Matrix *m, ptr
     }
 }
 
-INLINE bool streams(const Product *p, ptrdiff_t tokens) { return tokens == 1 && !p->exact; }
-
 /* Tasks go batch by batch, and matrix by matrix. */
 static void multiply_rows(const void *job, ptrdiff_t task, ptrdiff_t last, int thread) {
     const Plan *plan = job;
@@ -108,11 +128,12 @@ static void multiply_rows(const void *job, ptrdiff_t task, ptrdiff_t last, int t
         for (; row >= stack->rows; stack++) row -= round_up(stack->rows, ROW_MULTIPLE);
         Matrix m = *stack;
         m.panels += batch->expert * packed_bytes(&m);
-        if (streams(plan->product, batch->tokens)) {
-            ptrdiff_t token = plan->token_in[batch->slot];
+        if (batch->streamed) {
+            const ptrdiff_t *token_in = plan->token_in + batch->slot;
             const Q8Block *inputs = plan->quantized ? plan->quantized + batch->slot * m.columns / 32 : NULL;
-            m.out += token * m.rows, rows = ROW_MULTIPLE;
-            STREAMERS[m.type](&m, row, plan->product->x + token * m.columns, inputs);
+            Few few = {plan->product->x + *token_in * m.columns, inputs, token_in, batch->tokens, batch->width};
+            STREAMERS[m.type](&m, row, &few);
+            rows = ROW_MULTIPLE;
         } else {
             rows = least(least(TASK_ROWS, (last - task) * ROW_MULTIPLE), m.rows - row);
             tile_rows(plan, batch, &m, row, rows);
@@ -128,18 +149,26 @@ static void lay_out_inputs(const void *job, ptrdiff_t first, ptrdiff_t last, int
     ptrdiff_t columns = plan->product->matrices->columns;
     for (ptrdiff_t slot = first; slot < last; slot++) {
         while (batch + 1 < plan->batches + plan->count && slot >= batch[1].slot) batch++;
-        int tile = streams(plan->product, batch->tokens) ? 1 : TILE_TOKENS;
+        int tile = batch->width;
         for (int t = 0; t < tile && (slot - batch->slot) % tile == 0; t++) {
             const float *x = plan->product->x + plan->token_in[slot + t] * columns;
             for (ptrdiff_t g = 0; plan->quantized && g < columns / 32; g++)
                 quantize_block(x + 32 * g, plan->quantized + slot * columns / 32 + g * tile + t);
-            for (ptrdiff_t c = 0; plan->floats && tile > 1 && c < columns; c++)
+            for (ptrdiff_t c = 0; plan->floats && !batch->streamed && c < columns; c++)
                 plan->floats[slot * columns + c * TILE_TOKENS + t] = x[c];
         }
     }
 }
 
-/* Sorts the tokens by expert. A batch's last tile is filled with copies. */
+static Batch new_batch(const Product *p, ptrdiff_t expert, ptrdiff_t tokens, ptrdiff_t slot) {
+    bool streamed = !p->exact && tokens <= MOST_STREAMED;
+    for (int i = 0; i < p->count; i++) streamed &= tokens == 1 || !is_float(p->matrices[i].type);
+    int width = streamed ? 1 : TILE_TOKENS;
+    while (streamed && width < tokens) width *= 2;
+    return (Batch){expert, tokens, slot, width, streamed};
+}
+
+/* Sorts the tokens by expert. */
 static Outcome make_batches(Plan *plan) {
     const Product *p = plan->product;
     ptrdiff_t experts = p->matrices->experts;
@@ -153,8 +182,8 @@ static Outcome make_batches(Plan *plan) {
     for (ptrdiff_t expert = 0; expert < experts; expert++) {
         ptrdiff_t tokens = plan->batches[expert].tokens, slot = plan->slots;
         if (!tokens) continue;
-        plan->batches[plan->count++] = (Batch){expert, tokens, slot};
-        plan->slots += streams(p, tokens) ? 1 : round_up(tokens, TILE_TOKENS);
+        Batch batch = plan->batches[plan->count++] = new_batch(p, expert, tokens, slot);
+        plan->slots += round_up(tokens, batch.width);
         for (ptrdiff_t token = 0; token < p->tokens; token++)
             if (!p->chosen || p->chosen[token] == expert) plan->token_in[slot++] = token;
         for (; slot < plan->slots; slot++) plan->token_in[slot] = plan->token_in[slot - 1];
@@ -171,7 +200,7 @@ static Outcome carry_out(Plan *plan, int threads) {
                             : !plan->quantized && !(plan->quantized = malloc(inputs / 32 * sizeof(Q8Block))))
             return NO_MEMORY;
     }
-    share(lay_out_inputs, plan, plan->slots, plan->slots > TILE_TOKENS && inputs > WORTH_THREADS / 4 ? threads : 1);
+    share(lay_out_inputs, plan, plan->slots, plan->slots > plan->batches->width ? threads : 1);
     share(multiply_rows, plan, plan->count * plan->tasks, plan->tasks * inputs > WORTH_THREADS / 8 ? threads : 1);
     return DONE;
 }

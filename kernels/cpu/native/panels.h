@@ -225,29 +225,41 @@ INLINE f32v group_column(Type type, const Group *group, int i) {
     return group->scale[half] * to_float(signed_byte_at(&unbiased, i % 4));
 }
 
-static void read_row(const Matrix *m, ptrdiff_t row, float *out) {
+/* `count` rows of one panel. */
+static void read_lanes(const Matrix *m, ptrdiff_t row, int count, float *out) {
     Layout layout = LAYOUTS[m->type];
     int lane = row % LANES;
     const uint8_t *panel = m->panels + (row - lane) * row_bytes(m->type, m->columns);
-    if (is_float(m->type)) {
-        for (ptrdiff_t column = 0; column < m->columns; column++)
-            out[column] = float_column(m->type, panel, column)[lane];
-        return;
-    }
     for (ptrdiff_t column = 0; column < m->columns; column += 32) {
-        const uint8_t *block = panel + column / layout.weights * layout.bytes * LANES;
-        Header header = header_of(m->type, block);
-        Group group;
-        unpack(m->type, block, &header, column % layout.weights / 32, &group);
-        for (int i = 0; i < 32; i++) out[column + i] = group_column(m->type, &group, i)[lane];
+        f32v weights[32];
+        int columns = least(32, m->columns - column);
+        if (is_float(m->type)) {
+            for (int i = 0; i < columns; i++) weights[i] = float_column(m->type, panel, column + i);
+        } else {
+            const uint8_t *block = panel + column / layout.weights * layout.bytes * LANES;
+            Header header = header_of(m->type, block);
+            Group group;
+            unpack(m->type, block, &header, column % layout.weights / 32, &group);
+            for (int i = 0; i < 32; i++) weights[i] = group_column(m->type, &group, i);
+        }
+        for (int r = 0; r < count; r++)
+            for (int i = 0; i < columns; i++) out[r * m->columns + column + i] = weights[i][lane + r];
+    }
+}
+
+static void read_some_rows(const void *job, ptrdiff_t first, ptrdiff_t last, int thread) {
+    const Lookup *l = job;
+    for (int count; first < last; first += count) { /* neighbours in a panel are unpacked together */
+        const int64_t *ids = l->ids + first;
+        for (count = 1; first + count < last && ids[count] == ids[0] + count && ids[count] % LANES;) count++;
+        read_lanes(&l->table, ids[0], count, l->table.out + first * l->table.columns);
     }
 }
 
 static Outcome read_rows(const void *job, int threads) {
     const Lookup *l = job;
-    for (ptrdiff_t i = 0; i < l->count; i++) {
+    for (ptrdiff_t i = 0; i < l->count; i++)
         if (l->ids[i] < 0 || l->ids[i] >= l->table.rows) return NO_SUCH_ROW;
-        read_row(&l->table, l->ids[i], l->table.out + i * l->table.columns);
-    }
+    share(read_some_rows, l, l->count, l->count * l->table.columns > WORTH_THREADS ? threads : 1);
     return DONE;
 }

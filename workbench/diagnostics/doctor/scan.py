@@ -8,6 +8,7 @@ import numpy as np
 from workbench.diagnostics.doctor.result import Finding
 from workbench.display.document import some
 from workbench.kernels.quantized import FLOATS, QuantizedTensor
+from workbench.kernels.select import dequantized
 
 TOKEN_TABLES = ("token_embd.weight", "per_layer_token_embd.weight", "output.weight")
 # How many times the typical peak a value must be to count as wild with no run of the model. Norms and biases range
@@ -27,7 +28,7 @@ class Scan:
         self.name, self.tensor, self.group = name, tensor, math.gcd(tensor.columns, 32)
         peaks = []
         for part in tensor.slices():
-            peaks.append(np.abs(part.values()).reshape(part.rows, -1, self.group).max(-1))
+            peaks.append(dequantized(part).abs().view(part.rows, -1, self.group).amax(-1).numpy())
             part.release()
         self.peaks = np.concatenate(peaks)  # [rows, groups]: the largest magnitude in each group; NaN if one is NaN
         sample = self.peaks.ravel()[:: 1 + self.peaks.size // 100_000]
