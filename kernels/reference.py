@@ -83,6 +83,7 @@ class Backend:
     on_gpu = False  # whether it has kernels of its own on a card
     is_precise = False  # see `precise`
     tuned: frozenset[Quant] = frozenset()  # the types that `pack` takes
+    most_per_expert: float = 0  # tokens on average, up to which a `chooser` beats running the experts one by one
     forked = False  # OpenMP's threads do not survive a fork, and a child that asks for them waits for ever
 
     def __init_subclass__(cls) -> None:

@@ -42,7 +42,7 @@ class CapturedGraph:
 class TritonBackend(Backend):
     name = "triton"
     precision = blocks_only = "bfloat16"
-    tuned = PACKABLE
+    tuned, most_per_expert = PACKABLE, MATVEC_TOKENS
 
     def __init__(
         self, device: torch.device | str | None = None, threads: int | None = None, tiles: Tiles | None = None
@@ -90,8 +90,9 @@ class TritonBackend(Backend):
         return super().embed(table, ids) if table.packed is None else embed(table.packed, ids, self.tiles)
 
     def _multiply(self, x: Tensor, packed: list[Planes], activation: Activation | None = None) -> Sequence[Tensor]:
-        one_by_one = len(x) <= MATVEC_TOKENS or self.is_precise or packed[0].chosen is not None
-        return self._tiled(matvec if one_by_one else matmul, x, packed, activation)
+        if len(x) <= MATVEC_TOKENS or packed[0].chosen is not None:
+            return self._tiled(matvec, x, packed, activation)
+        return self._tiled(matmul, x, packed, activation, self.is_precise)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         packed = [matrix.packed for matrix in matrices if matrix.packed]

@@ -1,8 +1,8 @@
 """Matrix times matrix, for prefill: out = x @ matrix.T, a tile of weights being dequantized once for many tokens.
 
 The tensor cores take bfloat16, which has the range of float32: Gemma 3 needs that. Its rounding is finer than that of
-the 8-bit activations in llama.cpp. Unquantized weights take three TF32 products, which together are about as accurate
-as float32.
+the 8-bit activations in llama.cpp. Unquantized weights and a precise twin take three TF32 products, which together are
+about as accurate as float32.
 """
 
 from collections.abc import Sequence
@@ -76,13 +76,15 @@ def matmul_kernel(
             project(inputs, c, out_c, token, tokens, first, C, ROWS, COLUMNS)
 
 
-def matmul(x: Tensor, matrices: Sequence[Planes], activation: Activation | None, tiles: Tiles) -> list[Tensor]:
+def matmul(
+    x: Tensor, matrices: Sequence[Planes], activation: Activation | None, precise: bool, tiles: Tiles
+) -> list[Tensor]:
     """As `matvec`, for many tokens."""
     data, layouts, _ = zip(*matrices, strict=True)
     outs = [x.new_empty(len(x), layout.rows) for layout in layouts[: 1 if activation else None]]
     tokens, rows, columns = tiles.matmul_tokens, tiles.matmul_rows, tiles.matmul_columns
     warps, stages = tiles.matmul_warps, tiles.matmul_stages
-    if not all(layout.scale for layout in layouts):
+    if precise or not all(layout.scale for layout in layouts):
         # Floats are wider, and each is split in two for the three products, so the registers have room for less.
         tokens, rows, columns, warps, stages = 32, 64 if COMPILED else rows, 64 if COMPILED else columns, 4, 2
     elif COMPILED:  # the interpreter cannot multiply bfloat16

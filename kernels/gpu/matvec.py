@@ -1,7 +1,7 @@
-"""Matrix times vector, for decoding: out[row] = sum over octets of scale * (levels . x) + bias * sum(x), in float32.
+"""Matrix times vector, for decoding: out[row] = sum over groups of scale * (levels . x) + bias * sum(x), in float32.
 
 Every weight is read once, so the limit is memory. On a GPU a program takes one panel, and each of its threads one
-octet at a step: loads are 16 bytes wide and side by side, and the threads meet only for the final sum.
+group at a step, so that it decodes each scale once. Loads are 16 bytes wide, and threads meet only for the final sum.
 """
 
 from collections.abc import Sequence
@@ -34,38 +34,48 @@ def four_inputs(x: tl.tensor, first: tl.tensor, L: tl.constexpr, RAGGED: tl.cons
 
 
 @triton.jit
-def accumulate(total: tl.tensor, inputs: tl.tuple, rows: tl.tuple, octet: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    """Adds each octet's share to [octets, rows]."""
-    weights, plain = codes(rows, octet, L), inputs[0]
+def accumulate(product: tl.tensor, inputs: tl.tuple, rows: tl.tuple, octet: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Adds each octet's codes times its inputs to [threads, rows]."""
+    weights = codes(rows, octet, L)
+    for i in tl.static_range(8):
+        product += weights[i] * (raised(inputs[i], i, UNIT, L) if L.scale else inputs[i])
+    return product
+
+
+@triton.jit
+def scaled(product: tl.tensor, plain: tl.tensor, rows: tl.tuple, octet: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """From the sums over some octets of one group, of the codes times the inputs and of the inputs alone."""
+    if L.zero:
+        product += plain * (-L.zero * UNIT)
     if L.scale:
-        for i in tl.static_range(1, 8):
-            plain += inputs[i]
-        product = weights[0] * raised(inputs[0], 0, UNIT, L)
-        if L.zero:
-            product += plain * (-L.zero * UNIT)
-        for i in tl.static_range(1, 8):
-            product += weights[i] * raised(inputs[i], i, UNIT, L)
-        total += product * factor(rows, octet, L.scale, L.group_scales, L)
-        if L.bias:
-            total += plain * UNIT * factor(rows, octet, L.bias, L.group_biases, L)
-    else:
-        for i in tl.static_range(8):
-            total += weights[i] * inputs[i]
-    return total
+        product *= factor(rows, octet, L.scale, L.group_scales, L)
+    if L.bias:
+        product += plain * UNIT * factor(rows, octet, L.bias, L.group_biases, L)
+    return product
 
 
 @triton.jit
 def step(
-    totals: tl.tuple, x: tl.tensor, rows: tl.tuple, octet: tl.tensor,
-    A: tl.constexpr, B: tl.constexpr, RAGGED: tl.constexpr,
+    totals: tl.tuple, x: tl.tensor, rows: tl.tuple, first: tl.tensor, thread: tl.tensor,
+    A: tl.constexpr, B: tl.constexpr, SPAN: tl.constexpr, RAGGED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """A RAGGED step may pass the end of the row."""
-    inputs = four_inputs(x, 8 * octet, A, RAGGED) + four_inputs(x, 8 * octet + 4, A, RAGGED)
-    stored = tl.minimum(octet, A.octets - 1) if RAGGED else octet
-    first, second = accumulate(totals[0], inputs, rows[0], stored, A), totals[1]
-    if B is not None:
-        second = accumulate(second, inputs, rows[1], stored, B)
-    return first, second
+    """Each thread takes SPAN octets that share their scales. A RAGGED step may pass the end of the row."""
+    start, plain = first + SPAN * thread, tl.zeros(thread.shape, tl.float32)
+    a, b = tl.zeros_like(totals[0]), tl.zeros_like(totals[0])
+    for i in tl.static_range(SPAN):
+        octet = start + (
+            i ^ thread // 2 % SPAN
+        )  # neighbours go in other orders, or they would meet in the cache's banks
+        inputs = four_inputs(x, 8 * octet, A, RAGGED) + four_inputs(x, 8 * octet + 4, A, RAGGED)
+        for column in tl.static_range(8):
+            plain += inputs[column]
+        stored = tl.minimum(octet, A.octets - 1) if RAGGED else octet
+        a = accumulate(a, inputs, rows[0], stored, A)
+        if B is not None:
+            b = accumulate(b, inputs, rows[1], stored, B)
+    group = tl.minimum(start, A.octets - 1) if RAGGED else start
+    second = totals[1] if B is None else totals[1] + scaled(b, plain, rows[1], group, B)
+    return totals[0] + scaled(a, plain, rows[0], group, A), second
 
 
 @triton.jit
@@ -86,7 +96,7 @@ def finished(total: tl.tensor, L: tl.constexpr) -> tl.tensor:
 @triton.jit
 def project(
     x: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, first: tl.tensor, expert: tl.tensor,
-    A: tl.constexpr, B: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, OCTETS: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Does the rows from `first`, if `a` has them, gated if there is a `b`. Returns `first` for the next matrix."""
@@ -94,13 +104,18 @@ def project(
         own = fetch(a, first, expert, A, ROWS)
         rows = own, own if B is None else fetch(b, first, expert, B, ROWS)
         await_inputs()
-        octet, zeros = tl.arange(0, OCTETS)[:, None], tl.zeros((OCTETS, ROWS), tl.float32)
+        thread, zeros = tl.arange(0, THREADS)[:, None], tl.zeros((THREADS, ROWS), tl.float32)
         totals = zeros, zeros
-        STEPS: tl.constexpr = A.columns // (8 * OCTETS)
+        SPAN: tl.constexpr = max(1, (A.group if B is None else min(A.group, B.group)) // 8)
+        STEPS: tl.constexpr = A.columns // (8 * SPAN * THREADS)
         for index in tl.range(STEPS, loop_unroll_factor=UNROLL):
-            totals = step(totals, x, rows, index * OCTETS + octet, A, B, False)
-        if A.columns % (8 * OCTETS):
-            totals = step(totals, x, rows, STEPS * OCTETS + octet, A, B, True)
+            totals = step(totals, x, rows, index * SPAN * THREADS, thread, A, B, SPAN, False)
+        DONE: tl.constexpr = STEPS * SPAN * THREADS
+        REST: tl.constexpr = (A.columns - 8 * DONE) // (8 * THREADS)
+        for index in tl.range(REST, loop_unroll_factor=1):  # an octet each, so that few threads idle
+            totals = step(totals, x, rows, DONE + index * THREADS, thread, A, B, 1, False)
+        if A.columns % (8 * THREADS):
+            totals = step(totals, x, rows, DONE + REST * THREADS, thread, A, B, 1, True)
         y, row = finished(totals[0], A), first + tl.arange(0, ROWS)
         if B is not None:
             y = gated(y, finished(totals[1], B), ACTIVATION)
@@ -112,7 +127,7 @@ def project(
 def matvec_kernel(
     x: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, out_a: tl.tensor, out_b: tl.tensor, out_c: tl.tensor,
     chosen: tl.tensor, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, OCTETS: tl.constexpr, UNROLL: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first axis of the grid runs through the rows of each output in turn; the second through the tokens."""
     first, expert = tl.program_id(0) * ROWS, 0
@@ -121,13 +136,13 @@ def matvec_kernel(
         await_inputs()
         expert = tl.load(chosen + tl.program_id(1))
     if ACTIVATION is not None:
-        project(x, a, b, out_a, first, expert, A, B, ACTIVATION, ROWS, OCTETS, UNROLL)
+        project(x, a, b, out_a, first, expert, A, B, ACTIVATION, ROWS, THREADS, UNROLL)
     else:
-        first = project(x, a, None, out_a, first, expert, A, None, None, ROWS, OCTETS, UNROLL)
+        first = project(x, a, None, out_a, first, expert, A, None, None, ROWS, THREADS, UNROLL)
         if B is not None:
-            first = project(x, b, None, out_b, first, expert, B, None, None, ROWS, OCTETS, UNROLL)
+            first = project(x, b, None, out_b, first, expert, B, None, None, ROWS, THREADS, UNROLL)
         if C is not None:
-            project(x, c, None, out_c, first, expert, C, None, None, ROWS, OCTETS, UNROLL)
+            project(x, c, None, out_c, first, expert, C, None, None, ROWS, THREADS, UNROLL)
 
 
 def matvec(x: Tensor, matrices: Sequence[Planes], activation: Activation | None, tiles: Tiles) -> list[Tensor]:
@@ -135,12 +150,12 @@ def matvec(x: Tensor, matrices: Sequence[Planes], activation: Activation | None,
     data, layouts, chosen = zip(*matrices, strict=True)
     outs = [x.new_empty(len(x), layout.rows) for layout in layouts[: 1 if activation else None]]
     programs = sum(ceil_div(out.shape[1], tiles.matvec_rows) for out in outs)
-    # Few rows need more warps each to keep the memory busy, as long as each has its steps to take.
-    most = power_of_two(1 + layouts[0].octets // (64 * tiles.matvec_steps))
+    # Few rows need more warps each to keep the memory busy, as long as each has its steps and its groups to take.
+    most = power_of_two(1 + layouts[0].octets // max(64 * tiles.matvec_steps, 256))
     warps = min(power_of_two(ceil_div(tiles.matvec_warps, programs)), most, 8)
     launch(
         matvec_kernel, (programs, len(x)), x, *three(data), *three(outs), chosen[0], *three(layouts),
-        ACTIVATION=activation, ROWS=tiles.matvec_rows, OCTETS=32 * warps, UNROLL=tiles.matvec_unroll,
+        ACTIVATION=activation, ROWS=tiles.matvec_rows, THREADS=32 * warps, UNROLL=tiles.matvec_unroll,
         num_warps=warps, maxnreg=tiles.matvec_registers,
     )  # fmt: skip
     return outs

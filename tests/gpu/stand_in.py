@@ -32,8 +32,8 @@ def card(monkeypatch):
             return torch.from_numpy(tensor.values()).view(tensor.rows, -1)
 
         def linear(self, x, *matrices):
-            kernel = "matvec" if len(x) <= 4 or self.is_precise else "matmul"
-            if kernel == "matmul" and matrices[0].tensor.quant not in FLOATS:
+            kernel = "matvec" if len(x) <= 4 else "matmul"
+            if kernel == "matmul" and not self.is_precise and matrices[0].tensor.quant not in FLOATS:
                 x = x.bfloat16().float()
             return [card.spoil.get(kernel, torch.clone)(x) @ matrix.packed.T for matrix in matrices]
 

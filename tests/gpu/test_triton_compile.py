@@ -1,12 +1,13 @@
 """The machine code for three generations of GPU, which Triton can make without one."""
 
+import re
 from functools import partial
 
 import pytest
 import torch
 from triton_support import INTERPRETED, needs_triton
 
-from workbench.kernels.gpu.planes import PACKABLE, Planes, lay_out
+from workbench.kernels.gpu.planes import PACKABLE, PANEL_ROWS, Planes, lay_out
 from workbench.kernels.gpu.tiles import Tiles
 from workbench.kernels.quantized import FLOATS, Quant
 from workbench.kernels.reference import CosSin, Decay, Matrix, Scoring
@@ -30,6 +31,10 @@ def qkv(ops, tokens):
 
 def gated(ops, tokens, quant=Quant.Q4_K):
     ops.gated_linear(torch.empty(tokens, WIDTH), matrix(quant, FFN_WIDTH), matrix(quant, FFN_WIDTH), "gelu")
+
+
+def precisely(ops, tokens):
+    gated(ops.precise(), tokens)
 
 
 def logits(ops, tokens):
@@ -80,6 +85,7 @@ CASES = [
     case(gated, tokens=1, quick=True),
     case(gated, tokens=256, quick=True),
     case(gated, tokens=256, quant=Quant.F32),
+    case(precisely, tokens=256),
     case(logits, tokens=1),
     case(logits, tokens=8),
     *(case(work, tokens=tokens) for work in (qkv, ragged) for tokens in (1, 256)),
@@ -97,6 +103,19 @@ CASES = [
 ]
 
 
+@pytest.mark.parametrize(("quant", "most"), [(Quant.Q4_K, 4.0), (Quant.Q6_K, 4.8)])
+def test_decoding_takes_few_instructions_for_each_weight(quant, most):
+    """With a scale decoded for every 8 weights, they take 4.9 and 5.2."""
+    from triton_compiler import compile_launches
+
+    from workbench.kernels.gpu.backend import TritonBackend
+
+    ops, wide = TritonBackend(torch.device("cpu"), 1, Tiles()), matrix(quant, 32768, 8192)
+    (binary,) = compile_launches(lambda: ops.linear(torch.empty(1, 8192), wide), 90)
+    instructions = len(re.findall(r"/\*[0-9a-f]{4}\*/", max(binary.loops(), key=len)))
+    assert instructions / (PANEL_ROWS * wide.packed.layout.group) < most
+
+
 @pytest.mark.parametrize(("work", "capability"), [param for params in CASES for param in params])
 def test_machine_code(work, capability):
     from triton_compiler import compile_launches
@@ -109,6 +128,15 @@ def test_machine_code(work, capability):
         loads = binary.loads()
         assert binary.stack_bytes == 0, f"{binary.name} spills registers"
         assert binary.shared_bytes <= SHARED_BYTES[capability], binary.name
+        if binary.name in ("matvec_kernel", "matmul_kernel", "embed_kernel"):
+            assert not re.search(r"\b(FMUL|FFMA)\S*\.FTZ", binary.sass), (
+                "codes are subnormal, and would be flushed to 0"
+            )
+        if capability >= 90:
+            assert "ACQBULK" in binary.sass, f"{binary.name} does not wait for the kernel ahead"
+            assert not re.search(r"\b(LDG|STG)", binary.before_first_wait()), (
+                f"{binary.name} races with the kernel ahead"
+            )
         if binary.name in ("matvec_kernel", "matmul_kernel"):
             assert min(loads) >= 4, "even the scales of four rows come as one word"
         tiny_heads = work.keywords.get("size") == 8  # a whole tile of keys is then less than 16 bytes a thread

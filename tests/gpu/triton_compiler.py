@@ -25,6 +25,10 @@ class Binary(NamedTuple):
         suffixes = re.findall(r"\bLDG(?:STS)?((?:\.\w+)+)", self.sass)
         return [next((widths[part] for part in suffix.split(".") if part in widths), 4) for suffix in suffixes]
 
+    def before_first_wait(self) -> str:
+        """The code that may run while the kernel ahead is still writing."""
+        return self.sass.partition("ACQBULK")[0]
+
     def loops(self) -> list[str]:
         """The code from each label to a later branch back to it."""
         return [match[2] for match in re.finditer(r"^(\.L_x_\d+):(?=(.*?)BRA[^;]*`\(\1\))", self.sass, re.M | re.S)]

@@ -79,7 +79,8 @@ class Mixture:
 
     def mix(self, x: Tensor, probs: Tensor, chosen: Tensor, tap: Taps) -> Tensor:
         """Returns the weighted sum of each token's experts."""
-        if self.choosers and chosen.numel() <= BATCH * self.spec.count:  # with more, sharing an expert's reads pays
+        few = len(x) <= BATCH or chosen.numel() <= self.weights.ops.most_per_expert * self.spec.count
+        if self.choosers and few:
             gate_up, down = (choose(chosen.flatten()) for choose in self.choosers)
             hidden = gate_up.gated(x.repeat_interleave(self.spec.used, 0), self.activation)
             (outs,) = down(tap(self.weights.prefix, "ffn_act", hidden.view(len(x), -1)).view_as(hidden))
