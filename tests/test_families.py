@@ -14,7 +14,7 @@ from workbench.files import families
 from workbench.files.container import open_gguf
 
 STEMS = {re.match(r"gpt.oss|[a-z]+", name)[0] for each in families.TABLE for name in each.checkpoint_types}
-OF_LLAMA_CPP = r"cpp|bench|perplexity|quantize|server|bpe|h$"
+OF_LLAMA_CPP = r"cpp|bench|batched|imatrix|perplexity|quantize|server|bpe|h$"
 NAME = re.compile(rf"(?<![a-z])({'|'.join(STEMS).replace('_', '.?')})s?(?![a-z])(?!.?({OF_LLAMA_CPP}))", re.I)
 PROSE = 4  # a string of so many words is a message, and no test of a name
 KNOWING = ("workbench/files/families.py", "workbench/files/publishers.py")

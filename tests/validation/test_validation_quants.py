@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import tracemalloc
+from struct import pack
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,10 +16,13 @@ from torch.nn.functional import kl_div
 
 import workbench as wb
 from workbench.files.container import open_gguf
+from workbench.files.edit import write_gguf
 from workbench.kernels.quantized import Quant, QuantizedTensor
 from workbench.measure.options import default_text
 from workbench.measure.perplexity import CutText, Predictions
-from workbench.measure.quants.recipe import ERRORS, TypeChoice, allot
+from workbench.measure.quants.imatrix import read_imatrix
+from workbench.measure.quants.loss_map import relative_error
+from workbench.measure.quants.recipe import ERRORS, TypeChoice, allot, usual_error
 
 SPECIMEN = "specimen:gemma2"
 TEXT = default_text()[:1500]
@@ -167,6 +171,54 @@ def test_a_recipe_followed_has_its_size_and_less_kl(made, costs, tmp_path):
         losses.recipe(0.01)
 
 
+def write_imatrix(path, sums):
+    """As a GGUF or in the older format, by the suffix."""
+    if path.suffix == ".gguf":
+        tensors = {f"{name}.in_sum2": QuantizedTensor.of(values) for name, values in sums.items()}
+        write_gguf(path, {"general.type": "imatrix"}, tensors)
+    else:
+        entries = [pack(f"<i{len(n)}sii{len(x)}f", len(n), n.encode(), 1, len(x), *x) for n, x in sums.items()]
+        path.write_bytes(pack("<i", len(sums)) + b"".join(entries))
+    return path
+
+
+@pytest.mark.parametrize("name", ["an imatrix.gguf", "imatrix.dat"])
+def test_a_recipe_counts_on_an_imatrix_and_passes_it_on(made, tmp_path, name):
+    even, peaked = "blk.1.ffn_down.weight", "blk.2.ffn_down.weight"
+    columns = np.arange(matrices(made.F32)[even].columns)
+    path = write_imatrix(tmp_path / name, {even: np.ones(len(columns)), peaked: 1 + 1e4 * (columns % 32 == 3)})
+    losses = wb.quants(made.F32, made.Q5_0, TEXT, context=32, chunks=1, imatrix=path).map(tokens=16)
+    cells, shape = {cell.tensor: cell for cell in losses.cells}, (8, 32)
+    assert (cells[even].spread, cells[peaked].spread) == pytest.approx((31 / 32, 31 / 10032))
+    gain = {n: cells[n].as_type(Quant.Q4_1, shape).kl / cells[n].as_type(Quant.Q4_0, shape).kl for n in (even, peaked)}
+    assert gain[peaked] < 0.05 and gain[even] > 0.7  # a minimum lets a block fit its one important weight
+    words = shlex.split(losses.recipe().command)
+    assert words[words.index("--imatrix") + 1] == str(path) and losses.recipe().size <= made.Q5_0.stat().st_size
+
+
+def test_a_wrong_imatrix_is_refused_before_anything_is_scored(made, tmp_path, monkeypatch):
+    name, whole = "blk.0.attn_q.weight", np.ones(matrices(made.F32)["blk.0.attn_q.weight"].columns)
+    (tmp_path / "cut.dat").write_bytes(write_imatrix(tmp_path / "a.dat", {name: whole}).read_bytes()[:-9])
+    (tmp_path / "text.txt").write_text(TEXT)
+    monkeypatch.setattr(Predictions, "__init__", None)
+    for path, reason in [
+        (tmp_path / "absent.dat", "Cannot read"),
+        (tmp_path / "cut.dat", "cut off"),
+        (tmp_path / "text.txt", "no importance matrix"),
+        (made.Q5_0, "no importance matrix"),
+        (write_imatrix(tmp_path / "b.gguf", {name: whole[1:]}), "another model.*columns for blk.0.attn_q"),
+        (write_imatrix(tmp_path / "c.gguf", {"blk.99.attn_q.weight": whole}), "another model.*no blk.99"),
+        (write_imatrix(tmp_path / "d.dat", {name: whole * np.nan}), "damaged"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=reason):
+            wb.quants(made.F32, made.Q5_0, imatrix=path)
+
+
+def test_a_recipe_says_when_it_lacks_the_mapped_files_imatrix(made, tmp_path):
+    file = edited(tmp_path / "a.gguf", made.Q5_0, keys={"quantize.imatrix.file": "imatrix.gguf"})
+    assert "the recipe has none" in repr(wb.quants(made.F32, file, TEXT, context=32, chunks=1).map(tokens=8).recipe())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["phi3", "qwen35moe", "gemma4-experts"])
 def test_fused_tensors_and_experts_are_mapped_as_they_are_stored(shared, tmp_path, case):
@@ -216,3 +268,23 @@ def test_the_errors_of_the_types_are_llama_quantizes(tmp_path):
     for quant, name in names.items():
         exact, found = (matrices(file)[name].values() for file in (reference, tmp_path / "a.gguf"))
         assert np.linalg.norm(found - exact) / np.linalg.norm(exact) == pytest.approx(ERRORS[quant], rel=0.05), quant
+
+
+@pytest.mark.benchmark
+def test_the_errors_with_an_imatrix_are_llama_quantizes(tmp_path):
+    reference, (text, imatrix, file) = peer("models/smol-f16.gguf"), (tmp_path / x for x in ("t", "i.gguf", "a.gguf"))
+    names = {f"blk.{layer}.ffn_down.weight": list(ERRORS)[layer % len(ERRORS)] for layer in range(30)}
+    flags = [word for name, quant in names.items() for word in ("--tensor-type", f"{name}={quant.name}")]
+    text.write_text(default_text())
+    for program, *words in [
+        ("imatrix", "-m", reference, "-f", text, "-o", imatrix, "-c", "256", "--chunks", "1", "--no-ppl", "-t", "1"),
+        ("imatrix", "-m", reference, "--in-file", imatrix, "-o", tmp_path / "i.dat", "--output-format", "dat"),
+        ("quantize", "--imatrix", imatrix, *flags, reference, file, "Q8_0"),
+    ]:
+        subprocess.run([peer(f"llama/bin/llama-{program}"), *words], check=True, capture_output=True)
+    new, old = (read_imatrix(path, open_gguf(reference)) for path in (imatrix, tmp_path / "i.dat"))
+    exact, rounded = matrices(reference), matrices(file)
+    for name, quant in names.items():
+        assert old.columns[name] == pytest.approx(new.columns[name], rel=1e-4)
+        found = relative_error(exact, {name: rounded[name]}, new.columns[name])
+        assert found == pytest.approx(usual_error(quant, new.spread(name)), rel=0.3), (name, quant)

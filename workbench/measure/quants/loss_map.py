@@ -14,9 +14,10 @@ from workbench.faults.fault import Fault
 from workbench.files.tensors import Tensors, parts_of
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.measure.perplexity import CutText, Predictions
+from workbench.measure.quants.imatrix import Imatrix
 from workbench.measure.quants.recipe import Recipe, TensorLoss, place_of, suggest
 from workbench.model import Model
-from workbench.numerics.weights import row_moments, with_scales
+from workbench.numerics.weights import with_scales
 from workbench.progress import progress
 from workbench.result import Result, result
 
@@ -40,6 +41,7 @@ class LossMap(Result):
     chat: bool  # whether the text was framed as the reference's own turn
     _reference: Model
     _file: Model
+    _imatrix: Imatrix | None
 
     def totals(self, field: str) -> dict[Any, float]:
         """By "kind" or by "layer". Small losses add, since each is quadratic in an error independent of the others."""
@@ -72,7 +74,8 @@ class LossMap(Result):
     def recipe(self, megabytes: Annotated[float, Within(0)] | None = None) -> Recipe:
         """Suggests a type for each matrix, for the least KL in a file of this size, or else of the mapped file's."""
         size = self.size if megabytes is None else round(megabytes * 1e6)
-        return suggest(self._reference.file, self._file.file, self.file, self.cells, size)
+        imatrix = self._imatrix.path if self._imatrix else None
+        return suggest(self._reference.file, self._file.file, self.file, self.cells, size, imatrix)
 
     def _rows(self) -> Sequence[Row]:
         return [cell.row() for cell in self.cells]
@@ -111,10 +114,14 @@ def swap(name: str, tensors: Tensors) -> Fault:
     return Fault(name, f"{name} comes from another file.", lambda parts: parts.with_tensors(tensors))
 
 
-def relative_error(exact: Tensors, rounded: Tensors) -> float:
-    pairs = [(exact[name], tensor) for name, tensor in with_scales(rounded).items() if name in exact]
-    moments = sum(row_moments(*(each.view(0, SAMPLED_ROWS) for each in pair)).sum(1) for pair in pairs)
-    return math.sqrt(moments[4] / moments[2]) if isinstance(moments, np.ndarray) and moments[2] else 0.0
+def relative_error(exact: Tensors, rounded: Tensors, importance: np.ndarray | float) -> float:
+    errors = sizes = 0.0
+    for name, tensor in with_scales(rounded).items():
+        if name in exact:
+            rows = min(SAMPLED_ROWS, math.prod(tensor.shape[-2:-1]))
+            x, y = (each.view(0, rows).values().astype(float) for each in (exact[name], tensor))
+            errors, sizes = errors + (importance * (y - x) ** 2).sum(), sizes + (x * x).sum()
+    return math.sqrt(errors / sizes) if sizes else 0.0
 
 
 def passages(text: CutText, tokens: int) -> CutText:
@@ -126,7 +133,9 @@ def passages(text: CutText, tokens: int) -> CutText:
     return CutText([chunk[:opening] + chunk[start : start + length] for chunk, start in chosen], max(1, opening))
 
 
-def loss_map(reference: Model, model: Model, name: str, size: int, text: CutText, tokens: int) -> LossMap:
+def loss_map(
+    reference: Model, model: Model, name: str, size: int, text: CutText, tokens: int, imatrix: Imatrix | None
+) -> LossMap:
     """In precise arithmetic, since a back end's own noise is more than most single matrices cause."""
     precise, exact, cells = reference.precise(), with_scales(reference.tensors), []
     expected = Predictions(precise, passages(text, tokens))
@@ -135,6 +144,10 @@ def loss_map(reference: Model, model: Model, name: str, size: int, text: CutText
         if taken := {part: its for part, its in parts.items() if not same(reference.tensors.get(part), its)}:
             kl = expected.against(precise.with_fault(swap(tensor, taken))).mean_kl
             quant, stored = next(iter(taken.values())).quant, sum(each.data.size for each in taken.values())
-            cells.append(TensorLoss(tensor, *place_of(tensor), quant.name, stored, kl, relative_error(exact, taken)))
+            spread = imatrix.spread(tensor) if imatrix else None
+            error = relative_error(exact, taken, imatrix.columns[tensor] if imatrix and spread is not None else 1.0)
+            cells.append(TensorLoss(tensor, *place_of(tensor), quant.name, stored, kl, error, spread))
     cells.sort(key=lambda cell: worst_first(cell.kl))
-    return LossMap(name, reference.name, size, whole.kl.size, whole.mean_kl, cells, text.chat, reference, model)
+    return LossMap(
+        name, reference.name, size, whole.kl.size, whole.mean_kl, cells, text.chat, reference, model, imatrix
+    )

@@ -8,12 +8,13 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from workbench.arguments import Positive, Threads, Within, public
+from workbench.arguments import PathLike, Positive, Threads, Within, as_path, public
 from workbench.display.document import Part, Row, Table, some
 from workbench.errors import WorkbenchError, unknown
 from workbench.files.source import Source
 from workbench.measure.options import distinct_name, listed, text_or_default
 from workbench.measure.perplexity import BackendNoise, ByToken, Context, CutText, Predictions, backend_noise, cut
+from workbench.measure.quants.imatrix import Imatrix, read_imatrix
 from workbench.measure.quants.loss_map import LossMap, loss_map
 from workbench.measure.speed import decode_speed
 from workbench.model import Model, as_model
@@ -82,6 +83,7 @@ class Quants(Verdict):
     chat: bool  # whether each chunk was framed as the reference's own turn
     _reference: Model
     _text: CutText
+    _imatrix: Imatrix | None
     _loaders: dict[str, Callable[[], Model]]  # by name, since only one file is in memory at a time
 
     @property
@@ -120,7 +122,7 @@ class Quants(Verdict):
         file = min(sizes, key=sizes.__getitem__) if file is None else file
         if file not in sizes:
             raise unknown("file", file, sizes)
-        return loss_map(self._reference, self._loaders[file](), file, sizes[file], self._text, tokens)
+        return loss_map(self._reference, self._loaders[file](), file, sizes[file], self._text, tokens, self._imatrix)
 
     def _rows(self) -> Sequence[Row]:
         return [asdict(cost) for cost in self.files]
@@ -182,15 +184,17 @@ def check_kinship(reference: Model, model: Model, name: str, text: str) -> list[
 def quants(
     reference: Model | Source, files: Model | Source | Iterable[Model | Source], text: str | None = None, *,
     context: Context | None = None, chunks: Positive | None = None, chat: bool | None = None, backend: str = "auto",
-    threads: Threads | None = None,
+    threads: Threads | None = None, imatrix: PathLike | None = None,
 ) -> Quants:  # fmt: skip
     """Scores each file against the reference, such as the F16 that it was made from, by llama-perplexity's method.
 
     `chat` frames the text as the reference's own turn. By default that is done only if it cannot predict raw text.
+    `imatrix` is an importance matrix of the reference, for a recipe to count on.
     """
     if not (sources := listed(files)):
         raise WorkbenchError("Give at least one file to set against the reference.")
     base = as_model(reference, backend, threads)
+    importance = None if imatrix is None else read_imatrix(as_path(imatrix), base.file.original or base.file)
     text, text_name = text_or_default(text)
     context = context or min(CONTEXT, base.config.context_length)
     scored = cut(base, text, context, chat).only(chunks)
@@ -222,5 +226,6 @@ def quants(
     checked = ["that the files are of one model and tokenizer", "that every prediction is finite"]
     used, tokens = ", ".join(dict.fromkeys(backends)), found.kl.size
     return Quants(
-        base.name, costs, tokens, noise, notes, scored.chat, base, scored, loaders, checked=checked, backend=used
-    )
+        base.name, costs, tokens, noise, notes, scored.chat, base, scored, importance, loaders,
+        checked=checked, backend=used,
+    )  # fmt: skip

@@ -28,8 +28,25 @@ ERRORS = {
     Quant.Q2_K: 0.30, Quant.Q3_K: 0.153, Quant.Q4_0: 0.089, Quant.Q4_1: 0.080, Quant.IQ4_XS: 0.078, Quant.IQ4_NL: 0.077,
     Quant.Q4_K: 0.073, Quant.Q5_0: 0.044, Quant.Q5_1: 0.039, Quant.Q5_K: 0.037, Quant.Q6_K: 0.018, Quant.Q8_0: 0.0055,
 }  # fmt: skip
+# With an importance matrix, the error that counts is weighted by it, and comes to ERRORS * factor * spread ** power
+# (imatrix.py has the spread). A type with a minimum can fit a block's most important weight exactly, and so gains most.
+# The factors and powers were fitted on SmolLM2-135M.
+WITH_IMATRIX = {
+    Quant.Q2_K: (0.90, 0.5), Quant.Q3_K: (0.95, 0.2), Quant.Q4_0: (0.91, 0.1), Quant.Q4_1: (0.92, 0.5),
+    Quant.IQ4_XS: (1.01, 0.38), Quant.IQ4_NL: (1.02, 0.38), Quant.Q4_K: (1.01, 0.5), Quant.Q5_0: (0.90, 0.1),
+    Quant.Q5_1: (0.90, 0.5), Quant.Q5_K: (1.02, 0.5), Quant.Q6_K: (0.94, 0.1), Quant.Q8_0: (1.0, 0.0),
+}  # fmt: skip
+LEAST_SPREAD = 1e-3  # below which the rounding of the scales themselves is what is left
+IMATRIX_KEYS = 1024  # bytes, at most, that the new file's header takes to name the matrix and its text
 BASE = Quant.Q8_0  # the one mixture whose own rules never overrule a flag
 ALIGNMENT = 32  # of a tensor in the file
+GIVE_IT = "So it will do worse than its estimate. Give that matrix to quants, as --imatrix or imatrix=."
+
+
+def usual_error(quant: Quant, spread: float | None) -> float:
+    """`spread` is that of the matrix's importance, if that is known."""
+    factor, power = WITH_IMATRIX[quant]
+    return ERRORS[quant] * (1 if spread is None else factor * max(spread, LEAST_SPREAD) ** power)
 
 
 class TypeChoice(NamedTuple):
@@ -48,7 +65,8 @@ class TensorLoss:
     type: str
     size: int  # bytes
     kl: float
-    error: float  # relative, of the weights
+    error: float  # relative, of the weights; weighted by their importance, if that is known
+    spread: float | None = None  # of that importance
 
     def row(self) -> Row:
         which = {"tensor": self.tensor, "layer": self.layer, "kind": self.kind, "type": self.type}
@@ -57,8 +75,10 @@ class TensorLoss:
     def as_type(self, quant: Quant, shape: Sequence[int]) -> TypeChoice:
         size = math.prod(shape[:-1]) * row_bytes(quant, shape[-1])
         usual = ERRORS.get(Quant[self.type], self.error)
-        now = usual if self.error < ALLOWANCE * usual else self.error  # damage, which quantizing afresh will mend
-        return TypeChoice(size + -size % ALIGNMENT, self.kl * (ERRORS.get(quant, now) / now) ** 2, quant)
+        # The measured error shows damage, which quantizing afresh will mend, and whether the importance was heeded.
+        now = usual if self.error < ALLOWANCE * usual and self.spread is None else self.error
+        then = usual_error(quant, self.spread) if quant in ERRORS else now
+        return TypeChoice(size + -size % ALIGNMENT, self.kl * (then / now) ** 2, quant)
 
     def choices(self, shape: Sequence[int]) -> list[TypeChoice]:
         """Smallest first. A matrix that the file has not quantized stays so: it may be one that must not be."""
@@ -96,6 +116,8 @@ class Recipe(Result):
     size: int  # in bytes, that the new file will have
     kl_ratio: float  # its predicted KL, over that file's
     types: dict[str, str]  # by tensor
+    imatrix: str | None  # the path of the importance matrix that it counts on
+    notes: list[str]
     _options: list[list[str]]
     _path: Path  # the reference's, absolute
     _derived = ("flags", "command")
@@ -115,7 +137,7 @@ class Recipe(Result):
         for (kind, quant), layers in self.groups().items():
             prefix = rf"blk\.({'|'.join(map(str, layers))})\." if layers else ""
             words += ["--tensor-type", rf"^{prefix}{re.escape(kind)}\.weight={quant.lower()}"]
-        return words
+        return words + (["--imatrix", self.imatrix] if self.imatrix else [])
 
     @property
     def command(self) -> str:
@@ -136,12 +158,14 @@ class Recipe(Result):
         return [
             Passage("To make it:", [Span(self.command)]),
             Table("Types", self._rows(), folded=True),
-            f"Add --imatrix if {self.file} was made with one. The estimate is no measurement: score the new file "
-            "with workbench quants, on other text.",
+            *self.notes,
+            "The estimate is no measurement: score the new file with workbench quants, on other text.",
         ]
 
 
-def suggest(reference: GGUFFile, file: GGUFFile, name: str, losses: Sequence[TensorLoss], size: int) -> Recipe:
+def suggest(
+    reference: GGUFFile, file: GGUFFile, name: str, losses: Sequence[TensorLoss], size: int, imatrix: Path | None
+) -> Recipe:
     known = [each for each in losses if each.tensor in reference.tensors]
     if broken := [each.tensor for each in known if not math.isfinite(each.kl)]:
         raise WorkbenchError(f"{name} gives NaN or infinity because of {broken[0]}, so it can suggest no recipe.")
@@ -150,7 +174,7 @@ def suggest(reference: GGUFFile, file: GGUFFile, name: str, losses: Sequence[Ten
         raise WorkbenchError(f"{name} loses nothing to {reference.name}. For a recipe, map a smaller file.")
     kept = {key: file.tensors.get(key, tensor) for key, tensor in reference.tensors.items() if key not in choices}
     header = reference.size - sum(tensor.data.size for tensor in reference.tensors.values())
-    fixed = header + sum(tensor.data.size for tensor in kept.values())
+    fixed = header + (IMATRIX_KEYS if imatrix else 0) + sum(tensor.data.size for tensor in kept.values())
     if size < (least := fixed + sum(own[0].size for own in choices.values())):
         raise WorkbenchError(f"No recipe fits in {size / 1e6:,g} MB. The least is {math.ceil(least / 1e4) / 100:,} MB.")
     chosen = allot(choices, size - fixed)
@@ -162,4 +186,7 @@ def suggest(reference: GGUFFile, file: GGUFFile, name: str, losses: Sequence[Ten
     size = fixed + sum(each.size for each in chosen.values())
     new_kl = sum(each.kl for each in chosen.values())
     by_name = {key: quant.name for key, quant in types.items()}
-    return Recipe(reference.name, name, size, new_kl / kl, by_name, options, reference.paths[0].absolute())
+    lacking = not imatrix and "quantize.imatrix.file" in file.metadata
+    notes = [f"{name} was made with an importance matrix, and the recipe has none. {GIVE_IT}"] if lacking else []
+    given, path = str(imatrix) if imatrix else None, reference.paths[0].absolute()
+    return Recipe(reference.name, name, size, new_kl / kl, by_name, given, notes, options, path)
