@@ -1,8 +1,10 @@
 """The commands, and their exit statuses."""
 
 import json
+import re
 import sys
 
+import numpy as np
 import pytest
 from support import edited, norm_names, peer, run
 
@@ -64,6 +66,23 @@ def test_bench_takes_turns_with_a_peer(command, tmp_path):
     assert result["prefill_ratio"] == pytest.approx(result["prefill_tokens_per_second"] / 8)
     assert result["decode_ratio"] == pytest.approx(result["decode_tokens_per_second"] / 2)
     assert (tmp_path / "calls").read_text().count(f"-p 16 -n 4 -d 0 -t {result['threads']} ") == 3
+
+
+def test_a_batch_is_timed_beside_the_peers_and_each_ratio_has_an_interval(command, tmp_path):
+    peer, batched = tmp_path / "llama-bench", tmp_path / "llama-batched-bench"
+    peer.write_text(f"#!/bin/sh\necho '{json.dumps([{'n_gen': 0, 'avg_ts': 1e9}, {'n_gen': 4, 'avg_ts': 2}])}'")
+    peer.chmod(0o755)
+    words = "bench", "--prompt-tokens", 16, "--new-tokens", 4, "--batch", 3, "--repeats", 6, "--against", peer
+    status, _, error = command(*words)
+    assert status == 2 and "build the target llama-batched-bench" in error
+    row = "|     1 |      4 |    3 |     15 |    0.036 |   224.72 |    0.993 |     5.00 |    1.028 |   256.77 |"
+    batched.write_text(f"#!/bin/sh\necho $@ >> {tmp_path}/calls\necho '{row}'")
+    batched.chmod(0o755)
+    result = json.loads(command(*words, "--json")[1])
+    rates = np.array(result["speeds"]["batch"]) / 5
+    assert result["ratios"]["batch"] == pytest.approx([np.median(rates), min(rates), max(rates)])
+    assert (tmp_path / "calls").read_text().count("-npp 1 -ntg 4 -npl 3 ") == 6
+    assert re.search(r"prefill, to llama.cpp.*slower\n.*decode, to llama.cpp.*faster", command(*words)[1])
 
 
 def test_the_fork_is_named_and_told_to_repack(command, tmp_path):

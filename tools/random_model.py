@@ -4,6 +4,7 @@ python tools/random_model.py gemma-4-E2B model.gguf
 workbench bench model.gguf --against llama-bench
 """
 
+import math
 import sys
 from pathlib import Path
 
@@ -34,6 +35,11 @@ MODELS = {
         "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4, "embedding_length_per_layer_input": 256,
         "final_logit_softcapping": 30.0,
     }),
+    "Qwen3-30B-A3B-8-layers": ("qwen3moe", 151936, {  # of its 48
+        "block_count": 8, "embedding_length": 2048, "feed_forward_length": 6144, "attention.head_count": 32,
+        "attention.head_count_kv": 4, "attention.key_length": 128, "attention.value_length": 128, "rope.freq_base": 1e6,
+        "expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768,
+    }),
     "Qwen3.5-2B": ("qwen35", 248320, QWEN35 | {
         "block_count": 24, "embedding_length": 2048, "feed_forward_length": 6144, "attention.head_count": 8,
         "attention.head_count_kv": 2, "ssm.time_step_rank": 16, "ssm.inner_size": 2048,
@@ -50,25 +56,27 @@ rng = np.random.default_rng(0)
 
 def quant_of(name: str, layers: int) -> Quant:
     """Returns the type that llama-quantize gives a matrix in Q4_K_M."""
-    if name.startswith("per_layer_model_proj") or "conv1d" in name:
-        return Quant.F32 if "conv1d" in name else Quant.BF16
+    if "conv1d" in name or "ffn_gate_inp" in name:
+        return Quant.F32
+    if name.startswith("per_layer_model_proj"):
+        return Quant.BF16
     if not name.startswith("blk."):
         return Quant.Q6_K
     _, layer, kind, _ = name.split(".")
     index, eighth = int(layer), layers // 8
     favoured = index < eighth or index >= 7 * layers // 8 or (index - eighth) % 3 == 2
-    return Quant.Q6_K if favoured and kind in ("attn_v", "attn_qkv", "ffn_down") else Quant.Q4_K
+    return Quant.Q6_K if favoured and kind in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps") else Quant.Q4_K
 
 
 def random_tensor(name: str, shape: tuple[int, ...], layers: int) -> QuantizedTensor:
     if len(shape) == 1:
         return QuantizedTensor.of(weights.weight(name, shape, weights.Scales(width=shape[0])))
     if (quant := quant_of(name, layers)) not in SCALES:
-        return QuantizedTensor.of(rng.normal(0, 0.3 if quant == Quant.F32 else 0.02, shape), quant)
+        return QuantizedTensor.of(rng.normal(0, 0.3 if "conv1d" in name else 0.02, shape), quant)
     (count, size), (place, scales) = gguf.GGML_QUANT_SIZES[quant], SCALES[quant]
-    blocks = rng.integers(0, 256, (shape[0] * shape[1] // count, size), np.uint8)
+    blocks = rng.integers(0, 256, (math.prod(shape) // count, size), np.uint8)
     blocks[:, place] = np.array(scales, np.float16).view(np.uint8)
-    return QuantizedTensor(quant, shape, blocks.reshape(shape[0], -1))
+    return QuantizedTensor(quant, shape, blocks.reshape(math.prod(shape[:-1]), -1))
 
 
 def write(name: str, path: Path) -> None:

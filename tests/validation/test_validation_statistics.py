@@ -11,6 +11,17 @@ def test_interval_of_a_share_equals_scipys(correct, total):
     assert statistics.wilson_interval(correct, total)[1:] == pytest.approx(tuple(expected), abs=1e-6)
 
 
+@pytest.mark.parametrize("count", [6, 11, 12, 41])
+def test_interval_of_a_median_equals_scipys(count):
+    values = np.random.default_rng(count).lognormal(size=count)
+    expected = pytest.importorskip("scipy.stats").quantile_test(values).confidence_interval(0.95)
+    assert statistics.median(list(values)) == (np.median(values), *expected)
+
+
+def test_five_values_give_a_median_no_interval():
+    assert statistics.median([3, 1, 2, 5, 4]) == (3, -np.inf, np.inf)
+
+
 @pytest.mark.parametrize(("lost", "gained"), [(0, 1), (3, 3), (6, 0), (20, 9), (900, 1000)])
 def test_mcnemar_equals_scipys_exact_test(lost, gained):
     expected = pytest.importorskip("scipy.stats").binomtest(lost, lost + gained).pvalue

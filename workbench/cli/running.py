@@ -107,7 +107,8 @@ def bench(
     prompt_tokens: int = 256,
     new_tokens: int = 64,
     depth: Annotated[int, Option(help="Tokens already in the cache.")] = 0,
-    repeats: int = 3,
+    repeats: Annotated[int, Option(help="Rounds. From 6 on, each ratio has an interval.")] = 3,
+    batch: Annotated[int | None, Option(help="Also time so many sequences that decode together.")] = None,
     against: Annotated[Path | None, Option(help="A native llama-bench to take turns with.")] = None,
     backend: Backend = "auto",
     threads: Threads = None,
@@ -116,7 +117,7 @@ def bench(
 ) -> None:
     """Time prefill and decode."""
     model = load(source, backend, threads)
-    timed = wb.benchmark(model, prompt_tokens, new_tokens, depth=depth, repeats=repeats, against=against)
+    timed = wb.benchmark(model, prompt_tokens, new_tokens, depth=depth, repeats=repeats, against=against, batch=batch)
     finish(timed, as_json, markdown)
 
 
@@ -183,6 +184,9 @@ def quants(
     chat: InTurn = None,
     map: Annotated[bool, Option("--map", help="Find where the smallest file loses, and suggest a recipe.")] = False,
     size: Annotated[float | None, Option(metavar="MB", min=0, help="Of the recipe. Implies --map.")] = None,
+    imatrix: Annotated[
+        Path | None, Option(metavar="FILE", help="An importance matrix for the recipe. Implies --map.")
+    ] = None,
     backend: Backend = "auto",
     threads: Threads = None,
     as_json: Json = False,
@@ -190,9 +194,10 @@ def quants(
 ) -> None:
     """What does each quantization cost, and where?"""
     costs = wb.quants(
-        reference, files, passage(text), context=context, chunks=chunks, chat=chat, backend=backend, threads=threads
-    )
-    losses, recipe = costs.map() if map or size is not None else None, None
+        reference, files, passage(text), context=context, chunks=chunks, chat=chat, backend=backend, threads=threads,
+        imatrix=imatrix,
+    )  # fmt: skip
+    losses, recipe = costs.map() if map or imatrix or size is not None else None, None
     try:
         recipe = losses and losses.recipe(size)
     except wb.WorkbenchError as error:  # minutes of measuring are not to be lost with it

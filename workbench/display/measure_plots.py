@@ -50,14 +50,15 @@ def scale(axis: Any, lines: pd.DataFrame) -> None:
 
 
 @plot("Prefill and decode speed of each program")
-def speed_bars(figure: Figure, programs: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> None:
-    for index, axes in enumerate(figure.grid(0.9 + 0.5 * len(programs), 1, 2, sharey=True)):
-        medians, ranges = medians_and_ranges([phases[index] for phases in programs.values()])
+def speed_bars(figure: Figure, programs: Mapping[str, Mapping[str, Sequence[float]]]) -> None:
+    timed = next(iter(programs.values()))
+    for phase, axes in zip(timed, figure.grid(0.9 + 0.5 * len(programs), 1, len(timed), sharey=True), strict=True):
+        medians, ranges = medians_and_ranges([phases[phase] for phases in programs.values()])
         bars = axes.barh(labels(programs), medians, 0.6, xerr=ranges, color=[GOOD, FAINT][: len(programs)], capsize=3)
         axes.bar_label(bars, fmt=lambda rate: cell(float(rate)), padding=5, fontsize=9)
-        axes.margins(x=0.45 if figure.narrow else 0.18)
-        axes.locator_params(axis="x", nbins=4)
-        axes.set(xlabel=f"{PHASES[index]}, tokens a second", ylim=(len(programs) - 0.5, -0.5))
+        axes.margins(x=len(timed) * (0.225 if figure.narrow else 0.09))
+        axes.locator_params(axis="x", nbins=8 // len(timed))
+        axes.set(xlabel=f"{phase},\ntokens a second", ylim=(len(programs) - 0.5, -0.5))
 
 
 @plot("Speed, share of memory bandwidth and cache size against context length, by back end")

@@ -5,18 +5,22 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from more_itertools import consume
 
-from workbench.arguments import Count, PathLike, Positive, as_path, public
+from workbench.arguments import Count, PathLike, Positive, Within, as_path, public
 from workbench.display.document import Part, Row, Table, cell
 from workbench.engine.cache import Cache, check_fits
 from workbench.engine.generation import greedy
 from workbench.files.source import DEFAULT_SOURCE, Source
+from workbench.kernels.reference import BATCH
 from workbench.kernels.select import make_backend, offers_card, usable_backends
 from workbench.measure.llama_bench import LlamaBench, Round, own_peak
 from workbench.model import Model, as_model
+from workbench.numerics import statistics
+from workbench.numerics.statistics import Estimate
 from workbench.progress import progress
 from workbench.result import Result, result
 
@@ -31,19 +35,37 @@ class Speeds:
 
     prefill: list[float]
     decode: list[float]
+    batch: list[float]  # of all its sequences together, if one was timed
     peak_memory: int  # resident bytes of the whole process, mapped pages included
 
     @classmethod
     def of(cls, rounds: Sequence[Round]) -> "Speeds":
-        prefill, decode, memory = map(list, zip(*rounds, strict=True))
-        return cls(prefill, decode, max(memory))
+        prefill, decode, batch, memory = map(list, zip(*rounds, strict=True))
+        return cls(prefill, decode, list(filter(None, batch)), max(memory))
+
+    @property
+    def phases(self) -> dict[str, list[float]]:
+        return {"prefill": self.prefill, "decode": self.decode} | ({"batch": self.batch} if self.batch else {})
 
     def row(self) -> Row:
         row: dict[str, Any] = {}
-        for phase, rates in ("prefill", self.prefill), ("decode", self.decode):
+        for phase, rates in self.phases.items():
             half_range = (max(rates) - min(rates)) / 2
             row |= {f"{phase} tok/s": median(rates), f"{phase} spread": f"±{half_range / median(rates):.0%}"}
         return row | {"peak MB": round(self.peak_memory / 1e6) or None}
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
+    """Round by round, so that a change of load falls on both alike."""
+    return statistics.median([a / b for a, b in zip(ours, theirs, strict=True)])
+
+
+def ratio_row(what: str, found: Estimate) -> Row:
+    if not math.isfinite(found.high):
+        return {"ratio": what, "median": f"{found.value:.2f}", "95% interval": "", "shows": "too few rounds to tell"}
+    shows = "faster" if found.low > 1 else "slower" if found.high < 1 else "no clear difference"
+    interval = f"{found.low:.2f} to {found.high:.2f}"
+    return {"ratio": what, "median": f"{found.value:.2f}", "95% interval": interval, "shows": shows}
 
 
 @result
@@ -61,9 +83,30 @@ class Throughput(Result):
     bandwidth: float = math.nan  # bytes a second, measured
     peer: Speeds | None = None
     peer_name: str = "llama.cpp"
-    prefill_ratio: float | None = None  # to the peer, round by round, so that a change of load falls on both alike
-    decode_ratio: float | None = None
-    _derived = ("prefill_tokens_per_second", "decode_tokens_per_second", "bandwidth_share")
+    batch: int | None = None  # sequences
+    _derived = (
+        "prefill_tokens_per_second", "decode_tokens_per_second", "bandwidth_share", "ratios", "prefill_ratio",
+        "decode_ratio", "batch_gain",
+    )  # fmt: skip
+
+    @property
+    def ratios(self) -> dict[str, Estimate]:
+        """To the peer, by phase."""
+        theirs = self.peer.phases if self.peer else {}
+        return {phase: ratio(self.speeds.phases[phase], rates) for phase, rates in theirs.items()}
+
+    @property
+    def prefill_ratio(self) -> float | None:
+        return self.ratios["prefill"].value if self.peer else None
+
+    @property
+    def decode_ratio(self) -> float | None:
+        return self.ratios["decode"].value if self.peer else None
+
+    @property
+    def batch_gain(self) -> Estimate | None:
+        """A batch's tokens a second, over one sequence's."""
+        return ratio(self.speeds.batch, self.speeds.decode) if self.batch else None
 
     @property
     def prefill_tokens_per_second(self) -> float:
@@ -91,7 +134,7 @@ class Throughput(Result):
     def plot(self) -> Any:
         from workbench.display.measure_plots import speed_bars
 
-        return speed_bars({name: (speeds.prefill, speeds.decode) for name, speeds in self.programs().items()})
+        return speed_bars({name: speeds.phases for name, speeds in self.programs().items()})
 
     def _rows(self) -> Sequence[Row]:
         sizes = {"cache MB": self.cache_bytes / 1e6, "MB read per token": self.bytes_per_token / 1e6}
@@ -104,9 +147,12 @@ class Throughput(Result):
     def _parts(self) -> Sequence[Part]:
         method = (
             f"Medians of {len(self.speeds.decode)} rounds, each a prefill of {self.prompt_tokens} tokens and "
-            f"a decode of {self.new_tokens}. Memory was read at {self.bandwidth / 1e9:.1f} GB/s at best."
+            f"a decode of {self.new_tokens}{f', alone and in a batch of {self.batch}' if self.batch else ''}. "
+            f"Memory was read at {self.bandwidth / 1e9:.1f} GB/s at best."
         )
-        return [Table("Speeds", self._rows()), method]
+        ratios = [ratio_row(f"{phase}, to {self.peer_name}", found) for phase, found in self.ratios.items()]
+        ratios += [ratio_row("batch, to one sequence", gain)] if (gain := self.batch_gain) else []
+        return [Table("Speeds", self._rows()), Table("Ratios", ratios) if ratios else "", method]
 
 
 def weight_bytes_per_token(model: Model) -> int:
@@ -132,51 +178,57 @@ def cache_bytes_per_token(cache: Cache, length: int) -> int:
     return read
 
 
-def time_round(model: Model, cache: Cache, prompt: list[int], new: list[int]) -> Round:
-    """As llama-bench does it: random tokens, and both phases from the same depth. Decoding includes a greedy choice."""
+def time_decoding(model: Model, caches: Sequence[Cache], tokens: Sequence[Sequence[int]]) -> float:
+    """`tokens` has each step's. The time includes a greedy choice, and on a CPU the recording of the first step."""
+    step, at_depth = model.decoder.stepper(*caches), [cache.save() for cache in caches]
+    for timed in [tokens] if model.backend.device.type == "cpu" else [tokens[:1], tokens]:  # a card captures a graph
+        began = time.perf_counter()
+        for each in timed:
+            consume(map(greedy, step(*each)))
+        seconds = time.perf_counter() - began
+        consume(map(Cache.restore, caches, at_depth))
+    return len(caches) * len(tokens) / seconds
+
+
+def time_round(model: Model, cache: Cache, prompt_tokens: int, new_tokens: int, batch: int | None) -> Round:
+    """As llama-bench does it: random tokens, and each phase from the same depth."""
     decoder, at_depth = model.decoder, cache.save()
-    began = time.perf_counter()
+    prompt, began = random_ids(model, prompt_tokens), time.perf_counter()
     decoder.logits(decoder.prefill([(cache, prompt)]))
     model.backend.synchronize()
-    prefill = len(prompt) / (time.perf_counter() - began)
+    prefill = prompt_tokens / (time.perf_counter() - began)
     cache.restore(at_depth)
-    step = decoder.stepper(cache)
-    if model.backend.device.type != "cpu":  # the first step captures a graph
-        step(new[0])
-        cache.restore(at_depth)
-    began = time.perf_counter()
-    for token in new:
-        greedy(step(token)[0])
-    decode = len(new) / (time.perf_counter() - began)
-    cache.restore(at_depth)
-    return prefill, decode, own_peak()
+    decode, peak = time_decoding(model, [cache], random_ids(model, new_tokens, 1)), own_peak()
+    forks = [cache.fork() for _ in range(batch or 0)]
+    return Round(prefill, decode, batch and time_decoding(model, forks, random_ids(model, new_tokens, batch)), peak)
+
+
+def random_ids(model: Model, *shape: int) -> list:
+    return np.random.default_rng(0).integers(model.config.vocab_size, size=shape).tolist()
 
 
 def time_rounds(
-    model: Model, prompt_tokens: int, new_tokens: int, depth: int, repeats: int, peer: LlamaBench | None = None
-) -> Throughput:
+    model: Model, prompt_tokens: int, new_tokens: int, depth: int, repeats: int, peer: LlamaBench | None = None,
+    batch: int | None = None,
+) -> Throughput:  # fmt: skip
     """All but the bandwidth, whose test array would count in the peak memory of any later run."""
     backend, length = model.backend, depth + max(prompt_tokens, new_tokens)
     check_fits(length, model.config)
-    ids = np.random.default_rng(0).integers(model.config.vocab_size, size=length).tolist()
     cache = model.decoder.new_cache(length)
     cache.reserve(length)
     if depth:
-        model.decoder.prefill([(cache, ids[:depth])])
-    time_round(model, cache, ids[: prompt_tokens if backend.device.type != "cpu" else min(8, prompt_tokens)], ids[:1])
+        model.decoder.prefill([(cache, random_ids(model, depth))])
+    time_round(model, cache, prompt_tokens if backend.device.type != "cpu" else min(8, prompt_tokens), 1, batch)
     ours, theirs = [], []
     for _ in progress(range(repeats), "Timing"):
-        ours.append(time_round(model, cache, ids[:prompt_tokens], ids[:new_tokens]))
+        ours.append(time_round(model, cache, prompt_tokens, new_tokens, batch))
         if peer:
             theirs.append(peer.time_round(model.file.paths[0], prompt_tokens, new_tokens, backend.threads))
     read = weight_bytes_per_token(model) + cache_bytes_per_token(cache, depth + math.ceil(new_tokens / 2))
     held = sum(2 * kv.keys.nbytes for kv in cache.kv.values()) + state_bytes(cache)
     about = model.name, backend.name, backend.describe(), backend.threads
-    timed = Throughput(*about, prompt_tokens, new_tokens, depth, Speeds.of(ours), read, held)
-    if peer is None:
-        return timed
-    prefill, decode = (median(a[phase] / b[phase] for a, b in zip(ours, theirs, strict=True)) for phase in (0, 1))
-    return replace(timed, peer=Speeds.of(theirs), peer_name=peer.name, prefill_ratio=prefill, decode_ratio=decode)
+    timed = Throughput(*about, prompt_tokens, new_tokens, depth, Speeds.of(ours), read, held, batch=batch)
+    return replace(timed, peer=Speeds.of(theirs), peer_name=peer.name) if peer else timed
 
 
 def decode_speed(model: Model) -> float:
@@ -192,11 +244,15 @@ def benchmark(
     depth: Count = 0,
     repeats: Positive = 3,
     against: PathLike | None = None,
+    batch: Annotated[int, Within(2, BATCH)] | None = None,
 ) -> Throughput:
-    """Times prefill and decode with `depth` tokens in the cache. `against` is a llama-bench to take turns with."""
-    peer = LlamaBench(as_path(against), depth) if against else None
+    """Times prefill and decode with `depth` tokens in the cache, and the decoding of a `batch` of sequences.
+
+    `against` is a llama-bench to take turns with. From six `repeats` on, each ratio has an interval.
+    """
+    peer = LlamaBench(as_path(against), depth, batch) if against else None
     model = as_model(model)
-    timed = time_rounds(model, prompt_tokens, new_tokens, depth, repeats, peer)
+    timed = time_rounds(model, prompt_tokens, new_tokens, depth, repeats, peer, batch)
     return replace(timed, bandwidth=model.backend.bandwidth())
 
 

@@ -71,6 +71,13 @@ def mean(values: Sequence[float] | np.ndarray) -> Estimate:
     return Estimate(value, value - half_width, value + half_width)
 
 
+def median(values: Sequence[float]) -> Estimate:
+    """The interval lies between two of the values, whatever their distribution. Under six are too few for one."""
+    ordered, count = [-math.inf, *sorted(values), math.inf], len(values)
+    rank = max(rank for rank in range(count // 2 + 1) if not rank or mcnemar(rank - 1, count - rank + 1) <= 0.05)
+    return Estimate(float(np.median(values)), ordered[rank], ordered[-1 - rank])
+
+
 def change_in_mean(differences: Sequence[float] | np.ndarray) -> PairedChange:
     estimate = mean(differences)
     return PairedChange(estimate, estimate.low > 0 or estimate.high < 0)
