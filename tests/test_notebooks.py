@@ -121,16 +121,20 @@ def test_a_model_that_is_loaded_again_outdates_its_results():
 
 
 @pytest.mark.slow
-def test_a_long_cell_shows_progress_and_leaves_none():
+@pytest.mark.parametrize("begin", ["wb.notebook.begin()", ""])
+def test_a_long_cell_shows_progress_and_leaves_none(begin):
     code = """
 import time
-from workbench.progress import progress
+from workbench.progress import progress, working
 seen = []
-get_ipython().display_pub.register_hook(lambda m: seen.append(m["content"]["data"]["text/plain"]) or m)
-for _ in progress(range(3), "Waiting"): time.sleep(0.7)
+publisher = get_ipython().display_pub
+publish = publisher.publish
+publisher.publish = lambda data, **more: seen.append(data["text/plain"]) or publish(data, **more)
+with working("waiting"):
+    for _ in progress(range(3), "Nap"): time.sleep(0.7)
 """
-    shown = outputs("import workbench as wb; wb.notebook.begin()", code, "seen[0]")
-    assert shown[1] == "" and re.fullmatch(r"'Waiting: \d of 3 \(\d+ s\)'", shown[2])
+    shown = outputs(f"import workbench as wb; {begin}", code, "seen[0]")
+    assert shown[1] == "" and re.fullmatch(r"'waiting; Nap: \d of 3 \(\d+ s\)'", shown[2])
 
 
 @pytest.mark.slow

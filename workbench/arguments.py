@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
 from workbench.errors import WorkbenchError, explaining_a_full_card, unknown
+from workbench.progress import working
 
 F = TypeVar("F", bound=Callable[..., Any])
 UNIONS, LISTS = (typing.Union, types.UnionType), (Iterable, Sequence, list, tuple)
@@ -136,7 +137,7 @@ def public(function: F) -> F:
                 bound.arguments[name] = tuple(checked(f"Each of {name}", item, hints()[name]) for item in value)
             elif kinds[name] != inspect.Parameter.VAR_KEYWORD and name in hints():
                 bound.arguments[name] = checked(name, value, hints()[name])
-        with explaining_a_full_card():
+        with explaining_a_full_card(), working(function.__name__):
             return function(*bound.args, **bound.kwargs)
 
     return cast(F, call)

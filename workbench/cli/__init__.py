@@ -12,10 +12,11 @@ import typer
 from workbench.cli import diagnosing, notebooks, running  # noqa: F401 (each adds its commands)
 from workbench.cli.common import app
 from workbench.errors import WorkbenchError, explaining_a_full_card, one_line
+from workbench.progress import announce
 
 
 def main() -> None:
-    warnings.showwarning = lambda message, *_, **__: print(f"Notice: {one_line(str(message))}", file=sys.stderr)
+    warnings.showwarning = lambda message, *_, **__: announce(f"Notice: {one_line(str(message))}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text is in any script, and a terminal's may be ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
     words = notebooks.paired(sys.argv[1:]) if sys.argv[1:2] == ["report"] else sys.argv[1:]

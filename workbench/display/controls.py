@@ -18,7 +18,7 @@ from traitlets import TraitError
 from workbench.display.document import escape_html, to_html
 from workbench.errors import WorkbenchError
 from workbench.output import atomic
-from workbench.progress import StatusLine, status_line
+from workbench.progress import StatusLine
 
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 SETTINGS_TYPE = "application/vnd.gguf-workbench.settings+json"
@@ -176,15 +176,14 @@ class Explorer(ipywidgets.VBox):
     def refresh(self, _: object = None) -> None:
         self.kept.keep(self.key, self.settings())
         self.say("Working…")
-        before = status_line.set(StatusLine(lambda text: self.say(f"Working… {text}"), delay=0))
         try:
-            self.output.value = self.result()
+            with StatusLine(lambda text: self.say(f"Working… {text}"), delay=0):
+                result = self.result()
+            self.output.value = result
         except KeyboardInterrupt:
             self.say("Interrupted.")
         except Exception as error:  # a callback's traceback goes to a log that nobody opens
             self.say(f"{type(error).__name__}: {error}")
-        finally:
-            status_line.reset(before)
         self.saved.update(self.copy(), raw=True)
 
     def copy(self) -> dict[str, Any]:

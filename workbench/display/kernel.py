@@ -11,6 +11,7 @@ import sys
 import uuid
 import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -18,13 +19,12 @@ from typing import Any
 import pandas as pd
 from IPython.core.error import InputRejected
 from IPython.core.getipython import get_ipython
-from IPython.display import DisplayHandle
 
 from workbench.display.controls import WIDGET_TYPE, as_html
 from workbench.display.document import cell as rounded
 from workbench.display.document import escape_html
 from workbench.errors import OneLine, WorkbenchError, one_line
-from workbench.progress import StatusLine, status_line
+from workbench.progress import StatusLine, UnderTheCell
 
 PARAMETER_TYPES = (str, int, float, list)
 
@@ -144,31 +144,19 @@ class Watch:
             )
 
 
-class CellProgress:
-    """A line under the running cell."""
-
-    handle: DisplayHandle | None = None
+class CellProgress(ExitStack):
+    """One line under the running cell, for all the calls in it."""
 
     def start(self, _: object = None) -> None:
-        status_line.set(StatusLine(self.show))
-
-    def show(self, text: str) -> None:
-        draw = self.handle.update if self.handle else (handle := DisplayHandle()).display
-        self.handle = self.handle or handle
-        draw({"text/plain": one_line(text)}, raw=True)
-
-    def end(self, _: object) -> None:
-        if self.handle:
-            self.show("")
-        self.handle = None
-        status_line.set(None)
+        self.close()
+        self.enter_context(StatusLine(UnderTheCell()))
 
 
 @functools.cache
 def set_up(shell: Any) -> Watch:
     line = CellProgress()
     shell.events.register("pre_run_cell", line.start)
-    shell.events.register("post_run_cell", line.end)
+    shell.events.register("post_run_cell", lambda _: line.close())
     line.start()
     warnings.showwarning = lambda message, *_, **__: print(f"Notice: {one_line(str(message))}", file=sys.stderr)
     pd.options.display.max_colwidth, pd.options.display.float_format = None, lambda x: rounded(float(x))

@@ -17,6 +17,7 @@ from workbench.errors import WorkbenchError
 from workbench.kernels.select import make_backend, meaning_of
 from workbench.model import as_model
 from workbench.numerics.weights import NOISE, compare_weights, with_weights
+from workbench.progress import announce
 from workbench.result import Skipped
 from workbench.runners.launch import Launch, launcher
 from workbench.runners.opening import open_runner, runner_for
@@ -76,7 +77,7 @@ def check(
 def question(baseline: Baseline, engine: Runner, precision: str | None) -> Check:
     if isinstance(engine, Server):
         return check_server(engine, baseline, precision, len(baseline.about.texts["long"]))
-    return check_logits(Prober(baseline, engine), precision)
+    return check_logits(Prober(baseline, engine, lambda *said: announce(": ".join(said))), precision)
 
 
 def open_baseline(source: Any, engine: Runner | None, context: int | None, options: Options) -> Baseline:
