@@ -25,6 +25,7 @@ import gguf
 
 import workbench as wb
 from workbench.engine.generation import decode_many
+from workbench.engine.stems import Stems
 from workbench.model import Model
 
 FITTED = [
@@ -82,7 +83,7 @@ def outputs(part: str, models: Path, benchmarks: Path) -> Iterator[dict[str, Any
             engine.begin(prompt, draw.choice(LENGTHS), chat=chat, seed=draw.getrandbits(32), **sampler)
             for prompt, chat, sampler in cases
         ]
-        for _ in decode_many(engine.decoder, sequences):
+        for _ in decode_many(Stems(engine.decoder), sequences):
             pass
         for (prompt, *_), sequence in zip(cases, sequences, strict=True):
             made = sequence.result(engine.backend.name)

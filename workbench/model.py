@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
+from more_itertools import consume
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -23,6 +24,7 @@ from workbench.engine.memory import activation_bytes, check_room
 from workbench.engine.parts import Parts
 from workbench.engine.placement import SelfTest, place, proven
 from workbench.engine.run import Chunks, Logits, run, then_decoded
+from workbench.engine.stems import Stems
 from workbench.engine.taps import Taps, Trace
 from workbench.errors import WorkbenchError
 from workbench.faults.catalogue import inject
@@ -36,6 +38,7 @@ from workbench.files.tensors import select_tensors
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.kernels.reference import Backend
 from workbench.kernels.select import Device, backend_class, meaning_of
+from workbench.progress import progress, working
 from workbench.text.chat import template_variables
 from workbench.text.reasoning import Piece, ReasoningSplitter
 from workbench.text.tokenizer import Messages, Tokenizer, read_tokenizer
@@ -177,8 +180,8 @@ class Model:
         The options are top_k, top_p, seed, stop, reasoning_format, enable_thinking and chat_template_kwargs.
         """
         sequence = self.begin(prompt, max_tokens, temperature, chat, **options)
-        for _ in decode_one(self.decoder, sequence, self._spare):
-            pass
+        with working("generate"):
+            consume(progress(decode_one(self.decoder, sequence, self._spare), "Token"))
         return sequence.result(self.backend.name)
 
     def stream(
@@ -197,12 +200,11 @@ class Model:
         chat: bool = False,
         **options: Any,
     ) -> list[Generation]:
-        """As `generate` for each prompt, but decoded together, which is several times faster."""
+        """As `generate` for each prompt, but decoded together, and what they all begin with is run once."""
         sequences = list(
             map(partial(self.begin, max_tokens=max_tokens, temperature=temperature, chat=chat, **options), prompts)
         )
-        for _ in decode_many(self.decoder, sequences):
-            pass
+        consume(progress(decode_many(Stems(self.decoder), sequences), "Prompt", len(sequences)))
         return [sequence.result(self.backend.name) for sequence in sequences]
 
     @public

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 import workbench as wb
+from workbench.engine.generation import decode_many
+from workbench.engine.stems import Stems
 from workbench.kernels.cpu.backend import CpuBackend
-from workbench.measure.evaluation.prefixes import generations
 
 
 @pytest.fixture
@@ -38,8 +39,9 @@ def test_two_streams_at_once_do_not_share_a_cache(gemma3):
 
 
 def rolling_batch(model, stem):
-    prompts = [((*stem, *range(300 + i, 320 + i)), {"max_tokens": 3 + i % 11 * 3}) for i in range(24)]
-    return {index: generation.ids for index, generation in enumerate(generations(model, prompts))}
+    sequences = [model.begin([*stem, *range(300 + i, 320 + i)], 3 + i % 11 * 3) for i in range(24)]
+    assert len(list(decode_many(Stems(model.decoder), sequences))) == 24
+    return [sequence.ids for sequence in sequences]
 
 
 @pytest.mark.parametrize("stem", [(), range(280, 290)])

@@ -12,7 +12,9 @@ from workbench.display.document import Part, Passage, Row, Span
 from workbench.engine.cache import CHUNK, Cache
 from workbench.engine.decoder import Decoder
 from workbench.engine.parts import Penalty
+from workbench.engine.stems import Stems
 from workbench.kernels.reference import BATCH
+from workbench.progress import working
 from workbench.result import Result, result
 from workbench.text.reasoning import Piece, ReasoningSplitter, undecided_tail
 from workbench.text.tokenizer import Tokenizer
@@ -130,7 +132,7 @@ def start(decoder: Decoder, sequence: Continuation, stem: Cache | None = None, v
     if vacant:
         vacant.restart(sequence.planned, stem)
     cache = vacant or (stem.fork() if stem else decoder.new_cache(sequence.planned))
-    cache.reserve(min(cache.length + min(sequence.planned, len(sequence.prompt) + CHUNK), sequence.context))
+    cache.reserve(min(sequence.planned, len(sequence.prompt) + CHUNK, sequence.context))
     return cache
 
 
@@ -142,7 +144,9 @@ def decode_one(decoder: Decoder, sequence: Continuation, spare: list[Seat]) -> I
     with suppress(IndexError):
         vacant, step = spare.pop()
     cache = start(decoder, sequence, vacant=vacant)
-    yield sequence.advance(decoder.logits(decoder.prefill([(cache, sequence.prompt)]))[0])
+    with working("Reading the prompt"):
+        logits = decoder.logits(decoder.prefill([(cache, sequence.prompt)]))[0]
+    yield sequence.advance(logits)
     step = step or decoder.decoding.stepper(cache)
     while not sequence.stop_reason:
         yield sequence.advance(step(sequence.ids[-1])[0])
@@ -150,16 +154,22 @@ def decode_one(decoder: Decoder, sequence: Continuation, spare: list[Seat]) -> I
         spare[:] = [(cache, step)]
 
 
-def decode_many(
-    decoder: Decoder, sequences: Sequence[Continuation], stem: Cache | None = None
-) -> Iterator[Continuation]:
-    """Yields each sequence as it ends, and gives its place in the batch to one that is waiting.
-
-    With a `stem`, each prompt continues the tokens in that cache. Where steps are kept, a newcomer takes over the cache
-    of one that has ended, and with no newcomer that cache idles along, until half of them do.
-    """
+def decode_many(stems: Stems, sequences: Sequence[Continuation]) -> Iterator[Continuation]:
+    """Yields each sequence as it ends."""
     yield from (sequence for sequence in sequences if sequence.stop_reason)
-    waiting = [sequence for sequence in reversed(sequences) if not sequence.stop_reason]
+    sequences = [sequence for sequence in sequences if not sequence.stop_reason]
+    for group in stems.groups([sequence.planned for sequence in sequences]):
+        alike = [sequences[index] for index in group]
+        yield from decode_rolling(stems.decoder, alike, stems.of([each.prompt for each in alike], alike[0].planned))
+
+
+def decode_rolling(decoder: Decoder, sequences: Sequence[Continuation], stem: Cache) -> Iterator[Continuation]:
+    """Gives the place of a sequence that ends to one that is waiting. Each prompt begins with the tokens in `stem`.
+
+    Where steps are kept, a newcomer takes over the cache of one that has ended, and with no newcomer that cache idles
+    along, until half of them do.
+    """
+    waiting = list(reversed(sequences))
     running: dict[Cache, Continuation] = {}
     seats: list[Cache] = []
     while waiting or running:
@@ -171,7 +181,7 @@ def decode_many(
         for cache, sequence in running.items():
             batches.setdefault(decoder.decoding if sequence.ids else decoder, {})[cache] = sequence
         for phase, batch in batches.items():
-            states = phase.prefill([(cache, sequence.ids[-1:] or sequence.prompt) for cache, sequence in batch.items()])
+            states = phase.prefill([(cache, its.ids[-1:] or its.prompt[stem.length :]) for cache, its in batch.items()])
             for sequence, logits in zip(batch.values(), phase.logits(states), strict=True):
                 sequence.advance(logits)
         if not (decoder.keeps_steps and len(vacant) < len(seats) / 2):

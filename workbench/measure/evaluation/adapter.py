@@ -9,10 +9,12 @@ from typing import Any
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
+from more_itertools import consume
 
-from workbench.engine.generation import Generation
+from workbench.engine.generation import Generation, decode_many
+from workbench.engine.stems import Stems
 from workbench.errors import WorkbenchError
-from workbench.measure.evaluation.prefixes import Ids, Likelihood, generations, likelihoods
+from workbench.measure.evaluation.prefixes import Ids, Likelihood, likelihoods
 from workbench.model import Model
 from workbench.text.chat import template_variables
 
@@ -24,7 +26,7 @@ class Adapter(LM):
         """`max_tokens` caps each task's own limit on new tokens."""
         super().__init__()
         self.model, self.max_tokens, self.variables = model, max_tokens, template_variables(enable_thinking)
-        self.tokenizer, self.context = model.tokenizer, model.config.context_length
+        self.tokenizer, self.context, self.stems = model.tokenizer, model.config.context_length, Stems(model.decoder)
         self.chat, self.prompting = chat, {"apply_chat_template": chat, "fewshot_as_multiturn": chat}  # for the harness
 
     @property
@@ -69,7 +71,7 @@ class Adapter(LM):
         return self._fit(head or self._start(), self.context + 1 - max(len(tail), 1)), tail
 
     def loglikelihood(self, requests: Sequence[Instance]) -> list[Likelihood]:
-        return likelihoods(self.model.decoder, [self._pair(*request.args) for request in requests])
+        return likelihoods(self.stems, [self._pair(*request.args) for request in requests])
 
     def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
         return [self._roll(*request.args) for request in requests]
@@ -84,7 +86,7 @@ class Adapter(LM):
         return total
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
-        prompts, repeats = [], Counter[str]()
+        sequences, repeats = [], Counter[str]()
         for prompt, given in (request.args for request in requests):
             asked: Any = normalize_gen_kwargs(given)
             max_tokens = min(asked["max_gen_toks"], self.max_tokens or asked["max_gen_toks"])
@@ -92,9 +94,11 @@ class Adapter(LM):
             seed = zlib.crc32(prompt.encode(errors="replace"), repeats[prompt])  # the same in any shard or rerun
             sampling = {name: asked[name] for name in ("temperature", "top_k", "top_p") if name in asked}
             options = {"max_tokens": max_tokens, "stop": asked["until"], "seed": seed, **sampling}
-            ids = self.tokenizer.encode(prompt) or self._start()
-            prompts.append((self._fit(ids, max(self.context - max_tokens, self.context // 2)), options))
-        return [self._answer(generation) for generation in generations(self.model, prompts)]
+            ids: Sequence[int] = self.tokenizer.encode(prompt) or self._start()
+            ids = self._fit(ids, max(self.context - max_tokens, self.context // 2))
+            sequences.append(self.model.begin(ids, **options))
+        consume(decode_many(self.stems, sequences))
+        return [self._answer(sequence.result(self.model.backend.name)) for sequence in sequences]
 
     def _answer(self, generation: Generation) -> str:
         """Without control tokens, which the harness's own models do not show to a scorer."""
