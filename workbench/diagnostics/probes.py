@@ -74,10 +74,10 @@ class Excerpt(NamedTuple):
     def losses(self, model: Predictor) -> np.ndarray:
         return np.nan_to_num(model.losses(self.ids, self.first), nan=100.0, posinf=100.0)
 
-    def bits_per_byte(self, model: Predictor) -> float:
+    def bits_per_byte(self, losses: np.ndarray, tokenizer: Tokenizer) -> float:
         """Unlike perplexity, this means the same for every vocabulary."""
-        size = self.weight * len(utf8(model.tokenizer.decode(self.ids[self.first :])))
-        return float(self.losses(model).sum()) / math.log(2) / max(1, size)
+        size = self.weight * len(utf8(tokenizer.decode(self.ids[self.first :])))
+        return float(losses.sum()) / math.log(2) / max(1, size)
 
 
 def excerpt(model: Predictor, text: str, request: str | None, weight: float = 1.0) -> Iterator[Excerpt]:

@@ -1,7 +1,7 @@
 """The ablation test: undo the supposed damage, run a probe, and see whether the model gets clearly better."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -21,18 +21,11 @@ from workbench.text.tokenizer import has_turn
 
 Patient = Model | ForeignModel
 BUDGET = 4e9  # weights times suspects: all are tried on a tiny model, and the likeliest on a large one
+KNOWS_ENGLISH = 1e9  # weights, from which any one excerpt shows a cure. A tiny model may know only one of them.
 SCREEN_TOKENS, FINALISTS = 32, 3  # every suspect is screened on so few, and so many of the best are tested in full
 LEAST_GAIN, LEAST_GAIN_IF_OUTLIER = 0.1, 0.02  # nats a token
 LEAST_SCORE = 2.5  # standard errors of the paired differences
 MOST_CONFIRMED = 4
-
-
-def losses(model: Patient, excerpts: Sequence[Excerpt]) -> np.ndarray:
-    return np.concatenate([each.losses(model) for each in excerpts])
-
-
-def perplexity(model: Patient, excerpts: Sequence[Excerpt]) -> float:
-    return math.exp(min(700.0, losses(model, excerpts).mean()))
 
 
 def changed(model: Patient, *changes: Change) -> Patient:
@@ -51,32 +44,67 @@ def to_store(model: Patient, names: set[str]) -> dict[str, QuantizedTensor]:
     return as_stored(names, model.tensors, model.file.tensors, model.config)
 
 
+class Mended:
+    """A model with some changes. It is built only when a run needs it, and no run is made twice."""
+
+    def __init__(self, build: Callable[[], Patient]) -> None:
+        self.build, self.known = build, dict[tuple[int, ...], np.ndarray]()
+
+    def of(self, excerpt: Excerpt) -> np.ndarray:
+        if (ids := tuple(excerpt.ids)) not in self.known:
+            self.known[ids] = excerpt.losses(self.build())
+        return self.known[ids]
+
+    def losses(self, excerpts: Sequence[Excerpt]) -> np.ndarray:
+        return np.concatenate(list(map(self.of, excerpts)))
+
+    def perplexity(self, excerpts: Sequence[Excerpt]) -> float:
+        return math.exp(min(700.0, self.losses(excerpts).mean()))
+
+
 class Ablation:
     """A model is scored only on text that it knows. On other text, damage that makes it less sure would look good."""
 
     def __init__(self, model: Patient, chat: bool) -> None:
         """With `chat`, each excerpt is the model's own answer to a request."""
         self.model, self.chat, self.confirmed = model, chat, list[Suspect]()
-        self.excerpts = list(english(model, chat))
-        self.as_it_is = self.best_rate(model)
-        self.affordable = int(BUDGET / sum(math.prod(tensor.shape) for tensor in model.tensors.values()))
+        self.excerpts, self.tried = list(english(model, chat)), dict[tuple[int, ...], Mended]()
+        self.built: tuple[Mended, Patient] | None = None  # only the last, since each may hold a copy of the weights
+        self.weights = sum(math.prod(tensor.shape) for tensor in model.tensors.values())
+        self.affordable = int(BUDGET / self.weights)
+
+    def with_changes(self, *changes: Change) -> Mended:
+        def build() -> Patient:
+            if not (self.built and self.built[0] is mended):
+                self.built = None
+                self.built = mended, changed(self.model, *changes) if changes else self.model
+            return self.built[1]
+
+        mended = self.tried.setdefault(tuple(map(id, changes)), Mended(build))  # which keeps the changes alive
+        return mended
+
+    def mended(self, *more: Change, but: Suspect | None = None) -> Mended:
+        """With all that is confirmed undone."""
+        return self.with_changes(*(suspect.undo for suspect in self.confirmed if suspect is not but), *more)
+
+    def rate(self, model: Mended, excerpt: Excerpt) -> float:
+        return excerpt.bits_per_byte(model.of(excerpt), self.model.tokenizer)
+
+    def best_rate(self, model: Mended) -> float:
+        return min((self.rate(model, each) for each in self.excerpts), default=math.inf)
+
+    @property
+    def as_it_is(self) -> float:
+        return self.best_rate(self.with_changes())
 
     def look_further(self) -> None:
         """Adds an excerpt of code or of another language, if the model knows one."""
-        known = (each for each in not_english(self.model, self.chat) if each.bits_per_byte(self.model) < FLUENT)
-        self.excerpts += islice(known, 1)
-        self.as_it_is = self.best_rate(self.model)
+        others = progress(list(not_english(self.model, self.chat)), "Other languages")
+        self.excerpts += islice((each for each in others if self.rate(self.with_changes(), each) < FLUENT), 1)
 
-    def mended(self, but: Suspect | None = None) -> Patient:
-        """With all that is confirmed undone."""
-        return changed(self.model, *(suspect.undo for suspect in self.confirmed if suspect is not but))
-
-    def best_rate(self, model: Patient) -> float:
-        return min((each.bits_per_byte(model) for each in self.excerpts), default=math.inf)
-
-    def known(self, model: Patient) -> list[Excerpt]:
+    def known(self, model: Mended) -> list[Excerpt]:
         """The excerpts that it predicts, best first."""
-        rates = [each.bits_per_byte(model) for each in self.excerpts]
+        rates = [self.rate(model, each) for each in self.excerpts]
         return [self.excerpts[index] for index in np.argsort(rates) if rates[index] < FLUENT]
 
     def test_all(self, suspects: Sequence[Suspect]) -> None:
@@ -92,7 +120,7 @@ class Ablation:
     def test(self, suspects: Sequence[Suspect]) -> None:
         """Confirms, one at a time, whichever suspect's undoing helps most, for as long as that clearly helps."""
         while suspects and len(self.confirmed) < MOST_CONFIRMED:
-            if not (found := next(filter(self.is_significant, self.finalists(suspects)), None)):
+            if not (found := next(filter(self.is_significant, progress(self.finalists(suspects), "Testing")), None)):
                 return
             self.confirmed.append(found)
             suspects = [suspect for suspect in suspects if suspect is not found]
@@ -101,22 +129,21 @@ class Ablation:
 
     def finalists(self, suspects: Sequence[Suspect]) -> list[Suspect]:
         """Those whose undoing helps most on a few tokens, and then those that statistics alone make likely."""
-        model = self.mended()
-        screen = [e._replace(ids=e.ids[: e.first + SCREEN_TOKENS]) for e in self.known(model)[:1] or self.excerpts]
-        before = losses(model, screen).mean()
-        gains = {s: before - losses(changed(model, s.undo), screen).mean() for s in progress(suspects, "Probing")}
+        model, any_of = self.mended(), self.excerpts[: 1 if self.weights > KNOWS_ENGLISH else None]
+        screen = [e._replace(ids=e.ids[: e.first + SCREEN_TOKENS]) for e in self.known(model)[:1] or any_of]
+        before = model.losses(screen).mean()
+        gains = {s: before - self.mended(s.undo).losses(screen).mean() for s in progress(suspects, "Probing")}
         hopeful = sorted((s for s in suspects if gains[s] > LEAST_GAIN / 2), key=lambda s: -gains[s])
         return list(dict.fromkeys(hopeful[:FINALISTS] + [suspect for suspect in suspects if suspect.outlier]))
 
     def is_significant(self, suspect: Suspect) -> bool:
-        damaged = self.mended(but=suspect)
-        mended = changed(damaged, suspect.undo)
+        mended = self.mended(suspect.undo, but=suspect)
         excerpts = self.known(mended) or self.excerpts
-        after = losses(mended, excerpts)
-        gain, least = losses(damaged, excerpts) - after, LEAST_GAIN_IF_OUTLIER if suspect.outlier else LEAST_GAIN
+        after, least = mended.losses(excerpts), LEAST_GAIN_IF_OUTLIER if suspect.outlier else LEAST_GAIN
+        gain = self.mended(but=suspect).losses(excerpts) - after
         if gain.mean() <= max(least, LEAST_SCORE * gain.std() / math.sqrt(len(gain))):
             return False
-        return all(after.mean() < losses(changed(damaged, rival), excerpts).mean() for rival in suspect.rivals)
+        return all(after.mean() < self.mended(rival, but=suspect).losses(excerpts).mean() for rival in suspect.rivals)
 
     def findings(self) -> Iterator[Finding]:
         """A confirmed suspect counts only if the model ends up understanding the probe, and still needs it then."""
@@ -127,9 +154,9 @@ class Ablation:
         if not (excerpts := self.known(mended)):
             self.confirmed.clear()
         for suspect in self.confirmed:
-            before, after = perplexity(self.mended(but=suspect), excerpts), perplexity(mended, excerpts)
+            before, after = self.mended(but=suspect).perplexity(excerpts), mended.perplexity(excerpts)
             evidence = f"With that undone, the probe's perplexity falls from {cell(before)} to {cell(after)}."
-            edit = Edit(suspect.repair, tensors=to_store(mended, set(suspect.undo))) if suspect.repair else None
+            edit = Edit(suspect.repair, tensors=to_store(mended.build(), set(suspect.undo))) if suspect.repair else None
             yield Finding("error", suspect.subject, f"{suspect.damage} {evidence}", edit, before, after)
 
 

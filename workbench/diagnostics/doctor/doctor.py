@@ -9,7 +9,7 @@ from gguf import TokenType
 
 from workbench.arguments import PathLike, as_path, public
 from workbench.diagnostics.doctor import header
-from workbench.diagnostics.doctor.ablation import Ablation, Patient, framings, perplexity
+from workbench.diagnostics.doctor.ablation import Ablation, Patient, framings
 from workbench.diagnostics.doctor.foreign import ForeignModel
 from workbench.diagnostics.doctor.result import NO_OFFSET, Checkup, Finding
 from workbench.diagnostics.doctor.scan import DEAD_ROWS, Scan, check_unused, check_values
@@ -172,10 +172,10 @@ class Examiner:
             test.test_all(list(nominate(wild, test.affordable)))
             self.findings += test.findings()
             if known := test.known(test.mended()):
-                self.fluent, self.chat, self.perplexity = True, test.chat, perplexity(model, known)
+                self.fluent, self.chat, self.perplexity = True, test.chat, test.with_changes().perplexity(known)
                 return
         best = min(tests, key=lambda test: test.as_it_is)
-        self.chat, self.perplexity = best.chat, perplexity(model, best.excerpts)
+        self.chat, self.perplexity = best.chat, best.with_changes().perplexity(best.excerpts)
         self.not_fluent(best.as_it_is)
 
     def not_fluent(self, rate: float) -> None:

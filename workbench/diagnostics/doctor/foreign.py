@@ -25,7 +25,6 @@ class ForeignModel:
     runner: LlamaCpp
     tokenizer: Tokenizer
     changed: Tensors = field(default_factory=dict)
-    known: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict, init=False)  # each run loads the file anew
 
     @property
     def context_length(self) -> int:
@@ -39,10 +38,8 @@ class ForeignModel:
         return replace(self, changed={**self.changed, **tensors}) if tensors else self
 
     def losses(self, ids: Sequence[int], first: int = 1) -> np.ndarray:
-        if (text := tuple(ids)) not in self.known:
-            logits = torch.cat(list(self.runner.simulate([list(ids[:-1])], None, self.changed)))
-            self.known[text] = cross_entropy(logits, torch.tensor(ids[1:]), reduction="none").numpy()
-        return self.known[text][first - 1 :]
+        logits = torch.cat(list(self.runner.simulate([list(ids[:-1])], None, self.changed)))
+        return cross_entropy(logits[first - 1 :], torch.tensor(ids[first:]), reduction="none").numpy()
 
     def nominees(self, wild: list[Suspect], affordable: int) -> Iterator[Suspect]:
         """Those that need no knowledge of the architecture."""

@@ -19,7 +19,7 @@ _competent: WeakKeyDictionary[Model, bool] = WeakKeyDictionary()
 def is_competent(model: Model) -> bool:
     """A model that knows one text, or is itself broken, is surprised by everything."""
     if model not in _competent:
-        rates = [excerpt.bits_per_byte(model) for excerpt in english(model)]
+        rates = [excerpt.bits_per_byte(excerpt.losses(model), model.tokenizer) for excerpt in english(model)]
         _competent[model] = bool(rates) and all(rate < FLUENT for rate in rates)
     return _competent[model]
 
