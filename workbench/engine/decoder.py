@@ -15,6 +15,7 @@ from workbench.engine.taps import ReachedError, Taps
 from workbench.engine.weights import Weights
 from workbench.kernels.quantized import FLOATS
 from workbench.kernels.reference import Backend
+from workbench.progress import progress
 
 Feeds = Sequence[tuple[Cache, Sequence[int]]]  # for each sequence, its cache and its next tokens
 
@@ -29,7 +30,7 @@ class Decoder:
         self.ropes = {rope: RotaryEmbedding(rope, weights) for rope in {s.rope for s in config.attention.values()}}
         self.layers = [
             Layer(index, config.in_layer(index), replace(weights, prefix=f"blk.{index}."), self.ropes)
-            for index in range(config.num_layers)
+            for index in progress(range(config.num_layers), "Loading layer")
         ]
         self.output_norm, self.output = weights.floats(f"{config.family.output_norm}.weight"), weights.linear("output")
 
@@ -64,9 +65,11 @@ class Decoder:
 
         x = tap("", "embed", ops.embed(self.embedding, ids) * self.config.embedding_scale)
         per_layer = self.per_layer_embedding(ids, x) if self.per_layer_embedding else None
-        first, x = (tap.start.layer, tap.start.inputs[step.positions]) if tap.start else (0, x)
+        first, x = tap.resumed(x)
         normed = ops.rms_norm(x, *norms[first])
-        for layer, next_norm in zip(self.layers[first:], norms[first + 1 :], strict=True):
+        for layer, next_norm in zip(progress(self.layers[first:], "Layer"), norms[first + 1 :], strict=True):
+            if tap.inputs is not None:
+                tap.inputs.setdefault(layer.index, []).append(x)
             mixed = tap(layer.name, "attn_out", layer.mixer(tap(layer.name, "attn_norm", normed), step))
             x, normed = ops.add_norm(x, layer.scaled(mixed), layer.post_attention_norm, layer.ffn_norm, layer.eps)
 
@@ -108,7 +111,7 @@ class Decoder:
             if self._decoding:
                 cache.prompt_length = cache.length + len(ids)
         flat = torch.tensor([id for _, ids in feeds for id in ids], device=self.ops.device)
-        for first in range(0, len(flat), self.chunk):
+        for first in progress(range(0, len(flat), self.chunk), "Chunk"):
             runs, offset = [], -first
             for cache, ids in feeds:
                 rows = slice(max(offset, 0), min(offset + len(ids), self.chunk))
@@ -124,7 +127,7 @@ class Decoder:
         with self.ops.own_threads():
             for ids, runs in self.passes(feeds):
                 try:
-                    states.append(self.forward(ids, runs, tap or self.taps))
+                    states.append(self.forward(ids, runs, self.taps if tap is None else tap))
                 except ReachedError as reached:
                     states.append(reached.args[0])
         return torch.cat(states).split([len(ids) for _, ids in feeds])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,10 +59,11 @@ class Parts:
         return replace(self, tensors={**self.tensors, **tensors})
 
     def without(self, pattern: str) -> Parts:
-        return replace(self, tensors={name: t for name, t in self.tensors.items() if not fnmatchcase(name, pattern)})
+        gone = self.matching(pattern)
+        return replace(self, tensors={name: t for name, t in self.tensors.items() if name not in gone})
 
     def matching(self, pattern: str) -> dict[str, QuantizedTensor]:
-        return {name: tensor for name, tensor in self.tensors.items() if fnmatchcase(name, pattern)}
+        return {name: self.tensors[name] for name in fnmatch.filter(self.tensors, pattern)}
 
     def map_values(self, pattern: str, change: Callable[[np.ndarray], np.ndarray]) -> Parts:
         """Replaces each matching tensor with a function of its float32 values."""
@@ -77,7 +78,7 @@ class Parts:
 
     def at(self, pattern: str, change: Callable[[Tensor], Tensor]) -> Parts:
         """Passes the activations at each matching tap through a function."""
-        if not (points := [name for name in hook_points(self.config.num_layers) if fnmatchcase(name, pattern)]):
+        if not (points := fnmatch.filter(hook_points(self.config.num_layers), pattern)):
             raise WorkbenchError(f"No tap matches {pattern!r}. Names look like blk.0.attn_out.")
         hooks = (*self.hooks, *((name, change) for name in points))
         return replace(self, hooks=hooks, decoding=self.decoding and self.decoding.at(pattern, change))

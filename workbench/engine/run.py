@@ -29,6 +29,8 @@ class Logits:
     def __getitem__(self, rows: slice | Tensor) -> Tensor:
         """Returns float32, on the CPU."""
         states, decoded = self.states[rows], self.decoded[rows]
+        if 0 < len(states) <= CHUNK and not decoded.any():
+            return self.decoder.logits(states).cpu()
         logits = torch.empty(len(states), self.shape[1])
         for phase, its_own in (self.decoder, ~decoded), (self.decoder.decoding, decoded):
             for places in filter(len, its_own.nonzero()[:, 0].split(CHUNK)):

@@ -45,7 +45,7 @@ class Start(NamedTuple):
     """Where a pass begins, if not at the embedding."""
 
     layer: int
-    inputs: Tensor  # of that layer, by position
+    inputs: Tensor  # of that layer, for the tokens in the order in which they are fed
 
 
 class Taps:
@@ -60,6 +60,7 @@ class Taps:
         self.tokens, self.until, self.start = tokens, until, start
         self.records: MutableMapping[str, Tensor] = {}
         self.filled = Counter[str]()
+        self.inputs: dict[int, list[Tensor]] | None = None  # if it is to keep those of each layer, pass by pass
 
     def __bool__(self) -> bool:
         return bool(self.tokens or self.hooks or self.until)
@@ -73,6 +74,13 @@ class Taps:
         if self.until and self.until == prefix + tap:
             raise ReachedError(x)
         return x
+
+    def resumed(self, embedded: Tensor) -> tuple[int, Tensor]:
+        """Returns the layer at which this pass begins, and its input."""
+        if not (start := self.start):
+            return 0, embedded
+        self.start = start._replace(inputs=start.inputs[len(embedded) :])
+        return start.layer, start.inputs[: len(embedded)]
 
     def record(self, name: str, x: Tensor) -> None:
         if name not in self.records:

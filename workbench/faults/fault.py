@@ -37,6 +37,10 @@ class FaultSpec(NamedTuple):
     def in_one_layer(self) -> bool:
         return str(self.scope).startswith("blk.")
 
+    @property
+    def layer(self) -> int | None:
+        return int(str(self.scope).removeprefix("blk.")) if self.in_one_layer else None
+
     def __str__(self) -> str:
         value = "" if self.value is None else f":{self.value}" if isinstance(self.value, str) else f":{self.value:.10g}"
         return f"{self.fault}{value}{f'@{self.scope}' if self.scope else ''}"

@@ -95,7 +95,9 @@ class Vocabulary:
         if kind != TokenType.NORMAL:
             return utf8(self._whole_text(id))
         if self.bpe:
-            return b"".join(bytes([ord(c)]) if c <= "\xff" else utf8(c) for c in token.translate(LETTER_TO_BYTE))
+            if max(letters := token.translate(LETTER_TO_BYTE), default="") <= "\xff":
+                return letters.encode("latin-1")
+            return b"".join(bytes([ord(c)]) if c <= "\xff" else utf8(c) for c in letters)
         return utf8(token.replace(SPACE, " "))
 
 

@@ -114,8 +114,9 @@ def by_chaos(trials: Trials) -> Decision | None:
     if trials.evidence(HEALTHY).unexplained.mean() > QUIET and not any(trials.temperatures):
         plain = [(spec,) for f in trials.faults if not (f.stage or f.misreads) for spec in trials.plain(f)]
         for hypothesis in progress([h for h in plain if h not in trials.routes], "Trying chaos"):
-            trials.replayer.known.clear()
-            trials.attempt(lambda h: trials.keep(h, trials.replayer.replay(trials.build(h), lost)), hypothesis)
+            if trials.attempt(trials.may_be_chaotic, hypothesis) is True:
+                trials.replayer.known.clear()
+                trials.attempt(lambda h: trials.keep(h, trials.replayer.replay(trials.build(h), lost)), hypothesis)
     best = max(filter(trials.foretells, trials.ranked), key=lambda h: trials.foretold(trials.routes[h]), default=None)
     return Decision("fault", [best], notes=[CHAOS]) if best else None
 

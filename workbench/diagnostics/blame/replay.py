@@ -61,6 +61,10 @@ class Route:
     def positions(self) -> range:
         return range(len(self.prompt), len(self.prompt) + len(self.tokens))
 
+    def first(self, count: int) -> "Route":
+        by_token = "tokens", "ends", "reported", "logit_gaps", "costs", "missed_stops"
+        return replace(self, **{name: getattr(self, name)[:count] for name in by_token})
+
     @property
     def spots(self) -> list[tuple[str, int]]:
         """What pairs each token with another hypothesis's, which may spell the text otherwise."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import compress
 
 import numpy as np
@@ -13,6 +14,7 @@ from workbench.diagnostics.blame.score import Evidence, Reading, choices, route_
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, FaultSpec
 from workbench.model import Model
+from workbench.numerics.resuming import LayerInputs
 from workbench.numerics.search import HEALTHY, Hypothesis, Search
 from workbench.progress import progress
 from workbench.result import Skipped
@@ -29,6 +31,7 @@ JUNK = 0.6  # the mean cost of a token, above which a walk no longer knows how t
 FELT = 0.5  # logits, by which a fault must move some gap when it is in every layer, to be looked for in one
 FELT_SHARE = 0.5  # the same, as a share of the largest gap to be explained. One layer can do as much harm as all.
 CHAOTIC = 0.75  # nats of entropy that rounding gives a greedy choice. SmolLM2 has 0.3, and about 3 with norm_plus_one.
+CALM = 0.5  # the same on a few tokens, under which it is surely not chaotic. SmolLM2's quiet faults have up to 0.44.
 CHAOTIC_COST = 0.9  # of the correct model's. The true fault pays up to 0.8 of it, and a wrong one about all.
 FORETOLD, FORETOLD_SHARE = 5, 0.01  # distinct tokens. The wrong chaotic fault hits one or two, such as a comma.
 TOO_LONG = Skipped("faults in one layer", "Only a long sample goes wrong, so that would be slow.")
@@ -74,6 +77,12 @@ class Trials(Search):
         }
         return max(worth, key=worth.__getitem__)
 
+    @cached_property
+    def layer_inputs(self) -> LayerInputs:
+        opening = self.opening(HEALTHY)
+        route = self.routes[HEALTHY][opening.place]
+        return LayerInputs(replace(self.model, backend=self.fast), [[route.prompt + route.tokens[: opening.tokens]]])
+
     def screen(self, hypothesis: Hypothesis) -> float:
         """Junk, and a text after another prompt, are walked with care. The rest is run as its base spelt it."""
         base, last = hypothesis[:-1], hypothesis[-1]
@@ -85,6 +94,8 @@ class Trials(Search):
         else:
             model = replace(self.model, parts=self.parts(hypothesis), backend=self.fast)
             opening = opening._replace(ids=route.tokens)
+            if last.layer and not base:
+                model.decoder.taps.start = self.layer_inputs.start(model, last.layer)
         self.partial[hypothesis] = routes = self.replayer.replay(model, self.behind(base, self.improving), opening)
         return routes.cost - self.routes[base].cost_as_far_as(routes)
 
@@ -131,6 +142,11 @@ class Trials(Search):
             return False
         enough = max(FORETOLD, FORETOLD_SHARE * self.evidence(HEALTHY).tokens)
         return self.foretold(self.routes[hypothesis]) >= enough and self.evidence(hypothesis).entropy > CHAOTIC
+
+    def may_be_chaotic(self, hypothesis: Hypothesis) -> bool:
+        """On a few of the correct model's tokens, which takes a tenth of the time of a walk."""
+        route = self.routes[HEALTHY][self.opening(HEALTHY).place].first(2 * OPENING)
+        return Evidence(self.readings(hypothesis, Routes({route.place: route})), [0.0]).entropy > CALM
 
     def hopeless(self, hypothesis: Hypothesis) -> bool:
         by_luck = bool(hypothesis[-1].scope) and not self.worth_a_second(hypothesis)

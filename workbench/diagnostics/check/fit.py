@@ -11,11 +11,12 @@ import torch
 from workbench.diagnostics.check.baseline import distance, group_of
 from workbench.diagnostics.check.prober import Prober
 from workbench.diagnostics.check.probes import SINGLES, Probe
-from workbench.engine.taps import LAYER_TAPS
+from workbench.engine.taps import LAYER_TAPS, Start, Taps
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import PHASES, FaultSpec
 from workbench.files.families import Has
 from workbench.model import Model
+from workbench.numerics.resuming import LayerInputs
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.numerics.tolerance import LEFT, MARGIN, exceeds, pooled
 from workbench.progress import progress
@@ -69,7 +70,7 @@ class Fit(Search):
         # Prefill and decoding can differ only in an engine that disagrees with itself.
         self.phased = self.stage in ("cache", "long_context") or exceeds(prober.disagreement(prober.precision))
         self.positional: set[str] = set()  # the faults that were seen to spare a lone token
-        self.effect = cache(lambda hypothesis: self.change(self.build(hypothesis)))
+        self.effect = cache(lambda h: self.change(self.build(h), h[0].layer if len(h) == 1 else None))
         self.confirmed = cache(self.confirm)
 
         answers = [np.nan_to_num(prober.ask(probe).own_summary, nan=np.nan, posinf=NOT_FINITE) for probe in self.probes]
@@ -78,23 +79,31 @@ class Fit(Search):
         self.known = ~np.isnan(error)
         self.error, self.healthy = error[self.known], np.vstack(self.summaries(self.model, self.probes))
 
-    def summaries(self, model: Model, probes: Sequence[Probe]) -> list[np.ndarray]:
+    def summaries(self, model: Model, probes: Sequence[Probe], start: Start | None = None) -> list[np.ndarray]:
         """Of the rows that the engine gave, by its top_k."""
-        baseline, found = self.prober.baseline, []
-        every = model.run(list(map(baseline.chunks, probes)), lone_decodes=self.lone_decodes)[:]
-        for probe, logits in zip(probes, every.split([probe.length for probe in probes]), strict=True):
-            answer, ids = self.prober.ask(probe), baseline.about.texts[probe.text]
-            rows = logits[answer.positions]
+        baseline, answers = self.prober.baseline, list(map(self.prober.ask, probes))
+        starts = np.cumsum([0, *(probe.length for probe in probes[:-1])])
+        judged = np.concatenate([start + answer.positions for start, answer in zip(starts, answers, strict=True)])
+        logits = model.run(list(map(baseline.chunks, probes)), Taps(start=start), lone_decodes=self.lone_decodes)
+        every, found = logits[torch.from_numpy(judged)], []
+        for probe, answer, rows in zip(probes, answers, every.split([len(a.positions) for a in answers]), strict=True):
             if penalty := model.parts.penalty:
+                ids = baseline.about.texts[probe.text]
                 rows = torch.stack(
                     [penalty(x, ids[: at + 1], []) for x, at in zip(rows, answer.positions, strict=True)]
                 )
             found.append(np.minimum(baseline.summary(rows, answer.top_k, group_of(probe.text)), NOT_FINITE))
         return found
 
-    def change(self, model: Model) -> np.ndarray:
-        """What sets a model's answers apart from the correct one's, in units of the noise."""
-        return ((np.vstack(self.summaries(model, self.probes)) - self.healthy) / self.scale)[self.known]
+    @cached_property
+    def layer_inputs(self) -> LayerInputs:
+        chunks = list(map(self.prober.baseline.chunks, self.probes))
+        return LayerInputs(self.model, chunks, lone_decodes=self.lone_decodes)
+
+    def change(self, model: Model, layer: int | None = None) -> np.ndarray:
+        """What sets a model's answers apart from the correct one's, in units of the noise. It may be in one `layer`."""
+        start = None if layer is None else self.layer_inputs.start(model, layer)
+        return ((np.vstack(self.summaries(model, self.probes, start)) - self.healthy) / self.scale)[self.known]
 
     def spares_short_text(self, hypothesis: Hypothesis) -> bool:
         """Or else it cannot be what a long one shows, and a long run is saved."""
@@ -160,7 +169,7 @@ class Fit(Search):
                 parts = parts.map_values(f"{prefix}{POST_NORMS[tap]}.weight", lambda weight: WEAKENINGS[tap] * weight)
             else:
                 parts = parts.at(prefix + tap, lambda x: WEAKENINGS[tap] * x)
-            return self.change(replace(self.model, parts=parts))
+            return self.change(replace(self.model, parts=parts), layer)
 
         def ranked(layers: Iterable[int | None], taps: Collection[str]) -> dict[int | None, float]:
             shares = {n: accounted(self.error, [weakened(n, tap) for tap in taps]) for n in layers}

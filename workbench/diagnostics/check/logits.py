@@ -141,7 +141,7 @@ def with_faults(checked: Check, fit: Fit) -> Check:
     fit.run()
     best = fit.best_fits()
     named = list(dict.fromkeys(spec for hypothesis in best for spec in hypothesis))
-    layers = {int(str(spec.scope).removeprefix("blk.")) if spec.in_one_layer else None for spec in named}
+    layers = {spec.layer for spec in named}
     layer = fit.layer() if not named else layers.pop() if len(layers) == 1 else None
     checked = replace(checked, faults=list(map(str, named)), layer=layer, _tied=len(best) > 1)
     checked = replace(checked, unchecked=[*checked.unchecked, *fit.skipped.values()])

@@ -14,6 +14,7 @@ from workbench.engine.taps import LAYER_TAPS, Start, Taps, layer_of
 from workbench.faults.catalogue import FAULTS
 from workbench.faults.fault import Fault, FaultSpec
 from workbench.model import Model
+from workbench.numerics.resuming import first_needed
 from workbench.numerics.search import HEALTHY, VALUE_SLACK, Hypothesis, Search, size_of
 from workbench.numerics.tolerance import LEFT, MARGIN
 
@@ -41,10 +42,7 @@ def layer_before(tap: str, model: Model) -> int:
 def layers_to(tap: str, pairing: Pairing, model: Model) -> range:
     """Those that lead to a tap from the last that was right, and any whose keys and values they share."""
     first, last = layer_before(pairing.unseen(tap)[0], model), layer_before(tap, model)
-    for layer in reversed(range(last + 1)):
-        if layer >= first and (spec := model.config.attention.get(layer)) and spec.kv_layer is not None:
-            first = min(first, spec.kv_layer)
-    return range(first, last + 1)
+    return range(first_needed(model.config, first, last), last + 1)
 
 
 def witnesses_of(tap: str, pairing: Pairing, model: Model) -> list[str]:
