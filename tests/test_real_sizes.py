@@ -99,7 +99,7 @@ def test_a_check_of_a_checkpoint_and_of_a_gguf(as_if_large, tmp_path):
     assert wb.check(folder, sound.with_fault("rope_pairing"), context=40).stage == "attention"
     assert wb.check(path, sound.with_fault("rope_pairing"), context=40).faults == ["rope_pairing"]
     reference = open_runner(path, Can.SIMULATE, Options("cpu"))
-    assert (reference.model.backend.name, reference.quick_model.backend.name) == ("reference", "cpu")
+    assert (reference.model.backend.holds_weights, reference.quick_model.backend.holds_weights) == (False, True)
 
 
 def test_fp8_has_a_scale_for_each_block(tmp_path):
@@ -179,8 +179,10 @@ def test_the_last_layer_is_fitted_with_the_keys_that_it_shares(specimen):
 
 @pytest.mark.benchmark
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_seven_billion_weights_take_under_6_gb(tmp_path):
+def test_memory_follows_a_layer_of_a_7b_model_and_not_the_model(tmp_path):
+    """With these 4 of its 28 layers, the checkpoint takes 8.1 GB in float32 and the GGUF 2.15 GB."""
     tool = runpy.run_path(str(ROOT / "tools/real_size.py"))
-    found = tool["measure_all"](tmp_path)
-    assert max(peak for _, peak in found.values()) < 6
+    found = tool["measure_all"](tmp_path, layers=4)
+    assert max(peak for _, peak in found.values()) < 5
+    assert found["fit"][1] < 1.5 and found["check of the GGUF"][1] < 1.5
     assert found["compare"][0][0] in ("Pass", "Partial") and found["fit"][0] == [tool["FAULT"]]

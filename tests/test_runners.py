@@ -104,7 +104,7 @@ def test_what_it_can_do_gives_the_models_numbers(runner, expected):
         results.append(agrees(logits, expected if len(logits) == len(IDS) else expected[[6, 7, 12]]))
         assert logits.isfinite().all() != (Can.TOP_K_ONLY in runner.can)
     if Can.SIMULATE in runner.can:
-        exact, rounded = (torch.cat(list(runner.simulate([IDS], precision))) for precision in (None, "bfloat16"))
+        exact, rounded = (torch.cat([x[:] for x in runner.simulate([IDS], kind)]) for kind in (None, "bfloat16"))
         results += [agrees(exact, expected), 1e-4 < (rounded - exact).norm() / exact.norm() < 0.1]
     if Can.TRACE in runner.can:
         taps = runner.trace(IDS)

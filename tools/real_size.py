@@ -30,7 +30,7 @@ KEYS = {
     "attention.head_count_kv": "num_key_value_heads", "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }  # fmt: skip
 BLOCK, POOL_BLOCKS = 32, 1 << 19
-FAULT = "activation_swapped@blk.20"
+FAULT = "activation_swapped@blk.2"
 # Each leaves what it found in `said`. A baseline takes every run that `check` ever asks of a reference.
 JOBS = {
     "compare": "found = wb.compare('checkpoint', 'model.gguf'); said = found.outcome.value, found.summary",
@@ -89,9 +89,9 @@ def measure(folder: Path, job: str) -> tuple[object, float]:
     return said, peak
 
 
-def measure_all(folder: Path) -> dict[str, tuple[object, float]]:
+def measure_all(folder: Path, layers: int = SEVEN_B["num_hidden_layers"]) -> dict[str, tuple[object, float]]:
     with TemporaryDirectory(dir=folder) as scratch:
-        print(f"{write(Path(scratch), SEVEN_B):,} weights", flush=True)
+        print(f"{write(Path(scratch), SEVEN_B | {'num_hidden_layers': layers}):,} weights", flush=True)
         return {job: measure(Path(scratch), job) for job in JOBS}
 
 

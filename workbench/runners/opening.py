@@ -6,7 +6,8 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.files.container import open_gguf
-from workbench.model import Model
+from workbench.kernels.select import make_backend
+from workbench.model import Model, load
 from workbench.runners.checkpoint import Checkpoint
 from workbench.runners.function import Function, imported
 from workbench.runners.llama_cpp.llama_cpp import LlamaCpp, llama_cpp
@@ -31,7 +32,7 @@ RUNNERS: list[type[Runner]] = [  # the first that recognizes a thing takes it
     Answers,
 ]
 ANYTHING = ~Can(0)
-PACKED_AT_ONCE = 1 << 30  # bytes. A larger reference stays in its file, and is read a slice at a time.
+PACKED_AT_ONCE = 2 << 30  # bytes. A larger reference stays in its file, and is read a slice at a time.
 
 
 def runner_for(given: Any, need: Can = ANYTHING) -> type[Runner] | None:
@@ -43,9 +44,10 @@ def runner_for(given: Any, need: Can = ANYTHING) -> type[Runner] | None:
 def gguf_as_reference(source: Any, options: Options) -> Runner:
     if options.llama_cpp:
         return llama_cpp(source, options.llama_cpp)
-    if open_gguf(source).size > PACKED_AT_ONCE:
-        return Own(source, Options("reference"), quick_backend=options.backend)
-    return Own(source, options)
+    if open_gguf(source).size <= PACKED_AT_ONCE:
+        return Own(source, options)
+    sparing = make_backend("reference" if options.backend == "reference" else "auto").sparing()
+    return Own(load(source, sparing), quick_backend=options.backend)
 
 
 def open_runner(

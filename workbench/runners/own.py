@@ -3,16 +3,16 @@
 import os
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.engine.cache import CHUNK
 from workbench.engine.memory import activation_bytes, room
-from workbench.engine.run import Chunks
+from workbench.engine.placement import place
+from workbench.engine.run import Chunks, Logits
 from workbench.files.source import HUB_SOURCE
 from workbench.kernels.quantized import QuantizedTensor
 from workbench.model import Model, as_model, load
@@ -65,8 +65,9 @@ class Own(Runner):
     @cached_property
     def quick_model(self) -> Model:
         """A fast back end holds a copy of all the weights, so it is taken up only now, and only if that fits."""
-        fits = self.model.file.size < room()
-        return as_model(self.model.on(self.quick_backend)) if self.quick_backend and fits else self.model
+        if not self.quick_backend or (model := self.model).file.size > room():
+            return self.model
+        return as_model(replace(model, backend=place(model.self_test, self.quick_backend)))
 
     @property
     def weights(self) -> Mapping[str, QuantizedTensor]:
@@ -91,10 +92,9 @@ class Own(Runner):
         logits = self.model.run([chunks], stepwise=True)
         return torch.cat([logits[rows] for rows in torch.arange(logits.shape[0]).split(list(map(len, chunks)))])
 
-    def simulate(self, texts: Sequence[list[int]], precision: str | None) -> Iterator[Tensor]:
+    def simulate(self, texts: Sequence[list[int]], precision: str | None) -> Iterator[Logits]:
         model = with_rounding(self.model, precision) if precision else exactly(self.model)
-        logits = model.run([[ids] for ids in texts])
-        return (logits[first : first + CHUNK] for first in range(0, logits.shape[0], CHUNK))
+        yield model.run([[ids] for ids in texts])
 
     def trace(self, ids: list[int]) -> Activations:
         taps = place_for_trace(len(ids) * self.bytes_per_token)

@@ -4,7 +4,8 @@ import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from workbench.errors import unknown
 from workbench.kernels.quantized import FLOATS, Quant, QuantizedTensor
 from workbench.kernels.reference import FLOAT_TYPES, Activation, Backend, Matrix
 from workbench.model import Model
+
+T = TypeVar("T", bound=Backend)
 
 
 class Precision(NamedTuple):
@@ -31,6 +34,8 @@ PRECISIONS = {
 }
 INT8_BLOCK = 32  # activations that share a scale
 INT8_STEP = 1 / 127 / 12**0.5  # the error of rounding to 8 bits, as a share of the largest value in a block
+HIDES_INT8 = 0.02  # a matrix's error, beside which that of 8-bit activations, 0.006 or so, adds under a twentieth
+MOST_DRAWN, POOL = 1 << 16, 1 << 21  # values of noise
 FLOAT_ERRORS = {Quant.F32: 1e-7, Quant.F16: 2.5e-4, Quant.BF16: 2e-3, Quant.MXFP4: 0.12, Quant.NVFP4: 0.1}
 
 
@@ -67,43 +72,85 @@ def held_in(*values: Tensor) -> str:
     return next(holding, "float32")
 
 
-class Simulator(Backend):
-    """Noise of relative size e in a matrix changes a product as much as the same noise in its input does."""
+def behind(front: type[T], backend: Backend, name: str) -> T:
+    """Returns a copy of the back end, with the same packed weights and the operations of `front` before its own."""
+    twin: Any = copy.copy(backend)
+    twin.__class__ = front if type(backend) is Backend else type(name, (front, type(backend)), {})
+    return twin
 
-    def __init__(self, precision: str) -> None:
-        super().__init__()
-        self.simulated, self.generator = precision, torch.Generator().manual_seed(0)
+
+@cache
+def pool_of_noise() -> Tensor:
+    return torch.randn(POOL, generator=torch.Generator().manual_seed(1))
+
+
+def int8_error(x: Tensor, block: int) -> Tensor:
+    """The size of each value's error, where so many share a scale. At most, a value becomes 0."""
+    sizes = x.reshape(-1, block).abs()
+    return sizes.minimum(sizes.amax(1, keepdim=True) * INT8_STEP).view_as(x)
+
+
+class Simulator(Backend):
+    """Noise of relative size e in a matrix changes a product as much as the same noise in its input does.
+
+    It goes in front of an exact back end. Where the noise is to be int8's or more, that one's int8 kernels do the work.
+    """
+
+    simulated: str
+    generator: torch.Generator
+    in_int8: Backend | None
 
     def noise(self, x: Tensor) -> Tensor:
-        return torch.randn(x.shape, generator=self.generator)
+        """Drawing a large one would take as long as a product does, so its rows are windows on a pool."""
+        if x.numel() <= MOST_DRAWN or x.shape[1] > POOL // 2:
+            return torch.randn(x.shape, generator=self.generator)
+        stride = (POOL - x.shape[1]) // (2 * len(x))
+        first = int(torch.randint(stride * len(x), (), generator=self.generator))
+        return pool_of_noise().as_strided(x.shape, (stride, 1), first)
 
     def jitter(self, x: Tensor) -> Tensor:
-        return x * (1 + PRECISIONS[self.simulated].at_taps * self.noise(x))
+        return x.addcmul(x, self.noise(x), value=PRECISIONS[self.simulated].at_taps)
 
     def through(self, x: Tensor, matrix: Matrix) -> Tensor:
         if self.simulated != "unquantized":
             return x
-        return x + self.noise(x) * x.square().mean(-1, keepdim=True).sqrt() * rounding_error(matrix.tensor.quant)
+        size = x.norm(dim=-1, keepdim=True) * x.shape[-1] ** -0.5
+        return x.addcmul(self.noise(x), size, value=rounding_error(matrix.tensor.quant))
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return self.through(super().embed(table, ids), table)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
-        if self.simulated == "int8" and any(matrix.tensor.quant not in FLOATS for matrix in matrices):
-            groups = x.reshape(-1, max(matrix.tensor.block_weights for matrix in matrices))
-            error = (groups.abs().amax(1, keepdim=True) * INT8_STEP).minimum(groups.abs())  # at most, it becomes 0
-            x = (groups + self.noise(groups) * error).view_as(x)
-        return [Backend.linear(self, self.through(x, matrix), matrix)[0] for matrix in matrices]
+        quants = {matrix.tensor.quant for matrix in matrices}
+        fast = self.in_int8 if quants <= self.tuned - FLOATS else None
+        if self.simulated == "int8" and quants - FLOATS:
+            error = int8_error(x, max(matrix.tensor.block_weights for matrix in matrices))
+            if fast:  # which makes that of the smallest blocks itself
+                error = (error.square() - int8_error(x, INT8_BLOCK).square()).sqrt_()
+            return (fast.linear if fast else super().linear)(x.addcmul(self.noise(x), error), *matrices)
+        if self.simulated != "unquantized":
+            return super().linear(x, *matrices)
+        linear = fast.linear if fast and min(map(rounding_error, quants)) > HIDES_INT8 else super().linear
+        return [linear(self.through(x, matrix), matrix)[0] for matrix in matrices]
+
+    gated_linear = Backend.gated_linear  # not fused, so that it passes through `linear`
 
 
 def exactly(model: Model) -> Model:
     """Never on a card, whose kernels may be the ones that are being judged."""
+    if model.backend.name == "cpu":
+        return model if model.precision == "float32" else model.precise()
     return model if model.precision == "float32" and model.backend.name != "triton" else model.on("reference")
 
 
 def with_rounding(model: Model, precision: str) -> Model:
     """The model in exact arithmetic, with one kind of rounding and no other change."""
-    backend = Simulator(precision)
+    on_cpu = model.backend.name == "cpu"
+    backend = behind(Simulator, model.backend.precise() if on_cpu else Backend(), Simulator.name)
+    backend.simulated, backend.generator, backend.in_int8 = precision, torch.Generator().manual_seed(0), None
+    if on_cpu:
+        backend.in_int8 = copy.copy(model.backend)
+        backend.in_int8.is_precise = False
     return replace(model, backend=backend, parts=model.parts.at("*", backend.jitter))
 
 
@@ -145,7 +192,6 @@ def roughly(model: Model) -> Model:
 
     Limits were set with this much noise, so it must be the same on every back end.
     """
-    if (backend := model.backend).precision != "int8":
-        backend = copy.copy(backend)  # which shares the packed weights
-        backend.__class__ = type(f"{backend.name} with int8", (EightBitInputs, type(backend)), {})
+    if (backend := model.backend).precision != "int8" or backend.is_precise:
+        backend = behind(EightBitInputs, backend, f"{backend.name} with int8")
     return replace(model, backend=backend, parts=model.parts.at("*", lambda x: x.bfloat16()))

@@ -127,8 +127,8 @@ class Runner:
         """Runs the chunks on one fresh cache. Returns a row for each token, or for each chunk's last."""
         raise Unsupported(f"{self.name} cannot be asked for logits.")
 
-    def simulate(self, texts: Sequence[list[int]], precision: str | None) -> Iterator[Tensor]:
-        """Yields the texts' logits, a few rows at a time: exact, or with the rounding of a precision."""
+    def simulate(self, texts: Sequence[list[int]], precision: str | None) -> Iterator[Tensor | Logits]:
+        """Yields the texts' logits, a few rows at a time or on demand: exact, or with the rounding of a precision."""
         raise Unsupported(f"{self.name} cannot be a reference.")
 
     def trace(self, ids: list[int]) -> Activations:

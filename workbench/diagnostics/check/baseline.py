@@ -17,15 +17,17 @@ from typing import Any
 import numpy as np
 import torch
 from gguf import TokenType
+from more_itertools import sliced
 from torch import Tensor
 
 from workbench.diagnostics.check.advice import EXPERTS, RECURRENCE, SINKS, SLIDING_WINDOW
 from workbench.diagnostics.check.probes import Probe, long_length, long_probes, probe_texts, short_probes
 from workbench.diagnostics.check.prompts import plan_of_format_1
 from workbench.errors import WorkbenchError, explained
-from workbench.model import Model
+from workbench.model import LOGIT_ROWS, Model
 from workbench.numerics.tolerance import TOP_K, Tolerance
 from workbench.output import Kind, atomic, holds_array
+from workbench.progress import progress, working
 from workbench.runners.rounding import PRECISIONS, coarsest
 from workbench.runners.runner import WINDOW, Runner
 from workbench.runners.spelling import Spellings
@@ -74,6 +76,7 @@ class Baseline:
     about: About
     arrays: dict[str, np.ndarray] = field(default_factory=dict)  # by group and kind; made on demand unless it was saved
     reference: Runner | None = None
+    kept: np.ndarray | None = None  # the rows of the long text that are worth their logits, if not all
     launched: bool = False  # the engine is, so known faults wait for the block, which saves most of their search
 
     @property
@@ -140,19 +143,32 @@ class Baseline:
     def array(self, group: str, kind: str) -> np.ndarray:
         """A row for each token of a group: its top k ids ("leaders"), its "summary", or a precision's noise."""
         if f"{group}.{kind}" not in self.arrays:
-            assert self.reference
             rounding = kind if kind in SIMULATED else None
-            known, top_k, summaries = self.array(group, "leaders") if rounding else None, list[np.ndarray](), []
-            for logits in self.reference.simulate(list(self.texts(group).values()), rounding):
-                done = sum(map(len, top_k))
-                own = self.real(logits).topk(TOP_K).indices.int().numpy() if known is None else known[done:]
-                top_k.append(own[: len(logits)])
-                summaries.append(self.summary(logits, top_k[-1], group))
+            leaders, summary = self.run(group, rounding)
             if rounding:
-                self.arrays[f"{group}.{kind}"] = distance(np.vstack(summaries), self.array(group, "summary"))
+                self.arrays[f"{group}.{kind}"] = distance(summary, self.array(group, "summary"))
             else:
-                self.arrays.update({f"{group}.leaders": np.vstack(top_k), f"{group}.summary": np.vstack(summaries)})
+                self.arrays.update({f"{group}.leaders": leaders, f"{group}.summary": summary})
         return self.arrays[f"{group}.{kind}"]
+
+    def run(self, group: str, rounding: str | None) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the exact run's leaders, and this run's summary by them. A row that is not kept is NaN."""
+        assert self.reference
+        texts = list(self.texts(group).values())
+        length, done = sum(map(len, texts)), 0
+        kept = self.kept if group == "long" and self.kept is not None else np.arange(length)
+        leaders = self.array(group, "leaders") if rounding else np.zeros((length, TOP_K), np.int32)
+        summary = np.full((length, BUCKETS[group] + TOP_K), np.nan, np.float32)
+        with working(f"The {group} probes, {f'as {rounding} rounds' if rounding else 'exactly'}", always=True):
+            for logits in self.reference.simulate(texts, rounding):
+                here = kept[(done <= kept) & (kept < done + logits.shape[0])]
+                for rows in progress(list(sliced(here, LOGIT_ROWS)), "Logits"):
+                    some = logits[torch.from_numpy(rows - done)]
+                    if not rounding:
+                        leaders[rows] = self.real(some).topk(TOP_K).indices
+                    summary[rows] = self.summary(some, leaders[rows], group)
+                done += logits.shape[0]
+        return leaders, summary
 
     def rows(self, text: str) -> slice:
         """Where a text lies among its group's."""
@@ -182,11 +198,12 @@ class Baseline:
         spread = np.linspace(0, length - 1, SAVED_ROWS - len(ends)).astype(int)
         kept = np.arange(length) if length <= SAVED_ROWS else np.array(sorted({*ends, *spread}))
         arrays: dict[str, Any] = {FORMAT_KEY: np.array(FORMAT), "long.kept": kept.astype(np.int32)}
-        about = replace(self.about, spellings=self.leaders_spellings())
+        thinned = replace(self, kept=kept, arrays=dict(self.arrays))
+        about = replace(self.about, spellings=thinned.leaders_spellings())
         arrays["about"] = np.frombuffer(json.dumps(asdict(about)).encode(), np.uint8)
         for group in BUCKETS:
             for kind in ("summary", "leaders", *SIMULATED):
-                values = self.array(group, kind)[kept if group == "long" else slice(None)]
+                values = thinned.array(group, kind)[kept if group == "long" else slice(None)]
                 arrays[f"{group}.{kind}"] = values.astype(np.float32) if kind in SIMULATED else values
         with atomic(path) as stream:
             np.savez_compressed(stream, **arrays)

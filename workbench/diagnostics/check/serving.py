@@ -40,8 +40,8 @@ def sure_continuations(reference: Runner, tokenizer: Tokenizer) -> Iterator[tupl
         *(f" {p[:COPIED]}\n" * COPIES for p in [*passages, MIXED]),
     ]:
         ids = tokenizer.encode(text)[: reference.context]
-        logits = reference.model.logits(ids) if reference.model else torch.cat(list(reference.simulate([ids], None)))
-        top = logits.topk(2)
+        parts = [reference.model.logits(ids)] if reference.model else reference.simulate([ids], None)
+        top = torch.cat([logits[:] for logits in parts]).topk(2)
         sure = (top.indices[:-1, 0].numpy() == ids[1:]) & (-top.values.diff()[:-1, 0].numpy() > SURE_LEAD)
         edges = np.flatnonzero(np.diff(np.r_[0, sure, 0])).reshape(-1, 2) + 1
         whole = [n for n in range(len(ids) + 1) if not tokenizer.decode(ids[:n]).endswith("\ufffd")]
