@@ -121,7 +121,7 @@ class Backend:
         return twin
 
     def sparing(self) -> Self:
-        """A twin that leaves the weights in their file, and reads them a slice at a time for each product."""
+        """A twin that packs no more weights for good, and reads any others a slice at a time for each product."""
         return self
 
     def _overrides(self, stock: type[Backend], *operations: str) -> bool:

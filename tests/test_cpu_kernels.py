@@ -88,6 +88,7 @@ def test_a_sparing_twin_multiplies_by_slices_and_keeps_none(ops, monkeypatch):
     blocks, x, twin = random_blocks(Quant.Q4_K, 100, 256), whole_numbers(3, 256), ops.sparing()
     assert worst(twin.linear(x, twin.matrix(blocks))[0], x.double() @ dense(blocks).T) < 1e-4
     assert not twin._packed
+    assert ops.matrix(blocks).packed is twin.matrix(blocks).packed
 
 
 @pytest.mark.parametrize("quant", [Quant.Q4_K, Quant.MXFP4, Quant.IQ2_XS, Quant.F16])

@@ -90,7 +90,7 @@ class CpuBackend(Backend):
         return twin
 
     def matrix(self, tensor: QuantizedTensor) -> Matrix:
-        return super().matrix(tensor) if self.holds_weights else Matrix(tensor)
+        return super().matrix(tensor) if self.holds_weights else Matrix(tensor, self._packed.get(tensor))
 
     def _blocks(self, tensor: QuantizedTensor, kind: int) -> np.ndarray:
         """The bytes that panels are made of: the file's own, but for a codebook type."""
