@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from more_itertools import sliced
+import torch
 
 from workbench.kernels.quantized import Quant, QuantizedTensor, row_bytes
 
@@ -58,7 +58,7 @@ NIBBLES = {
     Quant.Q4_0: (2, 16, 16), Quant.Q4_1: (4, 16, 16), Quant.Q5_0: (6, 16, 16), Quant.Q5_1: (8, 16, 16),
     Quant.IQ4_NL: (2, 16, 16), Quant.Q4_K: (16, 128, 32), Quant.Q5_K: (48, 128, 32), Quant.IQ4_XS: (8, 128, 16),
 }  # fmt: skip
-REPACKED_AT_ONCE = 1 << 17  # bytes, which stay in the processor's cache
+REPACKED_AT_ONCE = 1 << 19  # bytes, which stay in the processor's cache
 
 # For weight w of a run of n bytes, the nibble that holds it. Nibble 2j is the low one of byte j, and 2j + 1 the high.
 Order = Callable[[np.ndarray, int], np.ndarray]
@@ -86,10 +86,12 @@ def repacked(tensor: QuantizedTensor, order: str, signed: bool = False) -> Quant
     """
     start, size, run = NIBBLES[tensor.quant]
     blocks = tensor.read().reshape(-1, row_bytes(tensor.quant, 2 * size)).copy()
-    places = ORDERS[order](np.arange(2 * run), run)
-    shifts = (places[:, None] % 2 * 4).astype(np.uint8)
-    for some in sliced(blocks[:, start : start + size], REPACKED_AT_ONCE // size):
-        codes = np.ascontiguousarray(some.reshape(-1, run).T)[places // 2] >> shifts & 15  # a row for each place
-        packed = codes[:run] | codes[run:] * 16
-        some[:] = (packed ^ 0x88 if signed else packed).T.reshape(-1, size)
+    tensor.release()
+    # As a product, which is faster than any gathering of bytes: what each nibble adds to each new byte of its run.
+    goes_to = torch.eye(2 * run)[:, ORDERS[order](np.arange(2 * run), run)]
+    adds = goes_to[:, :run] + 16 * goes_to[:, run:]
+    for some in torch.from_numpy(blocks)[:, start : start + size].split(REPACKED_AT_ONCE // size):
+        old = some.reshape(-1, run)
+        some.copy_(((old & 15).float() @ adds[::2]).addmm_((old >> 4).float(), adds[1::2]).view(some.shape))
+        some ^= 0x88 if signed else 0
     return QuantizedTensor(tensor.quant, tensor.shape, blocks.reshape(tensor.rows, -1))
