@@ -387,6 +387,15 @@ def test_smollm_packed_wrongly(tmp_path, words):
     assert words in finding.message and finding.perplexity_before > 100
 
 
+@pytest.mark.benchmark
+def test_the_shortcuts_for_a_large_model_find_two_damages_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.diagnostics.doctor.ablation.KNOWS_ENGLISH", 0)
+    source = peer("models/smol-Q4_0.gguf")
+    rows = reordered(source, lambda _, tensor: permuted(tensor, tensor.rows // 64, undo=True))
+    path = edited(tmp_path / "m.gguf", source, tensors=rows | dict.fromkeys(norm_names(source), lambda w: w + 1))
+    assert len(assert_repair_restores(path, source, tmp_path).findings) == 2
+
+
 @pytest.mark.slow
 def test_smollm_is_run_without_its_pre_tokenizer(tmp_path):
     diagnosis = wb.doctor(edited(tmp_path / "m.gguf", peer("models/smol-Q8_0.gguf"), {KEY + "pre": "not-yet-known"}))

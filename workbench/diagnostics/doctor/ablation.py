@@ -23,6 +23,7 @@ Patient = Model | ForeignModel
 BUDGET = 4e9  # weights times suspects: all are tried on a tiny model, and the likeliest on a large one
 KNOWS_ENGLISH = 1e9  # weights, from which any one excerpt shows a cure. A tiny model may know only one of them.
 SCREEN_TOKENS, FINALISTS = 32, 3  # every suspect is screened on so few, and so many of the best are tested in full
+CURE_TOKENS = 24  # are enough where a large model predicts nothing, since its cure gains nats a token
 LEAST_GAIN, LEAST_GAIN_IF_OUTLIER = 0.1, 0.02  # nats a token
 LEAST_SCORE = 2.5  # standard errors of the paired differences
 MOST_CONFIRMED = 4
@@ -34,7 +35,7 @@ def changed(model: Patient, *changes: Change) -> Patient:
         mended |= {name: mend(mended.get(name, tensors[name])) for name, mend in change.items()}
     if isinstance(model, ForeignModel):
         return model.with_tensors(mended)
-    return replace(model, parts=model.parts.with_tensors(mended))
+    return replace(model, parts=model.parts.with_tensors(mended), backend=model.backend.sparing())
 
 
 def to_store(model: Patient, names: set[str]) -> dict[str, QuantizedTensor]:
@@ -70,8 +71,8 @@ class Ablation:
         self.model, self.chat, self.confirmed = model, chat, list[Suspect]()
         self.excerpts, self.tried = list(english(model, chat)), dict[tuple[int, ...], Mended]()
         self.built: tuple[Mended, Patient] | None = None  # only the last, since each may hold a copy of the weights
-        self.weights = sum(math.prod(tensor.shape) for tensor in model.tensors.values())
-        self.affordable = int(BUDGET / self.weights)
+        weights = sum(math.prod(tensor.shape) for tensor in model.tensors.values())
+        self.affordable, self.large = int(BUDGET / weights), weights > KNOWS_ENGLISH
 
     def with_changes(self, *changes: Change) -> Mended:
         def build() -> Patient:
@@ -129,16 +130,23 @@ class Ablation:
 
     def finalists(self, suspects: Sequence[Suspect]) -> list[Suspect]:
         """Those whose undoing helps most on a few tokens, and then those that statistics alone make likely."""
-        model, any_of = self.mended(), self.excerpts[: 1 if self.weights > KNOWS_ENGLISH else None]
-        screen = [e._replace(ids=e.ids[: e.first + SCREEN_TOKENS]) for e in self.known(model)[:1] or any_of]
+        known = self.known(model := self.mended())[:1]
+        texts, tokens = (self.excerpts[:1], CURE_TOKENS) if self.large and not known else (known, SCREEN_TOKENS)
+        screen = [e._replace(ids=e.ids[: e.first + tokens]) for e in texts or self.excerpts]
         before = model.losses(screen).mean()
         gains = {s: before - self.mended(s.undo).losses(screen).mean() for s in progress(suspects, "Probing")}
         hopeful = sorted((s for s in suspects if gains[s] > LEAST_GAIN / 2), key=lambda s: -gains[s])
         return list(dict.fromkeys(hopeful[:FINALISTS] + [suspect for suspect in suspects if suspect.outlier]))
 
+    def to_score(self, before: Mended, after: Mended) -> list[Excerpt]:
+        """What the mended model knows, or else all. One will do for a large model that knew none and is not cured."""
+        if self.large and not self.known(before) and self.rate(after, self.excerpts[0]) >= FLUENT:
+            return self.excerpts[:1]
+        return self.known(after) or self.excerpts
+
     def is_significant(self, suspect: Suspect) -> bool:
         mended = self.mended(suspect.undo, but=suspect)
-        excerpts = self.known(mended) or self.excerpts
+        excerpts = self.to_score(self.mended(but=suspect), mended)
         after, least = mended.losses(excerpts), LEAST_GAIN_IF_OUTLIER if suspect.outlier else LEAST_GAIN
         gain = self.mended(but=suspect).losses(excerpts) - after
         if gain.mean() <= max(least, LEAST_SCORE * gain.std() / math.sqrt(len(gain))):
