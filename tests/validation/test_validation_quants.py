@@ -129,6 +129,7 @@ def test_the_map_finds_the_one_coarse_matrix_and_adds_up(made, tmp_path):
     losses = wb.quants(made.F32, file, TEXT, context=128, chunks=1).map(tokens=64)
     assert losses.table.iloc[0][["tensor", "layer", "kind", "type"]].tolist() == [name, 2, "ffn_down", "Q4_0"]
     assert losses.total == pytest.approx(losses.kl, rel=0.3) and name in losses.summary
+    assert losses.tokens == 63  # all but the one that the sink predicts
 
 
 def test_nan_fails_and_the_map_says_where(made, tmp_path):
@@ -184,14 +185,16 @@ def write_imatrix(path, sums):
 
 @pytest.mark.parametrize("name", ["an imatrix.gguf", "imatrix.dat"])
 def test_a_recipe_counts_on_an_imatrix_and_passes_it_on(made, tmp_path, name):
-    even, peaked = "blk.1.ffn_down.weight", "blk.2.ffn_down.weight"
+    even, peaked, massive = (f"blk.{layer}.ffn_down.weight" for layer in (1, 2, 0))
     columns = np.arange(matrices(made.F32)[even].columns)
-    path = write_imatrix(tmp_path / name, {even: np.ones(len(columns)), peaked: 1 + 1e4 * (columns % 32 == 3)})
+    sums = {even: np.ones(len(columns)), peaked: 1 + 400.0 * (columns % 32 == 3), massive: 1 + 1e6 * (columns == 3)}
+    path = write_imatrix(tmp_path / name, sums)
     losses = wb.quants(made.F32, made.Q5_0, TEXT, context=32, chunks=1, imatrix=path).map(tokens=16)
     cells, shape = {cell.tensor: cell for cell in losses.cells}, (8, 32)
-    assert (cells[even].spread, cells[peaked].spread) == pytest.approx((31 / 32, 31 / 10032))
+    assert (cells[even].spread, cells[peaked].spread) == pytest.approx((31 / 32, 31 / 432))
+    assert cells[massive].spread is None
     gain = {n: cells[n].as_type(Quant.Q4_1, shape).kl / cells[n].as_type(Quant.Q4_0, shape).kl for n in (even, peaked)}
-    assert gain[peaked] < 0.05 and gain[even] > 0.7  # a minimum lets a block fit its one important weight
+    assert gain[peaked] < 0.15 and gain[even] > 0.7  # a minimum lets a block fit its one important weight
     words = shlex.split(losses.recipe().command)
     assert words[words.index("--imatrix") + 1] == str(path) and losses.recipe().size <= made.Q5_0.stat().st_size
 
@@ -286,5 +289,7 @@ def test_the_errors_with_an_imatrix_are_llama_quantizes(tmp_path):
     exact, rounded = matrices(reference), matrices(file)
     for name, quant in names.items():
         assert old.columns[name] == pytest.approx(new.columns[name], rel=1e-4)
-        found = relative_error(exact, {name: rounded[name]}, new.columns[name])
-        assert found == pytest.approx(usual_error(quant, new.spread(name)), rel=0.3), (name, quant)
+        if spread := new.spread(name):
+            found = relative_error(exact, {name: rounded[name]}, new.columns[name])
+            assert found == pytest.approx(usual_error(quant, spread), rel=0.3), (name, quant)
+    assert sum(map(bool, map(new.spread, names))) > 20

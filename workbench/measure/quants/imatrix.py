@@ -13,6 +13,8 @@ from workbench.files.container import GGUFFile, open_gguf
 
 SUMS = ".in_sum2"  # ends the name of a matrix's sums of squares, in a GGUF
 BLOCK = 32  # the weights that share a scale in most types
+# Under this spread, the importance is that of a sink token's massive activations, and says nothing of other tokens.
+LEAST_SPREAD = 0.05
 MAKE_ONE = "llama-imatrix makes one."
 
 
@@ -21,10 +23,11 @@ class Imatrix(NamedTuple):
     columns: dict[str, np.ndarray]  # by tensor, with a mean of 1. The first expert stands for a stack.
 
     def spread(self, tensor: str) -> float | None:
-        """Returns the share of the importance that lies outside each block's most important column."""
+        """Returns the share of the importance that lies outside each block's most important column, if it tells."""
         if (columns := self.columns.get(tensor)) is None or len(columns) % BLOCK:
             return None
-        return float(1 - columns.reshape(-1, BLOCK).max(1).sum() / columns.sum())
+        spread = float(1 - columns.reshape(-1, BLOCK).max(1).sum() / columns.sum())
+        return spread if spread >= LEAST_SPREAD else None
 
 
 def older_format(data: bytes) -> Iterator[tuple[str, np.ndarray]]:

@@ -125,12 +125,16 @@ def relative_error(exact: Tensors, rounded: Tensors, importance: np.ndarray | fl
 
 
 def passages(text: CutText, tokens: int) -> CutText:
-    """Spread evenly over the text, each with the chunks' opening, and scored whole."""
+    """Spread evenly over the text, each with the chunks' opening.
+
+    What the first token predicts is not scored. It is attention's sink, and can lose more than all the rest together.
+    """
     opening, size = text.opening, len(text.chunks[0])
     length, count = min(PASSAGE_TOKENS, tokens, size - opening), math.ceil(tokens / PASSAGE_TOKENS)
     places = [(chunk, start) for chunk in text.chunks for start in range(opening, size - length + 1, length)]
     chosen = [places[index] for index in sorted({len(places) * (2 * i + 1) // (2 * count) for i in range(count)})]
-    return CutText([chunk[:opening] + chunk[start : start + length] for chunk, start in chosen], max(1, opening))
+    first = min(max(2, opening), opening + length - 1)
+    return CutText([chunk[:opening] + chunk[start : start + length] for chunk, start in chosen], first)
 
 
 def loss_map(

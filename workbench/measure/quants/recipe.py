@@ -36,7 +36,6 @@ WITH_IMATRIX = {
     Quant.IQ4_XS: (1.01, 0.38), Quant.IQ4_NL: (1.02, 0.38), Quant.Q4_K: (1.01, 0.5), Quant.Q5_0: (0.90, 0.1),
     Quant.Q5_1: (0.90, 0.5), Quant.Q5_K: (1.02, 0.5), Quant.Q6_K: (0.94, 0.1), Quant.Q8_0: (1.0, 0.0),
 }  # fmt: skip
-LEAST_SPREAD = 1e-3  # below which the rounding of the scales themselves is what is left
 IMATRIX_KEYS = 1024  # bytes, at most, that the new file's header takes to name the matrix and its text
 BASE = Quant.Q8_0  # the one mixture whose own rules never overrule a flag
 ALIGNMENT = 32  # of a tensor in the file
@@ -46,7 +45,7 @@ GIVE_IT = "So it will do worse than its estimate. Give that matrix to quants, as
 def usual_error(quant: Quant, spread: float | None) -> float:
     """`spread` is that of the matrix's importance, if that is known."""
     factor, power = WITH_IMATRIX[quant]
-    return ERRORS[quant] * (1 if spread is None else factor * max(spread, LEAST_SPREAD) ** power)
+    return ERRORS[quant] * (1 if spread is None else factor * spread**power)
 
 
 class TypeChoice(NamedTuple):
