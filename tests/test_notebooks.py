@@ -2,6 +2,7 @@
 
 import ast
 import re
+import struct
 import sys
 
 import ipywidgets
@@ -83,6 +84,18 @@ def test_the_demonstration_of_quants_has_losses_to_show():
         *cells("quants", "code"), "bool(costs.table.kl.min() > 0 and costs.table.kl.is_monotonic_increasing)"
     )
     assert shown[-1] == "True" and "loses most in" in shown[4] and "A recipe of" in shown[6]
+
+
+@pytest.mark.slow
+def test_the_recipe_of_quants_passes_on_an_imatrix(tmp_path):
+    name, path = b"blk.0.ffn_down.weight", tmp_path / "imatrix.dat"
+    columns = wb.load("specimen:gemma2").tensors[name.decode()].columns
+    path.write_bytes(struct.pack(f"<ii{len(name)}sii{columns}f", 1, len(name), name, 1, columns, *[1.0] * columns))
+    parameters, *steps = cells("quants", "code")
+    shown = outputs(
+        parameters, f"imatrix, chunks, map_tokens = {str(path)!r}, 1, 16", *steps, "losses.recipe().command"
+    )
+    assert f"--imatrix {path}" in shown[-1]
 
 
 @pytest.mark.parametrize(
