@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 
 from workbench.kernels.quantized import Quant, QuantizedTensor, row_bytes
 
@@ -84,6 +83,8 @@ def repacked(tensor: QuantizedTensor, order: str, signed: bool = False) -> Quant
 
     A `signed` code is in two's complement, where Q4_0 has the value plus 8: the two differ in the top bit alone.
     """
+    import torch  # only here, since reading a file's header must not wait for it
+
     start, size, run = NIBBLES[tensor.quant]
     blocks = tensor.read().reshape(-1, row_bytes(tensor.quant, 2 * size)).copy()
     tensor.release()
