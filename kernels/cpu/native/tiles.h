@@ -17,15 +17,23 @@ typedef struct {
     uint32_t starts[3]; /* see is_centred: for each half of Q6_K, and for Q5_0 */
 } Q8Block;
 
-/* Codes of 5 and 6 bits overflow a sum in int16 halfway through their weights of one scale. Less their zero point, they
-   just fit. So the sum starts at -zero point * activations, and may wrap around on the way. It then needs no `min`. */
+/* The integer sum of such a type starts at -zero point * activations, which saves a product with `min`. And codes of 5
+   and 6 bits overflow a sum in int16 halfway through their weights of one scale, but centred they just fit: the sum may
+   wrap around on the way. */
 INLINE bool is_centred(Type type) {
-#ifdef SUMS_IN_INT16
+#ifdef X86
     return type == Q5_0 || type == Q6_K;
 #endif
     return false;
 }
-INLINE uint32_t two_int16(int32_t low, int32_t high) { return (uint16_t)low | (uint32_t)high << 16; }
+
+/* A lane of Partial that holds `whole`. In int16, `upper` of that is in the half that a word's last two bytes go to. */
+INLINE uint32_t as_lane(uint32_t whole, uint32_t upper) {
+#ifdef SUMS_IN_INT16
+    return (uint16_t)(whole - upper) | upper << 16;
+#endif
+    return whole;
+}
 
 INLINE void quantize_block(const float *restrict x, Q8Block *restrict out) {
     int32_t top = 0, q[32];
@@ -40,14 +48,14 @@ INLINE void quantize_block(const float *restrict x, Q8Block *restrict out) {
     out->scale = largest / 127 + largest * 0; /* NaN if any activation is not finite */
     for (int i = 0; i < 32; i += LANES) *(i32v *)(q + i) = nearest(*(const f32v *)(x + i) * inverse);
     ROLLED for (int i = 0; i < 32; i++) ((int8_t *)out->q)[i] = q[i];
-    uint32_t pairs[2][2] = {0}; /* of each half, the sums of its words' first two bytes and of their last two */
+    uint32_t whole[2] = {0}, upper[2] = {0};
     EACH_HALF {
-        UNROLL for (int i = 0; i < 16; i++) pairs[h][i / 2 % 2] += q[16 * h + i];
-        out->half_sums[h] = out->scale * (int32_t)(pairs[h][0] + pairs[h][1]);
-        out->starts[h] = two_int16(-32 * pairs[h][0], -32 * pairs[h][1]);
+        ROLLED for (int i = 0; i < 16; i++) whole[h] += q[16 * h + i], upper[h] += q[16 * h + i] & -(i >> 1 & 1);
+        out->half_sums[h] = out->scale * (int32_t)whole[h];
+        out->starts[h] = as_lane(-32 * whole[h], -32 * upper[h]);
     }
     out->sum = out->half_sums[0] + out->half_sums[1];
-    out->starts[2] = two_int16(-16 * (pairs[0][0] + pairs[1][0]), -16 * (pairs[0][1] + pairs[1][1]));
+    out->starts[2] = as_lane(-16 * (whole[0] + whole[1]), -16 * (upper[0] + upper[1]));
 }
 
 /* The inner loop of every quantized type: sums[t][p] += group[p] . input[t] */
