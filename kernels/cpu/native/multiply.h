@@ -32,7 +32,7 @@ INLINE void stream_group(Type type, const uint8_t *block, ptrdiff_t band, const 
     int block_bytes = LANES * LAYOUTS[type].bytes, group_bytes = block_bytes * 32 / LAYOUTS[type].weights;
     Group group[STREAMS];
     /* A block's first group may need its last bytes. */
-    EACH_STREAM prefetch(block + s * band + g * group_bytes + block_bytes + LOOKAHEAD, group_bytes);
+    EACH_STREAM prefetch_near(block + s * band + g * group_bytes + block_bytes + LOOKAHEAD, group_bytes);
     IN_ORDER();
     EACH_STREAM unpack(type, block + s * band, headers + s, g, group + s);
     add_products(type, streams, width, group, inputs + g * width, sums);
@@ -50,7 +50,7 @@ INLINE void stream_rows(Type type, int width, const Matrix *m, ptrdiff_t task_ro
         f32v sums[MOST_STREAMED] = {0};
         if (is_float(type)) {
             for (ptrdiff_t column = 0; column < m->columns; column++) EACH_STREAM {
-                prefetch(block + s * band + column * LANES * layout.bytes + LOOKAHEAD, 1);
+                prefetch_near(block + s * band + column * LANES * layout.bytes + LOOKAHEAD, 1);
                 sums[s] += float_column(type, block + s * band, column) * few->x[column];
             }
         } else {
@@ -222,7 +222,7 @@ static void sweep_stretches(const void *job, ptrdiff_t first, ptrdiff_t last, in
     u32v bits = {0};
     for (const uint8_t *line = s->bytes + first * STRETCH; line < s->bytes + last * STRETCH; line += 64)
         UNROLL for (int b = 0; b < BANDS; b++) {
-            prefetch(line + b * band + LOOKAHEAD, 1);
+            prefetch_near(line + b * band + LOOKAHEAD, 1);
             bits |= *(const u32v *)(line + b * band);
         }
     __asm__ volatile("" : : "r"(bits[0])); /* or nothing would be read */

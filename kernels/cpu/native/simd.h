@@ -192,6 +192,10 @@ INLINE void store_some(float *to, f32v x, int count) {
 INLINE void prefetch(const void *start, int bytes) {
     for (int i = 0; i < bytes; i += 64) __builtin_prefetch((const char *)start + i, 0, 2);
 }
+/* The same into the first-level cache, for what is read next. On a Zen 5 that speeds a stream up by a few percent. */
+INLINE void prefetch_near(const void *start, int bytes) {
+    for (int i = 0; i < bytes; i += 64) __builtin_prefetch((const char *)start + i, 0, 3);
+}
 
 /* Stops the compiler from gathering an unrolled loop's prefetches into one burst, which slows Q6_K by a third. */
 #define IN_ORDER() __asm__ volatile("" ::: "memory")
