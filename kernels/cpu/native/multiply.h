@@ -106,7 +106,8 @@ static void tile_rows(const Plan *plan, const Batch *batch, const Matrix *m, ptr
             for (int row = 0; row < rows; row += TILE_ROWS) {
                 Tile *own = tiles[row / TILE_ROWS];
                 if (floats) add_float_strip(m, first_row + row, column, plan->floats + slot * m->columns, count, own);
-                else add_quantized_strip(m, first_row + row, column, plan->quantized + slot * m->columns / 32, count, own);
+                else add_quantized_strip(m, first_row + row, column, plan->quantized + slot * m->columns / 32,
+                                         plan->token_in + slot, count, own);
             }
         for (ptrdiff_t token = 0; token < tokens; token++) {
             float *out = m->out + plan->token_in[slot + token] * m->rows + first_row;

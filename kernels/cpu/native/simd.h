@@ -196,6 +196,9 @@ INLINE void prefetch(const void *start, int bytes) {
 INLINE void prefetch_near(const void *start, int bytes) {
     for (int i = 0; i < bytes; i += 64) __builtin_prefetch((const char *)start + i, 0, 3);
 }
+INLINE void prefetch_to_write(const void *start, int bytes) { /* which may begin anywhere in a line */
+    for (int i = 0; i <= bytes; i += 64) __builtin_prefetch((const char *)start + i, 1, 3);
+}
 
 /* Stops the compiler from gathering an unrolled loop's prefetches into one burst, which slows Q6_K by a third. */
 #define IN_ORDER() __asm__ volatile("" ::: "memory")

@@ -132,24 +132,31 @@ INLINE int kind_of(Type type) { return 4 * bits_of(type) + 2 * has_two_scales(ty
     AS(Q8_0, __VA_ARGS__) AS(NVFP4, __VA_ARGS__) AS(IQ2_XXS, __VA_ARGS__) AS(IQ2_XS, __VA_ARGS__) \
     AS(Q5_1, __VA_ARGS__) __builtin_unreachable();
 
-INLINE void pass_over(Type type, const Strip *strip, const Q8Block *inputs, ptrdiff_t stride, int count, Tile *tiles) {
+/* Another core often has the lines of the inputs and outputs, and one on another chiplet is slow to give them up. So both
+   are asked for ahead. `out` is where token 0's sums will go, or NULL if an earlier strip has asked. */
+INLINE void pass_over(Type type, const Matrix *m, const Strip *strip, const Q8Block *inputs, const float *out,
+                      const ptrdiff_t *token_in, int count, Tile *tiles) {
+    ptrdiff_t stride = m->columns / 32 * TILE_TOKENS;
     for (int tile = 0; tile < count; tile++, inputs += stride) {
+        for (int t = 0; out && t < TILE_TOKENS; t++)
+            prefetch_to_write(out + token_in[tile * TILE_TOKENS + t] * m->rows, TILE_ROWS * sizeof(float));
         for (int g = 0; g < strip->count; g++) {
             for (int p = tile; p < TILE_PANELS; p += count) /* the first tiles share the fetching of the next strip */
                 prefetch(strip->ahead[p] + g * strip->group_bytes, strip->group_bytes);
+            prefetch_near(inputs + stride + g * TILE_TOKENS, TILE_TOKENS * sizeof(Q8Block));
             IN_ORDER(); /* or the compiler keeps a second copy of the tile, on the stack */
             add_products(type, TILE_PANELS, TILE_TOKENS, strip->groups[g], inputs + g * TILE_TOKENS, tiles[tile]);
         }
     }
 }
 
-/* Adds a strip to `count` tiles. `inputs` is [count, groups in a row, TILE_TOKENS]. */
-static void add_quantized_strip(const Matrix *m, ptrdiff_t row, ptrdiff_t column, const Q8Block *inputs, int count,
-                                Tile *restrict tiles) {
+/* Adds a strip to `count` tiles. `inputs` is [count, groups in a row, TILE_TOKENS], and `token_in` has each one's row. */
+static void add_quantized_strip(const Matrix *m, ptrdiff_t row, ptrdiff_t column, const Q8Block *inputs,
+                                const ptrdiff_t *token_in, int count, Tile *restrict tiles) {
     _Alignas(64) Strip strip;
     unpack_strip(m, row, column, 32 * STRIP_GROUPS, &strip);
     inputs += column / 32 * TILE_TOKENS;
-    AS_ITS_KIND(m->type, pass_over, &strip, inputs, m->columns / 32 * TILE_TOKENS, count, tiles)
+    AS_ITS_KIND(m->type, pass_over, m, &strip, inputs, column ? NULL : m->out + row, token_in, count, tiles)
 }
 
 typedef f32v FloatStrip[STRIP_COLUMNS][TILE_PANELS];
