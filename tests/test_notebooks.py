@@ -142,7 +142,7 @@ from workbench.progress import progress, working
 seen = []
 publisher = get_ipython().display_pub
 publish = publisher.publish
-publisher.publish = lambda data, **more: seen.append(data["text/plain"]) or publish(data, **more)
+publisher.publish = lambda data, *a, **k: seen.append(data["text/plain"]) or publish(data, *a, **k)
 with working("waiting"):
     for _ in progress(range(3), "Nap"): time.sleep(0.7)
 """
