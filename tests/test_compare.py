@@ -209,7 +209,7 @@ def test_megabytes_a_token_at_gemmas_vocabulary(tmp_path, work, most):
     path = edited(tmp_path / "m.gguf", tensors={"token_embd.weight": rows})
     code = f"import sys, workbench as wb; model, ids = wb.load(sys.argv[1]), [5] * int(sys.argv[2]); {work}; "
     code += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    few, many = (int(subprocess.check_output([sys.executable, "-c", code, path, str(n)])) for n in (256, 512))
+    few, many = (int(subprocess.check_output([sys.executable, "-c", code, path, str(n)])) for n in (512, 768))
     assert (many - few) / 256 / 1000 < most
 
 
