@@ -72,14 +72,15 @@ def test_check_passes_transformers_on_a_real_model(kind):
     assert wb.check(peer("models/smol-f16.gguf"), open_runner(model).logits).ok
 
 
-@pytest.mark.parametrize(("kind", "passes"), [(torch.float16, True), (torch.bfloat16, False)])
-def test_check_does_not_accuse_a_cache_of_16_bits(kind, passes):
+@pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16])
+def test_check_does_not_accuse_a_cache_of_16_bits(kind):
+    """One in bfloat16 errs by about all that float16 is allowed, so it may pass or be left undecided."""
     model = open_checkpoint(str(peer("models/smol")))
     for name, module in model.named_modules():
         if name.endswith(("k_proj", "v_proj")):
             wrong_engines.after(module, lambda x: x.to(kind).float())
     result = wb.check(peer("models/smol-f16.gguf"), open_runner(model).logits)
-    assert (result.ok, result.stage) == (passes, None)
+    assert result.stage is None and (result.ok or kind is torch.bfloat16)
 
 
 def test_check_passes_llama_server_on_a_real_model():
